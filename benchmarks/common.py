@@ -1,24 +1,33 @@
 """What the benchmarks share."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from specflow.decoding.loop import Decoder
 from specflow.decoding.request import Reply, Request
 from specflow.engines.measurement import accepted_in
 
 
-def stage_paths(*overrides: str) -> dict[str, Path]:
-    """Run specflow, and return its artifacts by stage."""
+def results(*overrides: str, threads: int | None = None) -> list[dict[str, Any]]:
+    """Run specflow as a sweep, and return each job's stages as `results.json` has them."""
+    env = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "specflow", "logger=csv", f"hydra.run.dir={folder}"]
-        subprocess.run([*command, *overrides], check=True, stdout=sys.stderr)
-        stages = json.loads(Path(folder, "results.json").read_text())["stages"]
+        command = [sys.executable, "-m", "specflow", "-m", f"hydra.sweep.dir={folder}"]
+        subprocess.run([*command, "logger=csv", *overrides], check=True, stdout=sys.stderr, env=env)
+        files = sorted(Path(folder).glob("*/results.json"), key=lambda file: int(file.parent.name))
+        return [json.loads(file.read_text())["stages"] for file in files]
+
+
+def stage_paths(*overrides: str) -> dict[str, Path]:
+    """Run one job, and return its artifacts by stage."""
+    (stages,) = results(*overrides)
     return {name: Path(stage["path"]) for name, stage in stages.items() if stage["path"]}
 
 

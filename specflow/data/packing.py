@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specflow.devices import send
 from specflow.files import digest
 
 
@@ -44,7 +45,9 @@ class Pack:
 
     def to(self, device: torch.device) -> Self:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        moved: Any = {name: value.to(device) for name, value in tensors.items() if name != "mask"}
+        moved: Any = {
+            name: send(value, device) for name, value in tensors.items() if name != "mask"
+        }
         return replace(self, **moved)
 
 

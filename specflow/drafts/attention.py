@@ -4,14 +4,19 @@ Each run sees its document's context up to its row, and K keys of its own, which
 positions after that row. Its Q queries stand where its last Q keys do, or at the row if K is 0.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
-_BLOCK = 512  # queries at a time; each pays for the own keys of all the runs in its block
+from specflow.devices import send
+from specflow.drafts.flex import attend_ranges
+
+_BLOCK = 256  # queries at a time; each pays for the own keys of all the runs in its block
+_KEPT_KEYS = 1024  # a block that sees more is computed again for its gradient, and not kept
 
 
 def attend_runs(
@@ -24,44 +29,67 @@ def attend_runs(
     causal: bool = True,  # within a run
 ) -> Tensor:
     """[n, Q, heads, D]. Work and memory follow the documents' lengths, not the pack's."""
-    (_, width, heads, _), device = query.shape, query.device
-    blocks = list(_blocks(rows, lengths, max(_BLOCK // width, 1)))
-    sizes = [len(places) for _, places in blocks]
-    after_row = torch.arange(own.shape[2] + 1, device=device)
-    ahead = after_row[-width:, None]  # of each query
-    apart = ahead - after_row[1:]
-    sees_own = _near(apart.abs(), window) & ((apart >= 0) | (not causal))  # [Q, K]
+    starts = torch.tensor([0, *accumulate(lengths)])
+    documents = torch.searchsorted(starts, rows, right=True) - 1
+    ranges = _ranges(rows, starts[documents], query.shape[1], own.shape[2], window, causal)
+    if _uses_flex(query.device):
+        ranges[..., 2:] += context.shape[1]
+        keys = torch.cat([context, own.flatten(1, 2)], dim=1)
+        return attend_ranges(query.flatten(0, 1), keys, ranges.flatten(0, 1)).view(query.shape)
+    ranges[..., :2] -= starts[documents, None, None]
     # Split, not sliced: the gradient of each slice would be as large as the whole tensor.
-    documents = context.split(list(lengths), dim=1)
-    parts = zip(blocks, query.split(sizes), own.split(sizes, dim=1), strict=True)
+    return _by_blocks(query, context.split(list(lengths), dim=1), own, documents, ranges)
+
+
+def _uses_flex(device: torch.device) -> bool:
+    return device.type == "cuda"  # elsewhere it has no backward pass
+
+
+def _ranges(
+    rows: Tensor, starts: Tensor, queries: int, keys: int, window: int | None, causal: bool
+) -> Tensor:
+    """[n, Q, 4]: the start and stop of what each query sees in the context, and among own keys."""
+    ahead = torch.arange(keys + 1)[-queries:]  # of the row
+    reach = window or int(rows[-1]) + keys + 1
+    stop, first = rows[:, None] + 1, torch.arange(len(rows))[:, None] * keys
+    start = (stop + ahead - reach).clamp(starts[:, None], stop)
+    last = ahead if causal else (ahead + reach - 1).clamp(max=keys)
+    parts = (start, stop, first + (ahead - reach).clamp(min=0), first + last)
+    return torch.stack(torch.broadcast_tensors(*parts), dim=-1)
+
+
+def _by_blocks(
+    query: Tensor, contexts: Sequence[Tensor], own: Tensor, documents: Tensor, ranges: Tensor
+) -> Tensor:
+    size = max(_BLOCK // query.shape[1], 1)
+    counts = documents.unique_consecutive(return_counts=True)[1].tolist()
+    sizes = [min(size, count - at) for count in counts for at in range(0, count, size)]
+    parts = (query.split(sizes), own.split(sizes, dim=1), ranges.split(sizes))
     outputs = []
-    for (document, places), queries, theirs in parts:
-        span = slice(max(int(places[0]) - window, 0) if window else 0, int(places[-1]) + 1)
-        visible = torch.cat([documents[document][:, span], theirs.flatten(1, 2)], dim=1)
-        keys, values = visible.repeat_interleave(heads // visible.shape[2], dim=2).transpose(1, 2)
-        back = places.to(device)[:, None, None] - torch.arange(span.start, span.stop, device=device)
-        sees_context = (back >= 0) & _near(back + ahead, window)  # [n, Q, context]
-        same_run = torch.eye(len(places), dtype=torch.bool, device=device)[:, None, :, None]
-        mask = torch.cat([sees_context, (same_run & sees_own[:, None]).flatten(2)], dim=2)
-        output = scaled_dot_product_attention(
-            queries.flatten(0, 1).transpose(0, 1)[None],
-            keys[None],
-            values[None],
-            mask.flatten(0, 1),
-        )
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs).unflatten(0, (-1, width))
+    for first, queries, theirs, seen in zip(accumulate([0, *sizes[:-1]]), *parts, strict=True):
+        inputs = (queries, contexts[documents[first]], theirs, seen.flatten(0, 1), first)
+        if int(seen[-1, -1, 1] - seen[0, 0, 0]) > _KEPT_KEYS:
+            outputs.append(checkpoint(_block, *inputs, use_reentrant=False))
+        else:
+            outputs.append(_block(*inputs))
+    return torch.cat(outputs).view(query.shape)
 
 
-def _near(distance: Tensor, window: int | None) -> Tensor:
-    return distance < window if window else torch.ones_like(distance, dtype=torch.bool)
-
-
-def _blocks(rows: Tensor, lengths: Sequence[int], size: int) -> Iterator[tuple[int, Tensor]]:
-    """Up to `size` rows at a time: their document, and their places in it."""
-    starts = [0, *accumulate(lengths)]
-    cuts = torch.searchsorted(rows, torch.tensor(starts)).tolist()
-    for document, start in enumerate(starts[:-1]):
-        if cuts[document] < cuts[document + 1]:
-            for block in rows[cuts[document] : cuts[document + 1]].split(size):
-                yield document, block - start
+def _block(query: Tensor, context: Tensor, own: Tensor, ranges: Tensor, first: int) -> Tensor:
+    """For runs of one document, from the pack's `first` run on."""
+    start, stop = int(ranges[0, 0]), int(ranges[-1, 1])
+    places = torch.arange(start, stop)
+    theirs = torch.arange(own.shape[1] * own.shape[2]) + first * own.shape[2]
+    low, high, own_low, own_high = ranges.T[..., None]
+    mask = torch.cat(
+        [(low <= places) & (places < high), (own_low <= theirs) & (theirs < own_high)], dim=1
+    )
+    keys, values = torch.cat([context[:, start:stop], own.flatten(1, 2)], dim=1).transpose(1, 2)
+    output = scaled_dot_product_attention(
+        query.flatten(0, 1).transpose(0, 1)[None],
+        keys[None],
+        values[None],
+        send(mask, query.device),
+        enable_gqa=True,
+    )
+    return output[0].transpose(0, 1)

@@ -22,6 +22,13 @@ if TYPE_CHECKING:
 _SOUND: set[object] = set()  # checkpoints that one stage's check has already read
 
 
+def _customary_layers(count: int) -> list[int]:
+    """What engines give a checkpoint that does not name its layers."""
+    if 2 < count // 2 < count - 3:
+        return [2, count // 2, count - 3]
+    return sorted({min(1, count - 1), count // 2, count - 1})
+
+
 class Method(Plugin):
     """The `draft` settings, which carry the behaviour of the draft that they describe."""
 
@@ -118,7 +125,7 @@ class Algorithm(Method):
             )
         saved = {k: v for k, v in header.architecture.items() if k in self.shape.model_fields}
         if saved.get("layer_ids") is None:
-            saved["layer_ids"] = self.layer_ids or self.default_layers(target.shape().layers)
+            saved["layer_ids"] = self.layer_ids or _customary_layers(target.shape().layers)
         header.architecture = parse(self.shape, saved, f"{source.name}'s config: ").model_dump()
         for name in ("hidden_size", "vocab_size"):
             has, needs = saved[name], getattr(target.shape(), name)
@@ -162,10 +169,7 @@ class Algorithm(Method):
         return draft.proposer
 
     def default_layers(self, count: int) -> list[int]:
-        usual = [2, count // 2, count - 3]
-        if 2 < count // 2 < count - 3:
-            return usual
-        return sorted({min(1, count - 1), count // 2, count - 1})
+        return sorted({min(1, count - 1), 2 * count // 3, count - 1})
 
     def layers(self, target: Target) -> list[int]:
         """The checked layer ids: those of `path`, else those set, else the default."""

@@ -16,6 +16,7 @@ class Layered(Algorithm):
     num_layers: int = Field(default=1, ge=1, le=16)
     intermediate_size: PositiveInt | None = None  # null: the target's
     sliding_window: int | None = Field(default=None, ge=2)
+    scale_inputs: bool = True  # divide each channel of the target's states by its RMS
 
     def options(self, target_config: Any) -> dict[str, Any]:
         config, heads = target_config, target_config.num_attention_heads

@@ -70,16 +70,18 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(size, eps) if head_norms else nn.Identity()
         self.k_norm = RMSNorm(size, eps) if head_norms else nn.Identity()
         self.rotate = Rotary(size, shape.rope_parameters, shape.max_position_embeddings)
-        self._heads = (-1, size)
+        self.head_dim = size
 
     def query(self, x: Tensor, positions: Tensor) -> Tensor:
         """[N, heads, D]"""
-        return self.rotate(self.q_norm(self.q_proj(x).unflatten(-1, self._heads)), positions)
+        return self.rotate(
+            self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.head_dim))), positions
+        )
 
     def key_value(self, x: Tensor, positions: Tensor) -> Tensor:
         """[2, N, kv heads, D]"""
-        key = self.rotate(self.k_norm(self.k_proj(x).unflatten(-1, self._heads)), positions)
-        value = self.v_proj(x).unflatten(-1, self._heads)
+        key = self.rotate(self.k_norm(self.k_proj(x).unflatten(-1, (-1, self.head_dim))), positions)
+        value = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
         return torch.stack([key.to(value.dtype), value])
 
 
@@ -97,8 +99,9 @@ class Layer(nn.Module):
         state = residual + self.self_attn.o_proj(attended.flatten(1))
         return state + self.mlp(self.post_attention_layernorm(state))
 
-    @torch.no_grad()
-    def damp(self) -> None:
-        """Start close to the identity."""
-        self.self_attn.o_proj.weight.mul_(0.1)
-        self.mlp.down_proj.weight.mul_(0.1)
+
+def compile_layers(draft: nn.Module) -> None:
+    """Fuse the work between the matrix products. Sizes stay open, as no two packs are alike."""
+    for module in draft.modules():
+        if isinstance(module, RMSNorm | GatedMLP):
+            module.compile(dynamic=True)

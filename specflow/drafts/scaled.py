@@ -15,8 +15,9 @@ class Scaled(Draft):
 
     input_scale: Tensor
 
-    def __init__(self, architecture: dict[str, Any]) -> None:
+    def __init__(self, architecture: dict[str, Any], scale_inputs: bool) -> None:
         super().__init__(architecture)
+        self.scale_inputs = scale_inputs
         size = architecture["hidden_size"]
         width = size * len(architecture["layer_ids"])
         self.register_buffer("input_scale", torch.ones(width))
@@ -26,6 +27,8 @@ class Scaled(Draft):
         return self.fc(aux * self.input_scale)
 
     def measure_inputs(self, example: Pack) -> None:
+        if not self.scale_inputs:
+            return
         # Reply tokens only: the first token of a prompt has states a hundred times as large.
         rms = example.aux[example.mask.roll(-1)].float().square().mean(0).sqrt()
         self.input_scale.copy_(1 / rms.clamp(min=1e-3 * float(rms.mean()) + 1e-12))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from specflow.data.packing import Pack
 from specflow.decoding.proposer import Proposer, Room, Stepwise
+from specflow.devices import send
 from specflow.drafts.attention import attend_runs
 from specflow.drafts.draft import Draft, Guesses
 from specflow.target.cache import KVCache, Pass
@@ -25,8 +26,9 @@ ALL = slice(None)
 
 
 class Unrolled(Draft):
-    steps: int  # in training
-    decay: float  # step k weighs decay ** k
+    # For each step in training:
+    shares: list[float]  # of the rows that it trains on
+    weights: list[float]  # of its guesses in the loss
 
     def window(self, layer: int) -> int | None:
         return None
@@ -46,15 +48,19 @@ class Unrolled(Draft):
         return tokens, state
 
     def supervised(self, pack: Pack, depth: int | None) -> Tensor:
-        """[steps, T]: whether the token that a row guesses is in its document's replies."""
-        positions, steps = pack.positions, range(depth or self.steps)
-        return torch.stack([(pack.mask & (positions >= 2 + k)).roll(-2 - k) for k in steps])
+        """[steps, T]: whether a row's guess counts. Its token must be in its document's replies."""
+        positions, steps = pack.positions, range(depth or len(self.shares))
+        every = torch.stack([(pack.mask & (positions >= 2 + k)).roll(-2 - k) for k in steps])
+        if depth or min(self.shares) == 1:
+            return every
+        # One draw for each start, so those at a depth are among the survivors of the last.
+        return every & (pack.chance() < torch.tensor(self.shares)[:, None])
 
     def forward(self, pack: Pack, depth: int | None = None) -> Guesses:
         """Only the rows that this step or a later one supervises go on."""
         device, supervised = pack.tokens.device, self.supervised(pack, depth)
         needed = supervised.flip(0).cumsum(0).flip(0) > 0
-        positions, keys = pack.positions.to(device), _Keys(self, pack.lengths)
+        positions, keys = send(pack.positions, device), _Keys(self, pack.lengths)
         tokens, state = pack.tokens.roll(-1), self.first_state(pack.aux, pack.last)
         features, guessed = [], []
         for step in range(int(needed.any(dim=1).sum())):
@@ -62,14 +68,15 @@ class Unrolled(Draft):
             if step == 0:
                 output, state = self.step(tokens, state, positions, keys.attend, kept)
             else:
-                at = keys.rows.to(device)
+                at = send(keys.rows, device)
                 inputs = self.later_input(tokens[at + step], state[kept])
                 output, state = self.step(*inputs, positions[at] + step, keys.attend, ALL)
             chosen = supervised[step, keys.rows].nonzero()[:, 0]
-            features.append(output[chosen.to(device)])
+            features.append(output[send(chosen, device)])
             guessed.append(keys.rows[chosen] + 2 + step)
         depths = torch.cat([torch.full_like(own, step) for step, own in enumerate(guessed)])
-        return Guesses(torch.cat(features), torch.cat(guessed), depths, self.decay**depths)
+        weights = torch.tensor(self.weights)[depths.clamp(max=len(self.weights) - 1)]
+        return Guesses(torch.cat(features), torch.cat(guessed), depths, weights)
 
     def proposer(self, room: Room) -> Proposer:
         return _Proposer(self, room)
@@ -100,7 +107,7 @@ class _Keys:
     def narrow(self, needed: Tensor, device: torch.device) -> Tensor:
         """Returns which of the rows so far stay."""
         kept = needed[self.rows].nonzero()[:, 0]
-        self.rows, kept = self.rows[kept], kept.to(device)
+        self.rows, kept = self.rows[kept], send(kept, device)
         self.own = {layer: own[:, kept] for layer, own in self.own.items()}
         return kept
 

@@ -19,6 +19,11 @@ from specflow.flow.stage import Context, Event, Stage
 from specflow.secrets import blank, known_secrets
 from specflow.settings import unparse
 
+# By default glibc gives a large tensor's pages back, and the next one has to fault them in.
+ALLOCATOR = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=0x2000000"
+    ":glibc.malloc.trim_threshold=0x10000000"
+}
 PARENT_VARIABLE = "SPECFLOW_PARENT_PID"
 # Events share the output pipe with whatever libraries print: unlike a file, it works on a full
 # disk, and unlike a further descriptor, ranks that torchrun starts inherit it.
@@ -53,7 +58,7 @@ def spawn(
     """Start a process in a group of its own, which is killed when the process or the block ends."""
     process = subprocess.Popen(
         command,
-        env={**os.environ, **(env or {}), PARENT_VARIABLE: str(os.getpid())},
+        env={**ALLOCATOR, **os.environ, **(env or {}), PARENT_VARIABLE: str(os.getpid())},
         stdin=subprocess.DEVNULL,
         start_new_session=True,
         **options,

@@ -35,6 +35,7 @@ _SPLITS = ("validation", "train", "held_out")  # in the order in which they are 
 
 
 class Train(Stage):
+    version = 2
     inputs = ("generate",)
     resumable = True
     distributed = True

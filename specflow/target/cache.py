@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from specflow.target.ragged import Ragged
+
+_RAGGED_FROM = 16  # sequences in a pass
+
 # What a token off the trunk sees: so many places of the trunk, and then these, ending in its own.
 Branch = tuple[int, tuple[int, ...]]
 
@@ -24,6 +28,7 @@ class Pass:
     length: int  # of the longest sequence
     branches: dict[int, Branch]  # by token
     _masks: dict[object, Tensor] = field(default_factory=dict)
+    _ragged: dict[object, Ragged] = field(default_factory=dict)
 
     def tail(self, count: int) -> tuple[Tensor, "Pass"]:
         """The last `count` tokens of each sequence, and a pass in which only they attend."""
@@ -40,6 +45,13 @@ class Pass:
             seen = written & (distance.abs() < (window or self.length))
             self._masks[key] = seen.repeat(1, groups, 1)[:, None]
         return self._masks[key]
+
+    def ragged(self, window: int | None, heads: int, keys: Tensor) -> Ragged:
+        """For a pass of one token in each sequence."""
+        if (key := (window, heads, keys.shape)) not in self._ragged:
+            seen = self.mask(window, True, 1, keys.device)[:, 0, 0]
+            self._ragged[key] = Ragged(seen, self.token_slots, heads, keys.shape)
+        return self._ragged[key]
 
     def _distances(self) -> Tensor:
         """[N, length]: how far back each place is for each token; negative if out of sight."""
@@ -145,19 +157,23 @@ class KVCache:
         device = query.device  # a target may span several
         keys, values = self._layers[layer]
         _, kv_heads, _, size = keys.shape
+        batch, width = step.grid.shape
+        scale, plain = scale or size**-0.5, sinks is None and softcap is None
+        in_float32 = self.device.type == "cpu" and keys.dtype == torch.float32
+        if plain and in_float32 and width == 1 and batch >= _RAGGED_FROM:
+            return step.ragged(window, query.shape[1], keys).attend(query, keys, values, scale)
         slots = step.slots if isinstance(step.slots, slice) else step.slots.to(device)
         keys, values = keys[slots, :, : step.length], values[slots, :, : step.length]
 
         # Heads that share keys go in as further queries, so that the cache is read once.
-        batch, width = step.grid.shape
         groups = query.shape[1] // kv_heads
         queries = query[step.grid.to(device)].transpose(1, 2).to(keys.dtype)
         queries = queries.reshape(batch, kv_heads, groups * width, size)
         mask = step.mask(window, causal, groups, device)
-        if sinks is None and softcap is None:
+        if plain:
             output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
         else:
-            scores = (queries @ keys.mT).float() * (scale or size**-0.5)
+            scores = (queries @ keys.mT).float() * scale
             if softcap:
                 scores = torch.tanh(scores / softcap) * softcap
             scores = scores.masked_fill(~mask, -torch.inf)

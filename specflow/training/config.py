@@ -21,6 +21,7 @@ class Training(Settings):
     batch_tokens: PositiveInt = 16384  # per optimizer step, over all devices
     optimizer: Literal["muon", "adamw"] = "muon"
     lr: PositiveFloat = 1e-3
+    momentum: float = Field(default=0.8, ge=0, lt=1)  # Muon's
     weight_decay: NonNegativeFloat = 0.01
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup: float = Field(default=0.03, ge=0, le=1)  # share of the steps
@@ -60,6 +61,7 @@ class Devices(Settings):
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     devices: PositiveInt | Literal["auto"] = "auto"  # per node
     accumulate: PositiveInt = 1  # passes that a device takes over its share of a batch
+    compile: bool | Literal["auto"] = "auto"  # with torch.compile; auto: on GPUs
     checkpoint_minutes: PositiveFloat = 10.0
     checkpoint_steps: PositiveInt | None = None
     log_every: PositiveInt = 10  # steps

@@ -60,6 +60,8 @@ def fit(
     bf16 = _use_bf16(settings, devices)
     learner = Learner(draft, head, mixed(settings.loss_terms()), settings.teacher_temperature, bf16)
     del head
+    if devices.compile is True or (devices.compile == "auto" and devices.on_gpu()):
+        learner.compile_parts()
     ranks = int(os.environ.get("WORLD_SIZE", 1)) if context.is_worker else 1
     first = ranks == 1 or os.environ["RANK"] == "0"
     shard = ranks > 1 and devices.strategy == "fsdp"

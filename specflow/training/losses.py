@@ -38,6 +38,9 @@ def lk_hybrid(draft: Tensor, teacher: Tensor) -> Tensor:
 
 
 def mixed(terms: list[tuple[RowLoss, float]]) -> RowLoss:
+    if len(terms) == 1 and terms[0][1] == 1:
+        return terms[0][0]
+
     def total(draft: Tensor, teacher: Tensor) -> Tensor:
         first, *rest = (weight * loss(draft, teacher) for loss, weight in terms)
         return sum(rest, first)

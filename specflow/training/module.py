@@ -1,5 +1,6 @@
 """The Lightning module: one optimizer step over a global batch, on any number of ranks."""
 
+import math
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,25 +12,26 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.optim import Optimizer
 
 from specflow.data.packing import Pack
+from specflow.devices import send
 from specflow.errors import UserError
 from specflow.training.config import Training
 from specflow.training.learner import Learner
 from specflow.training.optimizers import learning_rate, make_optimizer
-from specflow.training.sharding import gathered, summed, whole
+from specflow.training.sharding import gathered, local, summed, whole
 from specflow.training.validation import Prediction, predictions
 
 
 @dataclass
 class StepReport:
-    """Of the latest step, over all ranks."""
+    """Of one step, over all ranks."""
 
-    loss: float = 0.0
-    tokens: int = 0
-    accuracy: float = 0.0  # of the first draft token
-    grad_norm: float = 0.0
-    lr: float = 0.0
-    samples: int = 0
-    skipped: int = 0
+    loss: float
+    tokens: int
+    accuracy: float  # of the first draft token
+    grad_norm: float
+    lr: float
+    samples: int
+    skipped: int
 
 
 class DraftModule(LightningModule):
@@ -40,7 +42,7 @@ class DraftModule(LightningModule):
         self.learner, self.settings, self.steps, self.shard = learner, settings, steps, shard
         self.measured_tokens = measured_tokens  # of a reply, as an engine will be limited
         self.step = 0  # finished optimizer steps, those before a resume included
-        self.report = StepReport()
+        self._unread: list[Tensor] = []  # each step's figures, still on the device
         self._sums: list[Tensor] = []
 
     def configure_model(self) -> None:
@@ -54,34 +56,46 @@ class DraftModule(LightningModule):
 
     def training_step(self, pack: Pack) -> Tensor:
         outcome = self.learner(pack)
-        firsts = outcome.hit[(outcome.depth == 0) & bool(pack.indices)]
-        counts = [len(firsts), outcome.tokens, len(pack.indices), pack.skipped]
-        sums = torch.stack([outcome.loss.detach(), firsts.sum()])
-        self._sums.append(torch.cat([sums, sums.new_tensor(counts)]))
+        firsts = (outcome.depth == 0) & bool(pack.indices)
+        counts = torch.tensor([firsts.sum(), outcome.tokens, len(pack.indices), pack.skipped])
+        hits = (outcome.hit & send(firsts, self.device)).sum()
+        sums = torch.stack([outcome.loss.detach(), hits])
+        self._sums.append(torch.cat([sums, send(counts, self.device)]))
         return outcome.loss
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Turn the averaged gradients of sums into the gradient of the mean over all tokens."""
         sums = summed(torch.stack(self._sums).sum(0))
-        loss, hits, firsts, tokens, samples, skipped = sums.tolist()
         self._sums.clear()
-        scale = self.trainer.world_size * self.trainer.accumulate_grad_batches / max(tokens, 1)
-        gradients = [p.grad for p in self.learner.parameters() if p.grad is not None]
-        norm = float(whole(torch.nn.utils.get_total_norm(gradients))) * scale
-        if not torch.tensor([loss, norm]).isfinite().all():
-            raise UserError(f"Training diverged at step {self.step + 1}. Lower train.lr.")
-        if self.settings.clip and norm > self.settings.clip:
-            scale *= self.settings.clip / norm
-        for gradient in gradients:
-            gradient.mul_(scale)
-        lr = learning_rate(self.settings, self.step, self.steps)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-        self.step += 1
-        accuracy = hits / max(firsts, 1)
-        self.report = StepReport(
-            loss / max(tokens, 1), int(tokens), accuracy, norm, lr, int(samples), int(skipped)
+        scale = (
+            self.trainer.world_size * self.trainer.accumulate_grad_batches / sums[3].clamp(min=1)
         )
+        gradients = [p.grad for p in self.learner.parameters() if p.grad is not None]
+        norm = whole(torch.nn.utils.get_total_norm(gradients)) * scale
+        if self.settings.clip:
+            scale = scale * (self.settings.clip / norm).clamp(max=1)
+        for gradient in gradients:
+            local(gradient).mul_(scale)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(self.settings, self.step, self.steps)
+        self.step += 1
+        self._unread.append(torch.cat([sums, norm[None]]))
+
+    def reports(self) -> list[StepReport]:
+        """Of the steps since the last call. This waits for the device, as a step never does."""
+        found = []
+        first = self.step - len(self._unread)
+        for step, figures in enumerate(torch.stack(self._unread).tolist(), first):
+            loss, hits, firsts, tokens, samples, skipped, norm = figures
+            if not math.isfinite(loss + norm):
+                raise UserError(f"Training diverged at step {step + 1}. Lower train.lr.")
+            lr, accuracy = learning_rate(self.settings, step, self.steps), hits / max(firsts, 1)
+            counts = int(samples), int(skipped)
+            found.append(
+                StepReport(loss / max(tokens, 1), int(tokens), accuracy, norm, lr, *counts)
+            )
+        self._unread.clear()
+        return found
 
     @torch.no_grad()
     def predict_runs(

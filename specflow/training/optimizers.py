@@ -10,20 +10,33 @@ from torch import Tensor, distributed, nn
 from specflow.training.config import Training
 from specflow.training.sharding import like, whole
 
-_MOMENTUM = 0.95
+_A, _B, _C = 3.4445, -4.7750, 2.0315  # a step takes each singular value s to As + Bs³ + Cs⁵
+_STEPS = 5
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
     """Five Newton-Schulz steps, which bring all singular values close to 1."""
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix).to(torch.bfloat16 if matrix.is_cuda else torch.float32)
-    x = x / (x.norm() + 1e-7)
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(
-            x, torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445
-        )
+    x = (by_eigenvalues if matrix.is_cpu else by_products)(x / (x.norm() + 1e-7))
     return (x.T if tall else x).to(matrix.dtype).contiguous()
+
+
+def by_products(x: Tensor) -> Tensor:
+    for _ in range(_STEPS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
+    return x
+
+
+def by_eigenvalues(x: Tensor) -> Tensor:
+    """The same steps on the squared singular values alone, which is less work for a CPU."""
+    squares, axes = torch.linalg.eigh((x @ x.T).nan_to_num())  # divergence is reported later
+    squares, gain = squares.clamp(min=0), torch.ones_like(squares)
+    for _ in range(_STEPS):
+        factor = _A + _B * squares + _C * squares**2
+        squares, gain = squares * factor**2, gain * factor
+    return (axes * gain) @ axes.T @ x
 
 
 class Muon(torch.optim.AdamW):
@@ -51,8 +64,10 @@ class Muon(torch.optim.AdamW):
             state = self.state[matrix]
             if not state:
                 state["momentum"] = torch.zeros_like(matrix)
-            state["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM)
-            updates.append(whole(matrix.grad.lerp(state["momentum"], _MOMENTUM)).contiguous())
+            state["momentum"].lerp_(matrix.grad, 1 - group["momentum"])
+            updates.append(
+                whole(matrix.grad.lerp(state["momentum"], group["momentum"])).contiguous()
+            )
             matrix.grad = None  # so that AdamW passes it over
         for index in range(rank, len(updates), ranks):
             updates[index] = orthogonalise(updates[index])
@@ -70,7 +85,7 @@ def make_optimizer(draft: nn.Module, settings: Training) -> torch.optim.Optimize
     head = [p for name, p in trained.items() if name.startswith("lm_head.")]
     inner = [p for name, p in trained.items() if p.ndim == 2 and not name.startswith("lm_head.")]
     groups: list[dict[str, Any]] = [
-        {"params": inner, "muon": settings.optimizer == "muon"},
+        {"params": inner, "muon": settings.optimizer == "muon", "momentum": settings.momentum},
         {"params": head},
         {"params": [p for p in trained.values() if p.ndim != 2], "weight_decay": 0.0},
     ]

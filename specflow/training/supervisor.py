@@ -21,6 +21,7 @@ from specflow.training.validation import predicted_acceptance
 
 MAX_NOT_FINITE = 0.05  # share of samples
 _ALWAYS_TOLERATED = 3  # samples an epoch
+_LOOK_EVERY = {"cuda": 10}  # steps; reading a GPU's figures leaves it with no work queued
 
 
 class Supervisor(Callback):
@@ -65,20 +66,28 @@ class Supervisor(Callback):
     def on_train_batch_end(self, trainer: Trainer, *arguments: Any) -> None:
         if (arguments[-1] + 1) % self.feed.passes:
             return
-        step, report, devices = self.module.step, self.module.report, self.devices
-        self._count_samples()
-        self._tokens += report.tokens
+        step, devices = self.module.step, self.devices
+        logging = step in (1, self.feed.steps) or _due(step, devices.log_every)
+        validating = step in (*self.feed.epoch_ends, self.feed.steps)
+        validating |= _due(step, self.module.settings.validate_every)
+        saving = validating or _due(step, devices.checkpoint_steps)
+        if not (logging or saving or _due(step, _LOOK_EVERY.get(self.module.device.type, 1))):
+            return
+        for report in self.module.reports():
+            self._tokens += report.tokens
+            self.samples += report.samples
+            self.skipped += report.skipped
+        self._check_skipped()
         if self.first:
             self.context.progress(f"loss {report.loss:.3f}", step, self.feed.steps)
         values = {}
-        if step == 1 or step == self.feed.steps or step % devices.log_every == 0:
+        if logging:
             values = {
                 name: getattr(report, name) for name in ("loss", "accuracy", "grad_norm", "lr")
             }
             values["tokens_per_second"] = self._tokens / (time.monotonic() - self._logged_at)
             self._logged_at, self._tokens = time.monotonic(), 0
-        validating = step in (*self.feed.epoch_ends, self.feed.steps)
-        if validating := validating or _due(step, self.module.settings.validate_every):
+        if validating:
             values |= self._validate()
         if values:
             self.history.append({"step": step, "values": values})
@@ -89,7 +98,7 @@ class Supervisor(Callback):
         overdue = time.monotonic() - self._saved_at > 60 * devices.checkpoint_minutes
         votes = torch.tensor([self._stopping, overdue], device=self.module.device).float()
         stopping, overdue = summed(votes).tolist()
-        if stopping or overdue or validating or _due(step, devices.checkpoint_steps):
+        if stopping or overdue or saving:
             self._checkpoint(trainer)
         if stopping:
             if self.first:
@@ -97,9 +106,7 @@ class Supervisor(Callback):
             trainer.strategy.barrier()
             raise Interrupted
 
-    def _count_samples(self) -> None:
-        self.samples += self.module.report.samples
-        self.skipped += self.module.report.skipped
+    def _check_skipped(self) -> None:
         seen = self.samples + self.skipped
         epochs = 1 + sum(end < self.module.step for end in self.feed.epoch_ends)
         if self.skipped > max(_ALWAYS_TOLERATED * epochs, MAX_NOT_FINITE * seen) or (

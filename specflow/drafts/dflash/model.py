@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from specflow.data.packing import Pack
 from specflow.decoding.proposer import Parallel, Proposer, Room
+from specflow.devices import send
 from specflow.drafts.attention import attend_runs
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
 from specflow.drafts.draft import Guesses
@@ -25,7 +26,7 @@ class DFlashDraft(Scaled):
     layers: Any
 
     def __init__(self, shape: DFlashArchitecture, settings: DFlash) -> None:
-        super().__init__(shape.model_dump())
+        super().__init__(shape.model_dump(), settings.scale_inputs)
         self.shape, self.settings = shape, settings
         self.hidden_norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps)
         self.layers = nn.ModuleList(
@@ -60,7 +61,7 @@ class DFlashDraft(Scaled):
         anchors = starts.nonzero()[:, 0] if starts.any() else torch.tensor([1])
         slots = torch.arange(depth + 1 if depth else self.shape.block_size)
         at = positions[anchors, None] + slots  # [n, B]
-        context = self.context(pack.aux, positions.to(device))
+        context = self.context(pack.aux, send(positions, device))
 
         def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
             seen = (context[layer], key_value.unflatten(1, at.shape), pack.lengths)
@@ -69,15 +70,15 @@ class DFlashDraft(Scaled):
                 0, 1
             )
 
-        features = self.blocks(pack.tokens[anchors.to(device)], at.to(device), attend)
+        features = self.blocks(pack.tokens[send(anchors, device)], send(at, device), attend)
         places = (anchors[:, None] + slots[1:]).clamp(max=len(positions) - 1)
         counted = pack.mask[places] & (positions[places] == at[:, 1:])
         counted[:, 0] = True
         block, guess = counted.nonzero().T
-        features = features[block.to(device), guess.to(device)]
+        features = features[send(block, device), send(guess, device)]
         guesses = Guesses(features, places[block, guess], guess, starts[anchors[block]].float())
         if self.settings.slot_weights == "dpace":
-            guesses.reweigh = partial(_dpace, counted.to(device))
+            guesses.reweigh = partial(_dpace, counted)
         else:
             guesses.weight *= (-guess / self.settings.slot_decay).exp()
         return guesses
@@ -99,8 +100,10 @@ class DFlashDraft(Scaled):
 
 def _dpace(counted: Tensor, confidence: Tensor) -> Tensor:
     """A guess weighs the chances, smoothed, of accepting up to it and up to each later one."""
-    smoothed = confidence.new_ones(counted.shape).masked_scatter(counted, (confidence + 1) / 2)
-    return (smoothed.cumprod(1) * counted).flip(1).cumsum(1).flip(1)[counted]
+    places = tuple(send(counted.nonzero().T, confidence.device))
+    smoothed = confidence.new_ones(counted.shape).index_put(places, (confidence + 1) / 2)
+    chances = smoothed.cumprod(1) * send(counted, confidence.device)
+    return chances.flip(1).cumsum(1).flip(1)[places]
 
 
 class _Proposer(Parallel):

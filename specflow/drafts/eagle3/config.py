@@ -1,5 +1,6 @@
 """EAGLE-3's settings. Imports no torch."""
 
+from abc import abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -22,14 +23,29 @@ class Eagle3Architecture(Layers):
     norm_output: bool = False
 
 
-class Eagle3(Layered):
+class Eagle3Network(Layered):
+    """What EAGLE-3 and P-EAGLE share."""
+
+    init_from_target: bool = True
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+
+    @abstractmethod
+    def depth_shares(self) -> list[float]:
+        """For each step in training, the share of the rows that it trains on."""
+
+    def depth_weights(self) -> list[float]:
+        """For each step in training, a guess's weight in the loss."""
+        return [1.0] * len(self.depth_shares())
+
+
+class Eagle3(Eagle3Network):
     name = "eagle3"
     shape: ClassVar[type[Architecture]] = Eagle3Architecture
 
     ttt_steps: int = Field(default=3, ge=1, le=16)  # steps of training-time test
     step_decay: float = Field(default=0.8, gt=0)  # step k weighs step_decay ** k in the loss
-    norm_before_residual: bool = False
-    norm_before_fc: bool = False
+    depth_share: float = Field(default=1.0, gt=0, le=1)  # and trains on this ** k of the rows
     fc_norm: bool = False
     norm_output: bool = False
 
@@ -39,13 +55,19 @@ class Eagle3(Layered):
             raise ValueError("draft.norm_before_fc and draft.fc_norm exclude each other. Set one.")
         return self
 
+    def depth_shares(self) -> list[float]:
+        return [self.depth_share**step for step in range(self.ttt_steps)]
+
+    def depth_weights(self) -> list[float]:
+        return [self.step_decay**step for step in range(self.ttt_steps)]
+
     def options(self, target_config: Any) -> dict[str, Any]:
         return super().options(target_config) | {flag: getattr(self, flag) for flag in NORM_FLAGS}
 
     def build(self, architecture: dict[str, Any]) -> "Draft":
         from specflow.drafts.eagle3.model import Eagle3Draft
 
-        return Eagle3Draft(Eagle3Architecture(**architecture), self.ttt_steps, self.step_decay)
+        return Eagle3Draft(Eagle3Architecture(**architecture), self)
 
     def speculators_config(self, architecture: dict[str, Any]) -> dict[str, Any]:
         return {

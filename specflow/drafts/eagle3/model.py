@@ -6,11 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from specflow.data.packing import Pack
-from specflow.drafts.eagle3.config import Eagle3Architecture
+from specflow.drafts.eagle3.config import Eagle3Architecture, Eagle3Network
+from specflow.drafts.eagle3.start import wire
 from specflow.drafts.layers import Layer, RMSNorm
 from specflow.drafts.scaled import Scaled
 from specflow.drafts.unrolled import ALL, Attend, Kept, Unrolled
 from specflow.target.head import TargetHead
+
+_LOGIT_SPREAD = 2.5  # the standard deviation of a new draft's logits
 
 
 class FirstLayer(Layer):
@@ -31,9 +34,10 @@ class FirstLayer(Layer):
 class Eagle3Draft(Scaled, Unrolled):
     layers: Any
 
-    def __init__(self, shape: Eagle3Architecture, steps: int, decay: float) -> None:
-        super().__init__(shape.model_dump())
-        self.shape, self.steps, self.decay = shape, steps, decay
+    def __init__(self, shape: Eagle3Architecture, settings: Eagle3Network) -> None:
+        super().__init__(shape.model_dump(), settings.scale_inputs)
+        self.shape, self.from_target = shape, settings.init_from_target
+        self.shares, self.weights = settings.depth_shares(), settings.depth_weights()
         size, eps, count = shape.hidden_size, shape.rms_norm_eps, len(shape.layer_ids)
         self.input_norm = RMSNorm(count * size, eps) if shape.norm_before_fc else None
         self.fc_norm = nn.ModuleList(RMSNorm(size, eps) for _ in range(count * shape.fc_norm))
@@ -45,12 +49,15 @@ class Eagle3Draft(Scaled, Unrolled):
         return self.shape.window(layer)
 
     def first_state(self, aux: Tensor, last: Tensor) -> Tensor:
+        return self.fuse(self._normed(aux))
+
+    def _normed(self, aux: Tensor) -> Tensor:
         if self.input_norm is not None:
             aux = self.input_norm(aux)
         if self.fc_norm:
             parts = zip(self.fc_norm, aux.chunk(len(self.fc_norm), dim=-1), strict=True)
             aux = torch.cat([norm(part) for norm, part in parts], dim=-1)
-        return self.fuse(aux)
+        return aux
 
     def step(
         self, tokens: Tensor, state: Tensor, positions: Tensor, attend: Attend, kept: Kept
@@ -65,11 +72,23 @@ class Eagle3Draft(Scaled, Unrolled):
         features = self.norm(state)
         return features, features if self.shape.norm_output else state
 
+    @torch.no_grad()
     def initialise(self, target: TargetHead, vocabulary: Tensor, example: Pack) -> None:
         super().initialise(target, vocabulary, example)
-        self.norm.weight.data.copy_(target.norm)
-        for layer in self.layers:
-            layer.damp()
+        if not self.from_target:
+            return
+        head = self.lm_head.weight
+        self.norm.weight.fill_(
+            _LOGIT_SPREAD / head.var(0, correction=0).sum().sqrt().clamp(min=1e-3)
+        )
+        for layer in self.layers:  # each starts close to the identity
+            layer.self_attn.o_proj.weight.mul_(0.1)
+            layer.mlp.down_proj.weight.mul_(0.1)
+        rows = example.mask.roll(-1)
+        inputs = self._normed(example.aux[rows].float()) * self.input_scale
+        embedded = target.embedding[example.tokens[rows]]
+        words = (target.embedding[vocabulary], head)
+        wire(self.layers[0].self_attn, self.fc, inputs, embedded, words)
 
     def measure_inputs(self, example: Pack) -> None:
         if self.input_norm is None and not self.fc_norm:

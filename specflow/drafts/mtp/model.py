@@ -34,7 +34,7 @@ class MtpDraft(Unrolled):
 
     def __init__(self, architecture: dict[str, Any], steps: int, decay: float) -> None:
         super().__init__(architecture)
-        self.steps, self.decay = steps, decay
+        self.shares, self.weights = [1.0] * steps, [decay**step for step in range(steps)]
         self.is_mimo = not architecture["config"]["model_type"].startswith("qwen3")
         one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
         config = transformers_config(architecture["config"] | one_layer)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from pydantic import Field
 
 from specflow.drafts.architecture import Architecture, Masked
-from specflow.drafts.eagle3.config import NORM_FLAGS, Eagle3Architecture
+from specflow.drafts.eagle3.config import NORM_FLAGS, Eagle3Architecture, Eagle3Network
 from specflow.drafts.layered import Masking
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ class PEagleArchitecture(Eagle3Architecture, Masked):
     fc_norm: Literal[False] = False  # vLLM would ignore it
 
 
-class PEagle(Masking):
+class PEagle(Masking, Eagle3Network):
     name = "peagle"
     shape: ClassVar[type[Architecture]] = PEagleArchitecture
 
@@ -26,8 +26,9 @@ class PEagle(Masking):
     # Depth d trains on max(depth_share ** d, min_depth_share) of the starts.
     depth_share: float = Field(default=0.7, gt=0, le=1)
     min_depth_share: float = Field(default=0.2, ge=0, le=1)
-    norm_before_residual: bool = False
-    norm_before_fc: bool = False
+
+    def depth_shares(self) -> list[float]:
+        return [max(self.depth_share**d, self.min_depth_share) for d in range(self.depths)]
 
     def options(self, target_config: Any) -> dict[str, Any]:
         return super().options(target_config) | {
@@ -38,8 +39,7 @@ class PEagle(Masking):
     def build(self, architecture: dict[str, Any]) -> "Draft":
         from specflow.drafts.peagle.model import PEagleDraft
 
-        shares = [max(self.depth_share**d, self.min_depth_share) for d in range(self.depths)]
-        return PEagleDraft(PEagleArchitecture(**architecture), shares)
+        return PEagleDraft(PEagleArchitecture(**architecture), self)
 
     def speculators_config(self, architecture: dict[str, Any]) -> dict[str, Any]:
         return {

@@ -12,13 +12,13 @@ from specflow.data.packing import Pack
 from specflow.decoding.proposer import Parallel, Proposer, Room
 from specflow.drafts.draft import Guesses
 from specflow.drafts.eagle3.model import Eagle3Draft
-from specflow.drafts.peagle.config import PEagleArchitecture
+from specflow.drafts.peagle.config import PEagle, PEagleArchitecture
 
 
 class PEagleDraft(Eagle3Draft):
-    def __init__(self, shape: PEagleArchitecture, shares: list[float]) -> None:
-        super().__init__(shape, len(shares), decay=1.0)
-        self.mask_token, self.shares = shape.mask_token_id, shares
+    def __init__(self, shape: PEagleArchitecture, settings: PEagle) -> None:
+        super().__init__(shape, settings)
+        self.mask_token = shape.mask_token_id
         self.mask_hidden = nn.Parameter(torch.randn(len(self.input_scale)))  # as if scaled
 
     def masks(self, count: int) -> tuple[Tensor, Tensor]:
@@ -30,11 +30,6 @@ class PEagleDraft(Eagle3Draft):
 
     def later_input(self, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         return self.masks(len(tokens))
-
-    def supervised(self, pack: Pack, depth: int | None) -> Tensor:
-        """One draw for each start, so those at a depth are among the survivors of the last."""
-        every = super().supervised(pack, depth)
-        return every if depth else every & (pack.chance() < torch.tensor(self.shares)[:, None])
 
     def forward(self, pack: Pack, depth: int | None = None) -> Guesses:
         guesses = super().forward(pack, depth)
@@ -58,11 +53,15 @@ class PEagleDraft(Eagle3Draft):
 class _Proposer(Parallel):
     draft: PEagleDraft
 
+    def __init__(self, draft: PEagleDraft, room: Room) -> None:
+        super().__init__(draft, room)
+        self._masks = draft.masks(room.depth - 1)
+
     def guess(self, tokens: Sequence[list[int]], states: Sequence[Tensor]) -> Tensor:
         draft, counts = self.draft, self.rewind(tokens, states)
         joined = torch.cat(list(states))
         known = draft.first_state(joined[:, :-1].flatten(1), joined[:, -1]).split(counts)
-        masks, hidden = draft.masks(self.depth - 1)
+        masks, hidden = self._masks
         new = [masks.new_tensor(own[-count:]) for own, count in zip(tokens, counts, strict=True)]
         fed = torch.cat([part for own in new for part in (own, masks)])
         state = torch.cat([part for own in known for part in (own, hidden)])

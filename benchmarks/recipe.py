@@ -1,0 +1,79 @@
+"""What each choice of the recipe is worth, and how much training it saves against speculators'.
+
+    python benchmarks/recipe.py sweeps data.path=prompts.jsonl
+    python benchmarks/recipe.py race data.path=prompts.jsonl
+
+Further overrides go to every run. Each run trains on one core, and is judged on held-out prompts.
+"""
+
+import argparse
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from common import results
+
+from specflow.hardware import cores
+from specflow.training.config import Training
+
+SWEEPS = [
+    "seed=0,1",
+    "train.teacher_temperature=0.25,1",
+    "draft.vocab_size=2048,8192",
+    "train.loss=lk,lk_hybrid",
+    "draft.init_from_target=false",
+    "draft.layer_ids=[2,15,27]",
+    "draft.depth_share=0.5",
+    "draft.scale_inputs=false",
+    "train.optimizer=adamw train.lr=2e-3",
+    "train.momentum=0.95",
+]
+# The defaults of speculators 0.9, where they differ from ours.
+THEIRS = [
+    *("draft.init_from_target=false", "draft.step_decay=1", "draft.depth_share=1"),
+    *(f"draft.{flag}=true" for flag in ("norm_before_residual", "norm_before_fc", "norm_output")),
+    *("train.loss=kl", "train.teacher_temperature=1", "train.lr=1e-3", "train.momentum=0.95"),
+    *("train.weight_decay=0.1", "train.warmup=0.01"),
+]
+THEIR_STEPS, OUR_STEPS = 120, "20,30,40"
+
+
+def train(overrides: list[str]) -> list[dict[str, Any]]:
+    jobs = results("+experiment=smollm2_search", *overrides, threads=1)
+    return [job["train"]["metrics"] | {"seconds": job["train"]["seconds"]} for job in jobs]
+
+
+def sweeps(shared: list[str], pool: ThreadPoolExecutor) -> None:
+    found = pool.map(train, [[*shared, *sweep.split()] for sweep in SWEEPS])
+    print("| Sweep | Acceptance length | Seconds |\n|---|---|---|")
+    for sweep, jobs in zip(SWEEPS, found, strict=True):
+        lengths = ", ".join(f"{job['acceptance_length']:.3f}" for job in jobs)
+        seconds = ", ".join(f"{job['seconds']:.0f}" for job in jobs)
+        print(f"| `{sweep}` | {lengths} | {seconds} |", flush=True)
+
+
+def race(shared: list[str], pool: ThreadPoolExecutor) -> None:
+    """Both run in this trainer, on the same states and batches, so only the recipe differs."""
+    runs = {
+        "speculators": [*THEIRS, f"train.max_steps={THEIR_STEPS}"],
+        "specflow": [f"train.lr={Training().lr}", f"train.max_steps={OUR_STEPS}"],
+    }
+    found = list(pool.map(train, [[*shared, "force=[train]", *own] for own in runs.values()]))
+    print("| Recipe | Steps | Acceptance length | Less time |\n|---|---|---|---|")
+    for name, jobs in zip(runs, found, strict=True):
+        for job in jobs:
+            saved = found[0][0]["seconds"] / job["seconds"]
+            print(f"| {name} | {job['steps']} | {job['acceptance_length']:.3f} | {saved:.1f}x |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["sweeps", "race"])
+    parser.add_argument("overrides", nargs="*")
+    options = parser.parse_args()
+    results("+experiment=smollm2_search", *options.overrides, "until=generate")
+    with ThreadPoolExecutor(cores()) as pool:
+        {"sweeps": sweeps, "race": race}[options.part](options.overrides, pool)
+
+
+if __name__ == "__main__":
+    main()
