@@ -7,12 +7,52 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-from specflow.decoding.loop import Decoder
+import torch
+
+from specflow.data.config import sources_of
+from specflow.data.readers import read_chats
+from specflow.data.template import ChatTemplate, opening
 from specflow.decoding.request import Reply, Request
 from specflow.engines.measurement import accepted_in
+from specflow.flow.process import ALLOCATOR
+from specflow.target.config import Target
+
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+
+
+def allocate_as_stages_do() -> None:
+    """Start again with the allocator's settings, which then hold for both sides of a ratio."""
+    if not ALLOCATOR.keys() <= os.environ.keys():
+        os.execve(sys.executable, [sys.executable, *sys.argv], ALLOCATOR | os.environ)
+
+
+def timed(work: Callable[[], object]) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else torch.cpu.synchronize
+    wait()
+    started = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - started
+
+
+def in_turns(works: list[Callable[[], object]], repeats: int) -> list[float]:
+    """The median time of each, after a warm-up."""
+    rounds = [[timed(work) for work in works] for _ in range(repeats + 1)][1:]
+    return [median(own) for own in zip(*rounds, strict=True)]
+
+
+def prompts(path: str, target: Target, count: int | None, tokens: int) -> list[Request]:
+    """Greedy requests for the first turns of a file's rows."""
+    template = ChatTemplate(target)
+    chats = islice(read_chats(sources_of(path, "prompts"), 0), count)
+    return [Request(template.prompt(opening(chat)), tokens, template.stop_ids) for chat in chats]
 
 
 def results(*overrides: str, threads: int | None = None) -> list[dict[str, Any]]:
@@ -31,24 +71,28 @@ def stage_paths(*overrides: str) -> dict[str, Path]:
     return {name: Path(stage["path"]) for name, stage in stages.items() if stage["path"]}
 
 
-def compare(decoders: dict[str, Decoder], requests: list[Request]) -> None:
+Generate = Callable[[list[Request]], list[Reply]]
+
+
+def compare(decoders: dict[str, Generate], requests: list[Request]) -> None:
     """Print a table of the decoders against the first. They take turns on each request."""
     seconds: dict[str, float] = defaultdict(float)
     replies: dict[str, list[Reply]] = defaultdict(list)
-    for decoder in decoders.values():
-        decoder.decode([Request(requests[0].prompt, 8, grammar=requests[0].grammar)])
+    for generate in decoders.values():
+        generate([replace(requests[0], max_new_tokens=8)])
     for request in requests:
-        for name, decoder in decoders.items():
+        for name, generate in decoders.items():
             started = time.perf_counter()
-            replies[name] += decoder.decode([request])
+            replies[name] += generate([request])
             seconds[name] += time.perf_counter() - started
+    speeds = {
+        name: sum(len(r.tokens) for r in own) / seconds[name] for name, own in replies.items()
+    }
     first = next(iter(decoders))
-    count = sum(len(reply.tokens) for reply in replies[first])
-    print(
-        f"{len(requests)} prompts, {count} tokens; {first}: {count / seconds[first]:.1f} tokens/s"
-    )
+    print(f"{len(requests)} prompts; {first}: {speeds[first]:.1f} tokens/s")
     print("| Drafter | Acceptance length | Speed | Identical |\n|---|---|---|---|")
     for name, own in replies.items():
-        length = accepted_in(own, 0)["acceptance_length"]
+        drafted = any(reply.accepted for reply in own)
+        length = f"{accepted_in(own, 0)['acceptance_length']:.2f}" if drafted else ""
         same = sum(a.tokens == b.tokens for a, b in zip(own, replies[first], strict=True))
-        print(f"| {name} | {length:.2f} | {seconds[first] / seconds[name]:.2f}x | {same} |")
+        print(f"| {name} | {length} | {speeds[name] / speeds[first]:.2f}x | {same} |", flush=True)

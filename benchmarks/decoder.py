@@ -2,13 +2,12 @@
 
     python benchmarks/decoder.py --store outputs/store
 
-It first makes, or finds in the store, the drafts of smollm2_eagle3. The second table has the demo's
-target draft for the next larger model of its family.
+It first makes, or finds in the store, the drafts of smollm2_eagle3.
 """
 
 import argparse
 
-from common import compare, stage_paths
+from common import SMALL, allocate_as_stages_do, compare, stage_paths
 
 from specflow.data.split import read_split
 from specflow.data.template import ChatTemplate, opening
@@ -16,12 +15,9 @@ from specflow.decoding.loop import Decoder
 from specflow.decoding.request import Drafting, Request
 from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3
-from specflow.drafts.model.config import Model
 from specflow.drafts.peagle.config import PEagle
 from specflow.target.config import Target
 from specflow.target.runner import TargetRunner
-
-SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 
 
 def main() -> None:
@@ -30,6 +26,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=48)
     options = parser.parse_args()
+    allocate_as_stages_do()
     experiment = ("+experiment=smollm2_eagle3", f"store={options.store}", "until=convert")
     demo = stage_paths(*experiment)
     target = Target(path=SMALL).resolve()
@@ -52,11 +49,7 @@ def main() -> None:
         "tree_width=4": (Drafting(3, tree_width=4), draft),
         **at_once,
     }
-    compare({name: Decoder(runner, 1, *own) for name, own in settings.items()}, requests)
-
-    larger = TargetRunner(Target(path=LARGE).resolve())
-    drafted = Decoder(larger, 1, Drafting(3), Model(path=SMALL).resolve().proposer(None, larger))
-    compare({"plain 360M": Decoder(larger), "135M drafts": drafted}, requests[: len(requests) // 2])
+    compare({name: Decoder(runner, 1, *own).decode for name, own in settings.items()}, requests)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import argparse
 import json
 from pathlib import Path
 
-from common import compare, stage_paths
+from common import allocate_as_stages_do, compare, stage_paths
 
 from specflow.data.split import read_split
 from specflow.data.template import ChatTemplate, opening
@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=96)
     options = parser.parse_args()
+    allocate_as_stages_do()
     demo, tuned = (
         stage_paths(f"+experiment={name}", f"store={options.store}", "until=convert")
         for name in ("smollm2_eagle3", "smollm2_json")
@@ -61,7 +62,7 @@ def main() -> None:
         "JSON draft, blind": (Drafting(3, mask=False, force=False), constrained),
         "JSON draft, aware": (Drafting(3), constrained),
     }
-    compare({name: Decoder(runner, 1, *own) for name, own in settings.items()}, requests)
+    compare({name: Decoder(runner, 1, *own).decode for name, own in settings.items()}, requests)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from specflow.target import runner
 from specflow.target.config import Target
 from specflow.target.head import load_head
 
-LAYERS = [2, 4, 5]
+LAYERS = [1, 5, 7]
 SHORT = ["until=train", "train.epochs=2", "trainer.log_every=1", "logger=csv"]
 
 

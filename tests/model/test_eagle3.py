@@ -12,10 +12,12 @@ from drafts import (
     shifted_batch,
     their_model,
 )
+from transformers import LlamaConfig
 
 from specflow.data.packing import pack
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.vocabulary import choose_vocabulary
+from specflow.target.head import TargetHead
 
 FLAGS = [
     {},
@@ -81,3 +83,33 @@ def test_few_tokens_still_give_a_full_vocabulary():
     counts[[900, 2, 500]] = torch.tensor([1, 5, 2])
     assert choose_vocabulary(counts, 6).tolist() == [0, 1, 2, 3, 500, 900]
     assert choose_vocabulary(counts, 2).tolist() == [2, 500]
+
+
+@pytest.mark.parametrize("kv_heads", [2, 6])
+@pytest.mark.parametrize("from_target", [True, False])
+def test_before_any_training_a_draft_copies_what_followed_its_token(from_target, kv_heads):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": kv_heads}
+    config = LlamaConfig(vocab_size=500, intermediate_size=64, rope_theta=1e5, **sizes)
+    embedding, head = torch.randn(2, 500, 384)
+    documents = []
+    for index in range(40):  # 30 tokens, said twice; the earliest layer's state is the embedding
+        tokens, states = torch.randperm(500)[:30].repeat(2), torch.randn(59, 4, 384)
+        states[:, 0] = embedding[tokens[:-1]]
+        documents.append((index, tokens, torch.arange(60) > 30, states))
+    method, example = Eagle3(init_from_target=from_target), pack(documents[1:], (4, 384))
+    draft = method.build(method.architecture(config, LAYERS, 500))
+    draft.initialise(
+        TargetHead(config, embedding, torch.ones(384), head), torch.arange(500), example
+    )
+    draft.embedding, unseen = embedding, pack(documents[:1], (4, 384))
+    guesses = draft(unseen, 1)
+    right = draft.lm_head(guesses.features).argmax(-1) == unseen.tokens[guesses.token]
+    assert right.float().mean() > 0.5 if from_target else right.float().mean() < 0.1
+
+
+def test_later_steps_train_on_a_share_of_the_rows_and_are_measured_on_all(tiny):
+    packed = pack([document("...." + "x" * 1000)], WIDTH)
+    draft = learner(tiny, Eagle3(depth_share=0.5)).draft
+    assert draft(packed).depth.bincount().tolist() == pytest.approx([1000, 500, 250], rel=0.15)
+    assert draft(packed, 3).depth.bincount().tolist() == [1000] * 3

@@ -8,6 +8,7 @@ from support import assert_same_training, cli
 
 from specflow.training import supervisor
 from specflow.training.config import Training
+from specflow.training.module import DraftModule
 from specflow.training.optimizers import Muon, learning_rate
 
 SHORT = ["until=train", "train.max_steps=14", "trainer.log_every=1", "train.input_noise=0.1"]
@@ -107,7 +108,7 @@ def test_muon_steps_as_torchs_does():
     torch.manual_seed(0)
     ours, theirs = (torch.nn.Parameter(torch.ones(48, 16)) for _ in range(2))
     optimizers = [
-        Muon([{"params": [ours], "muon": True}], lr=0.1, weight_decay=0.1),
+        Muon([{"params": [ours], "muon": True, "momentum": 0.95}], lr=0.1, weight_decay=0.1),
         torch.optim.Muon([theirs], lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
     ]
     for _ in range(3):
@@ -127,3 +128,14 @@ def test_schedules(schedule, expected):
     assert [learning_rate(settings, step, 6) for step in range(6)] == pytest.approx(
         expected, abs=1e-3
     )
+
+
+def test_figures_that_are_read_late_as_on_a_gpu_are_the_same(run, store, tmp_path, monkeypatch):
+    sparse = [*SHORT, "trainer.log_every=6"]
+    other = shutil.copytree(store, tmp_path / "other")
+    at_once, reads, reports = run(*sparse, f"store={other}").ok(), [], DraftModule.reports
+    monkeypatch.setattr(supervisor, "_LOOK_EVERY", {"cpu": 10})
+    monkeypatch.setattr(DraftModule, "reports", lambda m: reads.append(m.step) or reports(m))
+    late = run(*sparse).ok()
+    assert {1, 6, 10, 12, 14} <= set(reads) and len(reads) < 9
+    assert late.curve("loss") == at_once.curve("loss") and late.weights() == at_once.weights()

@@ -1,7 +1,7 @@
 """A target's MTP head: one more of its own decoder layers, which Transformers supplies."""
 
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +10,20 @@ from transformers import AttentionInterface
 from specflow.drafts.unrolled import Attend, Kept, Unrolled
 from specflow.target.config import transformers_config
 
-# By model type: Transformers' folder, and how its classes begin; the rotary class's, if otherwise.
-_CLASSES = {
-    "qwen2": ("qwen2", "Qwen2", "Qwen2"),
-    "qwen3_next": ("qwen3_next", "Qwen3Next", "Qwen3Next"),
-    "qwen3_5_text": ("qwen3_5", "Qwen3_5", "Qwen3_5Text"),
-    "qwen3_5_moe_text": ("qwen3_5_moe", "Qwen3_5Moe", "Qwen3_5MoeText"),
+
+class _Family(NamedTuple):
+    folder: str  # in Transformers
+    prefix: str  # of its classes
+    rotary: str  # the same, of its rotary class
+    position_axes: tuple[int, ...] = ()  # Qwen3.5 also reads images
+    is_mimo: bool = False
+
+
+_FAMILIES = {
+    "qwen2": _Family("qwen2", "Qwen2", "Qwen2", is_mimo=True),
+    "qwen3_next": _Family("qwen3_next", "Qwen3Next", "Qwen3Next"),
+    "qwen3_5_text": _Family("qwen3_5", "Qwen3_5", "Qwen3_5Text", (3,)),
+    "qwen3_5_moe_text": _Family("qwen3_5_moe", "Qwen3_5Moe", "Qwen3_5MoeText", (3,)),
 }
 
 
@@ -35,11 +43,10 @@ class MtpDraft(Unrolled):
     def __init__(self, architecture: dict[str, Any], steps: int, decay: float) -> None:
         super().__init__(architecture)
         self.shares, self.weights = [1.0] * steps, [decay**step for step in range(steps)]
-        self.is_mimo = not architecture["config"]["model_type"].startswith("qwen3")
         one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
         config = transformers_config(architecture["config"] | one_layer)
         config._attn_implementation = "specflow_mtp"
-        folder, prefix, rotary = _CLASSES[config.model_type]
+        folder, prefix, rotary, self._axes, self.is_mimo = _FAMILIES[config.model_type]
         classes = vars(import_module(f"transformers.models.{folder}.modeling_{folder}"))
 
         def norm() -> nn.Module:
@@ -52,7 +59,6 @@ class MtpDraft(Unrolled):
         self.layers = nn.ModuleList([classes[f"{prefix}DecoderLayer"](config, 0)])
         # Not as a module, so that casting the draft leaves its frequencies exact.
         self._angles = classes[f"{rotary}RotaryEmbedding"](config).forward
-        self._axes = (3,) if "Text" in rotary else ()  # of positions: Qwen3.5 also reads images
 
     def first_state(self, aux: Tensor, last: Tensor) -> Tensor:
         return self.target_norm(last)
