@@ -66,7 +66,7 @@ def test_the_gguf_reads_back(run, debug_run):
         load_file(saved / "model.safetensors"),
     )
     keys = {name: field.contents() for name, field in reader.fields.items()}
-    assert (keys["general.architecture"], keys["eagle3.target_layers"]) == ("eagle3", [2, 4, 5])
+    assert (keys["general.architecture"], keys["eagle3.target_layers"]) == ("eagle3", [1, 5, 7])
     assert (keys["eagle3.block_count"], keys["eagle3.rope.freq_base"]) == (1, 50000)
     assert len(keys["tokenizer.ggml.tokens"]) == keys["eagle3.vocab_size"] == 320
     tensors = {tensor.name: torch.tensor(np.array(tensor.data)) for tensor in reader.tensors}
