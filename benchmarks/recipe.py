@@ -13,28 +13,29 @@ from typing import Any
 from common import results
 
 from specflow.hardware import cores
-from specflow.training.config import Training
 
 SWEEPS = [
     "seed=0,1",
     "train.teacher_temperature=0.25,1",
     "draft.vocab_size=2048,8192",
     "train.loss=lk,lk_hybrid",
+    "train.loss=lk seed=1",
     "draft.init_from_target=false",
     "draft.layer_ids=[2,15,27]",
     "draft.depth_share=0.5",
     "draft.scale_inputs=false",
     "train.optimizer=adamw train.lr=2e-3",
     "train.momentum=0.95",
+    "train.lr=1e-3",
 ]
 # The defaults of speculators 0.9, where they differ from ours.
 THEIRS = [
     *("draft.init_from_target=false", "draft.step_decay=1", "draft.depth_share=1"),
     *(f"draft.{flag}=true" for flag in ("norm_before_residual", "norm_before_fc", "norm_output")),
-    *("train.loss=kl", "train.teacher_temperature=1", "train.lr=1e-3", "train.momentum=0.95"),
+    *("train.loss=kl", "train.teacher_temperature=1", "train.momentum=0.95"),
     *("train.weight_decay=0.1", "train.warmup=0.01"),
 ]
-THEIR_STEPS, OUR_STEPS = 120, "20,30,40"
+THEIR_STEPS, OUR_STEPS = 120, "20,40"
 
 
 def train(overrides: list[str]) -> list[dict[str, Any]]:
@@ -43,19 +44,20 @@ def train(overrides: list[str]) -> list[dict[str, Any]]:
 
 
 def sweeps(shared: list[str], pool: ThreadPoolExecutor) -> None:
-    found = pool.map(train, [[*shared, *sweep.split()] for sweep in SWEEPS])
-    print("| Sweep | Acceptance length | Seconds |\n|---|---|---|")
+    found = list(pool.map(train, [[*shared, *sweep.split()] for sweep in SWEEPS]))
+    print("| Sweep | Acceptance length | Time |\n|---|---|---|")
     for sweep, jobs in zip(SWEEPS, found, strict=True):
         lengths = ", ".join(f"{job['acceptance_length']:.3f}" for job in jobs)
-        seconds = ", ".join(f"{job['seconds']:.0f}" for job in jobs)
-        print(f"| `{sweep}` | {lengths} | {seconds} |", flush=True)
+        times = ", ".join(f"{job['seconds'] / found[0][0]['seconds']:.2f}x" for job in jobs)
+        print(f"| `{sweep}` | {lengths} | {times} |")
 
 
 def race(shared: list[str], pool: ThreadPoolExecutor) -> None:
     """Both run in this trainer, on the same states and batches, so only the recipe differs."""
     runs = {
-        "speculators": [*THEIRS, f"train.max_steps={THEIR_STEPS}"],
-        "specflow": [f"train.lr={Training().lr}", f"train.max_steps={OUR_STEPS}"],
+        "speculators": [*THEIRS, "train.lr=1e-3", f"train.max_steps={THEIR_STEPS}"],
+        "specflow": ["train.lr=auto", f"train.max_steps={OUR_STEPS}"],
+        "speculators, at our rate": [*THEIRS, "train.lr=auto", "train.max_steps=40"],
     }
     found = list(pool.map(train, [[*shared, "force=[train]", *own] for own in runs.values()]))
     print("| Recipe | Steps | Acceptance length | Less time |\n|---|---|---|---|")

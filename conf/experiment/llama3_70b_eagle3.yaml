@@ -7,5 +7,3 @@ defaults:
 generate:
   cache_gb: 2000
   storage: fp8
-train:
-  lr: 5e-4

@@ -18,4 +18,3 @@ draft:
 train:
   epochs: 2
   batch_tokens: 1536
-  lr: 4e-3

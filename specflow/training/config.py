@@ -20,7 +20,7 @@ class Training(Settings):
     max_steps: PositiveInt | None = None  # shortens the run, and its schedule with it
     batch_tokens: PositiveInt = 16384  # per optimizer step, over all devices
     optimizer: Literal["muon", "adamw"] = "muon"
-    lr: PositiveFloat = 1e-3
+    lr: PositiveFloat | Literal["auto"] = "auto"
     momentum: float = Field(default=0.8, ge=0, lt=1)  # Muon's
     weight_decay: NonNegativeFloat = 0.01
     schedule: Literal["linear", "cosine", "constant"] = "linear"
@@ -40,6 +40,12 @@ class Training(Settings):
             if name not in LOSSES and not ("." in name and inspect.isfunction(locate(name))):
                 raise ValueError(f"train.loss: there is no '{name}'. {suggest(name, LOSSES)}")
         return loss
+
+    def peak_lr(self, hidden_size: int, new: bool) -> float:
+        """Muon's update has the same RMS at any width, so a wider draft needs a lower rate."""
+        if self.lr != "auto":
+            return self.lr
+        return min(4 / hidden_size, 8e-3) if new and self.optimizer == "muon" else 1e-3
 
     def _weights(self) -> dict[str, float]:
         return {self.loss: 1.0} if isinstance(self.loss, str) else self.loss

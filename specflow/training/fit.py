@@ -59,13 +59,14 @@ def fit(
     draft.lm_head.requires_grad_(settings.train_head)
     bf16 = _use_bf16(settings, devices)
     learner = Learner(draft, head, mixed(settings.loss_terms()), settings.teacher_temperature, bf16)
+    lr = settings.peak_lr(head.config.hidden_size, new=not algorithm.source(target))
     del head
     if devices.compile is True or (devices.compile == "auto" and devices.on_gpu()):
         learner.compile_parts()
     ranks = int(os.environ.get("WORLD_SIZE", 1)) if context.is_worker else 1
     first = ranks == 1 or os.environ["RANK"] == "0"
     shard = ranks > 1 and devices.strategy == "fsdp"
-    module = DraftModule(learner, settings, feed.steps, shard, measured_tokens)
+    module = DraftModule(learner, settings, lr, feed.steps, shard, measured_tokens)
     supervisor = Supervisor(module, feed, devices, context, first)
     trainer = _trainer(devices, ranks, bf16, supervisor)
     trainer.fit(module, datamodule=feed)

@@ -16,7 +16,7 @@ from specflow.devices import send
 from specflow.errors import UserError
 from specflow.training.config import Training
 from specflow.training.learner import Learner
-from specflow.training.optimizers import learning_rate, make_optimizer
+from specflow.training.optimizers import make_optimizer, schedule
 from specflow.training.sharding import gathered, local, summed, whole
 from specflow.training.validation import Prediction, predictions
 
@@ -36,10 +36,17 @@ class StepReport:
 
 class DraftModule(LightningModule):
     def __init__(
-        self, learner: Learner, settings: Training, steps: int, shard: bool, measured_tokens: int
+        self,
+        learner: Learner,
+        settings: Training,
+        lr: float,
+        steps: int,
+        shard: bool,
+        measured_tokens: int,
     ) -> None:
         super().__init__()
         self.learner, self.settings, self.steps, self.shard = learner, settings, steps, shard
+        self.lr = lr  # at its peak
         self.measured_tokens = measured_tokens  # of a reply, as an engine will be limited
         self.step = 0  # finished optimizer steps, those before a resume included
         self._unread: list[Tensor] = []  # each step's figures, still on the device
@@ -52,7 +59,7 @@ class DraftModule(LightningModule):
             fully_shard(self.learner, mesh=self.device_mesh["data_parallel"])
 
     def configure_optimizers(self) -> Optimizer:
-        return make_optimizer(self.learner.draft, self.settings)
+        return make_optimizer(self.learner.draft, self.settings, self.lr)
 
     def training_step(self, pack: Pack) -> Tensor:
         outcome = self.learner(pack)
@@ -77,7 +84,7 @@ class DraftModule(LightningModule):
         for gradient in gradients:
             local(gradient).mul_(scale)
         for group in optimizer.param_groups:
-            group["lr"] = learning_rate(self.settings, self.step, self.steps)
+            group["lr"] = self.lr * schedule(self.settings, self.step, self.steps)
         self.step += 1
         self._unread.append(torch.cat([sums, norm[None]]))
 
@@ -89,7 +96,8 @@ class DraftModule(LightningModule):
             loss, hits, firsts, tokens, samples, skipped, norm = figures
             if not math.isfinite(loss + norm):
                 raise UserError(f"Training diverged at step {step + 1}. Lower train.lr.")
-            lr, accuracy = learning_rate(self.settings, step, self.steps), hits / max(firsts, 1)
+            lr = self.lr * schedule(self.settings, step, self.steps)
+            accuracy = hits / max(firsts, 1)
             counts = int(samples), int(skipped)
             found.append(
                 StepReport(loss / max(tokens, 1), int(tokens), accuracy, norm, lr, *counts)

@@ -80,7 +80,7 @@ class Muon(torch.optim.AdamW):
             matrix.add_(like(update, matrix), alpha=-group["lr"] * scale)
 
 
-def make_optimizer(draft: nn.Module, settings: Training) -> torch.optim.Optimizer:
+def make_optimizer(draft: nn.Module, settings: Training, lr: float) -> torch.optim.Optimizer:
     trained = {name: p for name, p in draft.named_parameters() if p.requires_grad}
     head = [p for name, p in trained.items() if name.startswith("lm_head.")]
     inner = [p for name, p in trained.items() if p.ndim == 2 and not name.startswith("lm_head.")]
@@ -89,14 +89,14 @@ def make_optimizer(draft: nn.Module, settings: Training) -> torch.optim.Optimize
         {"params": head},
         {"params": [p for p in trained.values() if p.ndim != 2], "weight_decay": 0.0},
     ]
-    return Muon(groups, lr=settings.lr, betas=(0.9, 0.95), weight_decay=settings.weight_decay)
+    return Muon(groups, lr=lr, betas=(0.9, 0.95), weight_decay=settings.weight_decay)
 
 
-def learning_rate(settings: Training, step: int, steps: int) -> float:
-    """The rate for the update that follows `step` finished ones."""
+def schedule(settings: Training, step: int, steps: int) -> float:
+    """The share of the peak rate for the update that follows `step` finished ones."""
     warmup = math.ceil(settings.warmup * steps)
     if step < warmup:
-        return settings.lr * (step + 1) / warmup
+        return (step + 1) / warmup
     progress = (step - warmup) / (steps - warmup)
     shapes = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return settings.lr * shapes.get(settings.schedule, 1.0)
+    return shapes.get(settings.schedule, 1.0)

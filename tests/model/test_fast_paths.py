@@ -113,7 +113,7 @@ def test_a_step_reads_nothing_back_from_its_device(tiny, monkeypatch, method):
     model, meta = learner(tiny, method).to("meta"), torch.device("meta")
     loss = model(pack(DOCUMENTS, WIDTH).to(meta)).loss
     loss.backward()
-    optimizers.make_optimizer(model.draft, optimizers.Training()).step()
+    optimizers.make_optimizer(model.draft, optimizers.Training(), 1e-3).step()
     with pytest.raises(RuntimeError, match="meta"):
         loss.item()
 

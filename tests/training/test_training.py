@@ -9,7 +9,7 @@ from support import assert_same_training, cli
 from specflow.training import supervisor
 from specflow.training.config import Training
 from specflow.training.module import DraftModule
-from specflow.training.optimizers import Muon, learning_rate
+from specflow.training.optimizers import Muon, schedule
 
 SHORT = ["until=train", "train.max_steps=14", "trainer.log_every=1", "train.input_noise=0.1"]
 
@@ -120,14 +120,19 @@ def test_muon_steps_as_torchs_does():
 
 
 @pytest.mark.parametrize(
-    ("schedule", "expected"),
+    ("shape", "expected"),
     [("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]), ("cosine", [0.5, 1, 1, 0.854, 0.5, 0.146])],
 )
-def test_schedules(schedule, expected):
-    settings = Training(lr=1, warmup=0.3, schedule=schedule)
-    assert [learning_rate(settings, step, 6) for step in range(6)] == pytest.approx(
-        expected, abs=1e-3
-    )
+def test_schedules(shape, expected):
+    settings = Training(warmup=0.3, schedule=shape)
+    assert [schedule(settings, step, 6) for step in range(6)] == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_default_rate_falls_with_width_and_is_low_for_trained_weights():
+    assert [Training().peak_lr(size, new=True) for size in (64, 1000, 8000)] == [8e-3, 4e-3, 5e-4]
+    assert Training().peak_lr(64, new=False) == 1e-3
+    assert Training(optimizer="adamw").peak_lr(64, new=True) == 1e-3
+    assert Training(lr=0.5).peak_lr(8000, new=True) == 0.5
 
 
 def test_figures_that_are_read_late_as_on_a_gpu_are_the_same(run, store, tmp_path, monkeypatch):
