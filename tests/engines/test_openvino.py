@@ -71,9 +71,9 @@ def test_a_mistake_in_the_export_would_show(served, tiny, tmp_path, mistake):
 
     folder = shutil.copytree(served.path("convert") / "openvino", tmp_path / "copy")
     model = ov.Core().read_model(served.path("convert") / "openvino/draft/openvino_model.xml")
-    assert model.get_rt_info("hidden_layers_list").astype(str) == "1 3 4"
+    assert model.get_rt_info("hidden_layers_list").astype(str) == "0 4 6"
     if mistake == "layers":
-        model.set_rt_info("2 4 5", "hidden_layers_list")
+        model.set_rt_info("1 5 7", "hidden_layers_list")
     else:
         result = model.output("d2t").get_node()
         offsets = result.input_value(0).get_node().get_data()
