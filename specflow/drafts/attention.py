@@ -67,7 +67,7 @@ def _by_blocks(
     parts = (query.split(sizes), own.split(sizes, dim=1), ranges.split(sizes))
     outputs = []
     for first, queries, theirs, seen in zip(accumulate([0, *sizes[:-1]]), *parts, strict=True):
-        inputs = (queries, contexts[documents[first]], theirs, seen.flatten(0, 1), first)
+        inputs = (queries, contexts[int(documents[first])], theirs, seen.flatten(0, 1), first)
         if int(seen[-1, -1, 1] - seen[0, 0, 0]) > _KEPT_KEYS:
             outputs.append(checkpoint(_block, *inputs, use_reentrant=False))
         else:
