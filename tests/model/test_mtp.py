@@ -162,6 +162,7 @@ def before_and_after(run, target):
     return [accepted_in(replies, 3)["acceptance_length"] for replies in served]
 
 
+@pytest.mark.full
 def test_vllm_accepts_more_from_the_tuned_head(mimo, targets, record_property):
     before, after = before_and_after(mimo, targets["mimo"])
     record_property("acceptance", [before, after])

@@ -56,6 +56,7 @@ def test_the_built_in_decoder_measures_what_training_predicted(run, options):
 
 
 @pytest.mark.parametrize("options", drafts("dflash", "peagle"))
+@pytest.mark.full
 def test_vllm_takes_the_built_in_decoders_steps(run, tiny, options):
     done = run(*options).ok()
     method = METHODS[options[0].removeprefix("draft=").removesuffix("_1")]()

@@ -79,7 +79,7 @@ def test_bf16_trains_with_float32_weights_and_optimizer_state(run):
 
 def test_the_best_validated_step_is_kept(run):
     # A constant, large rate keeps the score moving.
-    noisy = ["until=train", "train.schedule=constant", "train.warmup=0", "train.lr=0.2"]
+    noisy = ["until=train", "train.schedule=constant", "train.warmup=0", "train.lr=0.5"]
     whole = run(*noisy, "train.validate_every=1").ok()
     metrics, scores = whole.metrics("train"), whole.curve("val_acceptance_length")
     assert scores[metrics["best_step"] - 1] == max(scores) > scores[-1]
