@@ -64,8 +64,8 @@ def test_batches_and_trees(served, tiny):
     assert length(tree) > length(batched) + 0.2
 
 
-@pytest.mark.parametrize("mistake", ["layers", "absolute ids"])
-def test_a_mistake_in_the_export_would_show(served, tiny, tmp_path, mistake):
+@pytest.mark.parametrize(("mistake", "drop"), [("layers", 0.02), ("absolute ids", 0.05)])
+def test_a_mistake_in_the_export_would_show(served, tiny, tmp_path, mistake, drop):
     import numpy as np
     import openvino as ov
 
@@ -81,7 +81,7 @@ def test_a_mistake_in_the_export_would_show(served, tiny, tmp_path, mistake):
         result.input(0).replace_source_output(wrong.output(0))
     ov.save_model(model, folder / "draft/openvino_model.xml")
     got = length(replies(served, tiny, Eagle3(), folder, Drafting(3), 1))
-    assert got < served.metrics("evaluate")["acceptance_length"] - 0.02
+    assert got < served.metrics("evaluate")["acceptance_length"] - drop
 
 
 def test_classic_and_lookup_drafts(served, tiny):
