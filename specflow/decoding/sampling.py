@@ -14,7 +14,8 @@ class Chooser:
 
     def __init__(self, logits: Tensor) -> None:
         self._logits = logits
-        self._best: list[int] = logits.argmax(-1).tolist()
+        # On a CPU, NumPy's is several times as fast.
+        self._best: list[int] = (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()
 
     def __call__(
         self, row: int, request: Request, reply: list[int], grammar: GrammarState | None = None

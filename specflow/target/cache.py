@@ -46,6 +46,13 @@ class Pass:
             self._masks[key] = seen.repeat(1, groups, 1)[:, None]
         return self._masks[key]
 
+    def bias(self, window: int | None, causal: bool, groups: int, keys: Tensor) -> Tensor:
+        """`mask` as numbers to add, which torch would otherwise make anew for every layer."""
+        if (key := (window, causal, groups, keys.device, keys.dtype)) not in self._masks:
+            seen = self.mask(window, causal, groups, keys.device)
+            self._masks[key] = keys.new_zeros(seen.shape).masked_fill_(~seen, -torch.inf)
+        return self._masks[key]
+
     def ragged(self, window: int | None, heads: int, keys: Tensor) -> Ragged:
         """For a pass of one token in each sequence."""
         if (key := (window, heads, keys.shape)) not in self._ragged:
@@ -139,6 +146,10 @@ class KVCache:
             shape = (2, len(self.lengths), key.shape[1], self.capacity, key.shape[2])
             self._layers[layer] = value.new_zeros(shape)
         keys, values = self._layers[layer]
+        if isinstance(step.slots, slice) and len(step.grid) == 1:  # slices are quicker than indices
+            run = (step.slots.start, slice(None), slice(step.length - len(key), step.length))
+            keys[run], values[run] = key.transpose(0, 1), value.transpose(0, 1)
+            return
         where = (step.token_slots.to(key.device), slice(None), step.places.to(key.device))
         keys[where], values[where] = key.to(keys.dtype), value
 
@@ -167,20 +178,21 @@ class KVCache:
 
         # Heads that share keys go in as further queries, so that the cache is read once.
         groups = query.shape[1] // kv_heads
-        queries = query[step.grid.to(device)].transpose(1, 2).to(keys.dtype)
-        queries = queries.reshape(batch, kv_heads, groups * width, size)
-        mask = step.mask(window, causal, groups, device)
+        even = len(query) == batch * width  # then no row is padded
+        queries = query.unflatten(0, (batch, width)) if even else query[step.grid.to(device)]
+        queries = queries.transpose(1, 2).to(keys.dtype).reshape(batch, kv_heads, -1, size)
         if plain:
-            output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+            bias = step.bias(window, causal, groups, keys)
+            output = scaled_dot_product_attention(queries, keys, values, bias, scale=scale)
         else:
             scores = (queries @ keys.mT).float() * scale
             if softcap:
                 scores = torch.tanh(scores / softcap) * softcap
-            scores = scores.masked_fill(~mask, -torch.inf)
+            scores = scores.masked_fill(~step.mask(window, causal, groups, device), -torch.inf)
             total = scores.logsumexp(-1, keepdim=True)
             if sinks is not None:
                 sink = sinks.view(kv_heads, groups).repeat_interleave(width, dim=1)[..., None]
                 total = torch.logaddexp(total, sink.float())
             output = (scores - total).exp().to(values.dtype) @ values
-        output = output.reshape(batch, -1, width, size).transpose(1, 2)
-        return output.flatten(0, 1)[step.filled.to(device)]
+        output = output.reshape(batch, -1, width, size).transpose(1, 2).flatten(0, 1)
+        return output if even else output[step.filled.to(device)]
