@@ -2,11 +2,12 @@
 
     python benchmarks/decoding.py mt_bench.jsonl data.path=prompts.jsonl
 
-It first makes that draft with the given overrides, or finds it in the store.
+It makes that draft with the given overrides, or finds it in the store. The part `assisted` needs
+none: there, SmolLM2-135M drafts for SmolLM2-360M.
 """
 
 import argparse
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -67,7 +68,10 @@ def against_transformers(converted: Path, requests: list[Request]) -> None:
     }
     compare(decoders, requests)
 
+
+def assisted(requests: list[Request]) -> None:
     runner, larger = load(LARGE)
+    model = AutoModelForCausalLM.from_pretrained(SMALL, dtype=larger.dtype).to(runner.device)
     smaller = Model(path=SMALL).resolve().proposer(None, runner)
     decoders = {
         "Transformers, 360M": partial(generate, larger),
@@ -75,24 +79,30 @@ def against_transformers(converted: Path, requests: list[Request]) -> None:
         "plain, 360M": Decoder(runner).decode,
         "135M drafts": Decoder(runner, 1, Drafting(DRAFT_TOKENS), smaller).decode,
     }
-    compare(decoders, requests[::2])
+    compare(decoders, requests)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts")
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--parts", nargs="+", default=[*ENGINES, "transformers"])
+    parts = [*ENGINES, "transformers", "assisted"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--every", type=int, default=1, help="take one prompt in so many")
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
     allocate_as_stages_do()
     made = ("until=convert", "convert.formats=[speculators,openvino]", *options.overrides)
-    converted = stage_paths("+experiment=smollm2_eagle3_hour", *made)["convert"]
+    draft = cache(lambda: stage_paths("+experiment=smollm2_eagle3_hour", *made)["convert"])
     requests = prompts(options.prompts, Target(path=SMALL).resolve(), None, options.tokens)
+    requests = requests[:: options.every]
     for part in options.parts:
-        measure = against_transformers if part == "transformers" else partial(in_engine, part)
-        measure(converted, requests[:: options.every])
+        if part == "assisted":
+            assisted(requests)
+        elif part == "transformers":
+            against_transformers(draft(), requests)
+        else:
+            in_engine(part, draft(), requests)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What each choice of the recipe is worth, and how much training it saves against speculators'.
 
     python benchmarks/recipe.py sweeps data.path=prompts.jsonl
-    python benchmarks/recipe.py race data.path=prompts.jsonl
+    python benchmarks/recipe.py race
 
 Further overrides go to every run. Each run trains on one core, and is judged on held-out prompts.
 """
@@ -35,11 +35,10 @@ THEIRS = [
     *("train.loss=kl", "train.teacher_temperature=1", "train.momentum=0.95"),
     *("train.weight_decay=0.1", "train.warmup=0.01"),
 ]
-THEIR_STEPS, OUR_STEPS = 120, "20,40"
 
 
 def train(overrides: list[str]) -> list[dict[str, Any]]:
-    jobs = results("+experiment=smollm2_search", *overrides, threads=1)
+    jobs = results(*overrides, "until=train", threads=1)
     return [job["train"]["metrics"] | {"seconds": job["train"]["seconds"]} for job in jobs]
 
 
@@ -55,9 +54,9 @@ def sweeps(shared: list[str], pool: ThreadPoolExecutor) -> None:
 def race(shared: list[str], pool: ThreadPoolExecutor) -> None:
     """Both run in this trainer, on the same states and batches, so only the recipe differs."""
     runs = {
-        "speculators": [*THEIRS, "train.lr=1e-3", f"train.max_steps={THEIR_STEPS}"],
-        "specflow": ["train.lr=auto", f"train.max_steps={OUR_STEPS}"],
-        "speculators, at our rate": [*THEIRS, "train.lr=auto", "train.max_steps=40"],
+        "speculators": [*THEIRS, "train.lr=1e-3"],
+        "specflow": ["train.max_steps=15,30"],
+        "speculators, at our rate": [*THEIRS, "train.max_steps=30"],
     }
     found = list(pool.map(train, [[*shared, "force=[train]", *own] for own in runs.values()]))
     print("| Recipe | Steps | Acceptance length | Less time |\n|---|---|---|---|")
@@ -72,9 +71,12 @@ def main() -> None:
     parser.add_argument("part", choices=["sweeps", "race"])
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    results("+experiment=smollm2_search", *options.overrides, "until=generate")
+    parts = {"sweeps": (sweeps, "smollm2_search"), "race": (race, "smollm2_eagle3")}
+    measure, experiment = parts[options.part]
+    shared = [f"+experiment={experiment}", *options.overrides]
+    results(*shared, "until=generate")
     with ThreadPoolExecutor(cores()) as pool:
-        {"sweeps": sweeps, "race": race}[options.part](options.overrides, pool)
+        measure(shared, pool)
 
 
 if __name__ == "__main__":
