@@ -119,9 +119,10 @@ def test_a_model_that_drafts_for_itself_is_always_right(runner, tiny):
     assert length(runner, itself, Drafting(4, mask=False, force=False), GRAMMARS[4]) < 2
 
 
-def test_masks_and_forced_tokens_each_gain(runner, proposers, template):
+def test_masks_and_forced_tokens_each_gain(runner, proposers):
+    grammar = 'root ::= ( [01] [23] "===" )+'  # narrow choices for the mask, and a run to force
     blind, masked, forced, both = (
-        length(runner, proposers["eagle3"], Drafting(3, mask=mask, force=force), SCHEMA)
+        length(runner, proposers["eagle3"], Drafting(3, mask=mask, force=force), grammar)
         for force, mask in product([False, True], repeat=2)
     )
     assert blind < min(masked, forced) - 0.3
