@@ -4,6 +4,7 @@ python benchmarks/generation.py prompts.jsonl
 """
 
 import argparse
+from functools import partial
 from os.path import commonprefix
 
 import torch
@@ -14,6 +15,7 @@ from specflow.decoding.loop import Decoder
 from specflow.decoding.request import Request
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.target.config import Target
+from specflow.target.packed import HalfLinear, PackedLinear
 from specflow.target.runner import TargetRunner
 
 
@@ -38,6 +40,18 @@ def with_transformers(model, requests: list[Request], layers: list[int]) -> list
         states = model.model(whole, output_hidden_states=True, use_cache=False).hidden_states
         torch.stack([states[layer][0] for layer in [*layers, -1]], dim=1).cpu()
     return replies
+
+
+@torch.inference_mode()
+def matmul_peak(like: torch.Tensor) -> float:
+    """FLOPS of the quickest kernel. On AMD's CPUs, torch's default is far from it."""
+    size = 8192 if like.is_cuda else 2048
+    square = like.new_ones(size, size)
+    linear = torch.nn.Linear(size, size, bias=False, device=like.device, dtype=like.dtype)
+    kernels = [linear]
+    if like.is_cpu and like.dtype == torch.float32:
+        kernels += [PackedLinear(linear), HalfLinear(linear)]
+    return 2 * size**3 / min(in_turns([partial(kernel, square) for kernel in kernels] * 3, 3))
 
 
 def main() -> None:
@@ -81,9 +95,7 @@ def main() -> None:
     written = sum(map(len, ours))
     read = shared + sum(len(request.prompt) - shared - 1 for request in requests) + written
     work = 2 * (read * inner + written * model.lm_head.weight.numel())
-    size = 8192 if runner.device.type == "cuda" else 2048
-    square = runner.embedding.new_ones(size, size)
-    peak = 2 * size**3 / min(in_turns([lambda: square @ square] * 5, 3))
+    peak = matmul_peak(runner.embedding)
     print(f"{work / our_seconds / peak:.0%} of the matmul peak of {peak / 1e9:.0f} GFLOPS")
 
 
