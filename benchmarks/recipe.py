@@ -55,7 +55,7 @@ def race(shared: list[str], pool: ThreadPoolExecutor) -> None:
     """Both run in this trainer, on the same states and batches, so only the recipe differs."""
     runs = {
         "speculators": [*THEIRS, "train.lr=1e-3"],
-        "specflow": ["train.max_steps=15,30"],
+        "specflow": ["train.max_steps=15,20,30"],
         "speculators, at our rate": [*THEIRS, "train.max_steps=30"],
     }
     found = list(pool.map(train, [[*shared, "force=[train]", *own] for own in runs.values()]))
