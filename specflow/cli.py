@@ -30,6 +30,7 @@ from specflow.results import Results
 from specflow.secrets import refuse_secrets
 from specflow.sweep.devices import own_devices, stop_with
 from specflow.sweep.summary import close_sweep
+from specflow.versions import VERSION
 
 _COMMANDS = {
     "store": "specflow.store_command",
@@ -123,6 +124,9 @@ def main() -> None:
 def _dispatch(arguments: list[str]) -> None:
     if arguments and arguments[0] in _COMMANDS:
         import_module(_COMMANDS[arguments[0]]).main(arguments[1:])
+        return
+    if "--version" in arguments:  # Hydra would print its own
+        say(f"specflow {VERSION}")
         return
     pairs = (argument.partition("=") for argument in arguments)
     refuse_secrets({key.lstrip("+"): value for key, is_set, value in pairs if is_set})

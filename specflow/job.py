@@ -23,6 +23,7 @@ from specflow.reporting.terminal import Bars, print_plan, print_summary, say
 from specflow.results import FILE
 from specflow.secrets import refuse_secrets
 from specflow.settings import parse
+from specflow.versions import versions
 
 
 def run_job(raw: DictConfig, job: Job) -> None:
@@ -31,6 +32,7 @@ def run_job(raw: DictConfig, job: Job) -> None:
     if node.rank or node.process:
         return _assist(node, job)
     results = job.results
+    results.versions = versions()
     results.save(job.folder)
     errors: list[str] = []
     with ExitStack() as logging:

@@ -23,6 +23,7 @@ class Results:
     invocation: str = ""  # the same for the jobs of one sweep
     overrides: list[str] = field(default_factory=list)
     objective: dict[str, Any] | None = None  # name, goal and value
+    versions: dict[str, str] = field(default_factory=dict)  # of specflow and its main libraries
     stages: dict[str, StageResult] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:

@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from specflow.errors import UserError
 from specflow.files import TEMPORARY, digest, file_size, read_json, sync, write_json
+from specflow.versions import versions
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -91,7 +92,12 @@ class Artifact:
                 sync(file)
                 files[name] = file.stat().st_size
         header = {"format": FORMAT, "kind": self.kind, "key": self.key, "stamp": self.stamp}
-        manifest = header | {"created": time.time(), **details, "files": files}
+        manifest = header | {
+            "created": time.time(),
+            "versions": versions(),
+            **details,
+            "files": files,
+        }
         write_json(self.partial / MANIFEST, manifest)
         if self.path.exists():
             remove(self.path)
@@ -123,7 +129,7 @@ def shared_folder(store: Path, kind: str, identity: Any) -> Iterator[Path]:
     with in_use(folder):
         if not (folder / MANIFEST).exists():
             manifest = {"format": FORMAT, "kind": kind, "key": folder.name, "created": time.time()}
-            write_json(folder / MANIFEST, manifest | {"shared": True})
+            write_json(folder / MANIFEST, manifest | {"versions": versions(), "shared": True})
         yield folder
 
 

@@ -2,9 +2,11 @@ import csv
 import json
 import re
 import shlex
+import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib import metadata
 
 import pytest
 from support import ROOT, STAGES, cli, compose, in_process, questions, write_lines
@@ -32,6 +34,17 @@ def test_results_follow_the_contract(debug_run):
     assert served["acceptance_by_position"] == pytest.approx(train["acceptance_by_position"])
     assert list(debug_run.store.rglob("*.ckpt"))
     assert f"{served['acceptance_length']:.3f}" in debug_run.output
+
+
+def test_versions_are_recorded_and_printed(debug_run):
+    ours = metadata.version("specflow")
+    manifests = [json.loads(path.read_text()) for path in debug_run.store.glob("*/*/manifest.json")]
+    assert len(manifests) > len(STAGES)  # the replies have one too
+    for record in (debug_run.results, *manifests):
+        assert record["versions"]["specflow"] == ours
+        assert record["versions"]["torch"] == metadata.version("torch")
+    printed = subprocess.check_output([sys.executable, "-m", "specflow", "--version"], text=True)
+    assert printed == f"specflow {ours}\n"
 
 
 def test_the_model_card_serves_the_published_draft(debug_run):
