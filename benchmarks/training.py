@@ -27,7 +27,7 @@ from speculators.train.data import CollateFn
 from transformers import AutoConfig, LlamaConfig
 
 from specflow.data.corpus import Corpus, StoredStates
-from specflow.data.packing import batches, pack
+from specflow.data.packing import Pack, batches, pack_tokens
 from specflow.drafts.attention import attend_runs
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.formats.layers import layer_config
@@ -76,17 +76,22 @@ class Contest:
             for index in range(PACK // DOCUMENT)
         ]
 
+    def pack(self) -> Pack:
+        packed = pack_tokens([document[:3] for document in self.documents])
+        with_last = [torch.cat([states, states[-1:]]) for *_, states in self.documents]
+        return packed.with_states(torch.cat(with_last))
+
     def learner(self) -> Learner:
         torch.manual_seed(0)
         head = load_head(Target(path=self.folder))
         method = Eagle3(init_from_target=False, scale_inputs=False, depth_share=1)
         draft = method.build(method.architecture(head.config, LAYERS, self.size))
-        draft.initialise(head, torch.arange(self.size), pack(self.documents, (4, HIDDEN)))
+        draft.initialise(head, torch.arange(self.size), self.pack())
         draft.lm_head.requires_grad_(False)
         return Learner(draft, head, kl, temperature=1.0, bf16=GPU)
 
     def ours(self) -> Step:
-        learner, packed = self.learner().to(DEVICE), pack(self.documents, (4, HIDDEN)).to(DEVICE)
+        learner, packed = self.learner().to(DEVICE), self.pack().to(DEVICE)
         if GPU:
             learner.compile_parts()
 
@@ -201,7 +206,7 @@ def loading(folder: str, store: str) -> None:
     corpus = Corpus(states["generate"], "train")
     split = Split(corpus, StoredStates(corpus), (4, 576))
     work = batches(np.random.RandomState(0).permutation(len(corpus)), corpus.lengths, PACK)
-    reading = sum(timed(partial(split.pack, batch.tolist())) for batch in work) / len(work)
+    reading = sum(timed(partial(split.read, batch.tolist())) for batch in work) / len(work)
     (stepping,) = in_turns([Contest(folder, 8192).ours()], REPEATS)
     print(f"Reading a pack takes {reading / stepping:.1%} of a step")
 

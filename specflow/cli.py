@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from specflow.reporting.logger import Job
 from specflow.reporting.terminal import say
 from specflow.results import Results
 from specflow.secrets import refuse_secrets
-from specflow.sweep.devices import own_devices, stop_with
+from specflow.sweep.devices import gpus_needed, own_devices, stop_with
 from specflow.sweep.summary import close_sweep
 from specflow.versions import VERSION
 
@@ -78,24 +78,13 @@ def _job(config: DictConfig) -> float | None:
             job.parallel = launcher in ("JoblibLauncher", "LocalLauncher")
             if job.parallel:
                 at_once = max(state.launcher.get("n_jobs", 0), 0)
-                stack.enter_context(own_devices(job.sweep, at_once, _gpus_needed(config)))
+                stack.enter_context(own_devices(job.sweep, at_once, gpus_needed(config)))
             if launcher == "JoblibLauncher":
                 stop_with(int(invocation.partition("-")[0]))
         run_job(config, job)
     if job.results.status != "ok":
         raise JobFailed(job.results.error)
     return job.results.objective["value"] if job.results.objective else None
-
-
-def _gpus_needed(config: DictConfig) -> int:
-    with suppress(OmegaConfBaseException, TypeError, ValueError):  # the job names bad settings
-        target = int(config.target.vllm_args.get("tensor_parallel_size", 1))
-        trainer = 1 if config.trainer.devices == "auto" else int(config.trainer.devices)
-        if config.generate.mode == "stored":
-            return max(target, trainer)
-        online = config.generate.online_devices
-        return trainer + (target if online == "auto" else int(online))
-    return 1
 
 
 def main() -> None:

@@ -1,11 +1,11 @@
 """The whole configuration, and its defaults as Hydra sees them."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from specflow.data.config import Data
 from specflow.drafts.builtin import METHODS
@@ -22,6 +22,7 @@ from specflow.engines.tuning import Tuning
 from specflow.engines.vllm import Vllm
 from specflow.formats.config import Conversion
 from specflow.generation.config import Generation
+from specflow.planning.config import Planning
 from specflow.reporting.logger import Csv, Logger
 from specflow.reporting.wandb import Wandb
 from specflow.settings import Settings, unparse
@@ -44,6 +45,7 @@ class Config(Settings):
     until: str | None = None
     force: list[str] | str = []
     dry_run: bool = False
+    plan: Planning = Field(default_factory=Planning)
     seed: int = Field(default=0, ge=0, lt=2**32)
     objective: str | None = None  # STAGE.METRIC
     objective_goal: Literal["maximize", "minimize"] = "maximize"
@@ -60,6 +62,14 @@ class Config(Settings):
     compare: Comparison = Field(default_factory=Comparison)
     logger: Logger = Field(default_factory=Wandb)
     extra: dict[str, Any] = {}  # for users' own stages
+
+    @model_validator(mode="after")
+    def _other_hardware_is_only_planned(self) -> Self:
+        if self.plan.names_hardware() and not self.dry_run:
+            raise ValueError(
+                "plan.gpu and plan.gpus describe another machine. Add dry_run=true, or remove them."
+            )
+        return self
 
 
 def register_defaults() -> None:

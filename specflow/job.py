@@ -10,16 +10,18 @@ from omegaconf.errors import OmegaConfBaseException
 
 from specflow.config import Config, shipped
 from specflow.errors import UserError, describe, first_line, is_users, suggest
-from specflow.flow.graph import build_graph, find_pipeline, read_pipeline
+from specflow.files import write_json
+from specflow.flow.graph import Graph, build_graph, find_pipeline, read_pipeline
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.plan import Plan, check_plan, make_plan
 from specflow.flow.process import interrupt, on_stop_signal
 from specflow.flow.runner import Observer, Runner
 from specflow.flow.stage import Event
 from specflow.flow.team import follow, lead
+from specflow.planning.budget import PLAN_FILE, make_budget
 from specflow.reporting.logger import Job, Logger
 from specflow.reporting.report import write_run_report
-from specflow.reporting.terminal import Bars, print_plan, print_summary, say
+from specflow.reporting.terminal import Bars, print_budget, print_plan, print_summary, say
 from specflow.results import FILE
 from specflow.secrets import refuse_secrets
 from specflow.settings import parse
@@ -41,12 +43,12 @@ def run_job(raw: DictConfig, job: Job) -> None:
                 job.config = _resolve(raw)
                 # In a sweep, a job that is refused has its run too; alone, it should fail fast.
                 log = _open_logger(job, logging) if job.sweep else None
-                config, plan = _plan(raw, job)
-                runner = Runner(plan, job.folder / "logs", team)
-                results.stages = runner.results
-                if config.dry_run:
-                    print_plan(plan)
-                check_plan(plan, Path(config.store).expanduser())
+                config, graph = _read_pipeline(raw, job)
+                with config.plan.assumed():
+                    plan = _make_plan(config, graph, job)
+                    runner = Runner(plan, job.folder / "logs", team)
+                    results.stages = runner.results
+                    _check(config, plan, job)
                 if not config.dry_run:
                     _run(runner, log or _open_logger(job, logging), job)
                 team.succeeded = not any(stage.error for stage in results.stages.values())
@@ -102,18 +104,38 @@ def _open_logger(job: Job, stack: ExitStack) -> Observer | None:
     return stack.enter_context(logger.open(job))
 
 
-def _plan(raw: DictConfig, job: Job) -> tuple[Config, Plan]:
+def _read_pipeline(raw: DictConfig, job: Job) -> tuple[Config, Graph]:
     path = find_pipeline(str(raw.pipeline), shipped("pipelines"), Path.cwd())
     _find_plugins_in(path.parent)
     config = parse(Config, job.config)
     graph = build_graph(read_pipeline(path, shipped("pipelines")), raw)
     if config.objective and (stage := config.objective.partition(".")[0]) not in graph:
         raise UserError(f"objective: there is no stage '{stage}'. {suggest(stage, graph)}")
+    return config, graph
+
+
+def _make_plan(config: Config, graph: Graph, job: Job) -> Plan:
     store = Path(config.store).expanduser().absolute()
     if store.exists() and not store.is_dir():
         raise UserError(f"store={config.store} is a file. Name a folder.")
     force = [config.force] if isinstance(config.force, str) else config.force
-    return config, make_plan(graph, store, config.until, force, job.results.invocation)
+    return make_plan(graph, store, config.until, force, job.results.invocation)
+
+
+def _check(config: Config, plan: Plan, job: Job) -> None:
+    """Refuse a run that cannot work, or will not fit. A dry run also says what it would cost."""
+    store = Path(config.store).expanduser()
+    if config.dry_run:
+        print_plan(plan)
+    check_plan(plan, store)
+    if not (config.dry_run or any(step.action == "run" for step in plan.values())):
+        return
+    budget = make_budget(plan, config.plan, store)
+    write_json(job.folder / PLAN_FILE, budget.as_json(plan))
+    if config.dry_run:
+        print_budget(budget, plan)
+    if budget.problems:
+        raise UserError("\n".join(budget.problems))
 
 
 def _run(runner: Runner, log: Observer | None, job: Job) -> None:

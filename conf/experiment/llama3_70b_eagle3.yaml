@@ -5,5 +5,6 @@ defaults:
   - override /target: llama3_70b
 
 generate:
+  mode: hybrid
   cache_gb: 2000
   storage: fp8

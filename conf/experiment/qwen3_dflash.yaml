@@ -8,5 +8,3 @@ draft:
   layer_ids: [2, 10, 18, 26, 34]
 train:
   epochs: 6
-trainer:
-  accumulate: 4

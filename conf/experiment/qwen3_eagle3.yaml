@@ -1,5 +1,5 @@
 # @package _global_
-# Qwen3-8B on UltraChat, for two or more GPUs of 40 GB. On one, add generate.mode=stored.
+# Qwen3-8B on UltraChat, for one or more GPUs of 40 GB. Each runs the target too.
 defaults:
   - override /target: qwen3_8b
   - override /data: ultrachat
@@ -10,13 +10,11 @@ data:
   max_samples: 200000
 generate:
   backend: vllm
-  mode: hybrid
-  cache_gb: 500
+  mode: online
   max_turns: 2
   held_out_tokens: 512
   batch_size: 256
   shard_rows: 2048
 train:
   epochs: 4
-trainer:
-  accumulate: 2
+  batch_tokens: 65536  # about 50 samples, which eight ranks can share evenly

@@ -1,14 +1,23 @@
 """Random access to the samples of a `generate` artifact, with a few numbers in memory for each."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from specflow.data.shards import load_grammar, load_states, open_shard
+from specflow.data.packing import Pack
+from specflow.data.shards import (
+    Stored,
+    decode_states,
+    join_states,
+    load_grammar,
+    load_stored,
+    open_shard,
+)
+from specflow.devices import send
 from specflow.files import digest, file_digest, read_json
 
 
@@ -60,14 +69,23 @@ class Corpus:
         return counts
 
 
-class States(Protocol):
+class States(ABC):
     """Where training gets hidden states, wherever they come from."""
 
-    def read(self, indices: Sequence[int]) -> list[Tensor]:
-        """For each sample of the corpus, [tokens - 1, layers + 1, H]."""
+    @abstractmethod
+    def read(self, indices: Sequence[int]) -> Stored:
+        """The part that runs ahead of the step, in any of several threads.
+
+        Returns the samples' states end to end, with a row of zeros for each one's last token.
+        """
+
+    def on_device(self, pack: Pack, stored: Stored) -> Tensor:
+        """[T, layers + 1, H], from what `read` gave for a pack that is now on its device."""
+        device = pack.tokens.device
+        return decode_states({name: send(tensor, device) for name, tensor in stored.items()})
 
 
-class StoredStates:
+class StoredStates(States):
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
         self._files: list[str] = []
@@ -78,13 +96,13 @@ class StoredStates:
                 firsts.append(start + first)
         self._firsts = np.array(firsts)
 
-    def read(self, indices: Sequence[int]) -> list[Tensor]:
-        return [self._read(index) for index in indices]
+    def read(self, indices: Sequence[int]) -> Stored:
+        return join_states([self.sample(index) for index in indices], gap=1)
 
-    def _read(self, index: int) -> Tensor:
+    def sample(self, index: int) -> Stored:
         corpus = self._corpus
         file = int(np.searchsorted(self._firsts, index, side="right")) - 1
         first = self._firsts[file]
         start = int(corpus.starts[index] - corpus.starts[first] - (index - first))
         stop = start + int(corpus.lengths[index]) - 1
-        return load_states(corpus.folder / self._files[file], start, stop)
+        return load_stored(corpus.folder / self._files[file], start, stop)

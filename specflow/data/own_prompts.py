@@ -7,7 +7,7 @@ from specflow.data.chat import Chat
 from specflow.data.template import ChatTemplate
 from specflow.decoding.request import Reply, Request
 
-_MAX_TOKENS = 48
+MAX_PROMPT_TOKENS = 48
 _TOP_K = 100
 _MAX_ROUNDS = 8
 
@@ -24,7 +24,7 @@ def own_prompts(
             return
         first = ((seed * _MAX_ROUNDS + attempt) * 2 * count) % 2**31
         requests = [
-            Request(prefix, _MAX_TOKENS, template.stop_ids, 1.0, _TOP_K, seed=first + index)
+            Request(prefix, MAX_PROMPT_TOKENS, template.stop_ids, 1.0, _TOP_K, seed=first + index)
             for index in range(wanted + wanted // 20 + 1)
         ]
         for reply in write(requests):

@@ -1,7 +1,7 @@
 """Group samples into batches, share a batch among ranks, and pack each share end to end."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +22,8 @@ class Pack:
     mask: Tensor  # [T], true on supervised tokens; stays on the CPU, where rows are picked
     lengths: list[int]
     indices: list[int]  # of the samples; empty in a filler
-    skipped: int = 0  # samples left out for states that are not finite
+    # [T], on the device. False in a filler, and in documents whose states are not finite.
+    usable: Tensor = field(default_factory=lambda: torch.empty(0))
     allowed: Tensor | None = None  # [masks, draft vocabulary], if any reply had a grammar
     rule: Tensor | None = None  # [T], the mask that each token was chosen under
     grammars: Sequence[str | None] = ()  # by document, with `allowed`
@@ -44,41 +45,56 @@ class Pack:
         )
 
     def to(self, device: torch.device) -> Self:
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         moved: Any = {
-            name: send(value, device) for name, value in tensors.items() if name != "mask"
+            name: send(value, device)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor) and name != "mask"
         }
         return replace(self, **moved)
 
+    def with_states(self, states: Tensor) -> Self:
+        """Add hidden states [T, layers + 1, H]. Those of a document's last token are ignored.
 
-def seeded(seed: object) -> torch.Generator:
-    return torch.Generator().manual_seed(int(digest(seed)[:15], 16))
+        A document with a NaN or infinite state gets zeros, and is marked as not usable. Taking it
+        out would mean waiting for the device.
+        """
+        device, lengths = states.device, torch.tensor(self.lengths)
+        document = send(torch.arange(len(lengths)).repeat_interleave(lengths), device)
+        is_last = send(self.positions.roll(-1) == 0, device)
+        is_broken = ~(states.sum((1, 2), dtype=torch.float32).isfinite() | is_last)
+        faults = torch.zeros(len(lengths), device=device).index_add_(0, document, is_broken.float())
+        usable = (faults == 0)[document] & bool(self.indices)
+        kept = (usable & ~is_last)[:, None]
+        aux = torch.where(kept[..., None], states[:, :-1], 0).flatten(1)
+        return replace(self, aux=aux, last=torch.where(kept, states[:, -1], 0), usable=usable)
+
+    def usable_documents(self) -> Tensor:
+        """[documents], on the device."""
+        ends = torch.tensor(self.lengths).cumsum(0) - 1
+        return self.usable[send(ends, self.usable.device)]
 
 
-def pack(documents: Sequence[tuple[int, Tensor, Tensor, Tensor]], width: tuple[int, int]) -> Pack:
-    """Pack (index, tokens, mask, states). `width` is the shape of one token's states.
+def seeded(seed: object, device: torch.device | str = "cpu") -> torch.Generator:
+    return torch.Generator(device).manual_seed(int(digest(seed)[:15], 16))
+
+
+def pack_tokens(documents: Sequence[tuple[int, Tensor, Tensor]]) -> Pack:
+    """Pack (index, tokens, mask). The hidden states are added by `Pack.with_states`.
 
     With nothing to learn from, the pack is a filler: every rank must still run a step, or the
     others would wait for it forever. A filler's loss does not count.
     """
-    finite = [document for document in documents if _is_finite(document[3])]
-    kept = [document for document in finite if document[2][2:].any()]
-    filler = (-1, torch.zeros(3, dtype=torch.long), torch.arange(3) == 2, torch.zeros(2, *width))
-    _, tokens, masks, states = zip(*kept or [filler], strict=True)
-    joined = torch.cat([part for own in states for part in (own, own.new_zeros(1, *width))])
+    kept = [(index, tokens, mask) for index, tokens, mask in documents if mask[2:].any()]
+    filler = (-1, torch.zeros(3, dtype=torch.long), torch.arange(3) == 2)
+    _, tokens, masks = zip(*kept or [filler], strict=True)
     return Pack(
         tokens=torch.cat(tokens),
-        aux=joined[:, :-1].flatten(1),
-        last=joined[:, -1],
+        aux=torch.empty(0),
+        last=torch.empty(0),
         mask=torch.cat(masks),
-        lengths=[len(own) for own in tokens],
-        indices=[document[0] for document in kept],
-        skipped=len(documents) - len(finite),
+        lengths=[len(document) for document in tokens],
+        indices=[index for index, _, _ in kept],
     )
-
-
-def _is_finite(states: Tensor) -> bool:
-    return bool(states.sum(dtype=torch.float32).isfinite())  # one pass, and no mask to allocate
 
 
 def batches(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:

@@ -23,6 +23,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from specflow.data.template import Sample
+from specflow.devices import host_buffer
 from specflow.errors import UserError
 from specflow.files import atomic
 
@@ -115,15 +116,27 @@ def decode_states(stored: Stored) -> Tensor:
     return stored["states"]
 
 
-def load_states(path: Path, start: int = 0, stop: int | None = None) -> Tensor:
+def load_stored(path: Path, start: int = 0, stop: int | None = None) -> Stored:
+    """Some tokens' states as they are stored. The file stays mapped while they are held."""
     with open_shard(path) as file:
-        # Copies, so that no page of the file stays mapped.
         names = file.keys()
-        return decode_states({name: file.get_slice(name)[start:stop].clone() for name in names})
+        return {name: file.get_slice(name)[start:stop] for name in names}
 
 
-def check_lengths(sequences: Sequence[Sequence[int]], states: Sequence[Tensor]) -> None:
-    if [len(own) for own in states] != [len(tokens) for tokens in sequences]:
+def join_states(samples: Sequence[Stored], gap: int = 0) -> Stored:
+    """Copy the samples' states end to end, with `gap` rows of zeros after each."""
+    joined = {}
+    for name, first in samples[0].items():
+        sizes = [len(sample[name]) + gap for sample in samples]
+        joined[name] = host_buffer((sum(sizes), *first.shape[1:]), first.dtype)
+        for rows, sample in zip(joined[name].split(sizes), samples, strict=True):
+            rows[: len(rows) - gap].copy_(sample[name])
+            rows[len(rows) - gap :].zero_()
+    return joined
+
+
+def check_length(tokens: Sequence[int], stored: Stored) -> None:
+    if len(stored["states"]) != len(tokens):
         raise UserError(
             "The backend's hidden states differ in length from the tokens. Turn off any prefix "
             "caching in target.vllm_args, or use generate.backend=transformers."

@@ -35,6 +35,14 @@ def _rank(chat: Chat, seed: int) -> int:
     return int(digest([seed, words])[:24], 16)
 
 
+def rows_set_aside(prompts: int, held_out: int, validation: int) -> tuple[int, int]:
+    """How many held-out and validation rows there are, of so many distinct prompts."""
+    return (
+        min(held_out, max(prompts // _MAX_HELD_OUT_SHARE, 1)),
+        min(validation, max(prompts // _MAX_VALIDATION_SHARE, 1), max(prompts - 2, 0)),
+    )
+
+
 def write_splits(
     chats: Iterable[Chat], folder: Path, held_out: int, validation: int, seed: int
 ) -> dict[str, int]:
@@ -60,8 +68,7 @@ def write_splits(
             f"The data has {len(lowest)} distinct usable prompts. At least 2 are needed, one to "
             "train on and one to measure on: add rows, or raise data.max_samples."
         )
-    held_out = min(held_out, max(len(lowest) // _MAX_HELD_OUT_SHARE, 1))
-    validation = min(validation, max(len(lowest) // _MAX_VALIDATION_SHARE, 1), len(lowest) - 2)
+    held_out, validation = rows_set_aside(len(lowest), held_out, validation)
     aside = dict.fromkeys(sorted(lowest)[: held_out + validation], "validation")
     aside |= dict.fromkeys(sorted(lowest)[:held_out], "held_out")
 

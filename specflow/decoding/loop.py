@@ -11,8 +11,9 @@ from torch import Tensor
 from specflow.decoding.drafter import Drafter, Sequel, room_for
 from specflow.decoding.proposer import MakeProposer, Room
 from specflow.decoding.request import Drafting, Reply, Request
-from specflow.decoding.sampling import Chooser
+from specflow.decoding.sampling import Chooser, NextToken, next_token
 from specflow.decoding.tree import Tree, verify
+from specflow.devices import send_lists
 from specflow.grammars.state import GrammarState
 from specflow.target.runner import TargetRunner
 
@@ -35,6 +36,9 @@ class Decoding:
         return bool(tokens) and (
             len(tokens) >= self.request.max_new_tokens or tokens[-1] in self.request.stop_ids
         )
+
+    def next_token(self) -> NextToken:
+        return next_token(self.request, self.reply.tokens, self.grammar)
 
     def sequel(self) -> Sequel:
         return Sequel(self.request, self.reply.tokens, self.new_states, self.draft_grammar)
@@ -103,33 +107,47 @@ class _Batch:
             self.cache.copy(self.slots if self.shared else slot, slot, self.shared)
         rests = [item.request.prompt[self.shared :] for item in joining]
         states, output = self.runner.prefill(self.cache, slots, rests)
-        choose = Chooser(self.runner.logits(output))
-        for row, (item, own) in enumerate(zip(joining, states, strict=True)):
+        for item, prompt_states in zip(joining, states, strict=True):
             if item.request.grammar:
                 item.grammar = self.runner.grammars.start(item.request.grammar)
                 item.draft_grammar = item.grammar.copy() if self.drafter else None
-            item.reply.tokens.append(choose(row, item.request, [], item.grammar))
-            self._record(item, torch.cat([*self.prefix, own]))
+            self._record(item, torch.cat([*self.prefix, prompt_states]))
+        self._add_one_token(joining, output)
         self.active += joining
         return joining
 
+    def _add_one_token(self, items: list[Decoding], output: Tensor) -> None:
+        choose = Chooser(self.runner.logits(output))
+        tokens = choose.for_all_rows([item.next_token() for item in items])
+        for item, token in zip(items, tokens, strict=True):
+            item.reply.tokens.append(token)
+
     def step(self) -> list[Decoding]:
-        """Verify every sequence's draft in one pass."""
-        active, roots = self.active, self.cache.lengths[: len(self.active)]
-        trees = [Tree()] * len(active)
+        """One pass, which adds at least one token to every sequence."""
         if self.drafter:
-            trees = self.drafter.draft([item.sequel() for item in active])
+            return self._verify(self.drafter.draft([item.sequel() for item in self.active]))
+        fed = [item.reply.tokens[-1:] for item in self.active]
+        states, output = self.runner.feed(self.cache, range(len(fed)), fed)
+        for item, token_states in zip(self.active, states.split(1), strict=True):
+            self._record(item, token_states)
+        self._add_one_token(self.active, output)
+        return self.active
+
+    def _verify(self, trees: list[Tree]) -> list[Decoding]:
+        active, roots = self.active, self.cache.lengths[: len(self.active)]
         fed, parents = [], []
         for item, tree, root in zip(active, trees, roots, strict=True):
             fed.append([item.reply.tokens[-1], *tree.tokens])
             parents += [root - 1, *(root + 1 + parent for parent in tree.parents)]
         states, output = self.runner.feed(self.cache, range(len(active)), fed, parents)
-        choose, first = Chooser(self.runner.logits(output)), 0
+        choose, first, kept_rows = Chooser(self.runner.logits(output)), 0, []
         for slot, (item, tree, root) in enumerate(zip(active, trees, roots, strict=True)):
             nodes = self._accept(item, tree, choose, first)
             self.cache.keep(slot, root + 1, [root + 1 + node for node in nodes])
-            self._record(item, states[[first, *(first + 1 + node for node in nodes)]])
+            kept_rows.append([first, *(first + 1 + node for node in nodes)])
             first += 1 + len(tree)
+        for item, rows in zip(active, send_lists(kept_rows, states.device), strict=True):
+            self._record(item, states[rows])
         return active
 
     def _accept(self, item: Decoding, tree: Tree, choose: Chooser, first: int) -> list[int]:
@@ -140,8 +158,7 @@ class _Batch:
             lambda node, new: choose(first + 1 + node, request, reply + new, item.grammar),
             request.stop_ids,
         )
-        if self.drafter:
-            item.reply.accepted.append(len(nodes))  # also past the limit, as vLLM counts
+        item.reply.accepted.append(len(nodes))  # also past the limit, as vLLM counts
         tokens = tokens[: request.max_new_tokens - len(reply)]
         reply += tokens
         return nodes[: len(tokens) - 1]

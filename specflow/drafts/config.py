@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from pydantic import PositiveInt
 
@@ -80,6 +80,16 @@ class Method(Plugin):
         return self
 
 
+class DraftWork(NamedTuple):
+    """What a plan has to know of a draft. The defaults stand for one that does not say."""
+
+    layers: int = 1  # decoder layers
+    intermediate_size: int | None = None  # None: the target's
+    attention_inputs: int = 1  # the width that the first layer attends over, in hidden sizes
+    rows: float = 1.0  # that go through the layers in training, for each reply token
+    guesses: float = 1.0  # that go through the head, likewise
+
+
 class Algorithm(Method):
     """A draft that is trained on the target's hidden states."""
 
@@ -93,6 +103,10 @@ class Algorithm(Method):
     @abstractmethod
     def build(self, architecture: dict[str, Any]) -> "Draft":
         """A draft without weights."""
+
+    def work(self) -> DraftWork:
+        """For the plan's estimate of time and memory."""
+        return DraftWork()
 
     def speculators_config(self, architecture: dict[str, Any]) -> dict[str, Any]:
         """Its own keys in the speculators format, if that is its `served_format`."""

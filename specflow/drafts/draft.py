@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,9 @@ class Guesses:
 class Draft(nn.Module, ABC):
     embedding: Tensor  # the target's: frozen, and never saved
     d2t: Tensor  # target id = draft id + d2t[draft id]
+    # Whether `initialise` and `restore` change nothing but the state dict. If so, one rank runs
+    # them for all, and a resumed run leaves them out.
+    starts_from_state_dict: ClassVar[bool] = False
 
     def __init__(self, architecture: dict[str, Any]) -> None:
         super().__init__()
@@ -51,6 +54,10 @@ class Draft(nn.Module, ABC):
     @abstractmethod
     def forward(self, pack: Pack, depth: int | None = None) -> Guesses:
         """Guess runs of `depth` tokens from every start; by default, as training should."""
+
+    def sharded_layers(self) -> list[nn.Module]:
+        """The modules that each get an FSDP unit of their own. The rest share one."""
+        return []
 
     def predicted_lengths(self) -> list[int] | None:
         """If a guess depends on how many are made: the numbers to predict for, but the default."""

@@ -1,23 +1,40 @@
 """Building blocks that drafts share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from specflow.compiling import compile_for_any_rows
+from specflow.devices import send
 from specflow.drafts.architecture import Layers
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], eps=eps).to(weight.dtype) * weight
+
+
+def _gate(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
+
+
+def _rotate(x: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    angles = positions[:, None, None].float() * frequencies
+    cos, sin = angles.cos() * scale, angles.sin() * scale
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
-        self.eps = eps
+        self.eps, self.kernel = eps, _rms_norm
 
     def forward(self, x: Tensor) -> Tensor:
-        normed = functional.rms_norm(x.float(), x.shape[-1:], eps=self.eps)
-        return normed.to(self.weight.dtype) * self.weight
+        return self.kernel(x, self.weight, self.eps)
 
 
 class GatedMLP(nn.Module):
@@ -26,16 +43,17 @@ class GatedMLP(nn.Module):
         self.gate_proj = nn.Linear(size, width, bias=False)
         self.up_proj = nn.Linear(size, width, bias=False)
         self.down_proj = nn.Linear(width, size, bias=False)
+        self.kernel = _gate
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.kernel(self.gate_proj(x), self.up_proj(x)))
 
 
 class Rotary:
     """Not a module, so that casting a draft to bfloat16 leaves the frequencies exact."""
 
     def __init__(self, head_dim: int, parameters: dict[str, Any], max_positions: int) -> None:
-        self.scale = 1.0
+        self.scale, self.kernel = 1.0, _rotate
         if parameters.get("rope_type", "default") == "default":
             steps = torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu") / head_dim
             self.frequencies = 1.0 / parameters["rope_theta"] ** steps
@@ -50,11 +68,8 @@ class Rotary:
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         """Rotate [N, heads, D] to its [N] positions."""
-        self.frequencies = self.frequencies.to(x.device)
-        angles = positions[:, None, None].float() * self.frequencies
-        cos, sin = angles.cos() * self.scale, angles.sin() * self.scale
-        first, second = x.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+        self.frequencies = send(self.frequencies, x.device)
+        return self.kernel(x, positions, self.frequencies, self.scale)
 
 
 class Attention(nn.Module):
@@ -101,7 +116,17 @@ class Layer(nn.Module):
 
 
 def compile_layers(draft: nn.Module) -> None:
-    """Fuse the work between the matrix products. Sizes stay open, as no two packs are alike."""
+    """Fuse the work between the matrix products, in the passes that training learns from."""
     for module in draft.modules():
-        if isinstance(module, RMSNorm | GatedMLP):
-            module.compile(dynamic=True)
+        if isinstance(module, RMSNorm):
+            module.kernel = _compiled_for_training(_rms_norm, varying=1)
+        elif isinstance(module, GatedMLP):
+            module.kernel = _compiled_for_training(_gate, varying=2)
+        elif isinstance(module, Attention):
+            module.rotate.kernel = _compiled_for_training(_rotate, varying=2)
+
+
+def _compiled_for_training(function: Callable[..., Tensor], varying: int) -> Any:
+    """Validation is too short to pay for graphs of its own."""
+    compiled = compile_for_any_rows(function, varying)
+    return lambda *inputs: (compiled if torch.is_grad_enabled() else function)(*inputs)

@@ -1,6 +1,6 @@
 """What runs the target, to write replies and to give hidden states. Each loads it on first use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Protocol
 from specflow.decoding.request import Reply, Request
 from specflow.engines.engine import Load
 from specflow.engines.vllm import client, extraction
+from specflow.errors import UserError
 from specflow.generation.config import Generation
 from specflow.generation.server import ServerWriter
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
+    from specflow.data.shards import Stored
     from specflow.target.runner import TargetRunner
 
 _MAX_KEPT_BYTES = 4 << 30  # of states that come with a shard's replies
@@ -25,8 +25,11 @@ class Writer(Protocol):
 
 
 class Tapper(Protocol):
-    def states(self, sequences: Sequence[Sequence[int]]) -> list["Tensor"]:
-        """For each sequence, [tokens, layers + 1, H] on the CPU."""
+    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["Stored"]:
+        """Each sequence's states in their stored form, in order, and as soon as it is ready.
+
+        They are converted where they were computed, and may still be on that device.
+        """
 
 
 class Backends(ExitStack):
@@ -79,11 +82,27 @@ class Transformers:
         per_token = (len(self.layers or ()) + 1) * self._runner.embedding[0].nbytes
         size = per_token * sum(len(r.prompt) + r.max_new_tokens for r in requests)
         keep = self.layers is not None and size <= _MAX_KEPT_BYTES
-        decoder = Decoder(self._runner, self.owner.load.concurrency, keep_states=keep)
+        decoder = Decoder(self._runner, self._batch_size(requests), keep_states=keep)
         return decoder.decode(requests, on_reply)
 
-    def states(self, sequences: Sequence[Sequence[int]]) -> list["Tensor"]:
-        return [self._runner.states(tokens) for tokens in sequences]
+    def _batch_size(self, requests: Sequence[Request]) -> int:
+        """As many sequences as were asked for, or as the KV cache has room for."""
+        longest = max((len(r.prompt) + r.max_new_tokens for r in requests), default=1)
+        slots = self._runner.cache_slots(longest)
+        if slots is None:
+            return self.owner.load.concurrency
+        if slots < 2:  # the decoder keeps one for the start that all prompts share
+            raise UserError(
+                f"Beside the target, the GPU has no room for a KV cache of {longest} tokens. Lower "
+                "data.max_length, or spread the target over GPUs with target.device_map=auto."
+            )
+        return min(self.owner.load.concurrency, slots - 1)
+
+    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["Stored"]:
+        from specflow.data.shards import encode_states
+
+        for tokens in sequences:
+            yield encode_states(self._runner.states(tokens), self.owner.settings.storage)
 
 
 class Vllm:
@@ -96,11 +115,12 @@ class Vllm:
     def _client(self) -> client.Client:
         target, load = self.owner.target, self.owner.load
         if self.layers is not None:
-            return self.owner.enter_context(extraction.start(target, load, self.layers))
+            storage = self.owner.settings.storage
+            return self.owner.enter_context(extraction.start(target, load, self.layers, storage))
         return self.owner.enter_context(client.start(target, load, {}))
 
     def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
         return self._client.generate(requests, on_reply)
 
-    def states(self, sequences: Sequence[Sequence[int]]) -> list["Tensor"]:
+    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["Stored"]:
         return extraction.states(self._client, sequences)

@@ -36,7 +36,8 @@ class Generation(Settings):
     shard_rows: PositiveInt = 512
     batch_size: PositiveInt = 64  # sequences that are decoded at once
     devices: PositiveInt | Literal["auto"] = "auto"  # per node, for this stage
-    online_devices: PositiveInt | Literal["auto"] = "auto"  # per node, for the target in training
+    # Per node, for state servers in training. With 0, each rank runs the target beside itself.
+    online_devices: NonNegativeInt | Literal["auto"] = "auto"
 
     unkeyed = {"batch_size", "cache_gb", "devices", "online_devices"}
 
@@ -44,6 +45,15 @@ class Generation(Settings):
     def _grammar_needs_replies(self) -> Self:
         if self.grammar is not None and self.replies == "data":
             raise ValueError("generate.grammar needs generate.replies=target. Remove one of them.")
+        return self
+
+    @model_validator(mode="after")
+    def _hybrid_needs_servers(self) -> Self:
+        if self.mode == "hybrid" and self.online_devices == 0:
+            raise ValueError(
+                "generate.online_devices=0 runs the target beside the trainer, which caches no "
+                "states. Use it with generate.mode=online."
+            )
         return self
 
     def identity(self) -> dict[str, Any]:

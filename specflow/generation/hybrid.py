@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.torch import load
-from torch import Tensor
 
-from specflow.data.corpus import Corpus
-from specflow.data.shards import Stored, decode_states, save_tensors
+from specflow.data.corpus import Corpus, States
+from specflow.data.shards import Stored, join_states, save_tensors
 from specflow.errors import is_full_disk
 from specflow.generation.online import OnlineStates
 
@@ -29,7 +28,7 @@ def admitted(corpora: dict[str, Corpus], bytes_per_token: int, budget: float) ->
     return counts
 
 
-class HybridStates:
+class HybridStates(States):
     """Any file of the cache may be deleted at any time."""
 
     def __init__(self, corpus: Corpus, folder: Path, admitted: int) -> None:
@@ -39,14 +38,14 @@ class HybridStates:
     def _path(self, index: int) -> Path:
         return self._folder / str(index // 1000) / f"{index}.safetensors"
 
-    def read(self, indices: Sequence[int]) -> list[Tensor]:
-        found = {index: stored for index in indices if (stored := self._cached(index))}
-        missing = [index for index in indices if index not in found]
-        for index, stored in zip(missing, self._online.fetch(missing), strict=True):
-            found[index] = stored
-            if index < self._admitted:
-                self._keep(index, stored)
-        return [decode_states(found[index]) for index in indices]
+    def read(self, indices: Sequence[int]) -> Stored:
+        cached = {index: stored for index in indices if (stored := self._cached(index))}
+        with self._online.fetch([index for index in indices if index not in cached]) as fetched:
+            for index, stored in fetched.items():
+                if index < self._admitted:
+                    self._keep(index, stored)
+            states = cached | fetched
+            return join_states([states[index] for index in indices], gap=1)
 
     def _cached(self, index: int) -> Stored | None:
         try:
@@ -56,7 +55,9 @@ class HybridStates:
 
     def _keep(self, index: int, stored: Stored) -> None:
         try:
-            save_tensors(self._path(index), stored, {})
+            # safetensors refuses tensors that are views of one buffer.
+            copies = {name: tensor.clone() for name, tensor in stored.items()}
+            save_tensors(self._path(index), copies, {})
         except (OSError, SafetensorError) as error:
             if not is_full_disk(error):
                 raise

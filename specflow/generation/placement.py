@@ -1,5 +1,7 @@
 """Which GPUs each copy of the target gets. Imports no torch."""
 
+from dataclasses import dataclass, field
+
 from specflow.errors import UserError
 from specflow.generation.config import Generation
 from specflow.hardware import cores, gpus
@@ -27,18 +29,50 @@ def generating_copies(target: Target, settings: Generation) -> list[Environment]
     return _copies(target, settings, ids, wanted, "generate.devices")
 
 
-def online_copies(target: Target, settings: Generation) -> tuple[list[Environment], list[str]]:
-    """The same for the copies that run during training, and the GPUs left for the trainer."""
-    ids = [gpu.id for gpu in gpus()]
+@dataclass(frozen=True)
+class Placement:
+    """Where the target runs on this node during training. With stored states, it does not."""
+
+    trainer_gpus: list[str]
+    servers: list[Environment] = field(default_factory=list)
+    colocated: bool = False  # every rank runs a copy on its own device
+
+
+def place_target(target: Target, settings: Generation, trainer_on_gpu: bool) -> Placement:
+    ids, wanted = [gpu.id for gpu in gpus()], settings.online_devices
     if settings.mode == "stored":
-        return [], ids
+        return Placement(ids)
+    obstacle = colocation_obstacle(target, settings, trainer_on_gpu)
+    if wanted == 0 and obstacle:
+        raise UserError(f"generate.online_devices=0 cannot work: {obstacle}. Leave it at auto.")
+    if wanted == 0 or (
+        wanted == "auto" and settings.mode == "online" and not obstacle and _leaves_room(target)
+    ):
+        return Placement(ids, colocated=True)
     if not target.on_gpu():
-        return [{}] * (1 if settings.online_devices == "auto" else settings.online_devices), ids
-    wanted = settings.online_devices
+        return Placement(ids, servers=[{}] * (1 if wanted == "auto" else wanted))
     if wanted == "auto":
         wanted = gpus_per_copy(target, settings, len(ids) // 2)
     left = max(len(ids) - wanted, 0)
-    return _copies(target, settings, ids[left:], wanted, "generate.online_devices"), ids[:left]
+    servers = _copies(target, settings, ids[left:], wanted, "generate.online_devices")
+    return Placement(ids[:left], servers)
+
+
+def colocation_obstacle(target: Target, settings: Generation, trainer_on_gpu: bool) -> str | None:
+    """Why a rank cannot run the target on its own device, which it does in Transformers."""
+    if not target.runs_in_transformers() or target.vllm_args.get("quantization"):
+        return "only vLLM runs a quantised target"
+    if target.device_map or gpus_per_copy(target, settings, 1) > 1:
+        return "the target is spread over several GPUs"
+    if target.on_gpu() != trainer_on_gpu:
+        return "target.device and trainer.accelerator differ"
+    return None
+
+
+def _leaves_room(target: Target) -> bool:
+    """Whether its weights take at most half of a GPU."""
+    weights = target.shape().parameters * target.bytes_per_value()
+    return not target.on_gpu() or all(2 * weights <= gpu.memory_gb * 1e9 for gpu in gpus())
 
 
 def _copies(

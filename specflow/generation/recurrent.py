@@ -7,6 +7,7 @@ import torch
 from specflow.decoding.loop import Decoding
 from specflow.decoding.request import Reply, Request
 from specflow.decoding.sampling import Chooser
+from specflow.devices import send
 from specflow.target.runner import TargetRunner
 
 
@@ -30,13 +31,13 @@ def write_batch(
             past_key_values=cache,
             use_cache=True,
         )
-        choose = Chooser(runner.logits(output.last_hidden_state[:, -1]))
-        for item in waiting:
-            item.reply.tokens.append(
-                choose(item.index, item.request, item.reply.tokens, item.grammar)
-            )
+        rows = send(torch.tensor([item.index for item in waiting]), runner.device)
+        choose = Chooser(runner.logits(output.last_hidden_state[rows, -1]))
+        tokens = choose.for_all_rows([item.next_token() for item in waiting])
+        for item, token in zip(waiting, tokens, strict=True):
+            item.reply.tokens.append(token)
             if item.finished:
                 on_reply()
-        fed = fed.new_tensor([item.reply.tokens[-1:] for item in items])
+        fed = send(torch.tensor([item.reply.tokens[-1:] for item in items]), runner.device)
         seen, cache = torch.cat([seen, fed >= 0], dim=1), output.past_key_values
     return [item.reply for item in items]

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
 
-import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
@@ -174,12 +173,18 @@ class ShardMaker:
             about = {"tokens": digest([samples[index].tokens for index in run])}
             if about.items() <= (shards.read_about(self.folder / name) or {}).items():
                 continue
-            if missing := [index for index in run if index not in known]:
-                sequences = [samples[index].tokens[:-1] for index in missing]
-                known |= zip(missing, tapper.states(sequences), strict=True)
-            states = [known.pop(index) for index in run]
-            shards.check_lengths([samples[index].tokens[:-1] for index in run], states)
-            stored = shards.encode_states(torch.cat(states), self.settings.storage)
+            sequences = {index: samples[index].tokens[:-1] for index in run}
+            states = {
+                index: shards.encode_states(known.pop(index), self.settings.storage)
+                for index in run
+                if index in known
+            }
+            if missing := [index for index in run if index not in states]:
+                made = tapper.states([sequences[index] for index in missing])
+                states |= zip(missing, made, strict=True)
+            for index in run:
+                shards.check_length(sequences[index], states[index])
+            stored = shards.join_states([states[index] for index in run])
             shards.save_tensors(self.folder / name, stored, about)
         return files
 

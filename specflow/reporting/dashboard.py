@@ -43,6 +43,9 @@ def workspace(entity: str, project: str) -> Any:
             curve("Gradient norm", "grad_norm"),
             curve("Learning rate", "lr"),
             curve("Supervised tokens per second", "tokens_per_second"),
+            curve("Seconds a step waits for hidden states", "states_wait_seconds"),
+            curve("Peak memory, GB", "peak_memory_gb"),
+            curve("Seconds left", "seconds_left"),
         ],
         "Serving": [
             *(

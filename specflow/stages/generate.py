@@ -23,6 +23,7 @@ from specflow.generation.placement import generating_copies
 from specflow.generation.preview import preview
 from specflow.generation.server import ServerWriter
 from specflow.grammars.source import check_grammar
+from specflow.planning.workload import measure_workload, sample_prepared
 from specflow.target.config import Target, refuse
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 DESCRIPTION = "states.json"
 _PREVIEWED = 20  # samples
+_LEAST_SHARE = 0.25  # of the usual length, that replies have at least
 
 
 class Generate(Stage):
@@ -48,22 +50,15 @@ class Generate(Stage):
         return super().identity() | {"layers": self.draft.trained().layers(self.target)}
 
     def check(self, store: Path) -> None:
-        settings, problems = self.generate, self.target.problems()
-        # Only a hub set is taken to be as large as asked; a file's rows are counted first.
-        if any(source.is_hub for source in self.data.sources()):
-            tokens = (self.data.max_samples or 0) * min(
-                settings.max_new_tokens, self.data.max_length
-            )
-            size = disk.LIKELY_SHARE * tokens * self._token_bytes()
-            problems += disk.shortage(size, settings, store)
+        settings = self.generate
         check_grammar(settings.grammar, "generate.grammar")
-        refuse(problems)
+        refuse(self.target.problems())
         check_backend(self.target, settings)
         generating_copies(self.target, settings)
         if settings.server.url:
             ServerWriter(settings.server, self.target).model(retries=0)
 
-    def _token_bytes(self) -> int:
+    def bytes_per_token(self) -> int:
         return disk.bytes_per_token(
             self.target, self.generate, len(self.draft.trained().layers(self.target))
         )
@@ -121,21 +116,24 @@ class Generate(Stage):
                 maker.finish(shard, tapper)
 
     def _check_disk(self, context: Context, counts: Metrics, share: float) -> None:
+        """The plan's estimate again, now that the rows have been counted."""
         settings = self.generate
-        turns = min(counts["turns"], counts["rows"] * (settings.max_turns or counts["turns"]))
-        own = settings.replies == "data"
-        replies = counts["characters"] / 3 if own else turns * settings.max_new_tokens
-        replies = min(replies, counts["rows"] * self.data.max_length)
-        most, likely = (
-            (counts["prompt_tokens"] + part * replies) * share * self._token_bytes()
-            for part in (1, disk.LIKELY_SHARE)
-        )
-        kept, free = disk.on_disk(most, settings), free_bytes(context.store)
+        sample = sample_prepared(context.inputs["prepare"], counts["rows"])
+        workload = measure_workload(sample, self.target, self.data, settings)
+        most, free = workload.most.tokens * self.bytes_per_token(), free_bytes(context.store)
         context.note(
-            f"Hidden states ({settings.mode}): up to about {human_size(kept)} on disk, where "
+            f"Hidden states ({settings.mode}): up to about "
+            f"{human_size(disk.on_disk(share * most, settings))} on disk, where "
             f"{human_size(free)} is free."
         )
-        refuse(disk.shortage(likely, settings, context.store))
+        # The plan's own guess at the replies is the user's to change, so only a clear case stops.
+        least = _LEAST_SHARE * workload.likely_tokens * self.bytes_per_token()
+        if disk.on_disk(share * least, settings) > free:
+            fix = disk.way_to_fit(settings, most / counts["rows"], free)
+            raise UserError(
+                f"The hidden states do not fit in {context.store}. Set store=DIR on a larger "
+                f"disk{f', or use {fix}' if fix else ''}."
+            )
 
     def _describe(self, context: Context, shards: Sequence["Shard"]) -> Metrics:
         from specflow.data.shards import FORMAT, load_samples

@@ -18,8 +18,9 @@ from specflow.formats.saved import DraftHeader, Export
 from specflow.generation import disk
 from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
-from specflow.generation.placement import online_copies
+from specflow.generation.placement import Placement, place_target
 from specflow.grammars.source import read_grammar
+from specflow.hardware import gpus
 from specflow.stages.generate import DESCRIPTION
 from specflow.target.config import Target, refuse
 from specflow.training.config import Devices, Training
@@ -27,6 +28,7 @@ from specflow.training.launch import launch_ranks
 
 if TYPE_CHECKING:
     from specflow.data.corpus import Corpus, States
+    from specflow.training.distributed import Rank
 
 DRAFT = "draft"
 PREDICTIONS = "predictions.jsonl"
@@ -52,8 +54,9 @@ class Train(Stage):
     def check(self, store: Path) -> None:
         if self.generate.mode != "stored":
             refuse(self.target.problems())
+        if self.placement().servers:
             check_backend(self.target, self.generate)
-        self._ranks(this_node())
+        self.ranks(this_node())
         self.draft.check(self.target)
         if self.train.train_head and self.draft.in_target:
             raise UserError(
@@ -61,25 +64,38 @@ class Train(Stage):
                 "Use train.train_head=false."
             )
 
-    def _ranks(self, node: Node) -> int:
-        _, gpus = online_copies(self.target, self.generate)
-        if self.trainer.on_gpu() and not gpus and self.generate.mode != "stored":
+    def placement(self) -> Placement:
+        return place_target(self.target, self.generate, self.trainer.on_gpu())
+
+    def ranks(self, node: Node) -> int:
+        """Training processes on this node."""
+        placement = self.placement()
+        if self.trainer.on_gpu() and placement.servers and not placement.trainer_gpus:
             raise UserError(
-                f"generate.mode={self.generate.mode} leaves no GPU for the trainer beside the "
-                "target's. Use generate.mode=stored, or more GPUs."
+                f"generate.mode={self.generate.mode} gives all {len(gpus())} GPUs to the target, "
+                f"and leaves none for the trainer. {self._with_fewer_gpus()}"
             )
-        return self.trainer.ranks(len(gpus), node)
+        return self.trainer.ranks(len(placement.trainer_gpus), node)
+
+    def _with_fewer_gpus(self) -> str:
+        online = self.generate.model_copy(update={"mode": "online", "online_devices": "auto"})
+        if place_target(self.target, online, trainer_on_gpu=True).colocated:
+            return "Use generate.mode=online generate.online_devices=auto, to let them share."
+        return (
+            "They do not fit on one together. Add a GPU, or use generate.mode=stored with as many "
+            "samples as the disk holds."
+        )
 
     def run(self, context: Context) -> Metrics | None:
         self._check_states(context.inputs["generate"])
-        ranks = self._ranks(context.node)
-        copies, gpus = online_copies(self.target, self.generate)
+        ranks, placement = self.ranks(context.node), self.placement()
         with ExitStack() as stack:
-            if copies:
+            if placement.servers:
                 from specflow.generation.online import state_servers
 
-                stack.enter_context(state_servers(context, copies))
-                stack.enter_context(environment({"CUDA_VISIBLE_DEVICES": ",".join(gpus)}))
+                stack.enter_context(state_servers(context, placement.servers))
+                visible = ",".join(placement.trainer_gpus)
+                stack.enter_context(environment({"CUDA_VISIBLE_DEVICES": visible}))
             if ranks * context.node.count == 1:
                 self.work(context)
             else:
@@ -110,41 +126,62 @@ class Train(Stage):
 
         longest = max(int(c.lengths.max(initial=0)) for c in self._corpora(context).values())
         with Backends(self.target, self.generate, longest) as backends:
-            serve(backends.tapper(self.draft.trained().layers(self.target)), self.generate.storage)
+            serve(backends.tapper(self.draft.trained().layers(self.target)))
 
     def _states(
-        self, corpora: dict[str, "Corpus"], context: Context, stack: ExitStack
+        self, corpora: dict[str, "Corpus"], rank: "Rank", context: Context, stack: ExitStack
     ) -> dict[str, "States"]:
         from specflow.data.corpus import StoredStates
+        from specflow.generation.colocated import ColocatedStates
         from specflow.generation.hybrid import HybridStates, admitted
-        from specflow.generation.online import OnlineStates
+        from specflow.generation.online import OnlineStates, has_servers
+        from specflow.target.runner import TargetRunner
 
-        if self.generate.mode != "hybrid":
-            kind = StoredStates if self.generate.mode == "stored" else OnlineStates
-            return {split: kind(corpus) for split, corpus in corpora.items()}
+        layers = self.draft.trained().layers(self.target)
+        if self.generate.mode == "stored":
+            return {split: StoredStates(corpus) for split, corpus in corpora.items()}
+        if not has_servers():
+            runner = TargetRunner(self.target, layers, rank.device)
+            stack.callback(runner.close)
+            if self.trainer.compiles() and rank.device.type == "cuda":
+                runner.compile_parts()
+            return dict.fromkeys(corpora, ColocatedStates(runner, self.generate.storage))
+        if self.generate.mode == "online":
+            return {split: OnlineStates(corpus) for split, corpus in corpora.items()}
         source = context.inputs["generate"]
         # By its tokens too: an artifact that was pruned and made again may have other replies.
         key = [source.name, *(corpus.digest() for corpus in corpora.values())]
         folder = stack.enter_context(shared_folder(context.store, "cache", key))
-        size = disk.bytes_per_token(
-            self.target, self.generate, len(self.draft.trained().layers(self.target))
-        )
+        size = disk.bytes_per_token(self.target, self.generate, len(layers))
         counts = admitted(corpora, size, self.generate.cache_gb * 1e9)
         return {split: HybridStates(c, folder, counts[split]) for split, c in corpora.items()}
 
     def work(self, context: Context) -> None:
         from specflow.training.checkpoints import keep_latest
+        from specflow.training.distributed import join_ranks
         from specflow.training.feed import Split
         from specflow.training.fit import fit
+        from specflow.training.supervisor import CHECKPOINTS
 
         shape, corpora = self.target.shape(), self._corpora(context)
         measured = read_json(context.inputs["generate"] / DESCRIPTION)["held_out_tokens"]
         width = (len(self.draft.trained().layers(self.target)) + 1, shape.hidden_size)
+        rank = join_ranks(self.trainer.on_gpu(), under_torchrun=context.is_worker)
         with ExitStack() as stack:
-            states = self._states(corpora, context, stack)
-            splits = {name: Split(corpus, states[name], width) for name, corpus in corpora.items()}
-            settings = (self.target, self.draft.trained(), self.train, self.trainer, self.seed)
-            trained = fit(*settings, splits, measured, context)
+            states = self._states(corpora, rank, context, stack)
+            trained = fit(
+                target=self.target,
+                algorithm=self.draft.trained(),
+                settings=self.train,
+                devices=self.trainer,
+                seed=self.seed,
+                rank=rank,
+                splits={
+                    name: Split(corpus, states[name], width) for name, corpus in corpora.items()
+                },
+                measured_tokens=measured,
+                context=context,
+            )
         if trained is None:
             return
         about = {
@@ -163,4 +200,4 @@ class Train(Stage):
         native.write(context.folder / DRAFT, export)
         write_jsonl(context.folder / PREDICTIONS, map(vars, trained.predictions))
         write_json(context.folder / _METRICS, trained.metrics)
-        keep_latest(context.folder / "checkpoints", 1)
+        keep_latest(context.folder / CHECKPOINTS, 1)

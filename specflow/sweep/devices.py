@@ -5,15 +5,44 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import cycle
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
+from specflow.errors import UserError
 from specflow.flow.process import environment
+from specflow.generation.config import Generation
+from specflow.generation.placement import place_target
 from specflow.hardware import cores, gpus
+from specflow.settings import parse
+from specflow.target.config import Target
+
+
+def gpus_needed(config: DictConfig) -> int:
+    """The fewest that a job can run on."""
+    with suppress(OmegaConfBaseException, TypeError, ValueError):  # the job names bad settings
+        target = int(config.target.vllm_args.get("tensor_parallel_size", 1))
+        trainer = 1 if config.trainer.devices == "auto" else int(config.trainer.devices)
+        if config.generate.mode == "stored":
+            return max(target, trainer)
+        online = config.generate.online_devices
+        if online == "auto":
+            online = 0 if config.generate.mode == "online" and _can_share_gpu(config) else target
+        return trainer + int(online)
+    return 1
+
+
+def _can_share_gpu(config: DictConfig) -> bool:
+    with suppress(UserError):
+        target = parse(Target, OmegaConf.to_container(config.target, resolve=True))
+        settings = parse(Generation, OmegaConf.to_container(config.generate, resolve=True))
+        return place_target(target, settings, config.trainer.accelerator != "cpu").colocated
+    return False
 
 
 @contextmanager

@@ -1,12 +1,16 @@
 """A key-value cache for many sequences, each of which can roll back on its own."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from specflow.devices import send, send_lists
+from specflow.target.attention import BACKENDS, AttentionOptions, attend_by_scores
 from specflow.target.ragged import Ragged
 
 _RAGGED_FROM = 16  # sequences in a pass
@@ -66,14 +70,14 @@ class Pass:
         distance = self.positions[:, None] - places
         if self.branches:
             trunks = [self.branches.get(n, (self.length,))[0] for n in range(len(distance))]
-            distance.masked_fill_(places >= places.new_tensor(trunks)[:, None], -1)
             seen = [
                 (token, place, back)
                 for token, (_, own) in self.branches.items()
                 for back, place in enumerate(reversed(own))
             ]
-            token, place, back = places.new_tensor(seen).T
-            distance[token, place] = back
+            ends, *indices, backs = send_lists([trunks, *zip(*seen, strict=True)], places.device)
+            distance.masked_fill_(places >= ends[:, None], -1)
+            distance[tuple(indices)] = backs
         return distance
 
 
@@ -97,7 +101,7 @@ class KVCache:
         width = max(counts)
         token_slots, places, grid, filled = [], [], [], []  # type: ignore[var-annotated]
         for row, (slot, count) in enumerate(zip(slots, counts, strict=True)):
-            grid.append([len(places) + min(i, count - 1) for i in range(width)])
+            grid += [len(places) + min(i, count - 1) for i in range(width)]
             filled += range(row * width, row * width + count)
             token_slots += [slot] * count
             places += range(self.lengths[slot], self.lengths[slot] + count)
@@ -109,18 +113,23 @@ class KVCache:
                 trunk, own = known.get(parent, (parent + 1, ()))
                 branches[token] = known[place] = (trunk, (*own, place))
                 positions[token] = trunk + len(own)
-
-        def tensor(values: Sequence[int] | list[list[int]]) -> Tensor:
-            return torch.tensor(values, device=self.device)
-
+        lists = {
+            "slots": slots,
+            "token_slots": token_slots,
+            "places": places,
+            "positions": positions,
+            "grid": grid,
+            "filled": filled,
+        }
+        sent = dict(zip(lists, send_lists(list(lists.values()), self.device), strict=True))
         in_a_row = list(slots) == list(range(slots[0], slots[0] + len(slots)))
         return Pass(
-            slots=slice(slots[0], slots[-1] + 1) if in_a_row else tensor(slots),
-            token_slots=tensor(token_slots),
-            places=tensor(places),
-            positions=tensor(positions),
-            grid=tensor(grid),
-            filled=tensor(filled),
+            slots=slice(slots[0], slots[-1] + 1) if in_a_row else sent["slots"],
+            token_slots=sent["token_slots"],
+            places=sent["places"],
+            positions=sent["positions"],
+            grid=sent["grid"].view(-1, width),
+            filled=sent["filled"],
             length=max(places) + 1,
             branches=branches,
         )
@@ -129,8 +138,9 @@ class KVCache:
         """Roll back to `length` places of the trunk, followed by the places of `path`."""
         end = length + len(path)
         if path and path[-1] != end - 1:
+            places = send(torch.tensor(path), self.device)
             for layer in self._layers.values():
-                layer[:, slot, :, length:end] = layer[:, slot][:, :, list(path)]
+                layer[:, slot, :, length:end] = layer[:, slot][:, :, places.to(layer.device)]
         self.lengths[slot] = end
         self._branches[slot].clear()
 
@@ -183,16 +193,11 @@ class KVCache:
         queries = queries.transpose(1, 2).to(keys.dtype).reshape(batch, kv_heads, -1, size)
         if plain:
             bias = step.bias(window, causal, groups, keys)
-            output = scaled_dot_product_attention(queries, keys, values, bias, scale=scale)
+            with sdpa_kernel(BACKENDS) if keys.is_cuda else nullcontext():
+                output = scaled_dot_product_attention(queries, keys, values, bias, scale=scale)
         else:
-            scores = (queries @ keys.mT).float() * scale
-            if softcap:
-                scores = torch.tanh(scores / softcap) * softcap
-            scores = scores.masked_fill(~step.mask(window, causal, groups, device), -torch.inf)
-            total = scores.logsumexp(-1, keepdim=True)
-            if sinks is not None:
-                sink = sinks.view(kv_heads, groups).repeat_interleave(width, dim=1)[..., None]
-                total = torch.logaddexp(total, sink.float())
-            output = (scores - total).exp().to(values.dtype) @ values
+            visible = step.mask(window, causal, groups, device)
+            options = AttentionOptions(scale, window, sinks, softcap)
+            output = attend_by_scores(queries, keys, values, visible, options)
         output = output.reshape(batch, -1, width, size).transpose(1, 2).flatten(0, 1)
         return output if even else output[step.filled.to(device)]

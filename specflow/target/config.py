@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from specflow.errors import DEMO_HINT, UserError
 from specflow.files import free_bytes, human_size
-from specflow.hardware import gpus
+from specflow.hardware import gpus, is_another_machine
 from specflow.hub import Repository, find_repository
 from specflow.settings import Settings
 
@@ -31,7 +31,12 @@ class TargetShape:
     layers: int
     hidden_size: int
     vocab_size: int
+    intermediate_size: int  # of a dense MLP
+    heads: int
+    kv_heads: int
+    head_dim: int
     parameters: float  # an estimate
+    active_parameters: float  # those in the layers that one token is multiplied by
 
     @property
     def recurrent(self) -> bool:
@@ -79,6 +84,14 @@ class Target(Settings):
         """`auto` is the checkpoint's own on a GPU, and float32 on a CPU, where that is fastest."""
         return self.dtype if self.dtype != "auto" or self.on_gpu() else "float32"
 
+    def bytes_per_value(self) -> int:
+        """Of its weights and hidden states, as it computes."""
+        dtype = self.compute_dtype()
+        if dtype == "auto":
+            config = self.read_file("config.json")
+            dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
+        return 4 if dtype == "float32" else 2
+
     def read_file(self, name: str) -> dict[str, Any]:
         """One of the target's JSON files; empty if it has no such file."""
         return self.repository().read(name)
@@ -91,8 +104,11 @@ class Target(Settings):
         )
         return str(config.get("quant_method", "an unnamed method")) if config else None
 
+    def runs_in_transformers(self) -> bool:
+        return self.quantisation() in (None, "mxfp4")
+
     def check_transformers(self, alternative: str) -> None:
-        if self.quantisation() not in (None, "mxfp4"):
+        if not self.runs_in_transformers():
             raise UserError(
                 f"{self.path} is quantised ({self.quantisation()}), which specflow does not run "
                 f"in Transformers. Use {alternative} on a GPU, or the unquantised target."
@@ -127,13 +143,27 @@ class Target(Settings):
             )
         layers, hidden = config["num_hidden_layers"], config["hidden_size"]
         vocab = config.get("vocab_size") or self._default_vocab_size()
+        heads = config.get("num_attention_heads") or max(hidden // 128, 1)
+        kv_heads = config.get("num_key_value_heads") or heads
+        head_dim = config.get("head_dim") or hidden // heads
+        intermediate = config.get("intermediate_size") or 4 * hidden
         experts = config.get("num_experts") or config.get("num_local_experts") or 1
-        width = config.get("moe_intermediate_size") or config.get("intermediate_size", 4 * hidden)
-        parameters = layers * hidden * (2.5 * hidden + 3 * width * experts)
-        parameters += vocab * hidden * (1 if whole.get("tie_word_embeddings", True) else 2)
-        architecture = (whole.get("architectures") or [""])[0]
+        attention = 2 * hidden * head_dim * (heads + kv_heads)
+        expert = 3 * hidden * (config.get("moe_intermediate_size") or intermediate)
+        tables = vocab * hidden * (1 if whole.get("tie_word_embeddings", True) else 2)
+        experts_per_token = min(config.get("num_experts_per_tok") or 1, experts)
         return TargetShape(
-            architecture, config.get("model_type", ""), layers, hidden, vocab, parameters
+            architecture=(whole.get("architectures") or [""])[0],
+            model_type=config.get("model_type", ""),
+            layers=layers,
+            hidden_size=hidden,
+            vocab_size=vocab,
+            intermediate_size=intermediate,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            parameters=layers * (attention + experts * expert) + tables,
+            active_parameters=layers * (attention + experts_per_token * expert),
         )
 
     def _default_vocab_size(self) -> int:
@@ -150,6 +180,8 @@ class Target(Settings):
 
     def problems(self) -> list[str]:
         """Why this machine cannot run the target."""
+        if is_another_machine():
+            return []
         found = []
         parameters = self.shape().parameters
         if self.device == "cuda" and not gpus():

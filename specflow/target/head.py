@@ -24,17 +24,10 @@ class TargetHead:
 
     def logits(self, last_state: Tensor) -> Tensor:
         """The target's logits, from its last hidden state before the final norm."""
-        return final_logits(
-            last_state, self.norm, self.head.float(), self.config.rms_norm_eps, self.softcap
-        )
-
-
-def final_logits(
-    last_state: Tensor, norm: Tensor, head: Tensor, eps: float, softcap: float | None
-) -> Tensor:
-    normed = torch.nn.functional.rms_norm(last_state.float(), norm.shape, norm, eps)
-    logits = (normed.to(head.dtype) @ head.T).float()
-    return torch.tanh(logits / softcap) * softcap if softcap else logits
+        eps = self.config.rms_norm_eps
+        normed = torch.nn.functional.rms_norm(last_state.float(), self.norm.shape, self.norm, eps)
+        logits = normed @ self.head.float().T
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
 
 def load_head(target: Target) -> TargetHead:

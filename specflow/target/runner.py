@@ -1,7 +1,8 @@
-"""Run the target with Transformers' layers over our own cache, and tap its hidden states."""
+"""Run the target with Transformers' layers and our own attention, and tap its hidden states."""
 
 import gc
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -11,13 +12,20 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM, Mxfp4Config
 
+from specflow.compiling import compile_for_any_rows
+from specflow.devices import send
 from specflow.errors import UserError, first_line
 from specflow.grammars.state import Grammars
-from specflow.target.cache import KVCache, Pass
+from specflow.target.attention import AttentionOptions, attend_documents
+from specflow.target.cache import KVCache
 from specflow.target.config import Target
 from specflow.target.packed import pack_linears
 
 PASS_TOKENS = 1024  # the most new tokens in one forward pass; bounds its activations
+_CACHE_SHARE = 0.7  # of a GPU's free memory; the rest is for activations, logits and drafts
+
+# (layer, queries, keys, values, options) -> output. Each tensor is [tokens, (kv) heads, D].
+Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 
 
 def _attention(
@@ -27,18 +35,16 @@ def _attention(
     value: Tensor,
     mask: None,
     *,
-    cache_pass: tuple[KVCache, Pass],
+    attend: Attend,
     scaling: float | None = None,
     sliding_window: int | None = None,
     s_aux: Tensor | None = None,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    cache, step = cache_pass
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    cache.store(module.layer_idx, step, key, value)
-    output = cache.attend(module.layer_idx, step, query, scaling, sliding_window, s_aux, softcap)
-    return output[None], None
+    options = AttentionOptions(scaling, sliding_window, s_aux, softcap)
+    return attend(module.layer_idx, query, key, value, options)[None], None
 
 
 AttentionInterface.register("specflow", _attention)
@@ -48,10 +54,13 @@ class TargetRunner:
     """Hidden states are [tokens, len(layers) + 1, H]: the input of each of `layers`, and then the
     last state, before the final norm."""
 
-    def __init__(self, target: Target, layers: Sequence[int] = ()) -> None:
+    def __init__(
+        self, target: Target, layers: Sequence[int] = (), device: torch.device | None = None
+    ) -> None:
+        """`device` puts all of the target there, whatever its settings say."""
         self.target, self.grammars = target, Grammars(target)
-        self.recurrent = target.shape().recurrent  # then only `states` and `logits` work
-        self.model = _load(target)
+        self.recurrent = target.shape().recurrent  # then it cannot be fed through a cache
+        self.model = _load(target, device)
         self._decoder = self.model.get_decoder()
         self.embedding: Tensor = self.model.get_input_embeddings().weight
         self.device = self.embedding.device
@@ -83,6 +92,27 @@ class TargetRunner:
         gc.collect()
         torch.cuda.empty_cache()
 
+    def compile_parts(self) -> None:
+        """Fuse the norms and activations for `packed_states`. All layers share a few graphs."""
+        for module in self._decoder.modules():
+            dense_mlp = type(module).__name__.endswith("MLP") and hasattr(module, "gate_proj")
+            if dense_mlp or type(module).__name__.endswith("RMSNorm"):
+                module.forward = _compiled_over_tokens(module)
+
+    def cache_slots(self, capacity: int) -> int | None:
+        """How many sequences of `capacity` tokens the GPUs have room for. None on a CPU."""
+        shape = self.target.shape()
+        layer_bytes = 2 * shape.kv_heads * shape.head_dim * self.embedding.element_size() * capacity
+        layers = Counter(
+            next(layer.parameters(), self.embedding).device for layer in self._decoder.layers
+        )
+        room = [
+            int(_CACHE_SHARE * _free_memory(device) / (count * layer_bytes))
+            for device, count in layers.items()
+            if device.type == "cuda"
+        ]
+        return min(room, default=None)
+
     def new_cache(self, slots: int, capacity: int) -> KVCache:
         return KVCache(slots, capacity, self.device)
 
@@ -96,16 +126,20 @@ class TargetRunner:
     ) -> tuple[Tensor, Tensor]:
         """One pass. Returns the hidden states and the normed output of the tokens, end to end."""
         step = cache.advance(slots, [len(row) for row in tokens], parents)
-        output = self._decoder(
-            input_ids=torch.tensor([list(chain(*tokens))], device=self.device),
-            position_ids=step.positions[None],
-            use_cache=False,
-            cache_pass=(cache, step),
-        )
-        return self._states(), output.last_hidden_state[0].to(self.device)
 
-    def _states(self) -> Tensor:
-        return torch.stack([self._tapped[place] for place in sorted(self._tapped)], dim=1)
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+        ) -> Tensor:
+            cache.store(layer, step, key, value)
+            return cache.attend(layer, step, query, **vars(options))
+
+        ids = send(torch.tensor(list(chain(*tokens))), self.device)
+        return self._forward(ids, position_ids=step.positions[None], attend=attend)
+
+    def _forward(self, ids: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
+        output = self._decoder(input_ids=ids[None], use_cache=False, **arguments)
+        states = torch.stack([self._tapped.pop(place) for place in sorted(self._tapped)], dim=1)
+        return states, output.last_hidden_state[0].to(self.device)
 
     def prefill(
         self, cache: KVCache, slots: Sequence[int], tokens: Sequence[Sequence[int]]
@@ -134,11 +168,44 @@ class TargetRunner:
 
     @torch.inference_mode()
     def states(self, tokens: Sequence[int]) -> Tensor:
-        """One sequence's hidden states, on the CPU. Alone, so that no batch changes their bits."""
+        """One sequence's hidden states. It runs alone, so that no batch changes their bits."""
         if self.recurrent:
-            self._decoder(input_ids=torch.tensor([tokens], device=self.device), use_cache=False)
-            return self._states().cpu()
-        return self.prefill(self.new_cache(1, len(tokens)), [0], [tokens])[0][0].cpu()
+            return self._forward(send(torch.tensor(tokens), self.device))[0]
+        return self.prefill(self.new_cache(1, len(tokens)), [0], [tokens])[0][0]
+
+    @torch.no_grad()  # not inference mode, as training saves the result for its backward pass
+    def packed_states(self, tokens: Tensor, lengths: Sequence[int]) -> Tensor:
+        """The hidden states of documents that lie end to end in `tokens`, on the same device."""
+        with torch.autocast(self.device.type, enabled=False):
+            if self.recurrent:  # its state would carry over from one document to the next
+                return torch.cat([self._forward(ids)[0] for ids in tokens.split(list(lengths))])
+            positions = send(torch.cat([torch.arange(length) for length in lengths]), self.device)
+            return self._forward(
+                tokens,
+                position_ids=positions[None],
+                attend=lambda layer, *inputs: attend_documents(lengths, *inputs),
+            )[0]
+
+
+def _compiled_over_tokens(module: nn.Module) -> Callable[..., Any]:
+    """The module's `forward`, compiled for the usual input of [1, tokens, H]."""
+    plain, compiled = module.forward, compile_for_any_rows(_call_module, dim=1)
+
+    def forward(x: Tensor, *others: Any, **named: Any) -> Any:
+        usual = x.ndim == 3 and len(x) == 1 and not (others or named)
+        return compiled(x, module) if usual else plain(x, *others, **named)
+
+    return forward
+
+
+def _call_module(x: Tensor, module: nn.Module) -> Tensor:
+    return type(module).forward(module, x)
+
+
+def _free_memory(device: torch.device) -> int:
+    """With what torch has reserved and is not using."""
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def _groups(lengths: dict[int, int]) -> list[list[int]]:
@@ -154,7 +221,7 @@ def _groups(lengths: dict[int, int]) -> list[list[int]]:
     return groups
 
 
-def _load(target: Target) -> Any:
+def _load(target: Target, device: torch.device | None) -> Any:
     options = target.loading_options()
     if target.quantisation() == "mxfp4":  # its kernels need particular GPUs
         options["quantization_config"] = Mxfp4Config(dequantize=True)
@@ -164,7 +231,7 @@ def _load(target: Target) -> Any:
         model, report = AutoModelForCausalLM.from_pretrained(
             target.path,
             dtype=target.compute_dtype(),
-            device_map=target.device_map or ("cuda" if target.on_gpu() else "cpu"),
+            device_map=device or target.device_map or ("cuda" if target.on_gpu() else "cpu"),
             attn_implementation="sdpa" if target.shape().recurrent else "specflow",
             output_loading_info=True,
             **options,

@@ -26,14 +26,19 @@ def collect(draft: nn.Module, optimizer: Optimizer | None, keep: bool) -> dict[s
 
 
 @torch.no_grad()
-def restore(path: Path, draft: nn.Module, optimizer: Optimizer | None = None) -> None:
-    parameters = dict(draft.named_parameters())
+def restore_draft(path: Path, draft: nn.Module) -> None:
+    """Into a draft that is not sharded."""
     with safe_open(path, "pt") as file:
         for name, tensor in draft.state_dict().items():
-            tensor.copy_(like(file.get_tensor(f"draft/{name}"), tensor))
+            tensor.copy_(file.get_tensor(f"draft/{name}"))
+
+
+def restore_optimizer(path: Path, draft: nn.Module, optimizer: Optimizer) -> None:
+    parameters = dict(draft.named_parameters())
+    with safe_open(path, "pt") as file:
         names = file.keys()
         for full_name in names:
-            if optimizer and full_name.startswith("optimizer/"):
+            if full_name.startswith("optimizer/"):
                 _, name, key = full_name.split("/")
                 value = file.get_tensor(full_name).clone()
                 state = optimizer.state[parameters[name]]

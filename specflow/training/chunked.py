@@ -1,12 +1,12 @@
 """A loss summed over a pack, without ever holding all the logits."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from specflow.compiling import compile_for_any_rows
 from specflow.devices import send
 from specflow.drafts.draft import Guesses
 from specflow.training.losses import RowLoss, ce, kl
@@ -17,46 +17,68 @@ _MIN_ROWS = 128  # with fewer, reading the head takes longer than multiplying by
 
 
 def _chunks(
-    guesses: Guesses, matrix: Tensor, teacher: Teacher
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Some of the guesses, with their logits and their teacher."""
+    guesses: Guesses, head: Tensor, teacher: Teacher
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """Some of the guesses: their rows, their logits, a teacher, and each one's row in that."""
     device = guesses.features.device
     # Guesses at one token share a chunk, so its teacher is computed once.
     order = guesses.token.argsort(stable=True)
     budget = _GPU_LOGITS if device.type == "cuda" else _CPU_LOGITS
-    for chunk in order.split(max(budget // len(matrix), _MIN_ROWS)):
-        places, which = guesses.token[chunk].unique_consecutive(return_inverse=True)
+    for chunk in order.split(max(budget // len(head), _MIN_ROWS)):
+        places, teacher_rows = guesses.token[chunk].unique_consecutive(return_inverse=True)
         rows = send(chunk, device)
-        logits = (guesses.features.detach()[rows] @ matrix.T).float()
-        yield rows, logits, teacher(send(places, device))[send(which, device)]
+        logits = guesses.features.detach()[rows].to(head.dtype) @ head.T
+        yield rows, logits, teacher(send(places, device)), send(teacher_rows, device)
 
 
-def _weights(guesses: Guesses, matrix: Tensor, teacher: Teacher) -> Tensor:
-    weights = send(guesses.weight, matrix.device)
+def _row_losses(
+    logits: Tensor, teacher: Tensor, teacher_rows: Tensor, row_loss: RowLoss
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and its likeliest id."""
+    return row_loss(logits.float().log_softmax(-1), teacher[teacher_rows]), logits.argmax(-1)
+
+
+def _kl_and_gradient(
+    logits: Tensor, teacher: Tensor, teacher_rows: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same for KL, with its gradient: the difference of the two distributions."""
+    draft_log_probs, teacher_log_probs = logits.float().log_softmax(-1), teacher[teacher_rows]
+    teacher_probs = teacher_log_probs.exp()
+    losses = teacher_log_probs.sub_(draft_log_probs).mul_(teacher_probs).sum(-1)
+    return losses, logits.argmax(-1), draft_log_probs.exp_().sub_(teacher_probs).to(logits.dtype)
+
+
+class _ChunkLoss:
+    """Everything between the product that makes a chunk's logits and those of its gradients."""
+
+    def __init__(self, row_loss: RowLoss, compiled: bool) -> None:
+        self.row_loss = row_loss
+        self.row_losses, self.kl_and_gradient = _row_losses, _kl_and_gradient
+        if compiled:
+            self.row_losses = compile_for_any_rows(_row_losses, varying=3)
+            self.kl_and_gradient = compile_for_any_rows(_kl_and_gradient, varying=3)
+
+    def __call__(
+        self, logits: Tensor, teacher: Tensor, teacher_rows: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's loss, its likeliest id, and the loss's gradient by the logits."""
+        if self.row_loss is kl:
+            return self.kl_and_gradient(logits, teacher, teacher_rows)
+        with torch.enable_grad():
+            losses, best = self.row_losses(
+                logits.requires_grad_(), teacher, teacher_rows, self.row_loss
+            )
+            return losses.detach(), best, torch.autograd.grad(losses.sum(), logits)[0]
+
+
+def _weights(guesses: Guesses, head: Tensor, teacher: Teacher, chunk_loss: _ChunkLoss) -> Tensor:
+    weights = send(guesses.weight, head.device)
     if guesses.reweigh is None:
         return weights
-    confidence = torch.empty(len(weights), device=matrix.device)
-    for rows, logits, wanted in _chunks(guesses, matrix, teacher):
-        confidence[rows] = (-ce(logits.log_softmax(-1), wanted)).exp()
+    confidence = torch.empty(len(weights), device=head.device)
+    for rows, logits, log_probs, teacher_rows in _chunks(guesses, head, teacher):
+        confidence[rows] = (-chunk_loss.row_losses(logits, log_probs, teacher_rows, ce)[0]).exp()
     return weights * guesses.reweigh(confidence)
-
-
-def _by_autograd(row_loss: RowLoss, logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its gradient by the logits."""
-    with torch.enable_grad():
-        losses = row_loss(logits.requires_grad_().log_softmax(-1), wanted)
-        return losses.detach(), torch.autograd.grad(losses.sum(), logits)[0]
-
-
-def _kl(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """The same for KL, whose gradient is the difference of the two distributions."""
-    draft, teacher = logits.log_softmax(-1), wanted.exp()
-    return torch.linalg.vecdot(teacher, wanted - draft), draft.exp_().sub_(teacher)
-
-
-@cache
-def _compiled_kl() -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    return torch.compile(_kl, dynamic=True)
 
 
 def head_and_loss(
@@ -69,23 +91,24 @@ def head_and_loss(
     features, device = guesses.features, guesses.features.device
     learning = torch.is_grad_enabled()
     feature_gradient = torch.zeros_like(features)
-    head_gradient = torch.zeros_like(head) if learning and head.requires_grad else None
+    head_gradient = None
+    if learning and head.requires_grad:
+        head_gradient = torch.zeros_like(head, dtype=torch.float32)
     total = torch.zeros((), device=device)
     best = torch.empty(len(features), dtype=torch.long, device=device)
     autocast = torch.is_autocast_enabled(device.type)
     matrix = head.detach().to(torch.get_autocast_dtype(device.type) if autocast else head.dtype)
-    weights = _weights(guesses, matrix, teacher)
-    judge: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = partial(_by_autograd, row_loss)
-    if row_loss is kl:
-        judge = _compiled_kl() if compiled else _kl
-    for rows, logits, wanted in _chunks(guesses, matrix, teacher):
-        best[rows] = logits.argmax(-1)
-        (losses, gradient), weight = judge(logits, wanted), weights[rows, None]
-        total += (losses[:, None] * weight).sum()
-        if learning:
-            feature_gradient[rows] = (gradient @ matrix * weight).to(features.dtype)
-        if head_gradient is not None:
-            head_gradient += gradient.T @ (features.detach()[rows] * weight)
+    chunk_loss = _ChunkLoss(row_loss, compiled)
+    with torch.autocast(device.type, enabled=False):  # the losses are to be in float32
+        weights = _weights(guesses, matrix, teacher, chunk_loss)
+        for rows, logits, log_probs, teacher_rows in _chunks(guesses, matrix, teacher):
+            losses, best[rows], gradient = chunk_loss(logits, log_probs, teacher_rows)
+            weight = weights[rows, None]
+            total += (losses[:, None] * weight).sum()
+            if learning:
+                feature_gradient[rows] = (gradient @ matrix * weight).to(features.dtype)
+            if head_gradient is not None:
+                head_gradient += gradient.T @ (features.detach()[rows] * weight).to(matrix.dtype)
     return _KnownGradient.apply(total, features, feature_gradient, head, head_gradient), best
 
 

@@ -1,6 +1,7 @@
 """What is trained, and on what devices. Imports no torch."""
 
 import inspect
+import math
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
@@ -11,6 +12,7 @@ from specflow.hardware import gpus
 from specflow.settings import Settings, locate, source_digests
 
 LOSSES = ("kl", "ce", "soft_ce", "tv", "lk", "lk_hybrid")  # in losses.py
+PASS_TOKENS = 8192  # enough to keep a GPU busy, and to hold several samples
 
 
 class Training(Settings):
@@ -66,11 +68,20 @@ class Devices(Settings):
     strategy: Literal["single", "ddp", "fsdp"] = "single"
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     devices: PositiveInt | Literal["auto"] = "auto"  # per node
-    accumulate: PositiveInt = 1  # passes that a device takes over its share of a batch
+    accumulate: PositiveInt | Literal["auto"] = "auto"  # passes over a device's share of a batch
     compile: bool | Literal["auto"] = "auto"  # with torch.compile; auto: on GPUs
     checkpoint_minutes: PositiveFloat = 10.0
     checkpoint_steps: PositiveInt | None = None
     log_every: PositiveInt = 10  # steps
+    validate_minutes: PositiveFloat | None = 3.0  # for the curves; these never pick the best draft
+
+    def passes(self, batch_tokens: int, world_size: int) -> int:
+        if self.accumulate != "auto":
+            return self.accumulate
+        return math.ceil(batch_tokens / world_size / PASS_TOKENS)
+
+    def compiles(self) -> bool:
+        return self.on_gpu() if self.compile == "auto" else self.compile
 
     def on_gpu(self) -> bool:
         return self.accelerator == "cuda" or (self.accelerator == "auto" and bool(gpus()))

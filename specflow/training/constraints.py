@@ -1,6 +1,7 @@
 """What the grammar allowed at each token of a constrained reply, for the teacher."""
 
-from dataclasses import dataclass, replace
+import threading
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import numpy as np
@@ -17,6 +18,7 @@ class Constraints:
 
     grammars: Grammars
     vocabulary: np.ndarray  # the draft's
+    _compiling: threading.Lock = field(default_factory=threading.Lock)  # packs are read in threads
 
     def add(self, pack: Pack, corpus: Corpus) -> Pack:
         texts = [corpus.grammar(index) for index in pack.indices]
@@ -28,7 +30,9 @@ class Constraints:
         for text, end, length in zip(texts, accumulate(pack.lengths), pack.lengths, strict=True):
             if text is None:
                 continue
-            state, start = self.grammars.start(text), end - length
+            with self._compiling:
+                state = self.grammars.start(text)
+            start = end - length
             for place in range(start, end):
                 if not supervised[place]:
                     start = place + 1

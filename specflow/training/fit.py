@@ -1,6 +1,6 @@
-"""One rank's training run, from the stored states to the best draft and its predicted figure."""
+"""One rank's training run, from the hidden states to the best draft and its predicted figure."""
 
-import os
+import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,26 +8,27 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
 from specflow.acceptance import DRAFT_TOKENS, PREDICTED_DEPTH
 from specflow.drafts.config import Algorithm
-from specflow.drafts.draft import Draft
-from specflow.drafts.vocabulary import choose_vocabulary
 from specflow.errors import UserError
 from specflow.flow.stage import Context
 from specflow.formats.tensors import Weights
 from specflow.grammars.state import Grammars
 from specflow.target.config import Target
-from specflow.target.head import TargetHead, load_head
+from specflow.target.head import load_head
 from specflow.training import checkpoints
 from specflow.training.config import Devices, Training
 from specflow.training.constraints import Constraints
+from specflow.training.distributed import Rank
 from specflow.training.feed import Feed, Split
 from specflow.training.learner import Learner
 from specflow.training.losses import mixed
 from specflow.training.module import DraftModule
-from specflow.training.supervisor import Supervisor
-from specflow.training.validation import Prediction, predicted_acceptance
+from specflow.training.start import starting_draft
+from specflow.training.supervisor import CHECKPOINTS, Supervisor
+from specflow.training.validation import Prediction, predict, predicted_acceptance
 
 
 @dataclass
@@ -39,20 +40,24 @@ class Trained:
 
 
 def fit(
+    *,
     target: Target,
     algorithm: Algorithm,
     settings: Training,
     devices: Devices,
     seed: int,
+    rank: Rank,
     splits: dict[str, Split],
     measured_tokens: int,
     context: Context,
 ) -> Trained | None:
     """The result, on the first rank."""
     torch.manual_seed(seed)
-    feed = Feed(splits, settings, seed, devices.accumulate)
+    passes = devices.passes(settings.batch_tokens, rank.world_size)
+    feed = Feed(splits, settings, seed, rank, passes)
     head = load_head(target)
-    draft = _starting_draft(algorithm, target, head, feed)
+    checkpoint, _ = checkpoints.latest_checkpoint(context.folder / CHECKPOINTS)
+    draft = starting_draft(algorithm, target, head, feed, rank, checkpoint)
     constraints = Constraints(Grammars(target), draft.vocabulary.numpy())
     for split in splits.values():
         split.constraints = constraints
@@ -61,25 +66,24 @@ def fit(
     learner = Learner(draft, head, mixed(settings.loss_terms()), settings.teacher_temperature, bf16)
     lr = settings.peak_lr(head.config.hidden_size, new=not algorithm.source(target))
     del head
-    if devices.compile is True or (devices.compile == "auto" and devices.on_gpu()):
+    shard = rank.in_group and devices.strategy == "fsdp"
+    # FSDP computes in the precision of training, and the held-out rows need the engine's.
+    final = copy.deepcopy(learner) if shard else learner
+    if devices.compiles():
         learner.compile_parts()
-    ranks = int(os.environ.get("WORLD_SIZE", 1)) if context.is_worker else 1
-    first = ranks == 1 or os.environ["RANK"] == "0"
-    shard = ranks > 1 and devices.strategy == "fsdp"
-    module = DraftModule(learner, settings, lr, feed.steps, shard, measured_tokens)
-    supervisor = Supervisor(module, feed, devices, context, first)
-    trainer = _trainer(devices, ranks, bf16, supervisor)
+    module = DraftModule(learner, settings, lr, feed.steps, shard=shard, bf16=bf16)
+    supervisor = Supervisor(module, feed, devices, context, measured_tokens)
+    trainer = _trainer(devices, rank, passes, bf16, supervisor)
     trainer.fit(module, datamodule=feed)
 
-    # Lightning has moved the module to the CPU. The best weights go back for the held-out rows.
-    module.to(trainer.strategy.root_device)
     trainer.strategy.barrier()
-    checkpoints.restore(supervisor.best_weights(), draft)
-    every = _predict(module, feed, half=target.compute_dtype() != "float32")
+    checkpoints.restore_draft(supervisor.best_weights(), final.draft)
+    state = checkpoints.collect(final.draft, None, rank.is_first)
+    in_bf16 = bf16 and target.compute_dtype() != "float32"  # as an engine will run the draft
+    every = _predict_held_out(final.to(rank.device), feed, measured_tokens, in_bf16)
     found = [row for row in every if row.draft_tokens in (None, DRAFT_TOKENS)]
-    state = checkpoints.collect(draft, None, first)
     trainer.strategy.barrier()
-    if not first:
+    if not rank.is_first:
         return None
     if not found:
         raise UserError("No held-out row has finite hidden states. Set target.dtype=float32.")
@@ -92,37 +96,24 @@ def fit(
         "loss": curve[-1]["loss"],
         "skipped_samples": supervisor.skipped,
         "precision": "bfloat16" if bf16 else "float32",
-        "world_size": ranks,
+        "world_size": rank.world_size,
         "resumed_from_step": feed.first_step,
     }
-    weights = draft.export({name.removeprefix("draft/"): value for name, value in state.items()})
-    return Trained(draft.architecture, weights, every, metrics)
+    weights = {name.removeprefix("draft/"): value for name, value in state.items()}
+    return Trained(draft.architecture, final.draft.export(weights), every, metrics)
 
 
-def _predict(module: DraftModule, feed: Feed, half: bool) -> list[Prediction]:
-    """In the precision that an engine will run the draft in, which is the target's."""
-    if (lengths := module.learner.draft.predicted_lengths()) is None:
-        return module.predict_runs(feed.in_order("held_out"), PREDICTED_DEPTH, half)[1]
+def _predict_held_out(learner: Learner, feed: Feed, limit: int, bf16: bool) -> list[Prediction]:
+    def rows(depth: int) -> list[Prediction]:
+        return predict(learner, feed.in_order("held_out"), depth, limit, bf16)[1]
+
+    if (lengths := learner.draft.predicted_lengths()) is None:
+        return rows(PREDICTED_DEPTH)
     return [
         replace(row, draft_tokens=length)
         for length in sorted({DRAFT_TOKENS, *(min(n, PREDICTED_DEPTH) for n in lengths)})
-        for row in module.predict_runs(feed.in_order("held_out"), length, half)[1]
+        for row in rows(length)
     ]
-
-
-def _starting_draft(algorithm: Algorithm, target: Target, head: TargetHead, feed: Feed) -> Draft:
-    example = feed.example()
-    if algorithm.source(target):
-        header, weights = algorithm.read(target)
-        draft = algorithm.build(header.architecture)
-        draft.restore(weights, example)
-        return draft
-    size, layers = head.config.vocab_size, algorithm.layers(target)
-    counts = feed.splits["train"].corpus.token_counts(size)
-    vocabulary = choose_vocabulary(counts, algorithm.vocab_size or size)
-    draft = algorithm.build(algorithm.architecture(head.config, layers, len(vocabulary)))
-    draft.initialise(head, vocabulary, example)
-    return draft
 
 
 def _use_bf16(settings: Training, devices: Devices) -> bool:
@@ -134,22 +125,24 @@ def _use_bf16(settings: Training, devices: Devices) -> bool:
     return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
 
 
-def _trainer(devices: Devices, ranks: int, bf16: bool, supervisor: Supervisor) -> Trainer:
+def _trainer(
+    devices: Devices, rank: Rank, passes: int, bf16: bool, supervisor: Supervisor
+) -> Trainer:
     strategy: Any = "auto"
-    if ranks > 1 and devices.strategy == "fsdp":
-        strategy = ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1)
-    elif ranks > 1:
-        strategy = DDPStrategy(broadcast_buffers=False)
-    local = int(os.environ["LOCAL_WORLD_SIZE"]) if ranks > 1 else 1
-    return Trainer(
-        accelerator="cuda" if devices.on_gpu() else "cpu",
-        devices=local,
-        num_nodes=ranks // local,
+    if supervisor.module.shard:
+        strategy = ModelParallelStrategy(data_parallel_size=rank.world_size, tensor_parallel_size=1)
+    elif rank.in_group:
+        compress = bf16_compress_hook if bf16 and devices.on_gpu() else None
+        strategy = DDPStrategy(ddp_comm_hook=compress, broadcast_buffers=False)
+    trainer = Trainer(
+        accelerator=rank.device.type,
+        devices=rank.per_node,
+        num_nodes=rank.world_size // rank.per_node,
         strategy=strategy,
         # Named, or Lightning would take Slurm's variables for its own.
-        plugins=[TorchElasticEnvironment() if ranks > 1 else LightningEnvironment()],
+        plugins=[TorchElasticEnvironment() if rank.in_group else LightningEnvironment()],
         precision="bf16-mixed" if bf16 else "32-true",
-        accumulate_grad_batches=devices.accumulate,
+        accumulate_grad_batches=passes,
         max_epochs=1,  # the feed runs through ours, from the step that it resumes at
         callbacks=[supervisor],
         default_root_dir=supervisor.folder,
@@ -159,3 +152,7 @@ def _trainer(devices: Devices, ranks: int, bf16: bool, supervisor: Supervisor) -
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+    # Before every pass, Lightning asks the first rank about SIGTERM and waits for the answer. The
+    # supervisor handles that signal, at the steps where it waits for the device anyway.
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+    return trainer

@@ -18,8 +18,9 @@ def launch_ranks(context: Context, ranks: int) -> None:
 
     os.environ[PARENT_VARIABLE] = str(os.getpid())
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cores() // ranks, 1)))
-    node = context.node
-    arguments = [f"--nproc-per-node={ranks}", f"--shutdown-timeout={_SECONDS_TO_CHECKPOINT}"]
+    # Not as an argument, which older versions of torchrun would refuse.
+    os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(_SECONDS_TO_CHECKPOINT)
+    node, arguments = context.node, [f"--nproc-per-node={ranks}"]
     if node.count == 1:  # port 0 is any free port, so that jobs on one machine do not meet
         arguments += [
             "--rdzv-backend=c10d",

@@ -1,24 +1,22 @@
 """The Lightning module: one optimizer step over a global batch, on any number of ranks."""
 
 import math
-from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from lightning import LightningModule
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from specflow.data.packing import Pack
 from specflow.devices import send
 from specflow.errors import UserError
 from specflow.training.config import Training
+from specflow.training.distributed import communicate_after_pass, shard
 from specflow.training.learner import Learner
 from specflow.training.optimizers import make_optimizer, schedule
-from specflow.training.sharding import gathered, local, summed, whole
-from specflow.training.validation import Prediction, predictions
+from specflow.training.sharding import local, summed, whole
 
 
 @dataclass
@@ -42,32 +40,40 @@ class DraftModule(LightningModule):
         lr: float,
         steps: int,
         shard: bool,
-        measured_tokens: int,
+        bf16: bool,
     ) -> None:
         super().__init__()
         self.learner, self.settings, self.steps, self.shard = learner, settings, steps, shard
         self.lr = lr  # at its peak
-        self.measured_tokens = measured_tokens  # of a reply, as an engine will be limited
+        self.bf16 = bf16
         self.step = 0  # finished optimizer steps, those before a resume included
         self._unread: list[Tensor] = []  # each step's figures, still on the device
         self._sums: list[Tensor] = []
 
     def configure_model(self) -> None:
-        # One unit: a draft reuses its layer at every step, so it stays gathered throughout a pass.
         if self.shard and not isinstance(self.learner, FSDPModule):
             assert self.device_mesh is not None
-            fully_shard(self.learner, mesh=self.device_mesh["data_parallel"])
+            shard(
+                self.learner.to(self.trainer.strategy.root_device),
+                self.device_mesh["data_parallel"],
+                self.bf16,
+            )
 
     def configure_optimizers(self) -> Optimizer:
         return make_optimizer(self.learner.draft, self.settings, self.lr)
 
     def training_step(self, pack: Pack) -> Tensor:
+        is_last_pass = len(self._sums) + 1 == self.trainer.accumulate_grad_batches
+        communicate_after_pass(self.learner, is_last_pass)
         outcome = self.learner(pack)
-        firsts = (outcome.depth == 0) & bool(pack.indices)
-        counts = torch.tensor([firsts.sum(), outcome.tokens, len(pack.indices), pack.skipped])
-        hits = (outcome.hit & send(firsts, self.device)).sum()
-        sums = torch.stack([outcome.loss.detach(), hits])
-        self._sums.append(torch.cat([sums, send(counts, self.device)]))
+        firsts = send(outcome.depth == 0, self.device) & outcome.counts
+        samples = pack.usable_documents().sum()
+        hits, skipped = (outcome.hit & firsts).sum(), len(pack.indices) - samples
+        self._sums.append(
+            torch.stack(
+                [outcome.loss.detach(), hits, firsts.sum(), outcome.tokens, samples, skipped]
+            )
+        )
         return outcome.loss
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -104,24 +110,3 @@ class DraftModule(LightningModule):
             )
         self._unread.clear()
         return found
-
-    @torch.no_grad()
-    def predict_runs(
-        self, packs: Iterable[Pack], depth: int, mixed: bool = True
-    ) -> tuple[float, list[Prediction]]:
-        """The mean loss and the predictions for a split. Every rank must call this.
-
-        Without `mixed`, it computes in float32 whatever the precision of training.
-        """
-        loss, tokens = 0.0, 0
-        found: list[Prediction] = []
-        for pack in packs:
-            with self.trainer.precision_plugin.forward_context() if mixed else nullcontext():
-                outcome = self.learner(pack.to(self.device), depth)
-            loss, tokens = loss + float(outcome.loss), tokens + outcome.tokens
-            found += predictions(pack, outcome, depth, self.measured_tokens)
-        if isinstance(self.learner, FSDPModule):
-            self.learner.reshard()  # which otherwise only a backward pass does
-        losses, counts, lists = zip(*gathered((loss, tokens, found)), strict=True)
-        everyone = sorted((row for own in lists for row in own), key=lambda row: row.index)
-        return sum(losses) / max(sum(counts), 1), everyone

@@ -17,9 +17,9 @@ _STEPS = 5
 def orthogonalise(matrix: Tensor) -> Tensor:
     """Five Newton-Schulz steps, which bring all singular values close to 1."""
     tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix).to(torch.bfloat16 if matrix.is_cuda else torch.float32)
+    x = matrix.T if tall else matrix
     x = (by_eigenvalues if matrix.is_cpu else by_products)(x / (x.norm() + 1e-7))
-    return (x.T if tall else x).to(matrix.dtype).contiguous()
+    return (x.T if tall else x).contiguous()
 
 
 def by_products(x: Tensor) -> Tensor:
@@ -65,9 +65,9 @@ class Muon(torch.optim.AdamW):
             if not state:
                 state["momentum"] = torch.zeros_like(matrix)
             state["momentum"].lerp_(matrix.grad, 1 - group["momentum"])
-            updates.append(
-                whole(matrix.grad.lerp(state["momentum"], group["momentum"])).contiguous()
-            )
+            update = matrix.grad.lerp(state["momentum"], group["momentum"])
+            # A GPU orthogonalises in bfloat16, so that is all that the ranks need to exchange.
+            updates.append(whole(update.bfloat16() if update.is_cuda else update).contiguous())
             matrix.grad = None  # so that AdamW passes it over
         for index in range(rank, len(updates), ranks):
             updates[index] = orthogonalise(updates[index])

@@ -1,5 +1,6 @@
 """What happens between steps: curves, validation, checkpoints, resuming and stopping."""
 
+import math
 import signal
 import time
 from pathlib import Path
@@ -10,15 +11,18 @@ from lightning import Callback, Trainer
 
 from specflow.acceptance import DRAFT_TOKENS
 from specflow.data.shards import read_about, save_tensors
+from specflow.devices import send
 from specflow.errors import Interrupted, UserError
 from specflow.flow.stage import Context
 from specflow.training import checkpoints
 from specflow.training.config import Devices
 from specflow.training.feed import Feed
+from specflow.training.meter import Meter
 from specflow.training.module import DraftModule
 from specflow.training.sharding import summed
-from specflow.training.validation import predicted_acceptance
+from specflow.training.validation import predict, predicted_acceptance
 
+CHECKPOINTS = "checkpoints"
 MAX_NOT_FINITE = 0.05  # share of samples
 _ALWAYS_TOLERATED = 3  # samples an epoch
 _LOOK_EVERY = {"cuda": 10}  # steps; reading a GPU's figures leaves it with no work queued
@@ -28,11 +32,17 @@ class Supervisor(Callback):
     """Every rank runs this; only the first writes or reports."""
 
     def __init__(
-        self, module: DraftModule, feed: Feed, devices: Devices, context: Context, first: bool
+        self,
+        module: DraftModule,
+        feed: Feed,
+        devices: Devices,
+        context: Context,
+        measured_tokens: int,
     ) -> None:
         self.module, self.feed, self.devices, self.context = module, feed, devices, context
-        self.first = first
-        self.folder = context.folder / "checkpoints"
+        self.measured_tokens = measured_tokens  # of a reply, as an engine will be limited
+        self.first = feed.rank.is_first
+        self.folder = context.folder / CHECKPOINTS
         self.best_file = self.folder / "best.safetensors"
         self.history: list[dict[str, Any]] = []
         self.samples = self.skipped = 0
@@ -45,7 +55,7 @@ class Supervisor(Callback):
             )
         # The best may be from after the checkpoint. It still counts: those steps were trained.
         self.best = read_about(self.best_file) or {"score": 0.0, "step": 0}
-        if first:
+        if self.first:
             for path in damaged:
                 context.note(f"{path.name} is damaged, and is passed over.")
             if self.resumed:
@@ -54,11 +64,13 @@ class Supervisor(Callback):
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         if self.resumed:
-            checkpoints.restore(self.resumed, self.module.learner.draft, trainer.optimizers[0])
+            checkpoints.restore_optimizer(
+                self.resumed, self.module.learner.draft, trainer.optimizers[0]
+            )
         for number in (signal.SIGTERM, signal.SIGINT):  # Lightning puts the old ones back
             signal.signal(number, self._stop_after_step)
-        self._saved_at = self._logged_at = time.monotonic()
-        self._tokens = 0
+        self._saved_at = self._validated_at = time.monotonic()
+        self.meter = Meter(self.feed, self.module.step)
 
     def _stop_after_step(self, *_: Any) -> None:
         self._stopping = True
@@ -74,37 +86,47 @@ class Supervisor(Callback):
         if not (logging or saving or _due(step, _LOOK_EVERY.get(self.module.device.type, 1))):
             return
         for report in self.module.reports():
-            self._tokens += report.tokens
+            self.meter.count(report.tokens)
             self.samples += report.samples
             self.skipped += report.skipped
         self._check_skipped()
-        if self.first:
-            self.context.progress(f"loss {report.loss:.3f}", step, self.feed.steps)
+        stopping, save_overdue, validation_overdue = self._vote()
         values = {}
         if logging:
             values = {
                 name: getattr(report, name) for name in ("loss", "accuracy", "grad_norm", "lr")
             }
-            values["tokens_per_second"] = self._tokens / (time.monotonic() - self._logged_at)
-            self._logged_at, self._tokens = time.monotonic(), 0
-        if validating:
-            values |= self._validate()
-        if values:
-            self.history.append({"step": step, "values": values})
-            if self.first:
-                self.context.log(step, values)
-
-        # Clocks and signals differ between ranks, and all must act at the same step.
-        overdue = time.monotonic() - self._saved_at > 60 * devices.checkpoint_minutes
-        votes = torch.tensor([self._stopping, overdue], device=self.module.device).float()
-        stopping, overdue = summed(votes).tolist()
-        if stopping or overdue or saving:
-            self._checkpoint(trainer)
+            values |= self.meter.read(step)
+        if self.first:
+            self.context.progress(f"loss {report.loss:.3f}{self.meter.gist}", step, self.feed.steps)
+        with self.meter.paused():
+            if validating or validation_overdue:
+                values |= self._validate(may_be_best=validating)
+            if self.first and validation_overdue and "val_acceptance_length" in values:
+                score = values["val_acceptance_length"]
+                self.context.note(f"Step {step}: validation acceptance length {score:.2f}.")
+            if values:
+                self.history.append({"step": step, "values": values})
+                if self.first:
+                    self.context.log(step, values)
+            if stopping or save_overdue or saving:
+                self._checkpoint(trainer)
         if stopping:
             if self.first:
                 self.context.note(f"Saved a checkpoint at step {step}.")
             trainer.strategy.barrier()
             raise Interrupted
+
+    def _vote(self) -> list[bool]:
+        """Whether to stop, save and validate. Clocks and signals differ between ranks."""
+        now, devices = time.monotonic(), self.devices
+        votes = [
+            self._stopping,
+            now - self._saved_at > 60 * devices.checkpoint_minutes,
+            now - self._validated_at > 60 * (devices.validate_minutes or math.inf),
+        ]
+        counts = summed(send(torch.tensor(votes).float(), self.module.device))
+        return [count > 0 for count in counts.tolist()]
 
     def _check_skipped(self) -> None:
         seen = self.samples + self.skipped
@@ -117,10 +139,18 @@ class Supervisor(Callback):
                 "probably overflows: set target.dtype to bfloat16 or float32."
             )
 
-    def _validate(self) -> dict[str, float]:
-        loss, found = self.module.predict_runs(self.feed.in_order("validation"), DRAFT_TOKENS)
+    def _validate(self, may_be_best: bool) -> dict[str, float]:
+        """Only validations at set steps pick the best draft, so that speed cannot change it."""
+        loss, found = predict(
+            self.module.learner,
+            self.feed.in_order("validation"),
+            depth=DRAFT_TOKENS,
+            limit=self.measured_tokens,
+            bf16=self.module.bf16,
+        )
+        self._validated_at = time.monotonic()
         score = predicted_acceptance(found)["acceptance_length"]
-        if score >= self.best["score"]:  # with no rows to validate on, the latest wins
+        if may_be_best and score >= self.best["score"]:  # with no rows, the latest wins
             self.best = {"score": score, "step": self.module.step}
             tensors = checkpoints.collect(self.module.learner.draft, None, self.first)
             if self.first:

@@ -160,7 +160,7 @@ def test_the_teacher_is_constrained_per_row(run, tmp_path, tiny, template):
     made = run(f"data.path={write_lines(tmp_path / 'rows.jsonl', rows)}", "until=generate").ok()
     corpus = Corpus(made.path("generate"), "train")
     constraints = Constraints(Grammars(tiny), torch.arange(320).numpy())
-    pack = Split(corpus, StoredStates(corpus), (4, 64), constraints).pack(range(len(corpus)))
+    pack = Split(corpus, StoredStates(corpus), (4, 64), constraints).read(range(len(corpus))).pack
     choices = pack.allowed.sum(-1)[pack.rule].split(pack.lengths)
     assert set(pack.grammars) == {None, PAIRS}
     for own, mask, text in zip(choices, pack.mask.split(pack.lengths), pack.grammars, strict=True):

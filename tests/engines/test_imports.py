@@ -4,12 +4,12 @@ import json
 
 import pytest
 import torch
+from drafts import pack
 from safetensors.torch import load_file
 from support import copy_with, steps_of
 from transformers import LlamaConfig
 
 from specflow import UserError
-from specflow.data.packing import pack
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.target.head import load_embedding
 

@@ -26,7 +26,9 @@ SHORT = ["until=train", "train.epochs=2", "trainer.log_every=1", "logger=csv"]
 def assert_states_are_the_targets(run, tiny, tolerance=1e-4):
     model, head = AutoModelForCausalLM.from_pretrained(tiny.path), load_head(tiny)
     corpus = Corpus(run.path("generate"), "train")
-    for index, states in enumerate(StoredStates(corpus).read(range(len(corpus)))):
+    stored = StoredStates(corpus)
+    for index in range(len(corpus)):
+        states = shards.decode_states(stored.sample(index))
         with torch.no_grad():
             expected = model(corpus.sample(index)[0][None, :-1], output_hidden_states=True)
         inputs = torch.stack([expected.hidden_states[layer][0] for layer in LAYERS], dim=1)
@@ -76,8 +78,9 @@ def test_states_are_equal_alone_batched_repeated_and_with_a_shared_prefix(
     small_passes = tiny.model_copy(update={"vllm_args": {"max_num_batched_tokens": 160}})
     with backends.Backends(small_passes, Generation(backend=backend), 500) as made:
         tapper = made.tapper(LAYERS)
-        (alone,) = tapper.states([tokens])
-        batch = tapper.states([tokens[:300], tokens, [9, 8], tokens, [*tokens[:260], 7, 7]])
+        (alone,) = (stored["states"] for stored in tapper.states([tokens]))
+        sequences = [tokens[:300], tokens, [9, 8], tokens, [*tokens[:260], 7, 7]]
+        batch = [stored["states"] for stored in tapper.states(sequences)]
     for states, length in zip(batch, [300, 400, 0, 400, 260], strict=True):
         torch.testing.assert_close(states[:length], alone[:length], atol=1e-4, rtol=1e-4)
     with backends.Backends(tiny, Generation(batch_size=2), 500) as made:
@@ -113,7 +116,9 @@ def test_stored_online_and_hybrid_training_give_the_same_losses(run, store, tmp_
     def elsewhere(*overrides):
         return cli(tmp_path, "+experiment=debug", f"store={store}", *SHORT, *overrides).ok()
 
-    stored, online = run(*SHORT).ok(), elsewhere("generate.mode=online")
+    stored = run(*SHORT).ok()
+    assert_same_training(run(*SHORT, "generate.mode=online").ok(), stored)
+    online = elsewhere("generate.mode=online", "generate.online_devices=2", "force=[train]")
     assert_same_training(online, stored)
     assert not list(online.path("generate").glob("states/*"))
     assert not (store / "cache").exists()
@@ -157,7 +162,7 @@ def test_only_training_replies_are_sampled_and_all_can_be_read_back(debug_run, r
 def test_samples_with_nan_states_are_skipped_and_many_stop_the_run(run, spoilt, outcome):
     folder = run("until=generate").path("generate")
     path, corpus = folder / "states" / "train-000000-0000.safetensors", Corpus(folder, "train")
-    tensors, about = {"states": shards.load_states(path)}, shards.read_about(path)
+    tensors, about = {"states": shards.load_stored(path)["states"].clone()}, shards.read_about(path)
     tensors["states"][corpus.starts[:spoilt] + 5, 1, 3] = torch.nan
     shards.save_tensors(path, tensors, about)
     result = run("until=train")
@@ -199,7 +204,9 @@ def test_peak_memory_with_a_150k_vocabulary_is_under_half_of_one_copy_of_the_log
 @pytest.mark.parametrize(
     ("target", "settings", "generating", "online", "trainer"),
     [
-        ({}, {}, list("01234567"), ["7"], "0123456"),
+        ({}, {}, list("01234567"), [], "01234567"),
+        ({}, {"mode": "hybrid"}, list("01234567"), ["7"], "0123456"),
+        ({"vllm_args": {"quantization": "fp8"}}, {}, list("01234567"), ["7"], "0123456"),
         ({}, {"devices": 2, "online_devices": 3}, ["0", "1"], ["5", "6", "7"], "01234"),
         ({"device_map": "auto"}, {}, ["0,1,2,3,4,5,6,7"], ["4,5,6,7"], "0123"),
         (
@@ -211,17 +218,19 @@ def test_peak_memory_with_a_150k_vocabulary_is_under_half_of_one_copy_of_the_log
         ),
     ],
 )
-def test_the_target_and_the_trainer_get_separate_gpus(
-    monkeypatch, target, settings, generating, online, trainer
+def test_which_gpus_the_target_and_the_trainer_get(
+    monkeypatch, tiny, target, settings, generating, online, trainer
 ):
     monkeypatch.setattr(placement, "gpus", lambda: [Gpu(str(i), "GPU") for i in range(8)])
-    target, settings = Target(device="cuda", **target), Generation(mode="online", **settings)
+    target = Target(path=tiny.path, device="cuda", **target)
+    settings = Generation(**{"mode": "online"} | settings)
 
     def visible(copies):
         return [copy["CUDA_VISIBLE_DEVICES"] for copy in copies]
 
     assert visible(placement.generating_copies(target, settings)) == generating
-    copies, left = placement.online_copies(target, settings)
-    assert (visible(copies), left) == (online, list(trainer))
+    placed = placement.place_target(target, settings, trainer_on_gpu=True)
+    assert (visible(placed.servers), placed.trainer_gpus) == (online, list(trainer))
+    assert placed.colocated == (not online)
     with pytest.raises(UserError, match="8 are visible"):
         placement.generating_copies(target, settings.model_copy(update={"devices": 9}))

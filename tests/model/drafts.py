@@ -1,9 +1,10 @@
 """Hand-built packs and small drafts, and their counterparts in speculators."""
 
 import torch
+from torch.nn.functional import pad
 from transformers import AutoConfig
 
-from specflow.data.packing import pack
+from specflow.data.packing import pack_tokens
 from specflow.formats import speculators as speculators_format
 from specflow.formats.layers import layer_config
 from specflow.formats.saved import DraftHeader, Export
@@ -27,6 +28,13 @@ DOCUMENTS = [
     document(".....xxx....xxxxx..", 2),
     document("." * 7 + "x", 3),
 ]
+
+
+def pack(documents, width):
+    """Of (index, tokens, mask, states). A document's last token has no states."""
+    packed = pack_tokens([document[:3] for document in documents])
+    parts = [pad(states, (0, 0, 0, 0, 0, 1)) for _, _, mask, states in documents if mask[2:].any()]
+    return packed.with_states(torch.cat(parts) if parts else torch.zeros(3, *width))
 
 
 def learner(tiny, algorithm, loss="kl"):

@@ -9,13 +9,13 @@ from drafts import (
     document,
     exported,
     learner,
+    pack,
     places_read,
     their_batch,
     their_model,
 )
 from support import copy_with
 
-from specflow.data.packing import pack
 from specflow.drafts.dflash.config import DFlash
 from specflow.errors import UserError
 from specflow.target.head import load_head

@@ -8,13 +8,13 @@ from drafts import (
     document,
     exported,
     learner,
+    pack,
     places_read,
     shifted_batch,
     their_model,
 )
 from transformers import LlamaConfig
 
-from specflow.data.packing import pack
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.vocabulary import choose_vocabulary
 from specflow.target.head import TargetHead

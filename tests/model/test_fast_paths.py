@@ -4,14 +4,15 @@ import copy
 import os
 import subprocess
 import sys
-from itertools import accumulate
+from contextlib import nullcontext
 
 import pytest
 import torch
-from drafts import DOCUMENTS, WIDTH, learner
+from attention_reference import run_by_run, runs
+from drafts import DOCUMENTS, WIDTH, learner, pack
+from support import ROOT
 from torch.nn.attention import flex_attention
 
-from specflow.data.packing import pack
 from specflow.drafts import attention, flex
 from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.draft import Guesses
@@ -19,32 +20,6 @@ from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.peagle.config import PEagle
 from specflow.target import cache, packed
 from specflow.training import chunked, losses, optimizers
-
-LENGTHS = [150, 7, 140]
-
-
-def runs(queries, keys):
-    torch.manual_seed(0)
-    rows = (torch.rand(sum(LENGTHS)) < 0.5).nonzero()[:, 0]
-    shapes = [(len(rows), queries, 4, 16), (2, sum(LENGTHS), 2, 16), (2, len(rows), keys, 2, 16)]
-    query, context, own = (torch.randn(shape, requires_grad=True) for shape in shapes)
-    return query, rows, context, own, LENGTHS
-
-
-def run_by_run(query, rows, context, own, lengths, window, causal):
-    outputs, keys = [], own.shape[2]
-    for run, row in enumerate(rows.tolist()):
-        start = max(end for end in [0, *accumulate(lengths)] if end <= row)
-        key, value = torch.cat([context[:, start : row + 1], own[:, run]], 1).repeat_interleave(
-            2, 2
-        )
-        places = torch.arange(start, row + 1 + keys)
-        back = places[-query.shape[1] :, None] - places
-        seen = (back.abs() < (window or 1000)) & ((back >= 0) | (not causal))
-        scores = torch.einsum("qhd,khd->hqk", query[run], key) / 4
-        shares = scores.masked_fill(~seen, -torch.inf).softmax(-1)
-        outputs.append(torch.einsum("hqk,khd->qhd", shares, value))
-    return torch.stack(outputs)
 
 
 @pytest.mark.parametrize("path", ["blocks", "recomputed", "flex"])
@@ -70,46 +45,39 @@ def test_attention_in_training(monkeypatch, path, queries, keys, window, causal)
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
-def test_flex_lists_the_tiles_that_are_seen_and_no_others():
+def test_flex_lists_the_tiles_that_are_seen_and_those_that_are_full():
     rows = torch.arange(1024)
     ranges = torch.stack([rows // 300 * 300, rows + 1, 1024 + 2 * rows, 1026 + 2 * rows], dim=1)
     mask = flex.block_mask(ranges, 3072, rows.device)
     seen = mask.mask_mod(0, 0, rows[:, None], torch.arange(3072))
-    assert mask.to_dense()[0, 0].bool().equal(seen.view(8, 128, 24, 128).any(3).any(1))
+    tiles = seen.view(8, 128, 24, 128)
+    full, partial = tiles.all(3).all(1), tiles.any(3).any(1) & ~tiles.all(3).all(1)
+    assert full.any() and partial.any()
+    for side, expected in {
+        "kv": partial,
+        "full_kv": full,
+        "q": partial.T,
+        "full_q": full.T,
+    }.items():
+        counts, indices = (
+            getattr(mask, f"{side}_{part}")[0, 0] for part in ("num_blocks", "indices")
+        )
+        listed = [row[:count].tolist() for row, count in zip(indices, counts, strict=True)]
+        assert listed == [row.nonzero()[:, 0].tolist() for row in expected], side
 
 
 @pytest.mark.full
 def test_compiled_kernels():
-    """In a process of its own, as other tests run with compilation off."""
-    env = {name: value for name, value in os.environ.items() if name != "TORCHDYNAMO_DISABLE"}
-    subprocess.run([sys.executable, __file__], env=env, check=True)
-
-
-def check_compiled_kernels():
-    from specflow.target.config import Target
-
-    found, tiny = [], Target(path="builtin:tiny", device="cpu").resolve()
-    for compiled in (False, True):
-        model = learner(tiny, Eagle3())
-        if compiled:
-            model.compile_parts()
-        loss = model(pack(DOCUMENTS, WIDTH)).loss
-        loss.backward()
-        found.append({"loss": loss} | {name: p.grad for name, p in model.named_parameters()})
-    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 3
-    attention._uses_flex = lambda device: True
-    with torch.no_grad():
-        inputs = [x.detach() if torch.is_tensor(x) else x for x in runs(3, 3)]
-        torch.testing.assert_close(
-            *(f(*inputs, 50, False) for f in (attention.attend_runs, run_by_run))
-        )
+    """The GPU tests' own, in a process of its own, as other tests run with compilation off."""
+    command = [sys.executable, "-m", "pytest", ROOT / "tests" / "gpu" / "test_kernels.py"]
+    subprocess.run(command, env=os.environ | {"SPECFLOW_TEST_COMPILE": "1"}, check=True)
 
 
 @pytest.mark.parametrize("method", [Eagle3(), PEagle(), DFlash(slot_weights="dpace")], ids=type)
 def test_a_step_reads_nothing_back_from_its_device(tiny, monkeypatch, method):
     """Tensors on the meta device have no values, so any read fails."""
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *device: False)
+    monkeypatch.setattr(torch, "autocast", lambda *device, enabled: nullcontext())
     model, meta = learner(tiny, method).to("meta"), torch.device("meta")
     loss = model(pack(DOCUMENTS, WIDTH).to(meta)).loss
     loss.backward()
@@ -169,7 +137,3 @@ def test_packed_layers(saved_as, scale, halved):
     torch.testing.assert_close(fast(x) / scale, plain(x) / scale, atol=2e-6, rtol=0)
     if torch.backends.quantized.engine == "x86":
         assert isinstance(fast[0], packed.HalfLinear) == halved
-
-
-if __name__ == "__main__":
-    check_compiled_kernels()

@@ -3,13 +3,12 @@ import shutil
 
 import pytest
 import torch
-from drafts import document, places_read
+from drafts import document, pack, places_read
 from mtp_targets import KINDS, make_mtp_target
 from safetensors.torch import load_file, save_file
 from support import assert_same_training, cli, in_process, served_by_vllm, write_lines
 from transformers import AutoModelForCausalLM
 
-from specflow.data.packing import pack
 from specflow.decoding.request import Request
 from specflow.drafts.mtp.config import Mtp
 from specflow.engines.measurement import accepted_in
@@ -115,7 +114,7 @@ def test_a_recurrent_targets_replies_and_states_equal_transformers(targets, kind
             tokens = request.prompt + reply.tokens[:-1]
             expected = model(torch.tensor([tokens])).logits[0]
             assert expected[len(request.prompt) - 1 :].argmax(-1).tolist() == reply.tokens
-            rebuilt = load_head(target).logits(runner.states([tokens])[0][:, -1])
+            rebuilt = load_head(target).logits(next(runner.states([tokens]))["states"][:, -1])
             torch.testing.assert_close(rebuilt, expected, atol=1e-3, rtol=1e-3)
 
 

@@ -9,12 +9,12 @@ from drafts import (
     document,
     exported,
     learner,
+    pack,
     places_read,
     shifted_batch,
     their_model,
 )
 
-from specflow.data.packing import pack
 from specflow.drafts.peagle.config import PEagle
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from pydantic import Field, PositiveFloat, field_validator
 
 from specflow.drafts.architecture import Architecture, Layers, Masked
+from specflow.drafts.config import DraftWork
 from specflow.drafts.layered import Masking
 
 if TYPE_CHECKING:
@@ -44,6 +45,11 @@ class DFlash(Masking):
             "block_size": self.block_size,
             "sliding_window_non_causal": self.sliding_window_non_causal or not self.sliding_window,
         }
+
+    def work(self) -> DraftWork:
+        rows = self.anchor_share * self.block_size
+        guesses = rows - self.anchor_share
+        return DraftWork(self.num_layers, self.intermediate_size, rows=rows, guesses=guesses)
 
     def build(self, architecture: dict[str, Any]) -> "Draft":
         from specflow.drafts.dflash.model import DFlashDraft

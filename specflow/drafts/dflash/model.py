@@ -24,6 +24,7 @@ from specflow.target.head import TargetHead
 
 class DFlashDraft(Scaled):
     layers: Any
+    starts_from_state_dict = True
 
     def __init__(self, shape: DFlashArchitecture, settings: DFlash) -> None:
         super().__init__(shape.model_dump(), settings.scale_inputs)
@@ -33,6 +34,13 @@ class DFlashDraft(Scaled):
             Layer(shape, head_norms=True) for _ in range(shape.num_hidden_layers)
         )
         self.norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps)
+        # vLLM's CPU build gives every layer's context the first layer's k_norm, so in a new draft
+        # they stay equal.
+        for layer in self.layers:
+            layer.self_attn.k_norm.requires_grad_(settings.path is not None)
+
+    def sharded_layers(self) -> list[nn.Module]:
+        return list(self.layers)
 
     def context(self, aux: Tensor, positions: Tensor) -> list[Tensor]:
         """Each layer's keys and values for the target's states."""
@@ -93,9 +101,6 @@ class DFlashDraft(Scaled):
     def initialise(self, target: TargetHead, vocabulary: Tensor, example: Pack) -> None:
         super().initialise(target, vocabulary, example)
         self.norm.weight.data.copy_(target.norm)
-        # vLLM's CPU build gives every layer's context the first layer's k_norm, so they stay equal.
-        for layer in self.layers:
-            layer.self_attn.k_norm.requires_grad_(False)
 
 
 def _dpace(counted: Tensor, confidence: Tensor) -> Tensor:

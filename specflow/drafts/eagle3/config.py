@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from specflow.drafts.architecture import Architecture, Layers
+from specflow.drafts.config import DraftWork
 from specflow.drafts.layered import Layered
 
 if TYPE_CHECKING:
@@ -37,6 +38,12 @@ class Eagle3Network(Layered):
     def depth_weights(self) -> list[float]:
         """For each step in training, a guess's weight in the loss."""
         return [1.0] * len(self.depth_shares())
+
+    def work(self) -> DraftWork:
+        rows = sum(self.depth_shares())
+        return DraftWork(
+            self.num_layers, self.intermediate_size, attention_inputs=2, rows=rows, guesses=rows
+        )
 
 
 class Eagle3(Eagle3Network):

@@ -33,6 +33,7 @@ class FirstLayer(Layer):
 
 class Eagle3Draft(Scaled, Unrolled):
     layers: Any
+    starts_from_state_dict = True
 
     def __init__(self, shape: Eagle3Architecture, settings: Eagle3Network) -> None:
         super().__init__(shape.model_dump(), settings.scale_inputs)
@@ -44,6 +45,9 @@ class Eagle3Draft(Scaled, Unrolled):
         self.layers = nn.ModuleList([FirstLayer(shape)])
         self.layers.extend(Layer(shape) for _ in range(1, shape.num_hidden_layers))
         self.norm = RMSNorm(size, eps)
+
+    def sharded_layers(self) -> list[nn.Module]:
+        return list(self.layers)
 
     def window(self, layer: int) -> int | None:
         return self.shape.window(layer)

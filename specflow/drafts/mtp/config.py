@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import Field
 
 from specflow.drafts.architecture import Architecture
-from specflow.drafts.config import Algorithm
+from specflow.drafts.config import Algorithm, DraftWork
 from specflow.errors import UserError
 from specflow.formats import stitched
 from specflow.hub import Repository
@@ -42,6 +42,9 @@ class Mtp(Algorithm):
                 "fine-tunes those of Qwen3.5, Qwen3-Next and MiMo. Use draft=eagle3."
             )
         return self.checkpoint() or target.repository()
+
+    def work(self) -> DraftWork:
+        return DraftWork(rows=self.ttt_steps, guesses=self.ttt_steps)
 
     def build(self, architecture: dict[str, Any]) -> "Draft":
         from specflow.drafts.mtp.model import MtpDraft

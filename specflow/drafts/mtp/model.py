@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from specflow.devices import send
 from specflow.drafts.unrolled import Attend, Kept, Unrolled
 from specflow.target.config import transformers_config
 
@@ -39,6 +40,7 @@ AttentionInterface.register("specflow_mtp", _attention)
 
 class MtpDraft(Unrolled):
     layers: Any
+    starts_from_state_dict = True
 
     def __init__(self, architecture: dict[str, Any], steps: int, decay: float) -> None:
         super().__init__(architecture)
@@ -57,8 +59,11 @@ class MtpDraft(Unrolled):
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = norm(), norm(), norm()
         self.fc = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
         self.layers = nn.ModuleList([classes[f"{prefix}DecoderLayer"](config, 0)])
-        # Not as a module, so that casting the draft leaves its frequencies exact.
-        self._angles = classes[f"{rotary}RotaryEmbedding"](config).forward
+        # In a tuple, not as a submodule, so that casting the draft leaves its frequencies exact.
+        self._rotary = (classes[f"{rotary}RotaryEmbedding"](config),)
+
+    def sharded_layers(self) -> list[nn.Module]:
+        return list(self.layers)
 
     def first_state(self, aux: Tensor, last: Tensor) -> Tensor:
         return self.target_norm(last)
@@ -72,7 +77,9 @@ class MtpDraft(Unrolled):
         parts = [self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(state)]
         joined = torch.cat(parts[::-1] if self.is_mimo else parts, dim=-1)
         state = self.fc(joined.to(self.norm.weight.dtype))[None]  # type: ignore[arg-type]
-        angles = self._angles(state, positions.expand(*self._axes, 1, -1))
+        (rotary,) = self._rotary
+        rotary.inv_freq = send(rotary.inv_freq, state.device)
+        angles = rotary(state, positions.expand(*self._axes, 1, -1))
         attended, _ = layer.self_attn(layer.input_layernorm(state), angles, None, attend=attend)
         state = (state + attended)[:, kept]
         features = self.norm(state + layer.mlp(layer.post_attention_layernorm(state)))[0]

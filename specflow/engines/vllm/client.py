@@ -10,7 +10,7 @@ from specflow.engines.engine import Load
 from specflow.engines.process import Client, installed, start_worker
 from specflow.engines.vllm.serve import GRAMMARS
 from specflow.errors import UserError
-from specflow.hardware import gpus
+from specflow.hardware import gpus, is_another_machine
 from specflow.target.config import Target
 
 
@@ -22,10 +22,12 @@ def installed_version(python: str | None = None) -> str | None:
 
 
 def is_cpu_build(python: str | None = None) -> bool:
-    return "cpu" in (installed_version(python) or "")
+    return not is_another_machine() and "cpu" in (installed_version(python) or "")
 
 
 def check_usable(target: Target, alternative: str, python: str | None = None) -> None:
+    if is_another_machine():
+        return
     if installed_version(python) is None:
         raise UserError(
             f"vLLM is not installed{f' for {python}' if python else ''}. Install specflow's "

@@ -1,11 +1,13 @@
 """Hidden states from vLLM, through its `extract_hidden_states` method."""
 
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import specflow
 from specflow.engines.engine import Load
 from specflow.engines.vllm import client
 from specflow.errors import StageCrash
@@ -13,13 +15,15 @@ from specflow.files import free_bytes
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from specflow.data.shards import Stored
 
 _MEMORY = Path("/dev/shm")
 
 
 @contextmanager
-def start(target: Target, load: Load, layers: Sequence[int]) -> Iterator[client.Client]:
+def start(
+    target: Target, load: Load, layers: Sequence[int], storage: str
+) -> Iterator[client.Client]:
     """vLLM hands states over as files. They are in memory if there is room, until read."""
     roomy = _MEMORY.is_dir() and free_bytes(_MEMORY) > 4 << 30
     with tempfile.TemporaryDirectory(prefix="specflow-", dir=_MEMORY if roomy else None) as folder:
@@ -38,23 +42,27 @@ def start(target: Target, load: Load, layers: Sequence[int]) -> Iterator[client.
                 "kv_connector_extra_config": {
                     "shared_storage_path": folder,
                     "use_synchronization_lock": False,
+                    "storage": storage,
                 },
             },
         }
         # The worker steps the engine itself, to know when the files are written.
         env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "SPECFLOW_SCRATCH": folder}
+        # The connector imports specflow, which may be a checkout that was never installed.
+        paths = [os.environ.get("PYTHONPATH"), str(Path(specflow.__file__).parents[1])]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         with client.start(target, load, arguments, env=env) as started:
             yield started
 
 
-def states(engine: client.Client, sequences: Sequence[Sequence[int]]) -> list["Tensor"]:
-    from safetensors.torch import load
+def states(engine: client.Client, sequences: Sequence[Sequence[int]]) -> Iterator["Stored"]:
+    """The engine goes on with later sequences while the caller deals with each."""
+    from specflow.data.shards import load_stored
 
-    found = {}
-    for index, name in engine.call("states", sequences=[list(tokens) for tokens in sequences]):
-        tensors = load(Path(name).read_bytes())
-        Path(name).unlink()
-        if tensors["token_ids"].tolist() != list(sequences[index]):
+    files = engine.call("states", sequences=[list(tokens) for tokens in sequences])
+    for tokens, name in zip(sequences, files, strict=True):
+        stored = load_stored(Path(name))
+        Path(name).unlink()  # its pages last as long as the tensors that map them
+        if stored.pop("token_ids").tolist() != list(tokens):
             raise StageCrash(f"vLLM {client.installed_version()} gave the states of other tokens.")
-        found[index] = tensors["hidden_states"]
-    return [found[index] for index in range(len(sequences))]
+        yield stored

@@ -1,5 +1,9 @@
-"""Loaded by vLLM, to save hidden states without the CUDA streams that its own connector needs."""
+"""Loaded by vLLM, to save hidden states in their stored form, with or without a GPU.
 
+vLLM's own connector needs CUDA streams, and copies the states to the host at their full size.
+"""
+
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +14,34 @@ from vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connecto
     extract_from_kv_cache,
 )
 
-
-class _Finished:
-    """Stands where the base class expects a CUDA event."""
-
-    def query(self) -> bool:
-        return True
+from specflow.data.shards import Stored, encode_states
+from specflow.devices import send
 
 
 class StatesConnector(ExampleHiddenStatesConnector):
     def _submit_async_write(self, pending: Any) -> None:
         if not self._is_tp_rank_zero:
             return
+        device, size = self._kv_cache.device, self._block_size
         places = torch.arange(len(pending.token_ids))
-        size = self._block_size
         slots = torch.tensor(pending.block_ids)[places // size] * size + places % size
-        states = extract_from_kv_cache(self._kv_cache, slots.to(self._kv_cache.device), len(slots))
-        unfinished = Path(f"{pending.filename}.tmp")
-        tensors = {"hidden_states": states.cpu().contiguous(), "token_ids": pending.token_ids}
-        save_file(tensors, unfinished)
-        unfinished.rename(pending.filename)
-        self._req_copy_events[pending.req_id] = _Finished()
+        states = extract_from_kv_cache(self._kv_cache, send(slots, device), len(slots))
+        storage = self._kv_transfer_config.get_from_extra_config("storage", "auto")
+        # From a GPU, these copies go to pinned memory, and the engine does not wait for them.
+        tensors = {
+            name: tensor.contiguous().to("cpu", non_blocking=True)
+            for name, tensor in encode_states(states, storage).items()
+        }
+        tensors["token_ids"] = pending.token_ids.clone()
+        copied = torch.get_device_module(device).Event()
+        copied.record()
+        written = self._executor.submit(_write, tensors, copied, Path(pending.filename))
+        self._req_copy_events[pending.req_id] = copied
+        written.add_done_callback(partial(self._on_write_done, pending.req_id))
+
+
+def _write(tensors: Stored, copied: Any, path: Path) -> None:
+    copied.synchronize()
+    unfinished = path.with_suffix(".tmp")
+    save_file(tensors, unfinished)
+    unfinished.rename(path)

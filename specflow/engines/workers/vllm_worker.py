@@ -8,6 +8,8 @@ from typing import Any
 
 from specflow_channel import serve
 
+_SECONDS_TO_SAVE = 120
+
 
 class Worker:
     def load(self, arguments: dict[str, Any]) -> Iterator[Any]:
@@ -44,21 +46,33 @@ class Worker:
                     tokens = [token for step in own for token in step]
                     yield index, tokens, accepted(own, reply.spec_decode_metrics)
 
-    def states(self, sequences: list[list[int]]) -> Iterator[tuple[int, str]]:
-        """Yields each sequence's number, with the file that holds its hidden states."""
+    def states(self, sequences: list[list[int]]) -> Iterator[str]:
+        """Yields the file of each sequence's hidden states, in order, once it is written."""
         from vllm import SamplingParams
 
-        parameters = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
-        prompts = [{"prompt_token_ids": tokens} for tokens in sequences]
-        outputs = self.llm.generate(prompts, parameters, use_tqdm=False)
-        deadline = time.monotonic() + 120
-        for index, output in enumerate(outputs):
-            path = Path(output.kv_transfer_params["hidden_states_path"])
-            while not path.exists():  # states are saved in the step after their request's last
-                if time.monotonic() > deadline:
+        engine = self.llm.llm_engine
+        self.calls += 1
+        names = [f"{self.calls}.{index}" for index in range(len(sequences))]
+        for name, tokens in zip(names, sequences, strict=True):
+            parameters = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+            engine.add_request(name, {"prompt_token_ids": tokens}, parameters)
+        files: dict[str, Path] = {}
+        for name in names:
+            deadline = time.monotonic() + _SECONDS_TO_SAVE
+            # States are saved in the step after their request's last.
+            while not (name in files and files[name].exists()):
+                if engine.has_unfinished_requests():
+                    deadline = time.monotonic() + _SECONDS_TO_SAVE
+                elif time.monotonic() > deadline:
                     raise TimeoutError("the engine did not save the hidden states")
-                self.llm.llm_engine.step()
-            yield index, str(path)
+                else:
+                    time.sleep(0.001)  # the threads that write need the interpreter
+                for output in engine.step():
+                    if output.finished:
+                        files[output.request_id] = Path(
+                            output.kv_transfer_params["hidden_states_path"]
+                        )
+            yield str(files.pop(name))
 
     def margin(self, tokens: list[int]) -> Iterator[float]:
         from vllm import SamplingParams

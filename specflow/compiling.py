@@ -1,0 +1,41 @@
+"""torch.compile for functions whose inputs have another number of rows at every call."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# One function serves many widths and dtypes, each with a graph of its own. Past Dynamo's default
+# limit of 8 it would silently run uncompiled.
+_MAX_GRAPHS = 64
+
+
+def allow_enough_graphs() -> None:
+    config: Any = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, _MAX_GRAPHS)
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    allow_enough_graphs()
+    return torch.compile(function, dynamic=False)
+
+
+def compile_for_any_rows(function: Function, varying: int = 1, dim: int = 0) -> Function:
+    """`function`, compiled once for every size of `dim` in its first `varying` arguments.
+
+    All other sizes are fixed in the graph, which makes for faster kernels than leaving all open.
+    """
+
+    def call(*arguments: Any) -> Any:
+        tensors = arguments[:varying]
+        if any(tensor.shape[dim] < 2 for tensor in tensors):  # Dynamo specialises on 0 and 1
+            return function(*arguments)
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        return _compiled(function)(*arguments)
+
+    return cast(Function, call)

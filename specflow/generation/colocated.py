@@ -1,0 +1,23 @@
+"""Hidden states from a copy of the target on the trainer's own device. They never leave it."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from specflow.data.corpus import States
+from specflow.data.packing import Pack
+from specflow.data.shards import Stored, decode_states, encode_states
+from specflow.target.runner import TargetRunner
+
+
+class ColocatedStates(States):
+    def __init__(self, runner: TargetRunner, storage: str) -> None:
+        self.runner, self.storage = runner, storage
+
+    def read(self, indices: Sequence[int]) -> Stored:
+        return {}
+
+    def on_device(self, pack: Pack, stored: Stored) -> Tensor:
+        """They pass through their stored form, so that every mode trains on the same numbers."""
+        states = self.runner.packed_states(pack.tokens, pack.lengths)
+        return decode_states(encode_states(states, self.storage))

@@ -1,0 +1,123 @@
+"""The `plan` settings, and the hardware that they describe."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from specflow.errors import suggest
+from specflow.hardware import Gpu, assume_gpus, cores, gpus
+from specflow.settings import Settings
+
+# The shares of their peaks that long runs reach. docs/gpus.md compares them with a measurement.
+FLOPS_SHARE, BANDWIDTH_SHARE = 0.5, 0.75
+_USABLE_MEMORY = 0.94  # of what the driver reports; CUDA's context and fragmentation take the rest
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU's figures, as its maker gives them."""
+
+    name: str
+    memory_gb: float
+    tflops: float  # dense, in bfloat16
+    bandwidth_gbs: float  # of its memory
+    link_gbs: float  # to the other GPUs, one way
+
+    @property
+    def flops(self) -> float:
+        return FLOPS_SHARE * self.tflops * 1e12
+
+    @property
+    def bandwidth(self) -> float:
+        return BANDWIDTH_SHARE * self.bandwidth_gbs * 1e9
+
+
+GPUS = {
+    device.name: device
+    for device in [
+        Device("b200", 180, 2250, 8000, 900),
+        Device("h200", 141, 989, 4800, 450),
+        Device("h100", 80, 989, 3350, 450),
+        Device("h100-pcie", 80, 756, 2000, 64),
+        Device("a100", 80, 312, 2039, 300),
+        Device("a100-40gb", 40, 312, 1555, 300),
+        Device("l40s", 45, 362, 864, 32),
+        Device("l4", 22.5, 121, 300, 32),
+        Device("a10g", 22.5, 70, 600, 32),
+        Device("rtx-pro-6000", 96, 500, 1600, 64),
+        Device("rtx-a6000", 48, 155, 768, 32),
+        Device("rtx-5090", 32, 210, 1792, 64),
+        Device("rtx-4090", 24, 165, 1008, 32),
+    ]
+}
+_UNKNOWN_GPU = GPUS["a100"]
+
+
+def cpu() -> Device:
+    """A rough figure for this machine's cores together, in float32."""
+    return Device("CPU", math.inf, 0.1 * cores(), 30, 10)
+
+
+class Planning(Settings):
+    gpu: str | None = None  # null: this machine's
+    gpus: PositiveInt | None = None  # null: one, or as many as this machine has
+    # Your own figures for one GPU, in the place of the known ones.
+    memory_gb: PositiveFloat | None = None
+    tflops: PositiveFloat | None = None
+    bandwidth_gbs: PositiveFloat | None = None
+    link_gbs: PositiveFloat | None = None
+    disk_gb: PositiveFloat | None = None  # free for the store
+    rows: PositiveInt | None = None  # of data that cannot be counted beforehand
+    reply_tokens: PositiveInt | None = None  # the mean length of the target's replies
+
+    @model_validator(mode="after")
+    def _gpu_is_described(self) -> Self:
+        described = self.memory_gb and self.tflops and self.bandwidth_gbs
+        if self.gpu and self.gpu.lower() not in GPUS and not described:
+            raise ValueError(
+                f"plan.gpu: there is no '{self.gpu}'. {suggest(self.gpu.lower(), GPUS)} "
+                "For another, add plan.memory_gb, plan.tflops and plan.bandwidth_gbs."
+            )
+        if self.gpus and not (self.gpu or described or gpus()):
+            raise ValueError("plan.gpus needs a kind of GPU. Add one, such as plan.gpu=h100.")
+        return self
+
+    def names_hardware(self) -> bool:
+        return bool(self.gpu or self.gpus)
+
+    def device(self) -> Device:
+        """Each of the GPUs that the plan is for."""
+        if self.gpu or not gpus():
+            name = (self.gpu or "GPU").lower()
+            known = GPUS.get(name, replace(_UNKNOWN_GPU, name=name, link_gbs=32))
+        else:
+            known = _identify(min(gpus(), key=lambda gpu: gpu.memory_gb))
+        figures = ("memory_gb", "tflops", "bandwidth_gbs", "link_gbs")
+        return replace(known, **{name: value for name in figures if (value := getattr(self, name))})
+
+    @contextmanager
+    def assumed(self) -> Iterator[None]:
+        """Inside, every check sees the GPUs that these settings name, if they name any."""
+        if not self.names_hardware():
+            yield
+            return
+        device = self.device()
+        memory_gb = device.memory_gb / _USABLE_MEMORY
+        with assume_gpus([Gpu(str(i), device.name, memory_gb) for i in range(self.gpus or 1)]):
+            yield
+
+
+def _identify(gpu: Gpu) -> Device:
+    """By the longest known name whose words are all in the driver's name for it."""
+    words = set(re.split(r"[ -]", gpu.name.lower()))
+    matches = [name for name in GPUS if set(name.split("-")) <= words]
+    if not matches:
+        known = replace(_UNKNOWN_GPU, name=f"{gpu.name} (taken to be as fast as an A100)")
+    else:
+        known = GPUS[max(matches, key=len)]
+    return replace(known, memory_gb=_USABLE_MEMORY * gpu.memory_gb)
