@@ -7,7 +7,7 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # On a GPU, two vLLM engines would each want most of its memory.
 JOBS ?= $(if $(CUDA),0,2)
 
-.PHONY: demo test test-full test-llamacpp lint install install-test
+.PHONY: demo test test-full test-gpu rehearse test-llamacpp lint install install-test
 
 demo: install
 	$(BIN)/python -m specflow +experiment=smollm2_eagle3
@@ -17,6 +17,17 @@ test: install-test .venv/llama.cpp
 
 test-full: install-test .venv/llama.cpp
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m ''
+
+# Every trained algorithm at 8B sizes, on fake CUDA tensors. It needs g++, and no GPU.
+rehearse: install-test
+	$(BIN)/python -m pytest -m '' -s tests/rehearsal
+
+# One GPU, and neither network, weights nor vLLM. Without a .venv, it uses $(PYTHON) as it is.
+GPU_TESTS := SPECFLOW_TEST_DEVICE=cuda PYTHONPATH=$(CURDIR):$$PYTHONPATH \
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest
+test-gpu:
+	$(GPU_TESTS) -n 6 tests/gpu --ignore tests/gpu/test_full_size.py
+	$(GPU_TESTS) -s tests/gpu/test_full_size.py
 
 lint: install-test
 	$(BIN)/ruff check .

@@ -17,12 +17,13 @@ os.environ.update(
     WANDB_MODE="offline",
     XDG_CACHE_HOME=_HOME.name,
     XDG_DATA_HOME=_HOME.name,
-    TORCHDYNAMO_DISABLE="1",  # SpecForge and speculators would compile their layers
     COLUMNS="200",
-    # Tests run side by side, and the models are tiny.
-    OMP_NUM_THREADS="1",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
 )
+if os.environ.get("SPECFLOW_TEST_DEVICE") != "cuda":  # which `make test-gpu` sets
+    os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and the models are tiny
+    # SpecForge and speculators would compile their layers.
+    os.environ["TORCHDYNAMO_DISABLE"] = "0" if os.environ.get("SPECFLOW_TEST_COMPILE") else "1"
 
 import pytest  # noqa: E402
 

@@ -1,0 +1,60 @@
+"""The sizes of well-known targets, for tests that need no weights."""
+
+import json
+
+_LLAMA3_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
+    "tie_word_embeddings": False,
+    "dtype": "bfloat16",
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_CHANGES = {
+    "llama3_8b": {},
+    "llama3_70b": {
+        "num_hidden_layers": 80,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_attention_heads": 64,
+    },
+    "qwen3_8b": {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "num_hidden_layers": 36,
+        "intermediate_size": 12288,
+        "vocab_size": 151936,
+    },
+    "mimo_7b": {
+        "architectures": ["MiMoForCausalLM"],
+        "model_type": "mimo",
+        "num_hidden_layers": 36,
+        "intermediate_size": 11008,
+        "vocab_size": 151680,
+    },
+    "small": {
+        "num_hidden_layers": 4,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "vocab_size": 320,
+    },
+}
+
+
+def write_config(folder, model):
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(_LLAMA3_8B | _CHANGES[model]))
+    return folder
