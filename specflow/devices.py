@@ -1,9 +1,16 @@
 """Give a GPU its work without waiting for it."""
 
+import math
+import weakref
+from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+
+_LARGE_BLOCK_BYTES = 32 << 20
+_free_blocks: deque[np.ndarray] = deque(maxlen=2)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -24,5 +31,20 @@ def send_lists(lists: Sequence[Sequence[int]], device: torch.device) -> Sequence
 
 
 def host_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Uninitialised host memory. In a process that uses a GPU, `send` need not copy it first."""
-    return torch.empty(shape, dtype=dtype, pin_memory=torch.cuda.is_initialized())
+    """Uninitialised host memory. In a process that uses a GPU, `send` need not copy it first.
+
+    A fresh page costs more than a copy into it, so large blocks are used again once their tensors
+    are gone. torch does that itself for pinned memory, and malloc for small blocks.
+    """
+    size, pinned = math.prod(shape) * dtype.itemsize, torch.cuda.is_initialized()
+    if pinned or size < _LARGE_BLOCK_BYTES:
+        return torch.empty(shape, dtype=dtype, pin_memory=pinned)
+    try:
+        block = _free_blocks.pop()
+    except IndexError:
+        block = None
+    if block is None or len(block) < size:
+        block = np.empty(size, np.uint8)
+    in_use = block[:size]
+    weakref.finalize(in_use, _free_blocks.append, block)
+    return torch.from_numpy(in_use).view(dtype).view(shape)

@@ -72,7 +72,7 @@ class Planning(Settings):
     bandwidth_gbs: PositiveFloat | None = None
     link_gbs: PositiveFloat | None = None
     disk_gb: PositiveFloat | None = None  # free for the store
-    rows: PositiveInt | None = None  # of data that cannot be counted beforehand
+    rows: PositiveInt | None = None  # of the whole set, if data.path is a sample of it
     reply_tokens: PositiveInt | None = None  # the mean length of the target's replies
 
     @model_validator(mode="after")

@@ -23,6 +23,11 @@ from specflow.target.config import Target
 _SAMPLED_ROWS = 512
 _COUNTED_ROWS = 200_000  # reading on would keep the user waiting
 _OWN_PROMPT_BYTES = 400
+# Longer than most that a target writes, so that the disk is not underestimated.
+_LONG_OWN_PROMPT = (
+    "I am planning a trip through the mountains with two of my friends next summer. Could you "
+    "suggest a route for five days, and tell me what we should pack for the cold nights?"
+)
 _USUAL_REPLY = 550  # tokens, of this year's chat models on UltraChat
 
 
@@ -34,15 +39,15 @@ class DataSample:
 
 
 def sample_sources(data: Data, rows: int | None) -> DataSample:
-    """`rows` is the user's word for how many there are, where they cannot be counted."""
+    """With `rows`, the data is taken to be a sample of a set that has so many."""
     if not (sources := data.sources()):
         return DataSample([], data.max_samples or data.own_prompts)
     # A hub set is not downloaded for this. It is taken to have as many rows as were asked for.
-    on_hub = any(source.is_hub for source in sources)
-    limit = min(_SAMPLED_ROWS if on_hub else _COUNTED_ROWS, data.max_samples or _COUNTED_ROWS)
+    counts = not (rows or any(source.is_hub for source in sources))
+    limit = min(_COUNTED_ROWS if counts else _SAMPLED_ROWS, data.max_samples or _COUNTED_ROWS)
     chats = (row for row in read_chats(sources, data.seed) if isinstance(row, Chat))
     sample, count = _reservoir(islice(chats, limit))
-    if count < limit:
+    if count < limit and not rows:
         return DataSample(sample, count)
     known = min(filter(None, [rows, data.max_samples]), default=None)
     return DataSample(sample, known or _COUNTED_ROWS, counted=known is not None)
@@ -114,7 +119,8 @@ def measure_workload(
     counter, limit = TokenCounter(target), settings.max_new_tokens
     usual = min(reply_tokens or max(_USUAL_REPLY, limit // 4), limit)
     chats = [list(_turns(chat, counter)) for chat in sample.chats]
-    chats = chats or [[_Turn(counter.opening + MAX_PROMPT_TOKENS, 0)]]
+    own_prompt = min(counter.count(_LONG_OWN_PROMPT), MAX_PROMPT_TOKENS)
+    chats = chats or [[_Turn(counter.opening + own_prompt, 0)]]
     chats = [turns for turns in chats if turns and turns[0].prompt < data.max_length] or [[]]
     held_out_rows, validation_rows = rows_set_aside(sample.rows, data.held_out, data.validation)
     train_rows = sample.rows - held_out_rows - validation_rows

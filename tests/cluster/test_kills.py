@@ -54,6 +54,7 @@ def test_no_process_outlives_a_killed_run(store, tmp_path, backend):
         "trainer=ddp",
         "trainer.devices=2",
         "generate.mode=online",
+        "generate.online_devices=1",
         f"generate.backend={backend}",
     ]
     started = Started(tmp_path, *LONG, f"store={store}", *busy)

@@ -18,7 +18,13 @@ import specflow
 RECORDED = json.loads((released.RELEASE / "recorded.json").read_text())
 # The experiments whose recipe has changed since, with the overrides that find their old artifacts.
 # docs/pipelines.md gives the same.
-OLD_RECIPES = {}
+_HYBRID = "generate.mode=hybrid train.batch_tokens=16384"
+OLD_RECIPES = {
+    "+experiment=llama3_eagle3": _HYBRID,
+    "+experiment=llama3_70b_eagle3": "train.batch_tokens=16384",
+    "+experiment=qwen3_eagle3": _HYBRID,
+    "+experiment=qwen3_dflash": _HYBRID,
+}
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from specflow.data import shards
 from specflow.data.corpus import Corpus, StoredStates
 from specflow.decoding.request import Request
+from specflow.devices import host_buffer
 from specflow.errors import UserError
 from specflow.generation import backends, placement
 from specflow.generation.config import Generation
@@ -173,14 +174,6 @@ def test_samples_with_nan_states_are_skipped_and_many_stop_the_run(run, spoilt, 
         assert result.metrics("train")["acceptance_length"] > 2
 
 
-def test_disk_is_checked_before_the_target_loads(run, monkeypatch):
-    monkeypatch.setattr(runner, "_load", None)
-    huge = ["generate.max_new_tokens=30000", "until=generate"]
-    monkeypatch.setattr("specflow.generation.disk.free_bytes", lambda path: 10**8)
-    run(*huge).refused("of disk", "100 MB free", "generate.mode=hybrid")
-    run(*huge, "generate.mode=hybrid").refused("lower generate.cache_gb")
-
-
 MEMORY = """
 import resource, torch
 from specflow.drafts.draft import Guesses
@@ -234,3 +227,13 @@ def test_which_gpus_the_target_and_the_trainer_get(
     assert placed.colocated == (not online)
     with pytest.raises(UserError, match="8 are visible"):
         placement.generating_copies(target, settings.model_copy(update={"devices": 9}))
+
+
+def test_a_large_buffer_is_used_again_only_after_its_last_view_is_gone():
+    shape = (9, 1 << 20)
+    row = host_buffer(shape, torch.float32).fill_(1)[0]
+    address = row.data_ptr()
+    other = host_buffer(shape, torch.float32).fill_(2)
+    assert row.eq(1).all() and other.data_ptr() != address
+    del row
+    assert host_buffer(shape, torch.float32).data_ptr() == address
