@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import lightning.fabric.accelerators.cuda
 import lightning.pytorch.accelerators.cuda
@@ -84,6 +85,21 @@ def fake_ranks(ranks):
     torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     torch.distributed.barrier = torch.distributed.broadcast_object_list = _nothing
     validation.gathered = lambda value: [value]
+    # DDP compares the ranks' parameters, asks for NCCL, times itself with CUDA events, and once
+    # reorders its buckets by values.
+    torch.distributed.Logger.set_runtime_stats_and_log = _nothing
+    torch.nn.parallel.distributed._verify_param_shape_across_processes = _nothing
+    torch.nn.parallel.DistributedDataParallel._check_comm_hook = _nothing
+    torch.distributed.Reducer._rebuild_buckets = _nothing
+    all_reduce = torch.distributed.all_reduce
+
+    def all_reduce_with_a_result(tensor, *args, **kwargs):  # which DDP's bfloat16 hook reads
+        all_reduce(tensor, *args, **kwargs)
+        result = torch.futures.Future()
+        result.set_result([tensor])
+        return SimpleNamespace(get_future=lambda: result)
+
+    torch.distributed.all_reduce = all_reduce_with_a_result
 
 
 def fake_attention(device):
