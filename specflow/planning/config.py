@@ -13,7 +13,7 @@ from specflow.errors import suggest
 from specflow.hardware import Gpu, assume_gpus, cores, gpus
 from specflow.settings import Settings
 
-# The shares of their peaks that long runs reach. docs/gpus.md compares them with a measurement.
+# The shares of their peaks that long runs are taken to reach. `make test-gpu` measures the first.
 FLOPS_SHARE, BANDWIDTH_SHARE = 0.5, 0.75
 _USABLE_MEMORY = 0.94  # of what the driver reports; CUDA's context and fragmentation take the rest
 

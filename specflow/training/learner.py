@@ -63,7 +63,11 @@ class Learner(nn.Module):
 
     def forward(self, pack: Pack, depth: int | None = None) -> Outcome:
         device = pack.tokens.device
-        guesses = self.draft(pack, depth)
+        # Lightning turns autocast's cache off. Without it, each of a draft's steps would cast the
+        # weights again, and keep its own copy for the backward pass.
+        mixed_precision = torch.is_autocast_enabled(device.type)
+        with torch.autocast(device.type, enabled=mixed_precision, cache_enabled=True):
+            guesses = self.draft(pack, depth)
         guessed = send(guesses.token, device)
         counts = pack.usable[guessed]
         guesses.weight = send(guesses.weight, device) * counts
