@@ -67,8 +67,12 @@ def target_replies(
             requests.append(
                 replace(pattern, prompt=prompt, max_new_tokens=room, seed=seed, grammar=grammar)
             )
-            asked.append(row)
-        for row, request, reply in zip(asked, requests, write(requests), strict=True):
+            asked.append((row, own))
+        for (row, own), request, reply in zip(asked, requests, write(requests), strict=True):
+            if reply.refusal:
+                row.fault, row.transcript = f"the server refused it ({reply.refusal})", Transcript()
+                own.clear()
+                continue
             row.transcript.add(request.prompt, reply.tokens, request.grammar)
             row.chat.messages.append(template.message(reply.tokens))
             if reply.states is not None:

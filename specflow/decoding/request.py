@@ -24,6 +24,7 @@ class Reply:
     tokens: list[int]  # with the stop token, if one ended it
     accepted: list[int] = field(default_factory=list)  # draft tokens, per verification step
     states: "Tensor | None" = field(default=None, compare=False)  # of all tokens but the last
+    refusal: str | None = None  # why a server wrote no reply
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,10 @@
 
 import json
 import os
-import random
 import threading
 from contextlib import suppress
-from http.client import HTTPException
-from typing import Any, Self
-from urllib import request as http
-from urllib.error import HTTPError
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, model_validator
@@ -17,9 +14,20 @@ from specflow.errors import UserError, first_line
 from specflow.secrets import blank
 from specflow.settings import Settings
 
-_WORTH_RETRYING = {408, 409, 425, 429, 500, 502, 503, 504}
-_LONGEST_PAUSE = 30  # seconds
+if TYPE_CHECKING:
+    import httpx
+
+_BAD_REQUEST = {400, 413, 422}
+_SECONDS_TO_GET = 10
 _MAX_ANSWER_BYTES = 64 << 20
+
+
+class RequestRefused(UserError):
+    """The server works, and finds fault with this one request."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Server(Settings):
@@ -79,28 +87,44 @@ class Endpoint:
             raise UserError(f"{self.url}/{path} did not answer in JSON. Check the URL.") from None
 
     def fetch(self, url: str, body: dict[str, Any] | None = None, retries: int = 0) -> bytes:
-        data = json.dumps(body).encode() if body else None
-        message = http.Request(url, data, {"Content-Type": "application/json"})
-        if key := self.key():
-            message.add_unredirected_header("Authorization", f"Bearer {key}")
-        for attempt in range(retries + 1):
-            try:
-                with http.urlopen(message, timeout=self.server.timeout if body else 10) as answer:
-                    # Unlike a bounded read, a whole one notices an answer that is cut short.
-                    small = answer.length is not None and answer.length <= _MAX_ANSWER_BYTES
-                    return bytes(answer.read() if small else answer.read(_MAX_ANSWER_BYTES))
-            except HTTPError as error:
-                reason = f"HTTP {error.code}: {error.read(300).decode(errors='replace').strip()}"
-                if error.code in (401, 403):
-                    reason = f"HTTP {error.code}; put its key in ${self.server.api_key_env}"
-                if error.code not in _WORTH_RETRYING:
-                    break
-            except (OSError, HTTPException, ValueError) as error:
-                reason = first_line(error)
-            pause = min(2**attempt, _LONGEST_PAUSE) * random.uniform(0.5, 1)
-            if attempt == retries or self.given_up.wait(pause):
-                break
-        raise UserError(
-            f"The server at {self.url} failed ({blank(reason, [key] if key else [])}). "
+        import httpx
+
+        from specflow.engines.http import retrying
+
+        status = None
+        try:
+            return retrying(retries, self.given_up)(self._request, url, body)
+        except httpx.HTTPStatusError as error:
+            status = error.response.status_code
+            reason = f"HTTP {status}: {error}"
+            if status in (401, 403):
+                reason = f"HTTP {status}; put its key in ${self.server.api_key_env}"
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            reason = first_line(error)
+        reason = blank(reason, [self.key()] if self.key() else [])
+        message = (
+            f"The server at {self.url} failed ({reason}). "
             "Once it works, run the same command again: finished work is kept."
         )
+        raise RequestRefused(message, reason) if status in _BAD_REQUEST else UserError(message)
+
+    @cached_property
+    def _client(self) -> "httpx.Client":
+        from specflow.engines.http import open_client
+
+        return open_client(self.url, self.key(), self.server.timeout)
+
+    def _request(self, url: str, body: dict[str, Any] | None) -> bytes:
+        import httpx
+
+        method, timeout = ("POST", self.server.timeout) if body else ("GET", _SECONDS_TO_GET)
+        answer = bytearray()
+        with self._client.stream(method, url, json=body, timeout=timeout) as response:
+            for chunk in response.iter_bytes():
+                answer += chunk
+                if len(answer) > _MAX_ANSWER_BYTES:
+                    raise ValueError("its answer is larger than 64 MiB")
+        if not response.is_success:
+            text = answer[:300].decode(errors="replace").strip()
+            raise httpx.HTTPStatusError(text, request=response.request, response=response)
+        return bytes(answer)

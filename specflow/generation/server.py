@@ -10,11 +10,14 @@ from typing import Any
 
 from specflow.data.template import ChatTemplate
 from specflow.decoding.request import Reply, Request
-from specflow.engines.endpoint import Endpoint, Server
+from specflow.engines.endpoint import Endpoint, RequestRefused, Server
 from specflow.errors import UserError
 from specflow.grammars.source import is_schema
 from specflow.grammars.state import Grammars
 from specflow.target.config import Target
+
+# Refusals past both of these are the fault of the server's settings, and not of their rows.
+_FEW_REFUSALS, _MAX_REFUSED_SHARE = 5, 0.2
 
 
 class ServerWriter:
@@ -38,19 +41,37 @@ class ServerWriter:
         self._endpoint.given_up.clear()
         pool = ThreadPoolExecutor(self.server.concurrency)
         try:
-            futures = [
-                pool.submit(self._endpoint.ask, "completions", b, self.server.retries)
-                for b in bodies
-            ]
+            futures = [pool.submit(self._complete, body) for body in bodies]
             for future in as_completed(futures):
                 future.result()
                 on_reply()
         finally:
             self._endpoint.given_up.set()
             pool.shutdown(wait=False, cancel_futures=True)
-        return [self._reply(r, f.result()) for r, f in zip(requests, futures, strict=True)]
+        answers = [future.result() for future in futures]
+        refusals = [answer for answer in answers if isinstance(answer, RequestRefused)]
+        if len(refusals) > max(_FEW_REFUSALS, _MAX_REFUSED_SHARE * len(answers)):
+            raise UserError(
+                f"{self.url} refused {len(refusals)} of {len(answers)} requests "
+                f"({refusals[0].reason}). Mend that in the server or the data, and run the same "
+                "command again: finished work is kept."
+            )
+        return [self._reply(*pair) for pair in zip(requests, answers, strict=True)]
+
+    def _complete(self, body: dict[str, Any]) -> Any:
+        """The server's answer, or its refusal of this row."""
+        try:
+            return self._endpoint.ask("completions", body, self.server.retries)
+        except RequestRefused as refusal:
+            # If it refuses the least that a row could ask too, it would refuse every row.
+            least = body | {"prompt": body["prompt"][:1], "max_tokens": 1}
+            least.pop("structured_outputs", None)
+            self._endpoint.ask("completions", least, self.server.retries)
+            return refusal
 
     def _reply(self, request: Request, answer: Any) -> Reply:
+        if isinstance(answer, RequestRefused):
+            return Reply([], refusal=answer.reason)
         try:
             choice = answer["choices"][0]
             tokens = choice.get("token_ids")

@@ -2,16 +2,19 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from specflow.data.chat import Chat
 from specflow.data.screening import check_first_rows
 from specflow.data.template import opening
-from specflow.engines.endpoint import Endpoint, Server
+from specflow.engines.endpoint import Endpoint, RequestRefused, Server
 from specflow.engines.prompts import DEFAULT_NEW_TOKENS, Evaluation
 from specflow.engines.vllm.counters import read_counters
 from specflow.engines.vllm.load import run_load
+from specflow.engines.vllm.versions import V1_RUNNER_REMOVED, Installation
 from specflow.errors import UserError
 from specflow.flow.stage import Context, Metrics, Stage
+from specflow.grammars.source import check_grammar, is_schema, read_grammar
 from specflow.settings import parse
 
 
@@ -27,27 +30,47 @@ class EvaluateServer(Stage):
         if not (find_spec("guidellm") and find_spec("prometheus_client")):
             raise UserError("eval.url needs GuideLLM. Install specflow's 'guidellm' extra.")
         check_first_rows(self.eval.sources(), "eval.prompts")
+        check_grammar(self.eval.grammar, "eval.grammar")
         endpoint = self._endpoint()
         endpoint.model("eval.model", retries=0)
         read_counters(endpoint)
 
+    def _request(self, chat: Chat, default_grammar: str | None, seed: int) -> dict[str, Any]:
+        """Every sampling setting is named, or the server would take it from the model's files."""
+        settings = self.eval
+        request: dict[str, Any] = {
+            "messages": opening(chat),
+            "temperature": settings.temperature,
+            "top_k": settings.top_k or -1,
+            "top_p": settings.top_p,
+            "repetition_penalty": 1.0,
+        }
+        if settings.temperature:
+            request["seed"] = seed
+        if chat.tools:
+            request["tools"] = chat.tools
+        if grammar := chat.grammar or default_grammar:
+            request["structured_outputs"] = {"json" if is_schema(grammar) else "grammar": grammar}
+        return request
+
     def run(self, context: Context) -> Metrics:
         settings, endpoint = self.eval, self._endpoint()
         model = endpoint.model("eval.model", retries=0)
-        chats, skipped = [], 0
+        grammar = read_grammar(settings.grammar, "eval.grammar")
+        requests: list[dict[str, Any]] = []
+        skipped = 0
         for row in settings.rows(context, self.seed):
             if isinstance(row, Chat):
-                chats.append(opening(row))
+                requests.append(self._request(row, grammar, self.seed + len(requests)))
             else:
                 skipped += 1
-            if len(chats) == settings.max_prompts:
+            if len(requests) == settings.max_prompts:
                 break
         limit = settings.max_new_tokens or DEFAULT_NEW_TOKENS
-        warm_up = {"model": model, "messages": chats[0], "max_tokens": 4, "temperature": 0}
-        endpoint.ask("chat/completions", warm_up, retries=0)
-        context.note(f"GuideLLM is sending {len(chats)} prompts to {endpoint.root}.")
+        _warm_up(endpoint, model, requests)
+        context.note(f"GuideLLM is sending {len(requests)} prompts to {endpoint.root}.")
         before = read_counters(endpoint)
-        load = run_load(endpoint, model, chats, settings, limit, context.folder)
+        load = run_load(endpoint, model, requests, settings.concurrency, limit, context.folder)
         counted = read_counters(endpoint).since(before)
         version = endpoint.version()
         warnings = []
@@ -60,13 +83,21 @@ class EvaluateServer(Stage):
             warnings.append(f"{load['failed_requests']} requests failed; see guidellm.json.")
         if not counted.accepted:
             warnings.append(f"FAULT: vllm {version} accepted no draft token at all.")
-        if settings.temperature > 0:
+        is_old = Installation(version, cpu_build=False).release < V1_RUNNER_REMOVED
+        if settings.temperature > 0 and is_old:
             warnings.append("If the server is a CPU build of vLLM, sampled speculation is wrong.")
+        constrained = sum("structured_outputs" in request for request in requests)
+        if constrained:
+            warnings.append(
+                "The server's counters leave out drafts that a grammar trimmed away, so the "
+                "acceptance length may be too high. engine=vllm counts every step."
+            )
         steps = max(counted.steps, 1)
         return {
             "engine": "vllm",
             "engine_version": version,
             "url": endpoint.root,
+            "constrained_prompts": constrained,
             "skipped_prompts": skipped,
             "max_new_tokens": limit,
             "num_draft_tokens": len(counted.by_position),
@@ -79,3 +110,19 @@ class EvaluateServer(Stage):
             **dict.fromkeys(["baseline_tokens_per_second", "speedup", "identical_outputs"]),
             "warnings": warnings,
         }
+
+
+def _warm_up(endpoint: Endpoint, model: str, requests: list[dict[str, Any]]) -> None:
+    """This also finds out whether the server takes tools as they are."""
+
+    def send(request: dict[str, Any]) -> None:
+        endpoint.ask("chat/completions", request | {"model": model, "max_tokens": 4}, retries=0)
+
+    with_tools = [request for request in requests if "tools" in request]
+    try:
+        send((with_tools or requests)[0])
+    except RequestRefused:
+        # Without a tool parser, vLLM takes only this choice. The tools are still in the prompt.
+        for request in with_tools:
+            request["tool_choice"] = "none"
+        send((with_tools or requests)[0])

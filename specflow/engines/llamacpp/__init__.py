@@ -10,7 +10,6 @@ from specflow.drafts.config import Algorithm, Method
 from specflow.drafts.model.config import Model
 from specflow.engines.engine import External, Load, Session, Speculation
 from specflow.engines.llamacpp import build, models
-from specflow.engines.llamacpp.server import start_server
 from specflow.engines.process import find_program
 from specflow.engines.prompts import Evaluation
 from specflow.errors import UserError
@@ -106,6 +105,8 @@ class LlamaCpp(External):
     def open(
         self, target: Target, speculation: Speculation | None, load: Load
     ) -> Iterator[Session]:
+        from specflow.engines.llamacpp.server import start_server
+
         name = f"llama.cpp {self.version()}"
         with self._arguments(target, speculation, load) as arguments:
             command = [self._server(), *arguments]

@@ -6,12 +6,14 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection, HTTPException
+from contextlib import contextmanager, suppress
 from typing import Any
+
+import httpx
 
 from specflow.decoding.request import Reply, Request
 from specflow.engines.engine import Load, Session
+from specflow.engines.http import open_client
 from specflow.engines.llamacpp.build import local_address
 from specflow.engines.process import EngineProcess, run_engine, tethered
 from specflow.grammars.source import is_schema
@@ -27,45 +29,43 @@ def start_server(
     ours = ["--parallel", str(load.concurrency), "--ctx-size", str(context), "--cache-ram", "0"]
     address, key = local_address(), secrets.token_hex(16)  # other users of this machine stay out
     whole = tethered([command[0], *ours, *command[1:], *address])
-    with run_engine(name, whole, {"LLAMA_API_KEY": key}, timeout) as engine:
-        server = Server(engine, int(address[-1]), key, load.concurrency, drafts)
+    with (
+        run_engine(name, whole, {"LLAMA_API_KEY": key}, timeout) as engine,
+        open_client(f"http://127.0.0.1:{address[-1]}", key, timeout) as client,
+    ):
+        server = Server(engine, client, load.concurrency, drafts)
         engine.wait_for(server.is_ready)
         yield server
 
 
 class Server(Session):
     def __init__(
-        self, engine: EngineProcess, port: int, key: str, concurrency: int, drafts: bool
+        self, engine: EngineProcess, client: httpx.Client, concurrency: int, drafts: bool
     ) -> None:
-        self._engine, self._port, self._key = engine, port, key
+        self._engine, self._client = engine, client
         self._concurrency, self._drafts = concurrency, drafts
 
     def is_ready(self) -> bool:
         time.sleep(0.1)
-        line = HTTPConnection("127.0.0.1", self._port, timeout=5)
-        with suppress(OSError, HTTPException), closing(line):
-            line.request("GET", "/health")
-            return line.getresponse().status == 200
+        with suppress(httpx.HTTPError):
+            return self._client.get("/health", timeout=5).is_success
         return False
 
     def _ask(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The answer, or each event of a streamed one."""
-        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self._key}"}
-        line = HTTPConnection("127.0.0.1", self._port, timeout=self._engine.timeout)
         try:
-            with closing(line):
-                line.request("POST", "/completion", json.dumps(body), headers)
-                for raw in line.getresponse():
-                    if (start := raw.find(b"{")) >= 0:
-                        event = json.loads(raw[start:].decode(errors="replace"))
+            with self._client.stream("POST", "/completion", json=body) as response:
+                for line in _lines(response):
+                    if (start := line.find("{")) >= 0:
+                        event = json.loads(line[start:])
                         if "error" in event:
                             raise self._engine.failure(f"failed: {event['error']!s:.300}")
                         yield event
                         if event["stop"]:
                             return
-        except TimeoutError:
+        except httpx.TimeoutException:
             raise self._engine.hung() from None
-        except (OSError, HTTPException, ValueError):
+        except (httpx.HTTPError, ValueError):
             pass
         raise self._engine.ended()
 
@@ -109,6 +109,15 @@ class Server(Session):
             return math.nan  # as for the stream, the token ends inside a character
         first, second = choices[0]["top_logprobs"]
         return float(first["logprob"] - second["logprob"])
+
+
+def _lines(response: httpx.Response) -> Iterator[str]:
+    """`iter_lines` would also break at Unicode's line separators, which a reply may hold."""
+    unfinished = ""
+    for text in response.iter_text():
+        *lines, unfinished = (unfinished + text).split("\n")
+        yield from lines
+    yield unfinished
 
 
 def _add_steps(steps: list[int], tokens: int, accepted: int) -> None:

@@ -1,52 +1,47 @@
 """Put a server under load with GuideLLM, and read its latencies."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any
 
-from specflow.data.chat import Message
 from specflow.engines.endpoint import Endpoint
-from specflow.engines.prompts import Evaluation
+from specflow.engines.process import WORKERS
 from specflow.errors import StageCrash, UserError
 from specflow.files import read_json, write_json, write_jsonl
 from specflow.flow.process import spawn
 from specflow.hardware import cores
 
-# GuideLLM's command, in a process that ends with ours.
-_PROGRAM = (
-    "from specflow.flow.child import die_with_parent; die_with_parent(); "
-    "from guidellm.__main__ import cli; cli()"
-)
-
 
 def run_load(
     endpoint: Endpoint,
     model: str,
-    chats: list[list[Message]],
-    settings: Evaluation,
+    requests: list[dict[str, Any]],
+    concurrency: int,
     max_new_tokens: int,
     folder: Path,
 ) -> dict[str, Any]:
-    """Send each chat once, `settings.concurrency` at a time."""
+    """Send each request once. A request is fields of the body of /chat/completions."""
+    from specflow.engines.http import bypasses_proxy
+
     prompts, scenario, report = (
         folder / n for n in ("prompts.jsonl", "load.json", "guidellm.json")
     )
-    write_jsonl(prompts, ({"messages": messages} for messages in chats))
+    write_jsonl(prompts, ({"prompt": json.dumps(request)} for request in requests))
     backend = {
         "kind": "openai_http",
         "target": endpoint.root,
         "model": model,
         "request_format": "/v1/chat/completions",
         "max_tokens": max_new_tokens,
-        "extras": {"body": {"temperature": settings.temperature}},
         "verify": True,
-        "follow_redirects": False,
+        "follow_redirects": True,
         "timeout": endpoint.server.timeout,
     }
     spec = {
         "backend": backend,
-        "profile": {"kind": "concurrent", "streams": [settings.concurrency]},
-        "constraints": [{"kind": "max_requests", "count": len(chats)}],
+        "profile": {"kind": "concurrent", "streams": [concurrency]},
+        "constraints": [{"kind": "max_requests", "count": len(requests)}],
         "data": [{"kind": "json_file", "path": str(prompts)}],
         "data_loader": {"kind": "pytorch", "num_workers": 1},
         "outputs": [{"kind": "json", "path": str(report)}],
@@ -59,15 +54,10 @@ def run_load(
             "GUIDELLM__SPEC__BACKEND__KIND": "openai_http",
             "GUIDELLM__SPEC__BACKEND__API_KEY": key,
         }
-    command = [
-        sys.executable,
-        "-c",
-        _PROGRAM,
-        "run",
-        "--config",
-        str(scenario),
-        "--disable-console",
-    ]
+    if bypasses_proxy(endpoint.url, key):
+        env |= {"no_proxy": "*", "NO_PROXY": "*"}
+    command = [sys.executable, str(WORKERS / "guidellm_worker.py"), "run"]
+    command += ["--config", str(scenario), "--disable-console"]
     with spawn(command, env) as process:
         if status := process.wait():
             raise StageCrash(f"GuideLLM ended with status {status}.")
@@ -86,7 +76,7 @@ def run_load(
     failed = totals["errored"] + totals["incomplete"]
     return {
         # Not its count of successes: it can shut down before it has recorded the last one.
-        "prompts": len(chats) - failed,
+        "prompts": len(requests) - failed,
         "failed_requests": failed,
         "tokens_per_second": metrics["output_tokens_per_second"]["successful"]["mean"],
         "time_to_first_token_ms": spread("time_to_first_token_ms"),

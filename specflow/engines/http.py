@@ -1,0 +1,80 @@
+"""The HTTP client for every server that specflow talks to."""
+
+import threading
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from ipaddress import ip_address
+
+import httpx
+import tenacity
+
+_TRANSIENT = {408, 409, 425, 429, 500, 502, 503, 504, *range(520, 530)}
+_LONGEST_BACKOFF = 30  # seconds
+_LONGEST_RETRY_AFTER = 600
+_backoff = tenacity.wait_exponential(multiplier=0.5, max=_LONGEST_BACKOFF) + tenacity.wait_random(
+    0, 0.5
+)
+
+
+def bypasses_proxy(url: str, key: str) -> bool:
+    """A proxy cannot reach our loopback, and would see a key that is sent without TLS."""
+    address = httpx.URL(url)
+    with suppress(ValueError):
+        host = ip_address(address.host)
+        if host.is_loopback or host.is_unspecified:
+            return True
+    is_local = address.host == "localhost" or address.host.endswith(".localhost")
+    return is_local or (bool(key) and address.scheme == "http")
+
+
+def open_client(url: str, key: str, timeout: float | None) -> httpx.Client:
+    """httpx follows redirects, and drops the key where one leads to another origin."""
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx.Client(
+        base_url=url,
+        headers={"Authorization": f"Bearer {key}"} if key else {},
+        timeout=timeout,
+        limits=limits,
+        follow_redirects=True,
+        # A transport of our own turns off the proxies that the environment names.
+        transport=httpx.HTTPTransport(limits=limits) if bypasses_proxy(url, key) else None,
+    )
+
+
+def retrying(retries: int, given_up: threading.Event) -> tenacity.Retrying:
+    """Calls a function again after each transient error of httpx, until `given_up` is set."""
+
+    def pause(seconds: float) -> None:
+        given_up.wait(seconds)
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_is_transient),
+        wait=_seconds_to_wait,
+        stop=tenacity.stop_after_attempt(retries + 1) | tenacity.stop_when_event_set(given_up),
+        sleep=pause,
+        reraise=True,
+    )
+
+
+def _is_transient(error: BaseException) -> bool:
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code in _TRANSIENT
+    return isinstance(error, httpx.TransportError)
+
+
+def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    asked = 0.0
+    if isinstance(error, httpx.HTTPStatusError):
+        asked = _retry_after(error.response.headers.get("Retry-After", ""))
+    return max(min(asked, _LONGEST_RETRY_AFTER), _backoff(state))
+
+
+def _retry_after(header: str) -> float:
+    """The header holds seconds, or a date."""
+    with suppress(ValueError):
+        return float(header)
+    with suppress(ValueError, TypeError):
+        return (parsedate_to_datetime(header) - datetime.now(UTC)).total_seconds()
+    return 0.0

@@ -1,0 +1,30 @@
+"""GuideLLM's command, for prompts that each hold a request's fields as JSON.
+
+Its own data sets have no place for a grammar, and tools would make it force or forbid a call.
+"""
+
+import json
+from typing import Any
+
+from guidellm.__main__ import cli
+from guidellm.backends.openai.request_handlers import (
+    ChatCompletionsRequestHandler,
+    OpenAIRequestHandlerFactory,
+)
+from specflow_channel import tie_to_parent
+
+
+class WholeRequests(ChatCompletionsRequestHandler):
+    def format(self, data: Any, history: Any = None, **options: Any) -> Any:
+        arguments: Any = super().format(data, history, **options)
+        arguments.body |= json.loads(data.columns["text_column"][0])
+        return arguments
+
+
+# GuideLLM's worker processes import this file too.
+factory: Any = OpenAIRequestHandlerFactory
+factory.registry["/v1/chat/completions"] = WholeRequests
+
+if __name__ == "__main__":
+    tie_to_parent()
+    cli()
