@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from specflow.settings import Settings
 
@@ -12,6 +12,8 @@ class Architecture(Settings):
     vocab_size: PositiveInt  # the target's
     draft_vocab_size: PositiveInt
     layer_ids: list[int]
+    # Only if it is not `hidden_size`, in which case the draft has an embedding of its own.
+    target_hidden_size: PositiveInt | None = Field(default=None, exclude_if=lambda size: not size)
 
 
 class Layers(Architecture):
@@ -41,3 +43,8 @@ class Masked(Architecture):
         if self.mask_token_id >= self.vocab_size:
             raise ValueError("mask_token_id is past the vocabulary. Export the draft again.")
         return self
+
+
+def state_size(architecture: dict[str, Any]) -> int:
+    """The width of the target's hidden states."""
+    return int(architecture.get("target_hidden_size") or architecture["hidden_size"])

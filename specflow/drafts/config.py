@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from pydantic import PositiveInt
 
-from specflow.drafts.architecture import Architecture
+from specflow.drafts.architecture import Architecture, state_size
 from specflow.errors import UserError
 from specflow.formats.saved import DraftHeader, read_header, read_weights
-from specflow.formats.tensors import Weights, own_weights
+from specflow.formats.tensors import Weights, final_state_weights, own_weights
 from specflow.hub import Repository, find_repository
 from specflow.settings import Plugin, parse
 from specflow.target.config import Target
@@ -138,11 +138,15 @@ class Algorithm(Method):
                 f"Use draft={header.algorithm}."
             )
         saved = {k: v for k, v in header.architecture.items() if k in self.shape.model_fields}
+        if header.reads_final_state:
+            last = [target.shape().layers]
+            saved |= {"layer_ids": last, "norm_before_fc": True, "fc_norm": False}
         if saved.get("layer_ids") is None:
             saved["layer_ids"] = self.layer_ids or _customary_layers(target.shape().layers)
         header.architecture = parse(self.shape, saved, f"{source.name}'s config: ").model_dump()
-        for name in ("hidden_size", "vocab_size"):
-            has, needs = saved[name], getattr(target.shape(), name)
+        sizes = {"hidden_size": state_size(saved), "vocab_size": saved["vocab_size"]}
+        for name, has in sizes.items():
+            needs = getattr(target.shape(), name)
             if has != needs:
                 raise UserError(
                     f"{source.name} was made for another target: its {name} is {has}, and "
@@ -159,6 +163,8 @@ class Algorithm(Method):
         assert source
         header = self.header(target, source)
         weights = own_weights(read_weights(source), header.architecture, target, source.name)
+        if header.reads_final_state:  # engines ignore any `fc` that it has
+            weights |= final_state_weights(target)
         with torch.device("meta"):
             self.build(header.architecture).check_weights(weights, source.name)
         return header, weights
@@ -170,6 +176,10 @@ class Algorithm(Method):
             self.read(target)
             _SOUND.add(key)
 
+    def cautions(self, target: Target) -> list[str]:
+        """What the user should know of how the checkpoint at `path` is read."""
+        return []
+
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer":
         from specflow.target.packed import pack_linears
 
@@ -177,7 +187,7 @@ class Algorithm(Method):
         draft = self.build(header.architecture)
         draft.restore(weights)
         draft.to(runner.device, runner.embedding.dtype).requires_grad_(False).eval()
-        draft.embedding = runner.embedding
+        draft.share_embedding(runner.embedding)
         pack_linears(draft)
         runner.tap(header.architecture["layer_ids"])
         return draft.proposer
@@ -196,7 +206,7 @@ class Algorithm(Method):
                     f"draft.layer_ids={ids}, but {self.path} reads layers {saved}. "
                     "Use draft.layer_ids=null with draft.path."
                 )
-            if saved and max(saved) >= count:
+            if saved and max(saved) > count:
                 raise UserError(
                     f"{self.path} was made for another target: it reads layers {saved}, and "
                     f"{target.path} has {count}. Check target.path."
@@ -204,9 +214,9 @@ class Algorithm(Method):
             ids = saved
         if ids is None:
             return self.default_layers(count)
-        if not ids or ids != sorted(set(ids)) or ids[0] < 0 or ids[-1] >= count:
+        if not ids or ids != sorted(set(ids)) or ids[0] < 0 or ids[-1] > count:
             raise UserError(
                 f"draft.layer_ids={ids} does not fit the target's {count} layers. Give distinct "
-                f"ids from 0 to {count - 1} in rising order, such as {self.default_layers(count)}."
+                f"ids from 0 to {count} in rising order, such as {self.default_layers(count)}."
             )
         return list(ids)

@@ -27,7 +27,7 @@ class Guesses:
 
 
 class Draft(nn.Module, ABC):
-    embedding: Tensor  # the target's: frozen, and never saved
+    embedding: Tensor  # frozen; the target's, and not saved, unless their widths differ
     d2t: Tensor  # target id = draft id + d2t[draft id]
     # Whether `initialise` and `restore` change nothing but the state dict. If so, one rank runs
     # them for all, and a resumed run leaves them out.
@@ -39,7 +39,15 @@ class Draft(nn.Module, ABC):
         size = architecture["draft_vocab_size"]
         self.lm_head = nn.Linear(architecture["hidden_size"], size, bias=False)
         self.register_buffer("d2t", torch.zeros(size, dtype=torch.long))
-        self.register_buffer("embedding", torch.empty(0), persistent=False)
+        self._has_own_embedding = "target_hidden_size" in architecture
+        rows = architecture["vocab_size"] if self._has_own_embedding else 0
+        embedding = torch.empty(rows, architecture["hidden_size"])
+        self.register_buffer("embedding", embedding, persistent=self._has_own_embedding)
+
+    def share_embedding(self, embedding: Tensor) -> None:
+        """Take the target's, unless the draft has its own."""
+        if not self._has_own_embedding:
+            self.embedding = embedding
 
     @property
     def vocabulary(self) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from specflow.data.packing import Pack
+from specflow.drafts.architecture import state_size
 from specflow.drafts.draft import Draft
 from specflow.target.head import TargetHead
 
@@ -18,10 +19,9 @@ class Scaled(Draft):
     def __init__(self, architecture: dict[str, Any], scale_inputs: bool) -> None:
         super().__init__(architecture)
         self.scale_inputs = scale_inputs
-        size = architecture["hidden_size"]
-        width = size * len(architecture["layer_ids"])
+        width = state_size(architecture) * len(architecture["layer_ids"])
         self.register_buffer("input_scale", torch.ones(width))
-        self.fc = nn.Linear(width, size, bias=False)
+        self.fc = nn.Linear(width, architecture["hidden_size"], bias=False)
 
     def fuse(self, aux: Tensor) -> Tensor:
         return self.fc(aux * self.input_scale)

@@ -7,7 +7,9 @@ from textwrap import indent
 from specflow.formats.saved import DraftHeader
 
 
-def model_card(header: DraftHeader, format_name: str, serve_command: str) -> str:
+def model_card(
+    header: DraftHeader, format_name: str, serve_command: str, caution: str | None = None
+) -> str:
     """Whatever comes from the user is in indented blocks, which Markdown shows as written."""
     about, shape = header.about, header.architecture
     facts = {
@@ -32,5 +34,6 @@ def model_card(header: DraftHeader, format_name: str, serve_command: str) -> str
         indent("\n".join(lines), "    "),
         "Serve it with vLLM. If you move this folder, put in its new path or hub name.",
         indent(serve_command, "    "),
+        *([caution] if caution else []),
     ]
     return "\n\n".join(parts) + "\n"

@@ -36,7 +36,8 @@ def obstacles(header: DraftHeader, target: Target) -> list[str]:
     require_package()
     found = beyond_plain_eagle3(header, "norm_before_residual", "norm_before_fc")
     scaled = not found and header.architecture["rope_parameters"]["rope_type"] != "default"
-    return found + ["RoPE scaling"] * scaled
+    reads_last = target.shape().layers in header.architecture["layer_ids"]
+    return found + ["RoPE scaling"] * scaled + ["the last state among its layers"] * reads_last
 
 
 def write(folder: Path, export: Export) -> None:

@@ -7,7 +7,8 @@ from specflow.drafts.eagle3.config import NORM_FLAGS
 from specflow.errors import UserError
 from specflow.formats.saved import DraftHeader
 
-_SIZES = [n for n in Layers.model_fields if n not in ("draft_vocab_size", "layer_ids", "windows")]
+_OF_THE_WHOLE_DRAFT = ("draft_vocab_size", "layer_ids", "target_hidden_size", "windows")
+_SIZES = [name for name in Layers.model_fields if name not in _OF_THE_WHOLE_DRAFT]
 
 
 def read_layers(config: dict[str, Any], name: str) -> dict[str, Any]:
@@ -21,16 +22,17 @@ def read_layers(config: dict[str, Any], name: str) -> dict[str, Any]:
         f"{rope['rope_type']} RoPE": rope["rope_type"]
         not in ("default", "linear", "llama3", "yarn"),
         f"the activation {config.get('hidden_act')}": config.get("hidden_act", "silu") != "silu",
-        "another width than its target's": (config.get("target_hidden_size") or size) != size,
     }
     if found := [feature for feature, present in unsupported.items() if present]:
         raise UserError(f"{name} uses {found[0]}, which specflow does not run. Use another draft.")
+    target_size = config.get("target_hidden_size")
     sliding = [kind == "sliding_attention" for kind in config.get("layer_types") or []]
     windows = [config["sliding_window"] if slides else None for slides in sliding]
     return {key: config[key] for key in [*_SIZES, "model_type"] if key in config} | {
         "num_key_value_heads": config.get("num_key_value_heads") or heads,
         "head_dim": config.get("head_dim") or size // heads,
         "rope_parameters": rope,
+        "target_hidden_size": None if target_size == size else target_size,
         "windows": windows if any(windows) else None,
     }
 
@@ -38,11 +40,20 @@ def read_layers(config: dict[str, Any], name: str) -> dict[str, Any]:
 def layer_config(shape: dict[str, Any]) -> dict[str, Any]:
     config = {"hidden_act": "silu", "attention_bias": False, "tie_word_embeddings": False}
     config |= {name: shape[name] for name in ["model_type", *_SIZES]}
+    # Transformers 4 reads only these two, and would otherwise take theta to be 10,000.
+    scaling = dict(shape["rope_parameters"])
+    config["rope_theta"] = scaling.pop("rope_theta")
+    if scaling["rope_type"] != "default":
+        config["rope_scaling"] = scaling
     if windows := shape["windows"]:
         kinds = ["sliding_attention" if window else "full_attention" for window in windows]
         config |= {"layer_types": kinds, "use_sliding_window": True}
         config["sliding_window"] = max(filter(None, windows))
     return config
+
+
+def width_config(shape: dict[str, Any]) -> dict[str, int]:
+    return {key: shape[key] for key in ["target_hidden_size"] if key in shape}
 
 
 def beyond_plain_eagle3(header: DraftHeader, *flags: str) -> list[str]:
@@ -55,6 +66,7 @@ def beyond_plain_eagle3(header: DraftHeader, *flags: str) -> list[str]:
         "draft.num_layers above 1": shape["num_hidden_layers"] > 1,
         "draft.sliding_window": shape["windows"],
         "other than three draft.layer_ids": len(shape["layer_ids"]) != 3,
+        "another width than its target's": "target_hidden_size" in shape.keys() - flags,
     }
     return [feature for feature, present in features.items() if present]
 

@@ -29,4 +29,5 @@ def obstacles(header: DraftHeader, target: Target) -> list[str]:
 
 def write(folder: Path, export: Export) -> None:
     save_weights(folder, export.weights)
-    write_json(folder / "config.json", {"specflow_format": FORMAT, **vars(export.header)})
+    fields = {name: getattr(export.header, name) for name in ("algorithm", "architecture", "about")}
+    write_json(folder / "config.json", {"specflow_format": FORMAT, **fields})

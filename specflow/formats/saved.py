@@ -10,6 +10,7 @@ from specflow.errors import UserError, first_line
 from specflow.files import read_json
 from specflow.formats.config import Conversion
 from specflow.formats.tensors import Weights, load_weights
+from specflow.formats.variants import refuse_variants
 from specflow.hub import Repository
 from specflow.target.config import Target
 
@@ -42,6 +43,9 @@ class DraftHeader:
     algorithm: str
     architecture: dict[str, Any]
     about: dict[str, Any] = field(default_factory=dict)  # its target, and how it was trained
+    # Of some checkpoints from elsewhere. `Algorithm.header` turns these into an architecture.
+    reads_final_state: bool = False  # the target's output after its norm, with no `fc`
+    norm_output_is_ambiguous: bool = False  # SpecForge and the engines read that key differently
 
 
 @dataclass
@@ -68,6 +72,8 @@ def _detect(repository: Repository) -> tuple[ModuleType, dict[str, Any]]:
         config = dict(read_json(file))
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise UserError(f"Cannot read {repository.name}/config.json: {first_line(error)}") from None
+    if "specflow_format" not in config:
+        refuse_variants(config, repository.name)
     for module in map(import_module, _READERS):
         if module.recognises(config):
             return module, config

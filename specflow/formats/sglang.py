@@ -9,7 +9,13 @@ from typing import Any
 from specflow.errors import UserError
 from specflow.files import write_json
 from specflow.formats.about import read_about, write_about
-from specflow.formats.layers import beyond_plain_eagle3, first_layer_read, layer_config, read_layers
+from specflow.formats.layers import (
+    beyond_plain_eagle3,
+    first_layer_read,
+    layer_config,
+    read_layers,
+    width_config,
+)
 from specflow.formats.saved import DraftHeader, Export
 from specflow.formats.tensors import Weights, in_draft, load_weights, save_weights
 from specflow.hub import Repository
@@ -35,7 +41,7 @@ def recognises(config: dict[str, Any]) -> bool:
 
 def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
     nested = config.get("eagle_config") or {}
-    if not _is_eagle3(config) or nested.get("use_aux_hidden_state") is False:
+    if not _is_eagle3(config):
         raise older_eagle(repository)
     shape = read_layers(config, repository.name) | {"model_type": "llama"}
     shape["draft_vocab_size"] = config.get("draft_vocab_size") or config["vocab_size"]
@@ -43,14 +49,21 @@ def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
     shape["layer_ids"] = config.get(_IDS) or [index + 1 for index in nested.get(_IDS) or []] or None
     for flag in ("norm_before_residual", "norm_before_fc", "fc_norm"):
         shape[flag] = (config | nested).get(flag, False)
-    if config.get("architectures") == ["Eagle3LlamaForCausalLM"]:  # vLLM's own class
-        shape["norm_output"] = config.get("norm_output", False)
-    elif config.get("norm_output") is False:
+    shape["norm_output"] = bool(config.get("norm_output"))
+    is_vllms_class = config.get("architectures") == ["Eagle3LlamaForCausalLM"]
+    if config.get("norm_output") is False and not is_vllms_class:
         raise UserError(
             f"{repository.name} has SpecForge's norm_output=false, a head without a norm before "
-            "it, which specflow does not run. Use another draft."
+            "it, which neither specflow nor an engine runs. If another tool trained it, remove "
+            "that key from its config.json."
         )
-    return DraftHeader("eagle3", shape, read_about(repository))
+    return DraftHeader(
+        "eagle3",
+        shape,
+        read_about(repository),
+        reads_final_state=nested.get("use_aux_hidden_state") is False,
+        norm_output_is_ambiguous=bool(shape["norm_output"]) and not is_vllms_class,
+    )
 
 
 def read_weights(repository: Repository) -> Weights:
@@ -63,24 +76,28 @@ def read_weights(repository: Repository) -> Weights:
 
 
 def obstacles(header: DraftHeader, target: Target) -> list[str]:
-    return beyond_plain_eagle3(header, "fc_norm") + first_layer_read(header)
+    return beyond_plain_eagle3(header, "fc_norm", "target_hidden_size") + first_layer_read(header)
 
 
 def write(folder: Path, export: Export) -> None:
     shape, weights = export.header.architecture, export.weights
     tensors = {name.replace("layers.0.", "midlayer."): own for name, own in weights.items()}
+    if "embedding" in tensors:
+        tensors["embed_tokens.weight"] = tensors.pop("embedding")
     save_weights(folder, tensors | {"t2d": in_draft(weights["d2t"], shape["vocab_size"])})
-    scaling = dict(shape["rope_parameters"])
+    dtype = export.target.saved_dtype() if export.target.dtype == "auto" else export.target.dtype
     outputs = [index - 1 for index in shape["layer_ids"]]
     config = layer_config(shape) | {
         "architectures": ["LlamaForCausalLMEagle3"],
         "draft_vocab_size": shape["draft_vocab_size"],
         "fc_norm": shape["fc_norm"],
         "eagle_config": {_IDS: outputs, "use_aux_hidden_state": True},
-        # As Transformers 4 had them, which is all that the original code reads.
-        "rope_theta": scaling.pop("rope_theta"),
-        "rope_scaling": None if scaling["rope_type"] == "default" else scaling,
+        # SGLang would load a draft that names none in float16. Transformers 4 has the second key.
+        "dtype": dtype,
+        "torch_dtype": dtype,
+        **width_config(shape),
     }
-    del config["rope_parameters"]
+    config.setdefault("rope_scaling", None)
+    del config["rope_parameters"]  # the original code reads RoPE as Transformers 4 had it
     write_json(folder / "config.json", config)
     write_about(folder, export.header.about)

@@ -7,7 +7,7 @@ from specflow.acceptance import DRAFT_TOKENS
 from specflow.errors import UserError
 from specflow.files import write_json
 from specflow.formats.about import read_about, write_about
-from specflow.formats.layers import layer_config, read_layers
+from specflow.formats.layers import layer_config, read_layers, width_config
 from specflow.formats.saved import DraftHeader, Export
 from specflow.formats.sglang import older_eagle
 from specflow.formats.tensors import in_draft, save_weights
@@ -47,7 +47,11 @@ def write(folder: Path, export: Export) -> None:
 
     header, shape = export.header, export.header.architecture
     # vLLM would share the target's, but speculators would leave its own uninitialised.
-    tensors = export.weights | {"embed_tokens.weight": load_embedding(export.target)}
+    tensors = dict(export.weights)
+    has_own = "embedding" in tensors
+    tensors["embed_tokens.weight"] = (
+        tensors.pop("embedding") if has_own else load_embedding(export.target)
+    )
     offsets = tensors.pop("d2t")
     if shape["draft_vocab_size"] < shape["vocab_size"]:  # vLLM refuses a map that it has no use for
         tensors |= {"d2t": offsets, "t2d": in_draft(offsets, shape["vocab_size"])}
@@ -57,6 +61,7 @@ def write(folder: Path, export: Export) -> None:
         **export.algorithm.speculators_config(shape),
         "speculators_model_type": header.algorithm,
         "draft_vocab_size": shape["draft_vocab_size"],
+        **width_config(shape),
         "tie_word_embeddings": False,
         "transformer_layer_config": layer,
         "speculators_config": {

@@ -83,15 +83,23 @@ def own_weights(saved: Weights, shape: dict[str, Any], target: Target, name: str
 
     derived = [key for key in saved if key in _TEACHERS or key.endswith("rotary_emb.inv_freq")]
     weights = {key: tensor for key, tensor in saved.items() if key not in derived}
-    embedding = weights.pop("embed_tokens.weight", None)
-    if embedding is not None and not _alike(embedding, load_embedding(target)):
+    embedding = weights.pop("embed_tokens.weight", weights.pop("embedding", None))
+    has_targets_width = "target_hidden_size" not in shape
+    if not has_targets_width:
+        if embedding is None:
+            raise UserError(
+                f"{name} has another width than its target, so it needs an embed_tokens.weight of "
+                "its own, and has none. Export it again with one."
+            )
+        weights["embedding"] = embedding
+    elif embedding is not None and not _alike(embedding, load_embedding(target)):
         raise UserError(
             f"{name}'s embed_tokens.weight is not that of {target.path}. It was made for another "
             "target, or with a trained embedding, which specflow does not run. Check target.path."
         )
     if shape["draft_vocab_size"] == shape["vocab_size"]:
         weights.setdefault("d2t", torch.zeros(shape["vocab_size"], dtype=torch.long))
-        if "lm_head.weight" not in weights:
+        if "lm_head.weight" not in weights and has_targets_width:
             weights["lm_head.weight"] = load_head(target).head
     mask = weights.pop("t2d", None)
     if (offsets := weights.get("d2t")) is not None and offsets.ndim == 1 and len(offsets):
@@ -105,6 +113,16 @@ def own_weights(saved: Weights, shape: dict[str, Any], target: Target, name: str
                 "offsets (target id = i + d2t[i]), not absolute ids. Export the draft again."
             )
     return weights
+
+
+def final_state_weights(target: Target) -> Weights:
+    """A norm and an `fc` that turn the target's last state into its output, and do no more."""
+    import torch
+
+    from specflow.target.head import load_head
+
+    norm = load_head(target).norm
+    return {"input_norm.weight": norm, "fc.weight": torch.eye(len(norm))}
 
 
 def _alike(ours: "Tensor", theirs: "Tensor") -> bool:

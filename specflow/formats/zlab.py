@@ -13,7 +13,8 @@ def recognises(config: dict[str, Any]) -> bool:
 
 
 def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
-    own = config["dflash_config"]
+    own = config.get("dflash_config") or {}
+    values = config | own  # some writers keep these keys at the top level
     overrides = {"use_swa": own, "swa_window_size": own, "causal": own, "is_causal": config}
     if found := [key for key, where in overrides.items() if where.get(key)]:
         raise UserError(
@@ -21,10 +22,10 @@ def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
         )
     shape = read_layers(config, repository.name) | {
         "draft_vocab_size": config.get("draft_vocab_size") or config["vocab_size"],
-        "layer_ids": [index + 1 for index in own["target_layer_ids"]],  # it counts outputs
+        "layer_ids": [index + 1 for index in values["target_layer_ids"]],  # it counts outputs
         "block_size": own.get("block_size") or config["block_size"],
-        "mask_token_id": own["mask_token_id"],
+        "mask_token_id": values["mask_token_id"],
         "sliding_window_non_causal": False in (own.get("causal"), config.get("is_causal")),
-        "sample_from_anchor": own.get("sample_from_anchor", False),
+        "sample_from_anchor": values.get("sample_from_anchor", False),
     }
     return DraftHeader("dflash", shape)

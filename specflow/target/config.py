@@ -87,10 +87,13 @@ class Target(Settings):
     def bytes_per_value(self) -> int:
         """Of its weights and hidden states, as it computes."""
         dtype = self.compute_dtype()
-        if dtype == "auto":
-            config = self.read_file("config.json")
-            dtype = config.get("dtype") or config.get("torch_dtype") or "bfloat16"
-        return 4 if dtype == "float32" else 2
+        return 4 if (self.saved_dtype() if dtype == "auto" else dtype) == "float32" else 2
+
+    def saved_dtype(self) -> str:
+        """That of its checkpoint, in which engines run it unless they are told otherwise."""
+        whole = self.read_file("config.json")
+        config = whole.get("text_config", {}) | whole
+        return str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
 
     def read_file(self, name: str) -> dict[str, Any]:
         """One of the target's JSON files; empty if it has no such file."""

@@ -76,7 +76,8 @@ class TargetRunner:
         for hook in self._hooks:
             hook.remove()
         self._tapped.clear()
-        modules = [*(self._decoder.layers[index] for index in layers), self._decoder.norm]
+        readers = [*self._decoder.layers, self._decoder.norm]  # of each state, the last too
+        modules = [readers[index] for index in [*layers, -1]]
         self._hooks = [
             module.register_forward_pre_hook(partial(self._tap, place))
             for place, module in enumerate(modules)
@@ -234,6 +235,8 @@ def _load(target: Target, device: torch.device | None) -> Any:
             device_map=device or target.device_map or ("cuda" if target.on_gpu() else "cpu"),
             attn_implementation="sdpa" if target.shape().recurrent else "specflow",
             output_loading_info=True,
+            # Newer Transformers would swap in layers from the hub's kernel repositories.
+            use_kernels=False,
             **options,
         )
     except (OSError, SafetensorError, ImportError, ValueError) as error:

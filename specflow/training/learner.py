@@ -48,7 +48,7 @@ class Learner(nn.Module):
     ) -> None:
         super().__init__()
         self.draft = draft
-        draft.embedding = target.embedding
+        draft.share_embedding(target.embedding)
         head = target.head[draft.vocabulary.cpu()].to(torch.bfloat16 if bf16 else torch.float32)
         self.register_buffer("teacher_norm", target.norm, persistent=False)
         self.register_buffer("teacher_head", head, persistent=False)

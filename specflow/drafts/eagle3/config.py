@@ -8,6 +8,9 @@ from pydantic import Field, model_validator
 from specflow.drafts.architecture import Architecture, Layers
 from specflow.drafts.config import DraftWork
 from specflow.drafts.layered import Layered
+from specflow.formats.saved import DraftHeader, read_header
+from specflow.hub import Repository
+from specflow.target.config import Target
 
 if TYPE_CHECKING:
     from specflow.drafts.draft import Draft
@@ -54,7 +57,7 @@ class Eagle3(Eagle3Network):
     step_decay: float = Field(default=0.8, gt=0)  # step k weighs step_decay ** k in the loss
     depth_share: float = Field(default=1.0, gt=0, le=1)  # and trains on this ** k of the rows
     fc_norm: bool = False
-    norm_output: bool = False
+    norm_output: bool | None = None  # null: false, or as the engines read a checkpoint
 
     @model_validator(mode="after")
     def _one_input_norm(self) -> Self:
@@ -69,7 +72,37 @@ class Eagle3(Eagle3Network):
         return [self.step_decay**step for step in range(self.ttt_steps)]
 
     def options(self, target_config: Any) -> dict[str, Any]:
-        return super().options(target_config) | {flag: getattr(self, flag) for flag in NORM_FLAGS}
+        flags = {flag: bool(getattr(self, flag)) for flag in NORM_FLAGS}
+        return super().options(target_config) | flags
+
+    def header(self, target: Target, source: Repository | None = None) -> DraftHeader:
+        header = super().header(target, source)
+        if header.norm_output_is_ambiguous and self.norm_output is False:
+            header.architecture["norm_output"] = False
+        return header
+
+    def _follows_engines(self) -> bool:
+        """Whether a checkpoint's ambiguous `norm_output` is read as the engines read it."""
+        checkpoint = self.checkpoint()
+        if not checkpoint or self.norm_output is False:
+            return False
+        return read_header(checkpoint).norm_output_is_ambiguous
+
+    def identity(self) -> dict[str, Any]:
+        """Version 0.1 had false for the default, and read every ambiguous checkpoint so."""
+        norm_output = (
+            "as the engines read it" if self._follows_engines() else bool(self.norm_output)
+        )
+        return super().identity() | {"norm_output": norm_output}
+
+    def cautions(self, target: Target) -> list[str]:
+        if self.norm_output is not None or not self._follows_engines():
+            return []
+        return [
+            f"{self.path} has norm_output=true. As in vLLM and SGLang, each step passes its "
+            "normalised output on. SpecForge means only a norm before the head by it: if SpecForge "
+            "trained this draft, set draft.norm_output=false."
+        ]
 
     def build(self, architecture: dict[str, Any]) -> "Draft":
         from specflow.drafts.eagle3.model import Eagle3Draft

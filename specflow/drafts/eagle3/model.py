@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from specflow.data.packing import Pack
+from specflow.drafts.architecture import state_size
 from specflow.drafts.eagle3.config import Eagle3Architecture, Eagle3Network
 from specflow.drafts.eagle3.start import wire
 from specflow.drafts.layers import Layer, RMSNorm
@@ -39,12 +40,13 @@ class Eagle3Draft(Scaled, Unrolled):
         super().__init__(shape.model_dump(), settings.scale_inputs)
         self.shape, self.from_target = shape, settings.init_from_target
         self.shares, self.weights = settings.depth_shares(), settings.depth_weights()
-        size, eps, count = shape.hidden_size, shape.rms_norm_eps, len(shape.layer_ids)
-        self.input_norm = RMSNorm(count * size, eps) if shape.norm_before_fc else None
-        self.fc_norm = nn.ModuleList(RMSNorm(size, eps) for _ in range(count * shape.fc_norm))
+        eps, count = shape.rms_norm_eps, len(shape.layer_ids)
+        width = state_size(self.architecture)
+        self.input_norm = RMSNorm(count * width, eps) if shape.norm_before_fc else None
+        self.fc_norm = nn.ModuleList(RMSNorm(width, eps) for _ in range(count * shape.fc_norm))
         self.layers = nn.ModuleList([FirstLayer(shape)])
         self.layers.extend(Layer(shape) for _ in range(1, shape.num_hidden_layers))
-        self.norm = RMSNorm(size, eps)
+        self.norm = RMSNorm(shape.hidden_size, eps)
 
     def sharded_layers(self) -> list[nn.Module]:
         return list(self.layers)

@@ -71,7 +71,7 @@ class _Draft(nn.Module):
 
 def write_target(folder: Path, target: Target, weights: OpenVinoWeights) -> None:
     options = {"dtype": "float32", "attn_implementation": ATTENTION, **target.loading_options()}
-    model = AutoModelForCausalLM.from_pretrained(target.path, **options)
+    model = AutoModelForCausalLM.from_pretrained(target.path, use_kernels=False, **options)
     save(trace(_Target(model), model.config, {}), folder, weights)
     template = ChatTemplate(target)
     model.config.save_pretrained(folder)
