@@ -1,4 +1,4 @@
-"""A stand-in for the hub, with as much of its API as reading a data set takes."""
+"""A stand-in for the hub, with as much of its API as reading a data set or a model takes."""
 
 import hashlib
 import json
@@ -6,8 +6,8 @@ import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)/?(.*))?)?")
-FILE = re.compile(r"/datasets/([^/]+/[^/]+)/(resolve)/([^/]+)/(.*)")
+API = re.compile(r"/api/(?:datasets|models)/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)/?(.*))?)?")
+FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/(resolve)/([^/]+)/(.*)")
 
 
 def commit(files):
@@ -56,9 +56,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def entries(self, files):
         folders = {path.rpartition("/")[0] for path in files} - {""}
-        listing = {path: {"type": "directory", "size": 0} for path in folders}
-        listing |= {path: {"type": "file", "size": len(body)} for path, body in files.items()}
-        return {path: {**entry, "path": path, "oid": "0" * 40} for path, entry in listing.items()}
+        listing = {path: {"type": "directory", "size": 0, "oid": "0" * 40} for path in folders}
+        for path, body in files.items():
+            listing[path] = {
+                "type": "file",
+                "size": len(body),
+                "oid": hashlib.sha1(body).hexdigest(),
+            }
+        return {path: {**entry, "path": path} for path, entry in listing.items()}
 
     def send_file(self, body, revision):
         headers = {"X-Repo-Commit": revision, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}

@@ -1,6 +1,5 @@
 """Data sets on the Hugging Face hub."""
 
-import re
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -8,26 +7,63 @@ from typing import TYPE_CHECKING, Any
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.values import RawRows
 from specflow.errors import DEMO_HINT, UserError, first_line
-from specflow.files import digest, read_json, user_cache, write_json
+from specflow.files import digest, read_json, user_cache
+from specflow.revisions import hub_error, is_commit, is_documentation, newest_commit, pinned_commit
 
 if TYPE_CHECKING:
     from specflow.data.readers.source import Source
 
-_TIMEOUT = 10  # seconds
+
+def resolve_revision(name: str, revision: str | None) -> str:
+    """The commit that `revision` stands for, or last stood for when the hub could be reached."""
+    if revision and is_commit(revision):
+        return revision
+    _check_access(name, revision)
+    newest, error = newest_commit(name, revision, "dataset"), hub_error(name, revision, "dataset")
+    with suppress(OSError, ValueError):  # where version 0.1 noted it
+        noted = user_cache() / "revisions" / digest(["dataset", name, revision])
+        newest = newest or str(read_json(noted))
+
+    def can_keep(earlier: str) -> bool:
+        if error or not newest:
+            return True
+        gone = hub_error(name, earlier, "dataset")  # as after a squash
+        return not gone and _content(name, earlier) == _content(name, newest)
+
+    if commit := pinned_commit(name, revision, "dataset", newest, can_keep):
+        return commit
+    raise UserError(
+        f"'{name}' is not a local path, and the hub cannot be reached for it "
+        f"({first_line(error or OSError())}).\nCheck the network and HF_HUB_OFFLINE, or set "
+        f"data.path to a local file. {DEMO_HINT}"
+    )
+
+
+def _content(name: str, commit: str) -> list[Any]:
+    """What decides the rows: the files, and those parts of the card that say how to read them."""
+    from huggingface_hub import RepoFile, hf_hub_download, list_repo_tree, metadata_load
+
+    place: dict[str, Any] = {"repo_type": "dataset", "revision": commit}
+    tree = list_repo_tree(name, recursive=True, **place)
+    files = {file.path: (file.size, file.blob_id) for file in tree if isinstance(file, RepoFile)}
+    card = (
+        metadata_load(hf_hub_download(name, "README.md", **place)) if "README.md" in files else {}
+    )
+    data = {path: content for path, content in files.items() if not is_documentation(path)}
+    return [data, *((card or {}).get(part) for part in ("configs", "dataset_info"))]
 
 
 @cache
-def resolve_revision(name: str, revision: str | None) -> str:
-    """The commit that `revision` stands for, or last stood for when the hub could be reached."""
-    if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
-        return revision
+def _check_access(name: str, revision: str | None) -> None:
+    """Raises what the hub says against the data set. It may also be down, and say nothing."""
     from huggingface_hub import HfApi, errors
 
     api = HfApi()
-    memo = user_cache() / "revisions" / digest(["dataset", name, revision])
     try:
-        info = api.dataset_info(name, revision=revision, timeout=_TIMEOUT, expand=["sha", "gated"])
-        if info.gated:  # anyone may read a gated data set's description
+        if error := hub_error(name, revision, "dataset"):
+            raise error
+        # Anyone may read a gated data set's description.
+        if api.dataset_info(name, revision=revision, expand=["gated"]).gated:
             api.auth_check(name, repo_type="dataset")
     except errors.GatedRepoError:
         raise UserError(
@@ -44,21 +80,8 @@ def resolve_revision(name: str, revision: str | None) -> str:
             f"'{name}' is neither a local path nor a data set on the hub. Check the name; for a "
             "private data set, log in with `hf auth login` or set HF_TOKEN."
         ) from None
-    except Exception as error:  # the HTTP client's errors have no stable base class
-        with suppress(OSError, ValueError):
-            return str(read_json(memo))
-        with suppress(errors.RevisionResolutionError):
-            return api.resolve_revision(
-                name, repo_type="dataset", revision=revision, local_files_only=True
-            ).resolved
-        raise UserError(
-            f"'{name}' is not a local path, and the hub cannot be reached for it "
-            f"({first_line(error)}).\nCheck the network and HF_HUB_OFFLINE, or set data.path to a "
-            f"local file. {DEMO_HINT}"
-        ) from error
-    with suppress(OSError):
-        write_json(memo, info.sha)
-    return str(info.sha)
+    except Exception:  # the HTTP client's errors have no stable base class
+        return
 
 
 def hub_rows(source: "Source", layout: Layout) -> RawRows:
