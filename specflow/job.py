@@ -13,16 +13,18 @@ from specflow.errors import UserError, describe, first_line, is_users, suggest
 from specflow.files import write_json
 from specflow.flow.graph import Graph, build_graph, find_pipeline, read_pipeline
 from specflow.flow.nodes import Node, this_node
-from specflow.flow.plan import Plan, check_plan, make_plan
+from specflow.flow.plan import Plan, check_plan, make_plan, plan_warnings
 from specflow.flow.process import interrupt, on_stop_signal
 from specflow.flow.runner import Observer, Runner
 from specflow.flow.stage import Event
+from specflow.flow.store import check_locks
 from specflow.flow.team import follow, lead
 from specflow.planning.budget import PLAN_FILE, make_budget
 from specflow.reporting.logger import Job, Logger
 from specflow.reporting.report import write_run_report
 from specflow.reporting.terminal import Bars, print_budget, print_plan, print_summary, say
 from specflow.results import FILE
+from specflow.revisions import pinned_revisions
 from specflow.secrets import refuse_secrets
 from specflow.settings import parse
 from specflow.versions import versions
@@ -119,7 +121,12 @@ def _make_plan(config: Config, graph: Graph, job: Job) -> Plan:
     if store.exists() and not store.is_dir():
         raise UserError(f"store={config.store} is a file. Name a folder.")
     force = [config.force] if isinstance(config.force, str) else config.force
-    return make_plan(graph, store, config.until, force, job.results.invocation)
+    if not config.dry_run:
+        check_locks(store)
+    with pinned_revisions(store, remember=not config.dry_run) as pins:
+        plan = make_plan(graph, store, config.until, force, job.results.invocation)
+    job.results.warnings += pins.warnings
+    return plan
 
 
 def _check(config: Config, plan: Plan, job: Job) -> None:
@@ -128,6 +135,9 @@ def _check(config: Config, plan: Plan, job: Job) -> None:
     if config.dry_run:
         print_plan(plan)
     check_plan(plan, store)
+    job.results.warnings += plan_warnings(plan)
+    for warning in job.results.warnings:
+        say(f"Warning: {warning}", "yellow")
     if not (config.dry_run or any(step.action == "run" for step in plan.values())):
         return
     budget = make_budget(plan, config.plan, store)

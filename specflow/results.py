@@ -24,6 +24,7 @@ class Results:
     overrides: list[str] = field(default_factory=list)
     objective: dict[str, Any] | None = None  # name, goal and value
     versions: dict[str, str] = field(default_factory=dict)  # of specflow and its main libraries
+    warnings: list[str] = field(default_factory=list)  # those known before any stage ran
     stages: dict[str, StageResult] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:

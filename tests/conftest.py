@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -24,6 +25,15 @@ if os.environ.get("SPECFLOW_TEST_DEVICE") != "cuda":  # which `make test-gpu` se
     os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and the models are tiny
     # SpecForge and speculators would compile their layers.
     os.environ["TORCHDYNAMO_DISABLE"] = "0" if os.environ.get("SPECFLOW_TEST_COMPILE") else "1"
+
+# vLLM's current release, which `make test` lays over the older CPU build. See vllm_on_cpu/.
+CURRENT_VLLM = Path(os.environ.get("SPECFLOW_TEST_VLLM", Path(sys.prefix) / "current-vllm"))
+_PATH_WITHOUT_IT = os.environ.get("PYTHONPATH", "").replace(str(CURRENT_VLLM), "")
+if CURRENT_VLLM.is_dir():
+    sys.path.insert(0, str(CURRENT_VLLM))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CURRENT_VLLM), _PATH_WITHOUT_IT]))
+    # A cold cache has vLLM inspect each architecture in a process of its own.
+    os.environ["VLLM_CACHE_ROOT"] = str(CURRENT_VLLM / "cache")
 
 import pytest  # noqa: E402
 
@@ -73,3 +83,16 @@ def tiny():
     from specflow.target.config import Target
 
     return Target(path="builtin:tiny", device="cpu").resolve()
+
+
+@pytest.fixture
+def vllm_v1(monkeypatch):
+    """vLLM 0.32 with its V1 model runner, in the place of the current release."""
+    from specflow.engines.vllm.versions import installed_version, is_cpu_build
+
+    if not is_cpu_build():
+        pytest.skip("only a machine without CUDA has the older vLLM")
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path != str(CURRENT_VLLM)])
+    monkeypatch.setenv("PYTHONPATH", _PATH_WITHOUT_IT.strip(os.pathsep))
+    monkeypatch.delenv("VLLM_CACHE_ROOT", raising=False)
+    assert installed_version().startswith("0.32.")

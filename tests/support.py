@@ -228,7 +228,7 @@ def held_out_requests(run, target):
     return [Request(template.prompt(opening(chat)), 24, template.stop_ids) for chat in chats]
 
 
-def served_by_vllm(run, target, folder=None, method=None):
+def served_by_vllm(run, target, folder=None, method=None, **arguments):
     """vLLM's replies to a debug run's held-out prompts, with its draft or the one in `folder`."""
     from specflow.decoding.request import Drafting
     from specflow.drafts.eagle3.config import Eagle3
@@ -237,25 +237,32 @@ def served_by_vllm(run, target, folder=None, method=None):
 
     folder = folder or run.path("convert") / "speculators"
     speculation = Speculation(method or Eagle3(), folder, Drafting(3))
-    with Vllm().open(target, speculation, Load(4, 256)) as session:
+    with Vllm(args=arguments).open(target, speculation, Load(12, 256)) as session:
         return session.generate(held_out_requests(run, target))
+
+
+def serve_locally(command, port=None):
+    """A `vllm serve` line with what a test's server needs."""
+    from specflow.engines.vllm.versions import is_cpu_build
+
+    command = [*command, "--host", "127.0.0.1", "--port", str(port or free_port())]
+    command += ["--max-model-len", "1024", "--max-num-seqs", "16", "--enforce-eager"]
+    return command + ["--kv-cache-memory-bytes", str(64 << 20)] * is_cpu_build()
 
 
 class VllmServer:
     """A real vLLM server on 127.0.0.1."""
 
-    def __init__(self, target, log, *arguments, port=None):
-        from specflow.engines.vllm.client import is_cpu_build
-
-        self.port = port or free_port()
+    def __init__(self, command, log):
+        """`command` is a `vllm serve` line, as words. It has to keep the server small."""
+        self.port = int(command[command.index("--port") + 1])
         self.url = f"http://127.0.0.1:{self.port}"
-        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", target]
-        command += ["--host", "127.0.0.1", "--port", str(self.port), "--max-model-len", "1024"]
-        command += ["--dtype", "float32", "--enforce-eager", *arguments]
-        command += ["--kv-cache-memory-bytes", str(64 << 20)] * is_cpu_build()
+        assert command[:2] == ["vllm", "serve"]
+        # What the `vllm` script runs. A release that is laid over another has no script.
+        program = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
         with Path(log).open("a") as file:
             self.process = subprocess.Popen(
-                command, stdout=file, stderr=file, start_new_session=True
+                [*program, *command[1:]], stdout=file, stderr=file, start_new_session=True
             )
         for _ in range(600):
             with suppress(OSError), urlopen(f"{self.url}/health", timeout=5):

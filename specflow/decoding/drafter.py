@@ -75,7 +75,9 @@ class _Growth:
         if not self.shape.lookup or self._has_stopped(self._start):
             return []
         reply, grammar = self._reply(self._start), self.sequel.grammar
-        found = look_up(self.sequel.request.prompt + reply, self.shape.lookup, self.shape.tokens)
+        tokens = self.sequel.request.prompt + reply
+        # Beside a proposer's guesses, filling would only make the verification longer.
+        found = look_up(tokens, self.shape.lookup, self.shape.tokens, fill=not self._scores)
         stops = [at for at, token in enumerate(found) if token in self.sequel.request.stop_ids]
         found = found[: stops[0] + 1] if stops else found
         return found[: grammar.accepts(reply, found)] if grammar and self.shape.mask else found

@@ -73,6 +73,10 @@ class Engine(Plugin):
                 f"engine={self.name} has no eval.{lacking[0]}. Remove that, or use engine=torch."
             )
 
+    def cautions(self) -> list[str]:
+        """What the user should know of this installation, though it stops nothing."""
+        return []
+
     def grammar_caveat(self, settings: Evaluation) -> str | None:
         """Why, under a grammar, it does not measure what training predicts."""
         return "another grammar library"

@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 from dataclasses import dataclass
+from ipaddress import ip_address
 
 _REMEMBERED = "SPECFLOW_NODE"
 _TORCHRUN = (
@@ -49,3 +51,14 @@ def this_node() -> Node:
         port = int(env.get("SPECFLOW_PORT") or 20000 + int(env["SLURM_JOB_ID"]) % 10000)
         return Node(int(env["SLURM_NODEID"]), count, first, port, int(env["SLURM_LOCALID"]))
     return Node()
+
+
+def listening_address(node: Node) -> str:
+    """Where the first node listens for the others.
+
+    Debian and Ubuntu resolve a machine's own name to 127.0.1.1, which no other machine reaches. In
+    that case it listens on every interface, as torchrun does.
+    """
+    resolved = socket.gethostbyname(node.address)
+    asked_for_loopback = node.address in ("localhost", resolved)
+    return "0.0.0.0" if ip_address(resolved).is_loopback and not asked_for_loopback else resolved

@@ -98,3 +98,18 @@ def check_plan(plan: Plan, store: Path) -> None:
                 problems.update(dict.fromkeys(str(error).splitlines()))
     if problems:
         raise UserError("\n".join(problems))
+
+
+def plan_warnings(plan: Plan) -> list[str]:
+    """The cautions of the stages that have to run, and the doubts about those that are cached."""
+    found = []
+    for step in plan.values():
+        manifest = step.artifact and step.artifact.manifest()
+        if step.action == "run":
+            found += step.stage.cautions()
+        elif manifest and (reason := step.stage.outdated_because(manifest)):
+            found.append(
+                f"The cached {step.name} is from an older specflow: {reason}. "
+                f"Remake it with force=[{step.name}]."
+            )
+    return list(dict.fromkeys(found))

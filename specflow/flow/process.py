@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +29,32 @@ PARENT_VARIABLE = "SPECFLOW_PARENT_PID"
 # Events share the output pipe with whatever libraries print: unlike a file, it works on a full
 # disk, and unlike a further descriptor, ranks that torchrun starts inherit it.
 EVENT_MARK = "\x1especflow "
+SLURM_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 CHILD_MODULE = "specflow.flow.child"
 _KILLED = "Its process was killed, most likely for lack of memory. Lower the batch size."
 
 
+@dataclass
+class _Handler:
+    action: Callable[[], None]
+
+    def __call__(self, *_: object) -> None:
+        self.action()
+
+
+def _is_ours_to_handle(number: int) -> bool:
+    current = signal.getsignal(number)
+    return current == signal.SIG_DFL or isinstance(current, _Handler)
+
+
 @contextmanager
 def on_stop_signal(handler: Callable[[], None]) -> Iterator[None]:
-    """Call `handler` on SIGTERM and Ctrl-C."""
+    """Call `handler` on SIGTERM and Ctrl-C, and on Slurm's warnings unless submitit takes those."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    numbers = (signal.SIGTERM, signal.SIGINT)
-    previous = {number: signal.signal(number, lambda *_: handler()) for number in numbers}
+    numbers = [signal.SIGTERM, signal.SIGINT, *filter(_is_ours_to_handle, SLURM_WARNINGS)]
+    previous = {number: signal.signal(number, _Handler(handler)) for number in numbers}
     try:
         yield
     finally:
@@ -56,13 +71,19 @@ def spawn(
     command: list[str], env: dict[str, str] | None = None, **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start a process in a group of its own, which is killed when the process or the block ends."""
-    process = subprocess.Popen(
-        command,
-        env={**ALLOCATOR, **os.environ, **(env or {}), PARENT_VARIABLE: str(os.getpid())},
-        stdin=subprocess.DEVNULL,
-        start_new_session=True,
-        **options,
-    )
+    # Slurm sends its warning of the time limit to every process of a step. Only the first is to
+    # act on it, by stopping the others in order. A child inherits the blocked signals.
+    unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, SLURM_WARNINGS)
+    try:
+        process = subprocess.Popen(
+            command,
+            env={**ALLOCATOR, **os.environ, **(env or {}), PARENT_VARIABLE: str(os.getpid())},
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            **options,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
 
     def kill_group() -> None:
         with suppress(ProcessLookupError, PermissionError):

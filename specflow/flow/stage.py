@@ -33,6 +33,14 @@ class Stage(Plugin):
     def check(self, store: Path) -> None:
         """Raise `UserError` if the stage cannot succeed. Runs before any stage does."""
 
+    def cautions(self) -> list[str]:
+        """What the user should know before this stage runs, though it stops nothing."""
+        return []
+
+    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        """Why a stored result is suspect, if a fault has been mended since it was made."""
+        return None
+
     @abstractmethod
     def run(self, context: "Context") -> Metrics | None:
         """Write the artifact into `context.folder`, and return its metrics."""

@@ -1,8 +1,10 @@
 """The artifact store: a folder per key, which is either whole or not there."""
 
+import errno
 import fcntl
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -120,6 +122,26 @@ class Artifact:
 
     def record_force(self, command: str) -> None:
         write_json(self.path.with_suffix(".forced"), command)
+
+
+def check_locks(store: Path) -> None:
+    """Refuse a file system without `flock`, on which jobs would overwrite each other's work."""
+    try:
+        store.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=store) as probe:
+            fcntl.flock(probe, fcntl.LOCK_EX)
+    except OSError as error:
+        # A store that is read-only or full can still be read.
+        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise UserError(
+                f"The file system of {store} has no file locks ({error.strerror}). Mount it with "
+                "them (Lustre: -o flock; NFS: a running lock daemon), or set store=DIR elsewhere."
+            ) from None
+
+
+def is_from_first_release(manifest: dict[str, Any]) -> bool:
+    """Version 0.1 is the only one that did not name itself."""
+    return "versions" not in manifest
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from specflow.errors import Interrupted, StageCrash, UserError, describe
-from specflow.flow.nodes import Node
+from specflow.flow.nodes import Node, listening_address
 from specflow.flow.process import job_of, run_child
 from specflow.flow.stage import Context, Event, Stage
 
@@ -51,7 +51,7 @@ class Team:
         """Run a stage in a child process, on every node if it is distributed."""
         if not stage.distributed:
             return run_child(job_of(stage, context), logs, context.emit)
-        node = replace(self.node, port=_free_port(self.node.address) if self._others else 0)
+        node = replace(self.node, port=_free_port(self.node) if self._others else 0)
         job = job_of(stage, replace(context, node=node))
         answers: dict[Connection, list[Any]] = {}
 
@@ -84,7 +84,7 @@ def lead(node: Node) -> Iterator[Team]:
         others: list[Connection] = []
         if node.count > 1:
             try:
-                with socket.create_server((node.address, node.port)) as server:
+                with socket.create_server((listening_address(node), node.port)) as server:
                     server.settimeout(_SECONDS_TO_JOIN)
                     while len(others) < node.count - 1:
                         others.append(stack.enter_context(_connection(server.accept()[0])))
@@ -141,6 +141,6 @@ def _not_joined(node: Node, error: OSError) -> UserError:
     )
 
 
-def _free_port(address: str) -> int:
-    with socket.create_server((address, 0)) as probe:
+def _free_port(node: Node) -> int:
+    with socket.create_server((listening_address(node), 0)) as probe:
         return int(probe.getsockname()[1])

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,29 @@ def fault(text: str) -> str | None:
         failed, messages = LLMatcher.validate_grammar_with_warnings(compiled(text))
     except BadGrammar as error:
         return str(error)
-    return shorten(messages[0]) if failed else None
+    if not failed:
+        return None
+    reason = shorten(messages[0])
+    if is_schema(text) and (ignored := _ignored_if_lenient(text)):
+        reason += (
+            '. Add "x-guidance": {"lenient": true} to the schema to use it all the same, with '
+            f"this unenforced: {'; '.join(ignored)}"
+        )
+    return reason
+
+
+def _ignored_if_lenient(schema: str) -> list[str]:
+    """What llguidance's lenient mode leaves unenforced. Empty if that refuses the schema too."""
+    from llguidance import LLMatcher
+
+    values = json.loads(schema)
+    options = values.get("x-guidance")
+    values["x-guidance"] = (options if isinstance(options, dict) else {}) | {"lenient": True}
+    with suppress(BadGrammar):
+        failed, warnings = LLMatcher.validate_grammar_with_warnings(compiled(json.dumps(values)))
+        if not failed:
+            return list(dict.fromkeys(map(shorten, warnings)))
+    return []
 
 
 def compiled(text: str) -> str:

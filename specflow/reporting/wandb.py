@@ -2,7 +2,9 @@
 
 import netrc
 import os
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import zip_longest
@@ -13,6 +15,7 @@ from urllib.parse import urlsplit
 from pydantic import PositiveFloat
 
 from specflow.errors import first_line
+from specflow.files import digest
 from specflow.flow.runner import Observer, StageResult
 from specflow.flow.stage import Event, Metrics
 from specflow.flow.store import MANIFEST
@@ -67,6 +70,7 @@ class Wandb(Logger):
         # Uploading weights takes as long as it takes.
         limits = {"init_timeout": self.timeout, "finish_timeout": self.timeout}
         limits["finish_timeout"] *= 60 if self.weights else 1
+        run_id = _slurm_run_id(job)
         attempts: list[Any] = [mode] if mode == "offline" else [mode, "offline"]
         for attempt in attempts:
             try:
@@ -80,6 +84,8 @@ class Wandb(Logger):
                     dir=job.folder,
                     mode=attempt,
                     reinit="create_new",
+                    id=run_id,
+                    resume="allow" if run_id and attempt == "online" else None,
                     settings=wandb.Settings(silent=True, console="off", **limits),
                 )
             except Exception as error:
@@ -120,9 +126,39 @@ class Wandb(Logger):
         else:
             artifact.add_file(str(folder / MANIFEST))
         # An offline run cannot declare inputs. There, the metadata alone holds the lineage.
-        (run.use_artifact if result.status == "cached" and not run.offline else run.log_artifact)(
-            artifact
-        )
+        if result.status == "cached" and not run.offline:
+            _call_within(self.timeout, partial(run.use_artifact, artifact))
+        else:
+            run.log_artifact(artifact)
+
+
+def _slurm_run_id(job: Job) -> str | None:
+    """In a batch job, an id that is the same each time that Slurm requeues it.
+
+    An interactive allocation has a terminal, and each command in it is a run of its own.
+    """
+    slurm_job = os.environ.get("SLURM_JOB_ID")
+    if not slurm_job or os.isatty(0) or "WANDB_RUN_ID" in os.environ:
+        return None
+    number_in_sweep = job.folder.name if job.sweep else None
+    return digest([slurm_job, number_in_sweep, job.results.overrides])[:16]
+
+
+def _call_within(seconds: float, action: Callable[[], object]) -> None:
+    """For calls that wait on W&B's server with no time limit."""
+    outcome: Future[object] = Future()
+
+    def call() -> None:
+        try:
+            outcome.set_result(action())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()  # an executor's would hold up the exit
+    try:
+        outcome.result(seconds)
+    except TimeoutError:
+        raise TimeoutError(f"it gave no answer in {seconds:g} s (logger.timeout)") from None
 
 
 def logged_in() -> bool:

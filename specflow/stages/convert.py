@@ -8,9 +8,11 @@ from specflow.decoding.request import Drafting
 from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, Speculation
 from specflow.engines.vllm.serve import serve_command
+from specflow.engines.vllm.versions import serving_caution
 from specflow.errors import UserError, suggest
 from specflow.files import write_json
 from specflow.flow.stage import Context, Metrics, Stage
+from specflow.flow.store import is_from_first_release
 from specflow.formats.card import model_card
 from specflow.formats.config import Conversion
 from specflow.formats.openvino import target_identity
@@ -65,6 +67,19 @@ class Convert(Stage):
                     "that, or choose other convert.formats and another engine."
                 )
 
+    def cautions(self) -> list[str]:
+        algorithm = self.draft.trained()
+        return [*algorithm.cautions(self.target), *filter(None, [serving_caution(algorithm.name)])]
+
+    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        if not is_from_first_release(manifest):
+            return None
+        faults = {
+            "sglang": "its sglang export names no dtype",
+            "speculators": "Transformers 4 misreads the RoPE theta of its speculators export",
+        }
+        return ", and ".join(faults[name] for name in self.formats() if name in faults) or None
+
     def run(self, context: Context) -> Metrics:
         algorithm = self.draft.trained()
         trained = Repository(str(context.inputs["train"] / DRAFT)) if self.uses("train") else None
@@ -85,6 +100,7 @@ class Convert(Stage):
             )
             if command:
                 card = context.folder / served / "README.md"
-                card.write_text(model_card(header, served, command), encoding="utf-8")
+                text = model_card(header, served, command, serving_caution(algorithm.name))
+                card.write_text(text, encoding="utf-8")
                 metrics["serve_command"] = command
         return metrics

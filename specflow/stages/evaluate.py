@@ -15,9 +15,9 @@ from specflow.engines import measurement, verdict
 from specflow.engines.engine import Engine, Load, Speculation
 from specflow.engines.prompts import Evaluation, Workload, make_workload
 from specflow.engines.samples import pieces
-from specflow.errors import UserError
 from specflow.files import read_json, read_jsonl, write_json, write_jsonl
 from specflow.flow.stage import Context, Metrics, Stage
+from specflow.flow.store import is_from_first_release
 from specflow.generation.config import Generation
 from specflow.grammars.source import check_grammar, read_grammar
 from specflow.hardware import describe_hardware
@@ -72,6 +72,18 @@ class EngineStage(Stage):
             settings = settings.model_copy(update={"grammar": self.generate.grammar})
         self.engine.check(self.target, self.draft, settings)
 
+    def cautions(self) -> list[str]:
+        return self.engine.cautions()
+
+    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        if not is_from_first_release(manifest):
+            return None
+        if self.engine.name == "torch" and self.eval.drafting(self.draft).lookup:
+            return "its n-gram lookup had another rule than vLLM's"
+        if self.target.revision or self.target.vllm_args or self.engine.args:
+            return "its serve command may lack the revision or arguments that were measured"
+        return None
+
     def _as_if_trained(self) -> dict[str, Any]:
         """So that a baseline is measured on the same replies as a trained draft."""
         if self.generate is None:
@@ -110,8 +122,6 @@ class Evaluate(EngineStage):
 
     def resolve(self) -> Any:
         if self.eval.url:
-            if self.eval.grammar:
-                raise UserError("eval.url cannot measure under eval.grammar. Remove one of them.")
             return EvaluateServer(eval=self.eval.resolve(), seed=self.seed, run_id=uuid.uuid4().hex)
         return super().resolve()
 

@@ -11,6 +11,7 @@ from specflow.data.config import Data
 from specflow.data.screening import check_skipped
 from specflow.data.template import ChatTemplate
 from specflow.drafts.config import Method
+from specflow.engines.vllm.versions import Installation
 from specflow.errors import UserError
 from specflow.files import free_bytes, human_size, read_json, write_json, write_jsonl
 from specflow.flow.process import environment, run_workers
@@ -57,6 +58,9 @@ class Generate(Stage):
         generating_copies(self.target, settings)
         if settings.server.url:
             ServerWriter(settings.server, self.target).model(retries=0)
+
+    def cautions(self) -> list[str]:
+        return Installation.find().cautions() if self.generate.backend == "vllm" else []
 
     def bytes_per_token(self) -> int:
         return disk.bytes_per_token(

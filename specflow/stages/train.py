@@ -64,6 +64,9 @@ class Train(Stage):
                 "Use train.train_head=false."
             )
 
+    def cautions(self) -> list[str]:
+        return self.draft.trained().cautions(self.target)
+
     def placement(self) -> Placement:
         return place_target(self.target, self.generate, self.trainer.on_gpu())
 

@@ -1,13 +1,26 @@
+import errno
+import fcntl
 import json
 import os
 import shutil
+import signal
+import socket
 import sys
 
 import psutil
 import pytest
-from support import STAGES, Started, assert_same_training, cli, compose, free_port, in_process
+from support import (
+    STAGES,
+    Started,
+    assert_same_training,
+    cli,
+    compose,
+    family,
+    free_port,
+    in_process,
+)
 
-from specflow.flow.nodes import Node, this_node
+from specflow.flow.nodes import Node, listening_address, this_node
 
 COMMON = ["+experiment=debug", "logger=csv", "generate.shard_rows=10", "trainer.accelerator=cpu"]
 
@@ -61,8 +74,43 @@ def test_a_slurm_step_on_several_nodes_is_recognised(tmp_path, monkeypatch):
 def test_the_slurm_configuration_runs_under_submitits_local_launcher(store, tmp_path):
     slurm = compose("hydra/launcher=slurm", return_hydra_config=True).hydra.launcher
     assert slurm._target_.endswith("SlurmLauncher")
-    assert (slurm.tasks_per_node, slurm.gpus_per_node) == (1, 8)
+    assert (slurm.tasks_per_node, slurm.gpus_per_node, slurm.mem_gb) == (1, 8, 512)
     launcher = ["hydra/launcher=slurm_local"]
     run = cli(tmp_path, "-m", "+experiment=debug", "logger=csv", f"store={store}", *launcher).ok()
     stages = json.loads((run.folder / "0" / "results.json").read_text())["stages"]
     assert [name for name in STAGES if stages[name]["status"] == "ran"] == STAGES[2:]
+
+
+@pytest.mark.parametrize(
+    ("name", "resolved", "listening"),
+    [
+        ("node0", "127.0.1.1", "0.0.0.0"),
+        ("node0", "192.0.2.7", "192.0.2.7"),
+        ("127.0.0.1", "127.0.0.1", "127.0.0.1"),
+        ("localhost", "127.0.0.1", "127.0.0.1"),
+    ],
+)
+def test_the_first_node_listens_where_the_others_reach_it(monkeypatch, name, resolved, listening):
+    monkeypatch.setattr(socket, "gethostbyname", {name: resolved}.get)
+    assert listening_address(Node(count=2, address=name)) == listening
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_slurms_warning_to_every_process_ends_in_a_checkpoint(store, tmp_path, ranks):
+    options = [f"store={store}", "train.epochs=1", "train.batch_tokens=32", "trainer.log_every=1"]
+    options += ["trainer=fsdp", f"trainer.devices={ranks}"]
+    started = Started(tmp_path, "+experiment=debug", "logger=csv", *options)
+    started.wait_for(lambda: any(file.read_text() for file in store.glob("train/*/history.jsonl")))
+    assert not list(store.rglob("*.ckpt"))
+    for process in [*family(started), started.process]:
+        process.send_signal(signal.SIGUSR2)
+    started.wait().refused("Interrupted")
+    assert list(store.glob("train/*.partial/checkpoints/*.ckpt"))
+
+
+def test_a_store_without_file_locks_is_refused(run, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    assert run().refused("no file locks", "-o flock").ran == []

@@ -10,7 +10,7 @@ from specflow import UserError
 from specflow.data.readers import Source, read_chats
 from specflow.decoding.loop import Decoder
 from specflow.decoding.request import Drafting, Request
-from specflow.grammars.source import check_grammar
+from specflow.grammars.source import check_grammar, fault
 
 EXAMPLES = ROOT / "examples" / "grammars"
 PAIRS = 'root ::= ( [a-z] "=" [0-9] ";" ){4}'
@@ -187,3 +187,12 @@ def test_a_mask_after_a_rollback_is_not_that_of_the_other_branch(runner, templat
         == runner.grammars.start(schema).allowed(second).tolist()
         != other
     )
+
+
+def test_a_refused_schema_is_offered_lenient_mode_with_what_that_ignores():
+    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    reason = fault(json.dumps(schema))
+    assert '"x-guidance": {"lenient": true}' in reason
+    assert "uniqueItems" in reason.partition("unenforced")[2]
+    assert fault(json.dumps(schema | {"x-guidance": {"lenient": True}})) is None
+    assert "lenient" not in fault(json.dumps({"type": "string", "pattern": "^(?!a)["}))

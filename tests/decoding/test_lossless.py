@@ -140,11 +140,16 @@ def test_forced_tokens_need_not_be_in_the_draft_vocabulary(runner, proposers, te
     assert (template.decode(reply.tokens, special=False), reply.accepted) == (text, [12])
 
 
-def test_lookup_takes_the_first_match_of_the_longest_ending():
+def test_lookup_takes_the_latest_match_of_the_longest_ending():
     tokens = [7, 2, 5, 1, 2, 3, 4, 1, 2, 6, 1, 2]
-    assert look_up(tokens, (1, 3), 3) == [3, 4, 1]
-    assert look_up(tokens, (1, 1), 2) == [5, 1]
-    assert look_up(tokens, (3, 4), 2) == look_up([5], (1, 2), 2) == []
+    assert look_up(tokens, (1, 3), 3) == [6, 1, 2]
+    assert look_up([1, 2, 3, 9, 2, 4, 1, 2], (1, 2), 2) == [3, 9]
+    assert look_up(tokens, (3, 4), 2, fill=False) == look_up([5], (1, 2), 2, fill=False) == []
+
+
+def test_lookup_fills_empty_places_with_the_last_token():
+    assert look_up([7, 1, 2, 1], (1, 2), 4) == [2, 1, 1, 1]
+    assert look_up([7, 8], (1, 2), 2) == [8, 8]
 
 
 def greedy_acceptance(tree, choose, stop_ids):

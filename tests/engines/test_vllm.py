@@ -2,14 +2,29 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import STAGES, cli, questions, served_by_vllm, write_lines
+from scipy.stats import kstest
+from support import (
+    STAGES,
+    cli,
+    held_out_requests,
+    questions,
+    served_by_vllm,
+    steps_of,
+    write_lines,
+)
+from transformers import AutoModelForCausalLM
 
+from specflow.decoding.request import Drafting
+from specflow.drafts.eagle3.config import Eagle3
+from specflow.engines.engine import Load, Speculation
 from specflow.engines.measurement import accepted_in
-from specflow.engines.vllm.client import is_cpu_build
+from specflow.engines.vllm import Vllm
+from specflow.engines.vllm.versions import NEWEST_TESTED, Installation, is_cpu_build
 from specflow.target.config import Target
 
 FLOOR = 2.0
@@ -21,11 +36,13 @@ def served(run, folder):
 
 
 def test_a_trained_draft_clears_the_floor_as_predicted(debug_run, tmp_path):
-    overrides = [f"store={debug_run.store}", "engine=auto", "eval.concurrency=4", "logger=csv"]
+    overrides = [f"store={debug_run.store}", "engine=auto", "eval.concurrency=12", "logger=csv"]
     run = cli(tmp_path, "+experiment=debug", *overrides).ok()
     metrics = run.metrics("evaluate")
     assert run.ran == ["evaluate"]
     assert metrics["engine"] == "vllm"
+    assert Installation(metrics["engine_version"], cpu_build=False).release == NEWEST_TESTED
+    assert steps_of(run) == steps_of(debug_run)
     assert metrics["acceptance_length"] > FLOOR
     assert metrics["identical_outputs"] == 1
     by_position = pytest.approx(metrics["acceptance_by_position"], abs=0.01)
@@ -33,7 +50,21 @@ def test_a_trained_draft_clears_the_floor_as_predicted(debug_run, tmp_path):
     assert debug_run.metrics("train")["acceptance_by_position"] == by_position
 
 
-def test_a_shuffled_draft_does_not(debug_run, tmp_path):
+def test_the_v1_runner_takes_the_same_steps(debug_run, tiny, vllm_v1):
+    replies = served_by_vllm(debug_run, tiny)
+    assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(debug_run)
+
+
+@pytest.mark.full
+def test_so_does_asynchronous_scheduling(debug_run, tiny, monkeypatch, capfd):
+    monkeypatch.setenv("SPECFLOW_TEST_ASYNC_SCHEDULING", "1")
+    replies = served_by_vllm(debug_run, tiny, async_scheduling=True)
+    assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(debug_run)
+    assert "Scheduler: AsyncScheduler" in capfd.readouterr().out or not is_cpu_build()
+
+
+@pytest.mark.full
+def test_a_shuffled_draft_does_not_clear_the_floor(debug_run, tmp_path):
     folder = shutil.copytree(debug_run.path("convert") / "speculators", tmp_path / "draft")
     weights = load_file(folder / "model.safetensors")
     generator = torch.Generator().manual_seed(0)
@@ -72,10 +103,42 @@ def test_vllm_reads_every_option_as_it_was_trained(run, options):
     assert got > 1.5
 
 
-def test_sampling_is_refused_on_the_cpu_build(run):
-    if not is_cpu_build():
-        pytest.skip("only the CPU build has this fault")
-    run("engine=vllm", "eval.temperature=0.8").refused("CPU build", "engine=torch")
+def chance_that_the_target_sampled_them(debug_run, tiny):
+    """The p-value of vLLM's sampled replies, under the target's own distribution.
+
+    A token that follows the distribution lies at a uniform place in its cumulative sum.
+    """
+    requests = [
+        replace(request, temperature=2.0, top_k=8, max_new_tokens=16, stop_ids=[], seed=seed)
+        for seed, request in enumerate(held_out_requests(debug_run, tiny) * 3)
+    ]
+    speculation = Speculation(Eagle3(), debug_run.path("convert") / "speculators", Drafting(3))
+    with Vllm().open(tiny, speculation, Load(len(requests), 256)) as session:
+        replies = session.generate(requests)
+    assert sum(sum(reply.accepted) for reply in replies) > 30
+    model, places = AutoModelForCausalLM.from_pretrained(tiny.path), []
+    generator = torch.Generator().manual_seed(0)
+    for request, reply in zip(requests, replies, strict=True):
+        logits = model(torch.tensor([request.prompt + reply.tokens[:-1]])).logits[0].detach()
+        logits = logits[len(request.prompt) - 1 :].double() / request.temperature
+        logits[logits < logits.topk(request.top_k).values[:, -1:]] = -torch.inf
+        probabilities = logits.softmax(-1)
+        chosen = probabilities.gather(1, torch.tensor(reply.tokens)[:, None])
+        likelier = (probabilities * (probabilities > chosen)).sum(-1)
+        places += (likelier + torch.rand(len(chosen), generator=generator) * chosen[:, 0]).tolist()
+    return kstest(places, "uniform").pvalue
+
+
+def test_sampling_keeps_the_targets_distribution(debug_run, run, tiny, record_property):
+    run("engine=vllm", "eval.temperature=0.8", "dry_run=true").ok()
+    record_property("p", p_value := chance_that_the_target_sampled_them(debug_run, tiny))
+    assert p_value > 0.01
+
+
+@pytest.mark.full
+def test_the_v1_runner_does_not_keep_it(debug_run, tiny, vllm_v1, record_property):
+    record_property("p", p_value := chance_that_the_target_sampled_them(debug_run, tiny))
+    assert p_value < 1e-4
 
 
 @pytest.mark.full

@@ -2,26 +2,39 @@ import json
 import threading
 import time
 from contextlib import contextmanager
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support import Started, VllmServer, chat, cli, free_port, read_lines, write_lines
+from support import (
+    Started,
+    VllmServer,
+    chat,
+    cli,
+    free_port,
+    questions,
+    read_lines,
+    serve_locally,
+    write_lines,
+)
 
 from specflow.data.template import ChatTemplate
 from specflow.decoding.request import Request
 from specflow.engines.endpoint import Server
+from specflow.engines.http import bypasses_proxy
 from specflow.errors import UserError
 from specflow.generation.server import ServerWriter
 
 
 @pytest.mark.full
 def test_a_real_server_that_dies_midway(tiny, run, store, tmp_path):
-    rows = [chat(f"Question {i}?", "old", "And then?") for i in range(60)]
+    rows = [chat(f"Question {i}?", "old", "And then?") for i in range(30)]
     data = write_lines(tmp_path / "chats.jsonl", rows)
     common = [f"data.path={data}", "data.max_length=512", "generate.shard_rows=4", "until=generate"]
     reference = run(*common).ok().path("generate")
     before = set(store.glob("replies/*/tokens/*.safetensors"))
-    with VllmServer(tiny.path, tmp_path / "server.log") as server:
+    serve = serve_locally(["vllm", "serve", tiny.path, "--dtype", "float32"])
+    with VllmServer(serve, tmp_path / "server.log") as server:
         remote = [f"generate.server.url={server.url}", "generate.server.retries=1", "logger=csv"]
         command = ["+experiment=debug", f"store={store}", *common, *remote]
         started = Started(tmp_path, *command)
@@ -34,7 +47,7 @@ def test_a_real_server_that_dies_midway(tiny, run, store, tmp_path):
     }
     assert 2 < len(kept) < len(list(reference.glob("shards/*")))
 
-    with VllmServer(tiny.path, tmp_path / "server.log", port=server.port):
+    with VllmServer(serve, tmp_path / "server.log"):
         finished = cli(tmp_path, *command).ok().path("generate")
         writer = ServerWriter(Server(url=server.url), tiny)
         requests = [Request([1, 50, 60], 20, [2], 1.5, seed=seed) for seed in (1, 1, 2)]
@@ -58,8 +71,10 @@ def scripted(answer):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             self.reply(*answer(body, self.headers))
 
-        def reply(self, status, body):
+        def reply(self, status, body, headers=None):
             self.send_response(status)
+            for name, value in (headers or {}).items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
 
@@ -114,7 +129,7 @@ def test_answers_that_retrying_cannot_mend(tiny, monkeypatch, status, body, word
 
     with scripted(answer) as url, pytest.raises(UserError, match=words):
         write(tiny, url)
-    assert keys == ["Bearer hush"]
+    assert keys == ["Bearer hush"] * (2 if status == 400 else 1)
 
 
 def test_a_server_that_is_down_or_serves_another_model_is_named_first(run):
@@ -122,3 +137,66 @@ def test_a_server_that_is_down_or_serves_another_model_is_named_first(run):
     with scripted(None) as url:
         result = run(f"generate.server.url={url}", "generate.server.model=other")
     assert result.refused("['served']", "generate.server.model").ran == []
+
+
+COMPLETION = (200, {"choices": [{"text": "Yes.", "finish_reason": "stop"}]})
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_a_retry_comes_no_sooner_than_the_server_asks(tiny, as_date):
+    asked_at = []
+
+    def answer(body, headers):
+        asked_at.append(time.time())
+        after = formatdate(time.time() + 3, usegmt=True) if as_date else "2"
+        return COMPLETION if len(asked_at) > 1 else (429, {}, {"Retry-After": after})
+
+    with scripted(answer) as url:
+        write(tiny, url)
+    assert asked_at[1] - asked_at[0] >= 2
+
+
+def test_a_gateways_52x_is_retried_and_its_308_followed_without_the_key(tiny, monkeypatch):
+    monkeypatch.setenv("SPECFLOW_API_KEY", "hush")
+    received = []
+    with scripted(lambda body, headers: received.append((body, headers)) or COMPLETION) as moved:
+        answers = [(524, {}), (308, {}, {"Location": f"{moved}/v1/completions"})]
+        with scripted(lambda *_: answers.pop(0)) as url:
+            assert write(tiny, url)[0].tokens
+    ((body, headers),) = received
+    assert body["prompt"] == [0] and "Authorization" not in headers
+
+
+def test_a_proxy_gets_no_loopback_request_and_no_key(tiny, monkeypatch):
+    with scripted(None) as proxy, scripted(lambda *_: COMPLETION) as url:
+        for name in ("http_proxy", "HTTP_PROXY", "ALL_PROXY"):
+            monkeypatch.setenv(name, proxy)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        assert write(tiny, url, retries=0)[0].tokens
+    for local in ("http://localhost:8000", "http://127.0.1.1", "https://[::1]/v1"):
+        assert bypasses_proxy(local, key="")
+    assert bypasses_proxy("http://gateway.invalid", key="hush")
+    assert not bypasses_proxy("http://gateway.invalid", key="")
+    assert not bypasses_proxy("https://gateway.invalid", key="hush")  # the tunnel is encrypted
+
+
+def test_a_row_that_the_server_refuses_is_skipped_and_counted(run, tmp_path):
+    long_rows = [chat("Why? " * 60), chat("Hello", "Hi.", "Why? " * 60)]
+    data = write_lines(tmp_path / "chats.jsonl", [*questions(20), *long_rows])
+    options = [f"data.path={data}", "data.max_length=1024", "until=generate"]
+    limit = [20]
+
+    def answer(body, headers):
+        return COMPLETION if len(body["prompt"]) < limit[0] else (400, {"error": "too long"})
+
+    with scripted(answer) as url:
+        run(*options, f"generate.server.url={url}").refused("refused", "requests", "too long")
+        limit[0] = 300
+        done = run(*options, f"generate.server.url={url}").ok()
+    skipped = read_lines(done.path("generate") / "skipped.jsonl")
+    assert skipped and all("too long" in row["reason"] for row in skipped)
+    metrics = done.metrics("generate")
+    assert (
+        metrics["skipped_rows"] == len(skipped) == 22 - metrics["rows"] == 22 - metrics["samples"]
+    )

@@ -4,10 +4,20 @@ import threading
 
 import pytest
 from readers_hub_server import Hub
-from support import VllmServer, cli, free_port, in_process, read_lines
+from support import (
+    VllmServer,
+    chat,
+    cli,
+    free_port,
+    in_process,
+    read_lines,
+    serve_locally,
+    write_lines,
+)
 
 from specflow.engines.tuning import Timings, Tuning, recommend, speedup_grid
 
+KEY = "hush-hush-key"
 SMALL = ["tune.draft_tokens=[1,3]", "tune.concurrency=[1,2]", "tune.repeats=2", "tune.prompts=3"]
 
 
@@ -64,38 +74,80 @@ def test_tune_measures_the_grid_and_gives_a_command(debug_run, tmp_path, engine)
     assert metrics["advice"] in (run.folder / "report.html").read_text()
 
 
-def test_a_running_server_is_measured_and_never_cached(debug_run, tmp_path):
-    expected = debug_run.metrics("evaluate")
-    _, _, target, *options = shlex.split(expected["serve_command"])
-    key = "hush-hush-key"
-    with VllmServer(target, tmp_path / "server.log", *options, "--api-key", key) as server:
-        common = ["logger=csv", f"store={debug_run.store}", f"eval.url={server.url}"]
-        common += ["eval.max_new_tokens=24", "eval.concurrency=3"]
-        cli(tmp_path, "+experiment=debug", *common).refused("SPECFLOW_API_KEY")
-        env = {"SPECFLOW_API_KEY": key}
-        first = cli(tmp_path, "+experiment=debug", *common, env=env).ok()
-        # With prompts of one's own, neither a target nor a draft has to be named.
-        prompts = f"eval.prompts={debug_run.path('prepare') / 'held_out.jsonl'}"
-        second = cli(tmp_path, "pipeline=evaluate", *common, prompts, env=env).ok()
-        planned = cli(tmp_path, "+experiment=debug", *common, "dry_run=true", env=env).ok()
+@pytest.fixture(scope="module")
+def server(debug_run, tmp_path_factory):
+    """The printed command, word for word, with arguments of every type."""
+    folder = tmp_path_factory.mktemp("server")
+    arguments = {
+        "max_model_len": 1024,
+        "max_num_seqs": 16,
+        "enforce_eager": "true",
+        "enable_prefix_caching": "false",
+        "disable_log_stats": "false",
+        "quantization": "null",
+        "served_model_name": "[tiny]",
+        "ignore_patterns": "[original,'onnx/*']",
+        "hf_overrides": "{use_cache:true}",
+        "kv_cache_memory_bytes": 64 << 20,
+        "host": "127.0.0.1",
+        "port": free_port(),
+    }
+    overrides = [f"+target.vllm_args.{name}={value}" for name, value in arguments.items()]
+    store = f"store={debug_run.store}"
+    run = in_process(folder, "+experiment=debug", store, "until=convert", *overrides).ok()
+    command = shlex.split(run.metrics("convert")["serve_command"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_API_KEY", KEY)
+        started = VllmServer(command, folder / "server.log")
+    with started:
+        yield started
+
+
+def test_a_running_server_is_measured_and_never_cached(server, debug_run, tmp_path):
+    expected, key = debug_run.metrics("evaluate"), KEY
+    common = ["logger=csv", f"store={debug_run.store}", f"eval.url={server.url}"]
+    common += ["eval.max_new_tokens=24", "eval.concurrency=12"]
+    cli(tmp_path, "+experiment=debug", *common).refused("SPECFLOW_API_KEY")
+    dead_proxy = f"http://127.0.0.1:{free_port()}"
+    env = {"SPECFLOW_API_KEY": key, "http_proxy": dead_proxy, "no_proxy": None, "NO_PROXY": None}
+    first = cli(tmp_path, "+experiment=debug", *common, env=env).ok()
+    planned = cli(tmp_path, "+experiment=debug", *common, "dry_run=true", env=env).ok()
     assert (
         planned.results["stages"]["evaluate"]["key"] != first.results["stages"]["evaluate"]["key"]
     )
-    for run in (first, second):
-        metrics = run.metrics("evaluate")
-        assert run.ran == ["evaluate"]
-        assert (metrics["prompts"], metrics["warnings"], metrics["speedup"]) == (12, [], None)
-        by_position = pytest.approx(expected["acceptance_by_position"], abs=0.01)
-        assert metrics["acceptance_by_position"] == by_position
-        for name in ("time_to_first_token_ms", "inter_token_latency_ms"):
-            assert 0 < metrics[name]["median"] <= metrics[name]["p99"]
-        assert "time to first token" in run.output
-        assert not any(key in file.read_text() for file in run.path("evaluate").iterdir())
+    metrics = first.metrics("evaluate")
+    assert first.ran == ["evaluate"]
+    assert (metrics["prompts"], metrics["warnings"], metrics["speedup"]) == (12, [], None)
+    by_position = pytest.approx(expected["acceptance_by_position"], abs=0.01)
+    assert metrics["acceptance_by_position"] == by_position
+    for name in ("time_to_first_token_ms", "inter_token_latency_ms"):
+        assert 0 < metrics[name]["median"] <= metrics[name]["p99"]
+    assert "time to first token" in first.output
+    assert not any(key in file.read_text() for file in first.path("evaluate").iterdir())
+
+
+@pytest.mark.full
+def test_a_running_server_gets_tools_grammars_and_sampling_settings(server, tmp_path):
+    tool = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
+    rows = [chat("Add them.", tools=[tool]), chat("Spell it.", grammar="root ::= [a-c]{6}")]
+    prompts = write_lines(tmp_path / "prompts.jsonl", rows)
+    (tmp_path / "digits.gbnf").write_text("root ::= [0-9]{6}")
+    options = [f"eval.url={server.url}", f"eval.prompts={prompts}", "eval.grammar=digits.gbnf"]
+    options += ["eval.temperature=0.7", "eval.top_k=5", "eval.top_p=0.9", "logger=csv"]
+    # With prompts of one's own, neither a target nor a draft has to be named.
+    run = cli(tmp_path, "pipeline=evaluate", *options, env={"SPECFLOW_API_KEY": KEY}).ok()
+    metrics = run.metrics("evaluate")
+    assert (metrics["prompts"], metrics["constrained_prompts"]) == (2, 2)
+    report = json.loads((run.path("evaluate") / "guidellm.json").read_text())
+    first = report["benchmarks"][0]["requests"]["successful"][0]
+    body = json.loads(first["request_args"])["body"]
+    assert (body["tools"], body["top_k"], body["top_p"]) == ([tool], 5, 0.9)
+    assert first["output"].isdigit()
 
 
 @pytest.mark.full
 def test_a_server_without_a_draft_is_refused(run, tiny, tmp_path):
-    with VllmServer(tiny.path, tmp_path / "server.log") as server:
+    with VllmServer(serve_locally(["vllm", "serve", tiny.path]), tmp_path / "log") as server:
         run(f"eval.url={server.url}/v1").refused("--speculative-config")
 
 

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 
 import pytest
 from offline_runs import OfflineRun
@@ -89,6 +90,28 @@ def test_a_resumed_job_continues_its_curves(store, tmp_path):
     assert resumed.metrics("train")["resumed_from_step"] > 0
     steps = [step for step, _ in OfflineRun(resumed.folder).curve("train/loss")]
     assert steps == list(range(1, resumed.metrics("train")["steps"] + 1))
+
+
+def test_a_requeued_slurm_job_keeps_its_run(debug_run, tmp_path):
+    def run_id(slurm_job):
+        options = ["+experiment=debug", f"store={debug_run.store}", "until=prepare"]
+        run = cli(tmp_path, *options, env={"SLURM_JOB_ID": slurm_job}).ok()
+        return next(run.folder.rglob("run-*.wandb")).name
+
+    assert run_id("7") == run_id("7") != run_id("8")
+
+
+def test_an_outage_while_declaring_an_input_does_not_hold_up_the_job(run, monkeypatch, capsys):
+    """Only a run that is online declares inputs, and there is no W&B server to be had."""
+    import wandb
+
+    released = threading.Event()
+    monkeypatch.setattr(wandb.Run, "offline", False)
+    monkeypatch.setattr(wandb.Run, "use_artifact", lambda *_: released.wait())
+    run("logger=wandb", "logger.timeout=5", "until=prepare").ok()
+    released.set()
+    wandb.teardown()
+    assert "no answer in 5 s" in capsys.readouterr().err
 
 
 def assert_nowhere(secret, *folders):

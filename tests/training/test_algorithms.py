@@ -55,9 +55,10 @@ def test_the_built_in_decoder_measures_what_training_predicted(run, options):
     assert ("generate" in done.ran) == any("layer_ids" in option for option in options)
 
 
-@pytest.mark.parametrize("options", drafts("dflash", "peagle"))
-@pytest.mark.full
-def test_vllm_takes_the_built_in_decoders_steps(run, tiny, options):
+@pytest.mark.parametrize("options", drafts())
+def test_vllm_takes_the_built_in_decoders_steps(run, tiny, options, request):
+    if options[0] == "draft=peagle":
+        request.getfixturevalue("vllm_v1")
     done = run(*options).ok()
     method = METHODS[options[0].removeprefix("draft=").removesuffix("_1")]()
     replies = served_by_vllm(done, tiny, method=method)

@@ -2,19 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from specflow.drafts.config import Algorithm, Method
 from specflow.drafts.model.config import Model
 from specflow.engines.engine import External, Load, Session, Speculation
 from specflow.engines.prompts import Evaluation
-from specflow.engines.vllm.client import (
-    check_states,
-    check_usable,
-    installed_version,
-    is_cpu_build,
-    start,
-)
-from specflow.engines.vllm.serve import served_model, speculative_config
+from specflow.engines.vllm.client import check_states, check_usable, start
+from specflow.engines.vllm.serve import serve_command, served_model, speculative_config
+from specflow.engines.vllm.versions import Installation, installed_version
 from specflow.errors import UserError
 from specflow.target.config import Target
 
@@ -44,11 +40,13 @@ class Vllm(External):
                     f"vLLM needs a draft model with the target's vocab_size, and {sizes[0]} is "
                     f"not {sizes[1]}. Use engine=torch."
                 )
-        if settings.temperature > 0 and is_cpu_build(self.python):
-            raise UserError(
-                "vLLM's CPU build gives wrong text when it speculates at eval.temperature above 0. "
-                "Use eval.temperature=0, engine=torch, or a GPU."
-            )
+        installation = Installation.find(self.python)
+        installation.check_draft(method.name)
+        if settings.temperature > 0:
+            installation.check_sampling(method.name)
+
+    def cautions(self) -> list[str]:
+        return Installation.find(self.python).cautions()
 
     def version(self) -> str:
         return str(installed_version(self.python))
@@ -65,3 +63,8 @@ class Vllm(External):
         target = served_model(target, speculation)
         with start(target, load, ours, self.args, None, self.python, self.timeout) as client:
             yield client
+
+    def serve_command(
+        self, target: Target, speculation: Speculation | None, load: Load, about: dict[str, Any]
+    ) -> str | None:
+        return serve_command(target, speculation, about, load.grammars, self.args)

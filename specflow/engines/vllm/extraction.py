@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import specflow
 from specflow.engines.engine import Load
 from specflow.engines.vllm import client
+from specflow.engines.vllm.versions import installed_version
 from specflow.errors import StageCrash
 from specflow.files import free_bytes
 from specflow.target.config import Target
@@ -27,7 +28,8 @@ def start(
     """vLLM hands states over as files. They are in memory if there is room, until read."""
     roomy = _MEMORY.is_dir() and free_bytes(_MEMORY) > 4 << 30
     with tempfile.TemporaryDirectory(prefix="specflow-", dir=_MEMORY if roomy else None) as folder:
-        ids = [*layers, target.shape().layers]  # the id past the end is the last state
+        last = target.shape().layers  # the id past the end is the last state
+        ids = sorted({*layers, last})
         arguments = {
             "enable_prefix_caching": False,  # a cached prefix has no states
             "speculative_config": {
@@ -43,6 +45,7 @@ def start(
                     "shared_storage_path": folder,
                     "use_synchronization_lock": False,
                     "storage": storage,
+                    "repeat_last": last in layers,  # vLLM gives each id once
                 },
             },
         }
@@ -64,5 +67,5 @@ def states(engine: client.Client, sequences: Sequence[Sequence[int]]) -> Iterato
         stored = load_stored(Path(name))
         Path(name).unlink()  # its pages last as long as the tensors that map them
         if stored.pop("token_ids").tolist() != list(tokens):
-            raise StageCrash(f"vLLM {client.installed_version()} gave the states of other tokens.")
+            raise StageCrash(f"vLLM {installed_version()} gave the states of other tokens.")
         yield stored

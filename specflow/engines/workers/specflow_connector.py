@@ -26,6 +26,8 @@ class StatesConnector(ExampleHiddenStatesConnector):
         places = torch.arange(len(pending.token_ids))
         slots = torch.tensor(pending.block_ids)[places // size] * size + places % size
         states = extract_from_kv_cache(self._kv_cache, send(slots, device), len(slots))
+        if self._kv_transfer_config.get_from_extra_config("repeat_last", False):
+            states = torch.cat([states, states[:, -1:]], dim=1)
         storage = self._kv_transfer_config.get_from_extra_config("storage", "auto")
         # From a GPU, these copies go to pinned memory, and the engine does not wait for them.
         tensors = {

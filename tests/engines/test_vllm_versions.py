@@ -1,0 +1,97 @@
+"""What depends on vLLM's version and arguments. No engine is started."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+from specflow.decoding.request import Drafting
+from specflow.drafts.eagle3.config import Eagle3
+from specflow.engines.engine import Load, Speculation
+from specflow.engines.vllm import Vllm, client, versions
+from specflow.target.config import Target
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """Stands for a release that this machine does not have."""
+    return lambda version: monkeypatch.setattr(versions, "installed", lambda *_: version)
+
+
+def test_peagle_is_refused_before_any_stage_with_the_version_that_serves_it(run):
+    assert run("draft=peagle", "engine=vllm").refused("0.34", "vllm<0.34", "engine=torch").ran == []
+    run("draft=peagle", "engine=vllm", "dry_run=true", "plan.gpu=h100").refused("vllm<0.34")
+    assert "vllm<0.34" in run("draft=peagle", "dry_run=true").ok().results["warnings"][0]
+
+
+def test_the_v1_runner_serves_peagle_and_cannot_sample(run, vllm_v1):
+    run("draft=peagle", "engine=vllm", "dry_run=true").ok()
+    assert run("engine=vllm", "eval.temperature=0.8").refused("V1", "vLLM 0.35").ran == []
+
+
+@pytest.mark.parametrize(
+    ("version", "word"),
+    [("0.36.1+cpu", "newer"), ("1.0.0rc1+cpu", "newer"), ("0.31.0+cpu", "older")],
+)
+@pytest.mark.parametrize("use", ["engine=vllm", "generate.backend=vllm"])
+def test_an_untested_version_is_warned_of(run, installed, version, word, use):
+    installed(version)
+    (warning,) = run(use, "dry_run=true").ok().results["warnings"]
+    assert f"vLLM {version} is {word}" in warning
+
+
+def test_a_tested_version_is_not(run):
+    assert run("engine=vllm", "dry_run=true").ok().results["warnings"] == []
+
+
+def test_the_extra_and_the_docs_name_the_tested_versions():
+    oldest, newest = versions.OLDEST_TESTED, versions.NEWEST_TESTED
+    extra = f'"vllm>=0.{oldest[1]},<0.{newest[1] + 1}"'
+    assert extra in (ROOT / "pyproject.toml").read_text()
+    table = (ROOT / "docs/engines.md").read_text()
+    removed = versions.V1_RUNNER_REMOVED[1]
+    assert f"| 0.{oldest[1]} and 0.{removed - 1} | 0.{removed} and 0.{newest[1]} |" in table
+
+
+def test_the_cpu_cache_is_bounded_and_holds_the_longest_sequence(tiny):
+    one, many = (client._cpu_cache_bytes(tiny, 32768, count) for count in (1, 256))
+    keys_and_values = 2 * 8 * tiny.shape().kv_heads * tiny.shape().head_dim * 4 * 32768
+    assert 2 * keys_and_values <= one <= many <= 512 << 20
+
+
+PARSE = """
+import json, sys
+from vllm.entrypoints.cli.serve import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+parsed = make_arg_parser(FlexibleArgumentParser()).parse_args(sys.argv[1:])
+print(json.dumps(vars(parsed), default=str))
+"""
+
+
+@pytest.mark.full
+def test_vllm_parses_the_serve_command_into_the_arguments_that_were_measured(tmp_path):
+    given = {
+        "tensor_parallel_size": 2,
+        "gpu_memory_utilization": 0.5,
+        "cudagraph_capture_sizes": [1, 2, 4],
+        "ignore_patterns": ["original/*", "a b"],
+        "enable_prefix_caching": False,
+        "disable_log_stats": False,
+        "aggregate_engine_logging": False,
+        "quantization": None,
+        "hf_overrides": {"sliding_window": None},
+    }
+    target = Target(path="org/model", revision="a" * 40, dtype="bfloat16", vllm_args=given)
+    engine_args = {"tensor_parallel_size": 4, "speculative_config": {"enforce_eager": True}}
+    speculation = Speculation(Eagle3(), tmp_path, Drafting(5))
+    command = Vllm(args=engine_args).serve_command(target, speculation, Load(1, 8), {})
+    words = [sys.executable, "-c", PARSE, *shlex.split(command)[2:]]
+    parsed = json.loads(subprocess.check_output(words).splitlines()[-1])
+    draft = {"method": "eagle3", "model": str(tmp_path), "num_speculative_tokens": 5}
+    expected = given | {"tensor_parallel_size": 4, "revision": "a" * 40, "dtype": "bfloat16"}
+    expected["speculative_config"] = draft | {"enforce_eager": True}
+    assert {name: parsed[name] for name in expected} == expected
