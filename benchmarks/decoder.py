@@ -9,15 +9,15 @@ import argparse
 
 from common import SMALL, allocate_as_stages_do, compare, stage_paths
 
+from specflow.base.requests import Drafting, Request
 from specflow.data.split import read_split
 from specflow.data.template import ChatTemplate, opening
 from specflow.decoding.loop import Decoder
-from specflow.decoding.request import Drafting, Request
 from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.peagle.config import PEagle
+from specflow.runtime.runner import TargetRunner
 from specflow.target.config import Target
-from specflow.target.runner import TargetRunner
 
 
 def main() -> None:

@@ -14,16 +14,16 @@ import torch
 from common import LARGE, SMALL, allocate_as_stages_do, compare, prompts, stage_paths
 from transformers import AutoModelForCausalLM
 
+from specflow.base.requests import Drafting, Reply, Request
 from specflow.decoding.loop import Decoder
-from specflow.decoding.request import Drafting, Reply, Request
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.model.config import Model
 from specflow.engines.builtin import Torch
 from specflow.engines.engine import Load, Speculation
 from specflow.engines.openvino import OpenVino
 from specflow.engines.vllm import Vllm
+from specflow.runtime.runner import TargetRunner
 from specflow.target.config import Target
-from specflow.target.runner import TargetRunner
 
 ENGINES = {engine.name: engine for engine in (Torch(), OpenVino(), Vllm())}
 DRAFT_TOKENS = 2

@@ -11,12 +11,12 @@ import torch
 from common import SMALL, allocate_as_stages_do, in_turns, prompts, timed
 from transformers import AutoModelForCausalLM
 
+from specflow.base.requests import Request
 from specflow.decoding.loop import Decoder
-from specflow.decoding.request import Request
 from specflow.drafts.eagle3.config import Eagle3
+from specflow.runtime.cpu.packed import HalfLinear, PackedLinear
+from specflow.runtime.runner import TargetRunner
 from specflow.target.config import Target
-from specflow.target.packed import HalfLinear, PackedLinear
-from specflow.target.runner import TargetRunner
 
 
 @torch.inference_mode()

@@ -13,14 +13,14 @@ from pathlib import Path
 
 from common import allocate_as_stages_do, compare, stage_paths
 
+from specflow.base.requests import Drafting, Request
 from specflow.data.split import read_split
 from specflow.data.template import ChatTemplate, opening
 from specflow.decoding.loop import Decoder
-from specflow.decoding.request import Drafting, Request
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.grammars.source import fault, read_grammar
+from specflow.runtime.runner import TargetRunner
 from specflow.target.config import Target
-from specflow.target.runner import TargetRunner
 
 
 def main() -> None:

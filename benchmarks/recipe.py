@@ -12,7 +12,7 @@ from typing import Any
 
 from common import results
 
-from specflow.hardware import cores
+from specflow.base.hardware import cores
 
 SWEEPS = [
     "seed=0,1",

@@ -18,7 +18,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from specflow.flow.process import ALLOCATOR
+from specflow.flow.stage_process import ALLOCATOR
 
 ROOT = Path(__file__).parent.parent
 FIRST_RELEASE = "081a037"
@@ -36,8 +36,8 @@ def is_first_release() -> bool:
 def server(storage: str, tally: str) -> None:
     import torch
 
-    from specflow.data.shards import encode_states
     from specflow.generation.online import serve
+    from specflow.states.files import encode_states
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     states, old = torch.randn(TOKENS - 1, *WIDTH, device=device).bfloat16(), is_first_release()

@@ -26,15 +26,15 @@ from speculators.models.eagle3.data import shift_batch
 from speculators.train.data import CollateFn
 from transformers import AutoConfig, LlamaConfig
 
-from specflow.data.corpus import Corpus, StoredStates
-from specflow.data.packing import Pack, batches, pack_tokens
-from specflow.drafts.attention import attend_runs
 from specflow.drafts.eagle3.config import Eagle3
+from specflow.drafts.nn.attention import attend_runs
 from specflow.formats.layers import layer_config
+from specflow.states.corpus import Corpus, StoredStates
+from specflow.states.packing import Pack, batches, pack_tokens
 from specflow.target.config import Target
 from specflow.target.head import load_head
-from specflow.training.feed import Split
-from specflow.training.learner import Learner
+from specflow.training.data_module import Split
+from specflow.training.distillation import Learner
 from specflow.training.losses import kl
 
 GPU = torch.cuda.is_available()

@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import Any
 
 from specflow.api import Completion, Speculator, Stream, load
+from specflow.base.errors import UserError
+from specflow.decoding.pieces import Piece
 from specflow.drafts.architecture import Architecture
 from specflow.drafts.config import Algorithm
-from specflow.engines.samples import Piece
-from specflow.errors import UserError
 from specflow.flow.stage import Context, Stage
 
 # These import torch, which planning does without.

@@ -7,21 +7,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from specflow.acceptance import DRAFT_TOKENS, acceptance
+from specflow.base.acceptance import DRAFT_TOKENS, acceptance
+from specflow.base.errors import UserError
+from specflow.base.hub import find_repository
+from specflow.base.requests import Reply
+from specflow.base.settings import parse
 from specflow.data.chat import Message
 from specflow.data.template import ChatTemplate, Rejected
-from specflow.decoding.request import Reply
+from specflow.decoding.pieces import Piece, Splitter
 from specflow.drafts.builtin import METHODS
 from specflow.drafts.config import Method
 from specflow.engines.builtin import Torch, make_decoder
 from specflow.engines.engine import Speculation
-from specflow.engines.prompts import DEFAULT_NEW_TOKENS, Evaluation
-from specflow.engines.samples import Piece, Splitter
-from specflow.errors import UserError
-from specflow.formats.saved import NotADraft, read_header
+from specflow.evaluation.prompts import DEFAULT_NEW_TOKENS, Evaluation
+from specflow.formats.format import NotADraft, read_header
 from specflow.grammars.source import GrammarSetting, check_grammar
-from specflow.hub import find_repository
-from specflow.settings import parse
 from specflow.target.config import Target, refuse
 
 Prompt = str | Sequence[Message]

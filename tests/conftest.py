@@ -37,10 +37,11 @@ if CURRENT_VLLM.is_dir():
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("tests.support")
 
 from hypothesis import settings  # noqa: E402
-from support import ROOT, cli, in_process  # noqa: E402
+
+from tests.support import ROOT, cli, in_process  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")

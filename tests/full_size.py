@@ -14,24 +14,24 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 from safetensors.torch import save_file
-from support import compose
-from target_configs import write_config
 from transformers import AutoModelForCausalLM
 
-from specflow.config import Config
-from specflow.data.corpus import Corpus
-from specflow.data.shards import save_samples
+from specflow.base.settings import parse
+from specflow.cli.config import Config
 from specflow.data.template import Sample
 from specflow.flow.stage import Context
+from specflow.generation.workload import Tokens, Workload
 from specflow.planning.estimates import estimate_train
-from specflow.planning.workload import Tokens, Workload
-from specflow.settings import parse
+from specflow.runtime import runner
 from specflow.stages import Train
-from specflow.target import runner
+from specflow.states.corpus import Corpus
+from specflow.states.files import save_samples
 from specflow.target.head import TargetHead
 from specflow.target.tiny import tiny_target
 from specflow.training import fit
-from specflow.training.supervisor import Supervisor
+from specflow.training.callback import Supervisor
+from tests.support import compose
+from tests.target_configs import write_config
 
 
 def write_target(folder, model):

@@ -111,7 +111,7 @@ def cli(cwd, *overrides, **options):
 def compose(*overrides, **options):
     import hydra
 
-    from specflow.config import register_defaults, shipped
+    from specflow.cli.config import register_defaults, shipped
 
     register_defaults()
     with hydra.initialize_config_dir(str(shipped("conf")), version_base="1.3"):
@@ -121,9 +121,9 @@ def compose(*overrides, **options):
 def in_process(cwd, *overrides):
     """The same job with its stages in this process, which saves importing torch for each."""
     from specflow import Stage
-    from specflow.job import run_job
+    from specflow.cli.job import run_job
+    from specflow.flow.results import Results
     from specflow.reporting.logger import Job
-    from specflow.results import Results
 
     folder = Path(cwd) / f"run-{uuid.uuid4().hex[:8]}"
     folder.mkdir(parents=True)
@@ -220,9 +220,9 @@ def assert_same_training(run, reference):
 
 
 def held_out_requests(run, target):
+    from specflow.base.requests import Request
     from specflow.data.split import read_split
     from specflow.data.template import ChatTemplate, opening
-    from specflow.decoding.request import Request
 
     template, chats = ChatTemplate(target), read_split(run.path("prepare"), "held_out")
     return [Request(template.prompt(opening(chat)), 24, template.stop_ids) for chat in chats]
@@ -230,7 +230,7 @@ def held_out_requests(run, target):
 
 def served_by_vllm(run, target, folder=None, method=None, **arguments):
     """vLLM's replies to a debug run's held-out prompts, with its draft or the one in `folder`."""
-    from specflow.decoding.request import Drafting
+    from specflow.base.requests import Drafting
     from specflow.drafts.eagle3.config import Eagle3
     from specflow.engines.engine import Load, Speculation
     from specflow.engines.vllm import Vllm

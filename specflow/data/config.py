@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from specflow.base.settings import Settings, parse
 from specflow.data.readers import Source
-from specflow.settings import Settings, parse
 
 # One source, or a mix: a list of paths, or of mappings with a path and a weight.
 Paths = str | list[str | dict[str, Any]]

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Iterator
 
+from specflow.base.requests import Reply, Request
 from specflow.data.chat import Chat
 from specflow.data.template import ChatTemplate
-from specflow.decoding.request import Reply, Request
 
 MAX_PROMPT_TOKENS = 48
 _TOP_K = 100

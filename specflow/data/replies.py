@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from specflow.base.files import digest
+from specflow.base.requests import Reply, Request
 from specflow.data.chat import Chat, Message
 from specflow.data.template import ChatTemplate, Rejected, Transcript, reply_points
-from specflow.decoding.request import Reply, Request
-from specflow.files import digest
 
 if TYPE_CHECKING:
     from torch import Tensor

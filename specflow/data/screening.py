@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from specflow.base.errors import UserError
+from specflow.base.files import json_line
 from specflow.data.chat import BadRow, Chat
 from specflow.data.readers import Source, read_chats
 from specflow.data.template import ChatTemplate, Rejected, is_reply, opening, reply_points
-from specflow.errors import UserError
-from specflow.files import json_line
 from specflow.grammars.source import fault
 
 _ALWAYS_TOLERATED = 5  # so that a few bad rows in a small file do not stop the run

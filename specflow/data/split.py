@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from specflow.base.errors import UserError
+from specflow.base.files import digest, json_line, read_jsonl
 from specflow.data.chat import Chat
-from specflow.errors import UserError
-from specflow.files import digest, json_line, read_jsonl
 
 SPLITS = ("train", "validation", "held_out")
 _MAX_HELD_OUT_SHARE = 5  # one prompt in five

@@ -10,8 +10,8 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
+from specflow.base.errors import UserError, first_line
 from specflow.data.chat import Chat, Message
-from specflow.errors import UserError, first_line
 from specflow.target.config import Target
 
 _PLACEHOLDER = "\ue000specflow\ue000"

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specflow.base.requests import Drafting, Request
 from specflow.decoding.lookup import look_up
 from specflow.decoding.proposer import Asked, MakeProposer, Room
-from specflow.decoding.request import Drafting, Request
 from specflow.decoding.tree import ROOT, Tree
 from specflow.grammars.state import GrammarState
 

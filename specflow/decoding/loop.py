@@ -8,14 +8,14 @@ from os.path import commonprefix
 import torch
 from torch import Tensor
 
+from specflow.base.requests import Drafting, Reply, Request
+from specflow.base.transfers import send_lists
 from specflow.decoding.drafter import Drafter, Sequel, room_for
 from specflow.decoding.proposer import MakeProposer, Room
-from specflow.decoding.request import Drafting, Reply, Request
 from specflow.decoding.sampling import Chooser, NextToken, next_token
 from specflow.decoding.tree import Tree, verify
-from specflow.devices import send_lists
 from specflow.grammars.state import GrammarState
-from specflow.target.runner import TargetRunner
+from specflow.runtime.runner import TargetRunner
 
 
 @dataclass

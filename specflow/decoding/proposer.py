@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from specflow.decoding.tree import ROOT, Tree
-from specflow.target.cache import KVCache
+from specflow.runtime.cache import KVCache
 
 if TYPE_CHECKING:
     from specflow.drafts.draft import Draft

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specflow.decoding.request import Request
-from specflow.devices import send
+from specflow.base.requests import Request
+from specflow.base.transfers import send
 from specflow.grammars.state import GrammarState
 
 

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from specflow.settings import Settings
+from specflow.base.settings import Settings
 
 
 class Architecture(Settings):

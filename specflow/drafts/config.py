@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from pydantic import PositiveInt
 
+from specflow.base.errors import UserError
+from specflow.base.hub import Repository, find_repository
+from specflow.base.settings import Plugin, parse
 from specflow.drafts.architecture import Architecture, state_size
-from specflow.errors import UserError
-from specflow.formats.saved import DraftHeader, read_header, read_weights
-from specflow.formats.tensors import Weights, final_state_weights, own_weights
-from specflow.hub import Repository, find_repository
-from specflow.settings import Plugin, parse
+from specflow.drafts.weights import Weights, final_state_weights, own_weights
+from specflow.formats.format import DraftHeader, read_header, read_weights
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
     from specflow.decoding.proposer import MakeProposer
     from specflow.drafts.draft import Draft
-    from specflow.target.runner import TargetRunner
+    from specflow.runtime.runner import TargetRunner
 
 _SOUND: set[object] = set()  # checkpoints that one stage's check has already read
 
@@ -181,7 +181,7 @@ class Algorithm(Method):
         return []
 
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer":
-        from specflow.target.packed import pack_linears
+        from specflow.runtime.cpu.packed import pack_linears
 
         header, weights = self.read(runner.target, Repository(str(folder)) if folder else None)
         draft = self.build(header.architecture)

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from specflow.data.packing import Pack
+from specflow.base.errors import UserError
 from specflow.decoding.proposer import Proposer, Room
-from specflow.errors import UserError
+from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
 

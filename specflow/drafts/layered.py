@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from specflow.base.errors import UserError
 from specflow.drafts.config import Algorithm
-from specflow.errors import UserError
 from specflow.target.config import Target
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specflow.data.packing import Pack
 from specflow.drafts.architecture import state_size
 from specflow.drafts.draft import Draft
+from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
 

@@ -11,12 +11,12 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from specflow.data.packing import Pack
+from specflow.base.transfers import send
 from specflow.decoding.proposer import Proposer, Room, Stepwise
-from specflow.devices import send
-from specflow.drafts.attention import attend_runs
 from specflow.drafts.draft import Draft, Guesses
-from specflow.target.cache import KVCache, Pass
+from specflow.drafts.nn.attention import attend_runs
+from specflow.runtime.cache import KVCache, Pass
+from specflow.states.packing import Pack
 
 # (layer, queries [n, heads, D], keys and values [2, N, kv heads, D]) -> [n, heads, D].
 # The queries are those of all N rows, or of the kept ones.

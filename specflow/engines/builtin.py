@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import TYPE_CHECKING
 
-from specflow.decoding.request import Reply, Request
+from specflow.base.errors import UserError
+from specflow.base.requests import Reply, Request
 from specflow.drafts.config import Method
 from specflow.drafts.model.config import Model
 from specflow.engines.engine import Engine, Load, Session, Speculation
-from specflow.engines.prompts import Evaluation
-from specflow.errors import UserError
+from specflow.evaluation.prompts import Evaluation
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Torch(Engine):
 
 def make_decoder(target: Target, speculation: Speculation | None, batch_size: int) -> "Decoder":
     from specflow.decoding.loop import Decoder
-    from specflow.target.runner import TargetRunner
+    from specflow.runtime.runner import TargetRunner
 
     runner = TargetRunner(target)
     if speculation is None:

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from specflow.errors import UserError, first_line
-from specflow.secrets import blank
-from specflow.settings import Settings
+from specflow.base.errors import UserError, first_line
+from specflow.base.secrets import blank
+from specflow.base.settings import Settings
 
 if TYPE_CHECKING:
     import httpx
@@ -89,7 +89,7 @@ class Endpoint:
     def fetch(self, url: str, body: dict[str, Any] | None = None, retries: int = 0) -> bytes:
         import httpx
 
-        from specflow.engines.http import retrying
+        from specflow.base.http import retrying
 
         status = None
         try:
@@ -110,7 +110,7 @@ class Endpoint:
 
     @cached_property
     def _client(self) -> "httpx.Client":
-        from specflow.engines.http import open_client
+        from specflow.base.http import open_client
 
         return open_client(self.url, self.key(), self.server.timeout)
 

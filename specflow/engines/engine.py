@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 from pydantic import PositiveFloat
 
-from specflow.decoding.request import Drafting, Reply, Request
+from specflow.base.errors import UserError
+from specflow.base.requests import Drafting, Reply, Request
+from specflow.base.settings import Plugin
 from specflow.drafts.config import Method
-from specflow.engines.prompts import Evaluation
-from specflow.errors import UserError
-from specflow.settings import Plugin
+from specflow.evaluation.prompts import Evaluation
 from specflow.target.config import Target
 
 

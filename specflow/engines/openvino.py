@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from specflow.base.errors import UserError
 from specflow.drafts.config import Algorithm, Method
 from specflow.drafts.model.config import Model
 from specflow.engines.engine import External, Load, Session, Speculation
 from specflow.engines.process import installed, start_worker
-from specflow.engines.prompts import Evaluation
-from specflow.errors import UserError
+from specflow.evaluation.prompts import Evaluation
 from specflow.formats import openvino as ir
 from specflow.formats.config import OpenVinoWeights
 from specflow.target.config import Target

@@ -17,10 +17,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from specflow.decoding.request import Reply, Request
+from specflow.base.errors import StageCrash, UserError, first_line
+from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Session
-from specflow.errors import StageCrash, UserError, first_line
-from specflow.flow.process import spawn
+from specflow.flow.stage_process import spawn
 
 WORKERS = Path(__file__).with_name("workers")
 _VERSIONS = (

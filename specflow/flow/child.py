@@ -9,12 +9,12 @@ import time
 import traceback
 from pathlib import Path
 
-from specflow.errors import Interrupted, StageCrash, describe, is_users
-from specflow.files import read_json
+from specflow.base.errors import Interrupted, StageCrash, describe, is_users
+from specflow.base.files import read_json
+from specflow.base.settings import parse
 from specflow.flow.nodes import Node
-from specflow.flow.process import EVENT_MARK, PARENT_VARIABLE, interrupt, on_stop_signal
 from specflow.flow.stage import Context, Event, Stage
-from specflow.settings import parse
+from specflow.flow.stage_process import EVENT_MARK, PARENT_VARIABLE, interrupt, on_stop_signal
 
 
 def die_with_parent() -> None:

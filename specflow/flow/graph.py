@@ -10,9 +10,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field, StringConstraints
 
-from specflow.errors import UserError, first_line, suggest
+from specflow.base.errors import UserError, first_line, suggest
+from specflow.base.settings import Settings, parse
 from specflow.flow.stage import Stage
-from specflow.settings import Settings, parse
 
 MAX_PIPELINE_BYTES = 1 << 20
 MAX_PIPELINE_VALUES = 10_000  # with YAML aliases expanded

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from specflow.files import file_size, read_json
+from specflow.base.files import file_size, read_json
 from specflow.flow.store import ATTEMPT, MANIFEST, last_used, remove, sole_use
 
 _ENTRY = re.compile(r"[0-9a-f]{20}(\.partial|\.removed)?")

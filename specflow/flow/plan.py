@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from specflow.errors import UserError, suggest
-from specflow.files import digest
+from specflow.base.errors import UserError, suggest
+from specflow.base.files import digest
+from specflow.base.settings import source_digests
 from specflow.flow.graph import Graph
 from specflow.flow.stage import Stage
 from specflow.flow.store import Artifact
-from specflow.settings import source_digests
 
 
 @dataclass

@@ -10,11 +10,11 @@ from typing import Literal
 
 from pydantic_core import to_jsonable_python
 
-from specflow.errors import Interrupted, UserError, describe
+from specflow.base.errors import Interrupted, UserError, describe
+from specflow.flow.node_group import Team
 from specflow.flow.plan import Plan, Step, inputs_of
 from specflow.flow.stage import Context, Event, Metrics, read_history
 from specflow.flow.store import Artifact, in_use
-from specflow.flow.team import Team
 
 Observer = Callable[[str, Event], None]  # told a stage's name and one of its events
 

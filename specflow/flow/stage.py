@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from specflow.files import json_line, read_json, read_jsonl, write_jsonl
+from specflow.base.files import json_line, read_json, read_jsonl, write_jsonl
+from specflow.base.settings import Plugin
 from specflow.flow.nodes import Node
 from specflow.flow.store import MANIFEST
-from specflow.settings import Plugin
 
 Metrics = dict[str, Any]
 Event = dict[str, Any]  # has a "kind"

@@ -14,9 +14,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from specflow.errors import UserError
-from specflow.files import TEMPORARY, digest, file_size, read_json, sync, write_json
-from specflow.versions import versions
+from specflow.base.errors import UserError
+from specflow.base.files import TEMPORARY, digest, file_size, read_json, sync, write_json
+from specflow.base.versions import versions
 
 FORMAT = 1
 MANIFEST = "manifest.json"

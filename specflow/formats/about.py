@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from specflow.files import read_json, write_json
-from specflow.hub import Repository
+from specflow.base.files import read_json, write_json
+from specflow.base.hub import Repository
 
 FORMAT = 1
 FILE = "specflow.json"

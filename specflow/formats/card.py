@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from textwrap import indent
 
-from specflow.formats.saved import DraftHeader
+from specflow.formats.format import DraftHeader
 
 
 def model_card(

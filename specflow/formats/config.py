@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from specflow.settings import Settings
+from specflow.base.settings import Settings
 
 OpenVinoWeights = Literal["fp16", "int8"]
 

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from specflow.errors import UserError
+from specflow.base.errors import UserError
+from specflow.drafts.weights import Weights, target_ids
+from specflow.formats.format import DraftHeader, Export
 from specflow.formats.layers import beyond_plain_eagle3
-from specflow.formats.saved import DraftHeader, Export
-from specflow.formats.tensors import Weights, target_ids
 from specflow.target.config import Target
 
 FILE = "draft.gguf"

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from specflow.base.errors import UserError
 from specflow.drafts.architecture import Layers
 from specflow.drafts.eagle3.config import NORM_FLAGS
-from specflow.errors import UserError
-from specflow.formats.saved import DraftHeader
+from specflow.formats.format import DraftHeader
 
 _OF_THE_WHOLE_DRAFT = ("draft_vocab_size", "layer_ids", "target_hidden_size", "windows")
 _SIZES = [name for name in Layers.model_fields if name not in _OF_THE_WHOLE_DRAFT]

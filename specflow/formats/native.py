@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from specflow.errors import UserError
-from specflow.files import write_json
-from specflow.formats.saved import DraftHeader, Export
-from specflow.formats.tensors import save_weights
-from specflow.hub import Repository
+from specflow.base.errors import UserError
+from specflow.base.files import write_json
+from specflow.base.hub import Repository
+from specflow.drafts.weights import save_weights
+from specflow.formats.format import DraftHeader, Export
 from specflow.target.config import Target
 
 FORMAT = 1

@@ -6,9 +6,12 @@ Its layer is called `midlayer`, and it names a state by the layer whose output i
 from pathlib import Path
 from typing import Any
 
-from specflow.errors import UserError
-from specflow.files import write_json
+from specflow.base.errors import UserError
+from specflow.base.files import write_json
+from specflow.base.hub import Repository
+from specflow.drafts.weights import Weights, in_draft, load_weights, save_weights
 from specflow.formats.about import read_about, write_about
+from specflow.formats.format import DraftHeader, Export
 from specflow.formats.layers import (
     beyond_plain_eagle3,
     first_layer_read,
@@ -16,9 +19,6 @@ from specflow.formats.layers import (
     read_layers,
     width_config,
 )
-from specflow.formats.saved import DraftHeader, Export
-from specflow.formats.tensors import Weights, in_draft, load_weights, save_weights
-from specflow.hub import Repository
 from specflow.target.config import Target
 
 _IDS = "eagle_aux_hidden_state_layer_ids"

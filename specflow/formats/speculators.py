@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from specflow.acceptance import DRAFT_TOKENS
-from specflow.errors import UserError
-from specflow.files import write_json
+from specflow.base.acceptance import DRAFT_TOKENS
+from specflow.base.errors import UserError
+from specflow.base.files import write_json
+from specflow.base.hub import Repository
+from specflow.drafts.weights import in_draft, save_weights
 from specflow.formats.about import read_about, write_about
+from specflow.formats.format import DraftHeader, Export
 from specflow.formats.layers import layer_config, read_layers, width_config
-from specflow.formats.saved import DraftHeader, Export
 from specflow.formats.sglang import older_eagle
-from specflow.formats.tensors import in_draft, save_weights
-from specflow.hub import Repository
 from specflow.target.config import Target
 
 

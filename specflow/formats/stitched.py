@@ -5,12 +5,12 @@ from pathlib import Path
 from shutil import copyfile
 from typing import Any
 
-from specflow.errors import UserError
-from specflow.files import link_file
+from specflow.base.errors import UserError
+from specflow.base.files import link_file
+from specflow.base.hub import BESIDE_WEIGHTS, Repository
+from specflow.drafts.weights import Weights, save_weights
 from specflow.formats.about import FILE, read_about, write_about
-from specflow.formats.saved import DraftHeader, Export
-from specflow.formats.tensors import Weights, save_weights
-from specflow.hub import BESIDE_WEIGHTS, Repository
+from specflow.formats.format import DraftHeader, Export
 from specflow.target.config import HYBRIDS, Target
 from specflow.target.tensors import NAMES, find_tensors, weight_files
 

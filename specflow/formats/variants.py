@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from specflow.errors import UserError
+from specflow.base.errors import UserError
 
 # Each with the key that only it has, for a config that does not name it.
 _VARIANTS = {

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from specflow.errors import UserError
+from specflow.base.errors import UserError
+from specflow.base.hub import Repository
+from specflow.formats.format import DraftHeader
 from specflow.formats.layers import read_layers
-from specflow.formats.saved import DraftHeader
-from specflow.hub import Repository
 
 
 def recognises(config: dict[str, Any]) -> bool:

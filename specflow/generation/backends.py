@@ -5,17 +5,17 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
-from specflow.decoding.request import Reply, Request
+from specflow.base.errors import UserError
+from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Load
 from specflow.engines.vllm import client, extraction
-from specflow.errors import UserError
 from specflow.generation.config import Generation
 from specflow.generation.server import ServerWriter
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
-    from specflow.data.shards import Stored
-    from specflow.target.runner import TargetRunner
+    from specflow.runtime.runner import TargetRunner
+    from specflow.states.files import Stored
 
 _MAX_KEPT_BYTES = 4 << 30  # of states that come with a shard's replies
 
@@ -64,7 +64,7 @@ class Transformers:
 
     @cached_property
     def _runner(self) -> "TargetRunner":
-        from specflow.target.runner import TargetRunner
+        from specflow.runtime.runner import TargetRunner
 
         runner = TargetRunner(self.owner.target, self.layers or ())
         self.owner.callback(runner.close)
@@ -99,7 +99,7 @@ class Transformers:
         return min(self.owner.load.concurrency, slots - 1)
 
     def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["Stored"]:
-        from specflow.data.shards import encode_states
+        from specflow.states.files import encode_states
 
         for tokens in sequences:
             yield encode_states(self._runner.states(tokens), self.owner.settings.storage)

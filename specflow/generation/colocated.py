@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from specflow.data.corpus import States
-from specflow.data.packing import Pack
-from specflow.data.shards import Stored, decode_states, encode_states
-from specflow.target.runner import TargetRunner
+from specflow.runtime.runner import TargetRunner
+from specflow.states.corpus import States
+from specflow.states.files import Stored, decode_states, encode_states
+from specflow.states.packing import Pack
 
 
 class ColocatedStates(States):

@@ -10,11 +10,11 @@ from pydantic import (
     model_validator,
 )
 
-from specflow.acceptance import PREDICTED_DEPTH
+from specflow.base.acceptance import PREDICTED_DEPTH
+from specflow.base.files import digest
+from specflow.base.settings import Settings
 from specflow.engines.endpoint import Server
-from specflow.files import digest
 from specflow.grammars.source import GrammarSetting, read_grammar
-from specflow.settings import Settings
 
 
 class Generation(Settings):

@@ -7,10 +7,10 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.torch import load
 
-from specflow.data.corpus import Corpus, States
-from specflow.data.shards import Stored, join_states, save_tensors
-from specflow.errors import is_full_disk
+from specflow.base.errors import is_full_disk
 from specflow.generation.online import OnlineStates
+from specflow.states.corpus import Corpus, States
+from specflow.states.files import Stored, join_states, save_tensors
 
 _HEADER_BYTES = 256  # of a file, at most
 

@@ -19,14 +19,14 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from specflow.data.corpus import Corpus, States
-from specflow.data.packing import deal
-from specflow.data.shards import Stored, check_length, join_states
-from specflow.errors import StageCrash, UserError, describe, is_users
-from specflow.flow.process import environment, spawn, worker_command
+from specflow.base.errors import StageCrash, UserError, describe, is_users
 from specflow.flow.stage import Context
+from specflow.flow.stage_process import environment, spawn, worker_command
 from specflow.generation.backends import Tapper
 from specflow.generation.shared_memory import Layout, SharedBuffer, anonymous_file
+from specflow.states.corpus import Corpus, States
+from specflow.states.files import Stored, check_length, join_states
+from specflow.states.packing import deal
 
 _LISTENER = "SPECFLOW_STATES_LISTENER"
 _ADDRESSES = "SPECFLOW_STATES_ADDRESSES"

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from specflow.errors import UserError
+from specflow.base.errors import UserError
+from specflow.base.hardware import cores, gpus
 from specflow.generation.config import Generation
-from specflow.hardware import cores, gpus
 from specflow.target.config import Target
 
 Environment = dict[str, str]

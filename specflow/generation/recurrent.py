@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from specflow.base.requests import Reply, Request
+from specflow.base.transfers import send
 from specflow.decoding.loop import Decoding
-from specflow.decoding.request import Reply, Request
 from specflow.decoding.sampling import Chooser
-from specflow.devices import send
-from specflow.target.runner import TargetRunner
+from specflow.runtime.runner import TargetRunner
 
 
 @torch.inference_mode()

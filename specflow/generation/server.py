@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cached_property
 from typing import Any
 
+from specflow.base.errors import UserError
+from specflow.base.requests import Reply, Request
 from specflow.data.template import ChatTemplate
-from specflow.decoding.request import Reply, Request
 from specflow.engines.endpoint import Endpoint, RequestRefused, Server
-from specflow.errors import UserError
 from specflow.grammars.source import is_schema
 from specflow.grammars.state import Grammars
 from specflow.target.config import Target

@@ -12,17 +12,17 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from specflow.data import shards
+from specflow.base.files import copy_file, digest, file_size, read_json, write_json, write_jsonl
+from specflow.base.requests import Request
 from specflow.data.chat import Chat
 from specflow.data.config import Data
 from specflow.data.replies import Answered, own_replies, target_replies
 from specflow.data.split import SPLITS, chat_from_row, chat_to_row
 from specflow.data.template import ChatTemplate, Sample
-from specflow.decoding.request import Request
-from specflow.files import copy_file, digest, file_size, read_json, write_json, write_jsonl
 from specflow.generation.backends import Tapper, Writer
 from specflow.generation.config import Generation
 from specflow.grammars.source import read_grammar
+from specflow.states import files as shards
 
 
 @dataclass(frozen=True)

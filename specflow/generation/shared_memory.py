@@ -11,7 +11,7 @@ import tempfile
 
 import torch
 
-from specflow.data.shards import Stored
+from specflow.states.files import Stored
 
 _ALIGNMENT = 64
 Layout = dict[str, tuple[int, str, list[int]]]  # each tensor's offset, dtype and shape

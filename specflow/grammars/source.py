@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from specflow.base.errors import UserError
 from specflow.data.readers.encoding import as_text_stream, open_bytes
-from specflow.errors import UserError
 
 MAX_CHARACTERS = 1 << 18
 MAX_DEPTH = 64  # of brackets

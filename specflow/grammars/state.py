@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from specflow.base.errors import UserError
 from specflow.data.template import ChatTemplate
-from specflow.errors import UserError
 from specflow.grammars.source import compiled, shorten
 from specflow.target.config import Target
 

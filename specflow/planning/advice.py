@@ -2,15 +2,15 @@
 
 import math
 
-from specflow.errors import UserError
+from specflow.base.errors import UserError
+from specflow.base.hardware import gpus
 from specflow.flow.nodes import this_node
 from specflow.flow.plan import Plan, Step
 from specflow.generation.disk import way_to_fit
-from specflow.hardware import gpus
+from specflow.generation.workload import Workload
 from specflow.planning.config import Device
 from specflow.planning.costs import weight_bytes
 from specflow.planning.estimates import Estimate, estimate_train
-from specflow.planning.workload import Workload
 from specflow.stages import Evaluate, Generate, Prepare, Train
 
 _Change = dict[str, dict[str, object]]  # new settings, by group

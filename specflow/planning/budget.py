@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from specflow.files import file_size, free_bytes, human_size
+from specflow.base.files import file_size, free_bytes, human_size
+from specflow.base.hardware import gpus
 from specflow.flow.plan import Plan, Step
-from specflow.hardware import gpus
+from specflow.generation.workload import Workload, measure_workload, sample_prepared, sample_sources
 from specflow.planning import advice, estimates
 from specflow.planning.config import BANDWIDTH_SHARE, FLOPS_SHARE, Device, Planning, cpu
 from specflow.planning.estimates import Estimate
-from specflow.planning.workload import Workload, measure_workload, sample_prepared, sample_sources
 from specflow.stages import Convert, Evaluate, Generate, Prepare, Train
 
 PLAN_FILE = "plan.json"

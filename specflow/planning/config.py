@@ -9,9 +9,9 @@ from typing import Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from specflow.errors import suggest
-from specflow.hardware import Gpu, assume_gpus, cores, gpus
-from specflow.settings import Settings
+from specflow.base.errors import suggest
+from specflow.base.hardware import Gpu, assume_gpus, cores, gpus
+from specflow.base.settings import Settings
 
 # The shares of their peaks that long runs are taken to reach. `make test-gpu` measures the first.
 FLOPS_SHARE, BANDWIDTH_SHARE = 0.5, 0.75

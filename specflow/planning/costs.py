@@ -6,7 +6,7 @@ docs/gpus.md works through it for Llama-3.1-8B, and `make rehearse` checks it ag
 from dataclasses import dataclass
 
 from specflow.drafts.config import Algorithm, DraftWork
-from specflow.planning.workload import Tokens
+from specflow.generation.workload import Tokens
 from specflow.target.config import Target, TargetShape
 from specflow.training.config import Training
 

@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 
+from specflow.base.hardware import gpus
 from specflow.data.own_prompts import MAX_PROMPT_TOKENS
 from specflow.flow.nodes import this_node
 from specflow.generation import disk
 from specflow.generation.config import Generation
 from specflow.generation.placement import generating_copies, gpus_per_copy
-from specflow.hardware import gpus
+from specflow.generation.workload import Tokens, Workload
 from specflow.planning.config import Device, cpu
 from specflow.planning.costs import DraftCosts, kv_bytes, target_flops, weight_bytes
-from specflow.planning.workload import Tokens, Workload
 from specflow.stages import Convert, Evaluate, Generate, Prepare, Train
 from specflow.target.config import Target
 from specflow.training.config import Training

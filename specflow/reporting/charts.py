@@ -13,7 +13,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
-from specflow.files import atomic, digest, file_digest, user_cache
+from specflow.base.files import atomic, digest, file_digest, user_cache
 
 Series = dict[str, Sequence[Sequence[float]]]  # label -> (x, y) points
 _STATUS = {"ran": "#c9e9d2", "cached": "#cfe3f7", "failed": "#f7cfcf", "skipped": "#ececec"}

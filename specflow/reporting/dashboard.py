@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from specflow.errors import UserError, first_line
+from specflow.base.errors import UserError, first_line
 from specflow.reporting.terminal import say
 from specflow.reporting.wandb import Wandb, logged_in
 

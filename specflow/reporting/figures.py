@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from specflow.files import human_size
+from specflow.base.files import human_size
 from specflow.flow.stage import Metrics
 
 _GISTS = (

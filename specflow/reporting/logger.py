@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from specflow.base.settings import Plugin
+from specflow.flow.results import Results, numbers
 from specflow.flow.runner import Observer
 from specflow.flow.stage import Event
-from specflow.results import Results, numbers
-from specflow.settings import Plugin
 
 
 @dataclass

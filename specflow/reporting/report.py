@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from specflow.files import atomic, read_json
+from specflow.base.files import atomic, read_json
+from specflow.flow.results import Results
 from specflow.flow.runner import StageResult
 from specflow.flow.stage import read_history
 from specflow.reporting import charts, figures
-from specflow.results import Results
-from specflow.sweep.ranking import Entry, Ranking
+from specflow.reporting.ranking import Entry, Ranking
 
 FILE = "report.html"
 _MOST_CURVES = 8

@@ -11,12 +11,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from specflow.files import human_size
+from specflow.base.files import human_size
 from specflow.flow.plan import Plan
+from specflow.flow.results import Results
 from specflow.flow.stage import Event
 from specflow.planning.budget import Budget
 from specflow.reporting import figures
-from specflow.results import Results
 
 _PLAIN_PROGRESS_SECONDS = 30  # where the output is a file, and bars cannot move
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

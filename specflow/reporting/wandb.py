@@ -14,14 +14,14 @@ from urllib.parse import urlsplit
 
 from pydantic import PositiveFloat
 
-from specflow.errors import first_line
-from specflow.files import digest
+from specflow.base.errors import first_line
+from specflow.base.files import digest
+from specflow.flow.results import numbers
 from specflow.flow.runner import Observer, StageResult
 from specflow.flow.stage import Event, Metrics
 from specflow.flow.store import MANIFEST
 from specflow.reporting.logger import Job, Logger
 from specflow.reporting.terminal import say
-from specflow.results import numbers
 
 
 class Wandb(Logger):

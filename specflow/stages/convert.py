@@ -3,21 +3,21 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from specflow.acceptance import DRAFT_TOKENS
-from specflow.decoding.request import Drafting
+from specflow.base.acceptance import DRAFT_TOKENS
+from specflow.base.errors import UserError, suggest
+from specflow.base.files import write_json
+from specflow.base.hub import Repository
+from specflow.base.requests import Drafting
 from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, Speculation
 from specflow.engines.vllm.serve import serve_command
 from specflow.engines.vllm.versions import serving_caution
-from specflow.errors import UserError, suggest
-from specflow.files import write_json
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.flow.store import is_from_first_release
 from specflow.formats.card import model_card
 from specflow.formats.config import Conversion
+from specflow.formats.format import FORMATS, Export, format_module
 from specflow.formats.openvino import target_identity
-from specflow.formats.saved import FORMATS, Export, format_module
-from specflow.hub import Repository
 from specflow.stages.train import DRAFT
 from specflow.target.config import Target
 

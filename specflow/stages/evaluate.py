@@ -7,20 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from specflow.base.files import read_json, read_jsonl, write_json, write_jsonl
+from specflow.base.hardware import describe_hardware
+from specflow.base.requests import Reply
 from specflow.data.screening import check_first_rows
 from specflow.data.template import ChatTemplate, opening
-from specflow.decoding.request import Reply
+from specflow.decoding.pieces import pieces
 from specflow.drafts.config import Algorithm, Method
-from specflow.engines import measurement, verdict
 from specflow.engines.engine import Engine, Load, Speculation
-from specflow.engines.prompts import Evaluation, Workload, make_workload
-from specflow.engines.samples import pieces
-from specflow.files import read_json, read_jsonl, write_json, write_jsonl
+from specflow.evaluation import measurement, verdict
+from specflow.evaluation.prompts import Evaluation, Workload, make_workload
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.flow.store import is_from_first_release
 from specflow.generation.config import Generation
 from specflow.grammars.source import check_grammar, read_grammar
-from specflow.hardware import describe_hardware
 from specflow.stages.convert import ABOUT
 from specflow.stages.live import EvaluateServer
 from specflow.stages.train import PREDICTIONS

@@ -6,16 +6,16 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from specflow.base.errors import UserError
+from specflow.base.files import free_bytes, human_size, read_json, write_json, write_jsonl
 from specflow.data.chat import BadRow
 from specflow.data.config import Data
 from specflow.data.screening import check_skipped
 from specflow.data.template import ChatTemplate
 from specflow.drafts.config import Method
 from specflow.engines.vllm.versions import Installation
-from specflow.errors import UserError
-from specflow.files import free_bytes, human_size, read_json, write_json, write_jsonl
-from specflow.flow.process import environment, run_workers
 from specflow.flow.stage import Context, Metrics, Stage
+from specflow.flow.stage_process import environment, run_workers
 from specflow.flow.store import shared_folder
 from specflow.generation import disk
 from specflow.generation.backends import Backends, check_backend
@@ -23,8 +23,8 @@ from specflow.generation.config import Generation
 from specflow.generation.placement import generating_copies
 from specflow.generation.preview import preview
 from specflow.generation.server import ServerWriter
+from specflow.generation.workload import measure_workload, sample_prepared
 from specflow.grammars.source import check_grammar
-from specflow.planning.workload import measure_workload, sample_prepared
 from specflow.target.config import Target, refuse
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ class Generate(Stage):
             )
 
     def _describe(self, context: Context, shards: Sequence["Shard"]) -> Metrics:
-        from specflow.data.shards import FORMAT, load_samples
+        from specflow.states.files import FORMAT, load_samples
 
         folder = context.folder
         totals: Counter[str] = Counter()

@@ -4,18 +4,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from specflow.base.errors import UserError
+from specflow.base.settings import parse
 from specflow.data.chat import Chat
 from specflow.data.screening import check_first_rows
 from specflow.data.template import opening
 from specflow.engines.endpoint import Endpoint, RequestRefused, Server
-from specflow.engines.prompts import DEFAULT_NEW_TOKENS, Evaluation
-from specflow.engines.vllm.counters import read_counters
-from specflow.engines.vllm.load import run_load
 from specflow.engines.vllm.versions import V1_RUNNER_REMOVED, Installation
-from specflow.errors import UserError
+from specflow.evaluation.counters import read_counters
+from specflow.evaluation.guidellm import run_load
+from specflow.evaluation.prompts import DEFAULT_NEW_TOKENS, Evaluation
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.grammars.source import check_grammar, is_schema, read_grammar
-from specflow.settings import parse
 
 
 class EvaluateServer(Stage):

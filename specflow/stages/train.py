@@ -6,28 +6,28 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
+from specflow.base.errors import UserError
+from specflow.base.files import read_json, write_json, write_jsonl
+from specflow.base.hardware import gpus
 from specflow.drafts.config import Method
-from specflow.errors import UserError
-from specflow.files import read_json, write_json, write_jsonl
 from specflow.flow.nodes import Node, this_node
-from specflow.flow.process import environment
 from specflow.flow.stage import Context, Metrics, Stage
+from specflow.flow.stage_process import environment
 from specflow.flow.store import shared_folder
 from specflow.formats import native
-from specflow.formats.saved import DraftHeader, Export
+from specflow.formats.format import DraftHeader, Export
 from specflow.generation import disk
 from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
 from specflow.generation.placement import Placement, place_target
 from specflow.grammars.source import read_grammar
-from specflow.hardware import gpus
 from specflow.stages.generate import DESCRIPTION
 from specflow.target.config import Target, refuse
 from specflow.training.config import Devices, Training
 from specflow.training.launch import launch_ranks
 
 if TYPE_CHECKING:
-    from specflow.data.corpus import Corpus, States
+    from specflow.states.corpus import Corpus, States
     from specflow.training.distributed import Rank
 
 DRAFT = "draft"
@@ -120,7 +120,7 @@ class Train(Stage):
                 )
 
     def _corpora(self, context: Context) -> dict[str, "Corpus"]:
-        from specflow.data.corpus import Corpus
+        from specflow.states.corpus import Corpus
 
         return {split: Corpus(context.inputs["generate"], split) for split in _SPLITS}
 
@@ -134,11 +134,11 @@ class Train(Stage):
     def _states(
         self, corpora: dict[str, "Corpus"], rank: "Rank", context: Context, stack: ExitStack
     ) -> dict[str, "States"]:
-        from specflow.data.corpus import StoredStates
         from specflow.generation.colocated import ColocatedStates
         from specflow.generation.hybrid import HybridStates, admitted
         from specflow.generation.online import OnlineStates, has_servers
-        from specflow.target.runner import TargetRunner
+        from specflow.runtime.runner import TargetRunner
+        from specflow.states.corpus import StoredStates
 
         layers = self.draft.trained().layers(self.target)
         if self.generate.mode == "stored":
@@ -160,11 +160,11 @@ class Train(Stage):
         return {split: HybridStates(c, folder, counts[split]) for split, c in corpora.items()}
 
     def work(self, context: Context) -> None:
+        from specflow.training.callback import CHECKPOINTS
         from specflow.training.checkpoints import keep_latest
+        from specflow.training.data_module import Split
         from specflow.training.distributed import join_ranks
-        from specflow.training.feed import Split
         from specflow.training.fit import fit
-        from specflow.training.supervisor import CHECKPOINTS
 
         shape, corpora = self.target.shape(), self._corpora(context)
         measured = read_json(context.inputs["generate"] / DESCRIPTION)["held_out_tokens"]

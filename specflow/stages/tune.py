@@ -4,12 +4,12 @@ from collections import defaultdict
 from itertools import cycle, islice
 from typing import Any
 
+from specflow.base.errors import UserError
 from specflow.data.template import ChatTemplate
 from specflow.engines.engine import Load
-from specflow.engines.measurement import accepted_in, timed
-from specflow.engines.prompts import make_workload
-from specflow.engines.tuning import Timings, Tuning, recommend, speedup_grid
-from specflow.errors import UserError
+from specflow.evaluation.measurement import accepted_in, timed
+from specflow.evaluation.prompts import make_workload
+from specflow.evaluation.tuning import Timings, Tuning, recommend, speedup_grid
 from specflow.flow.stage import Context, Metrics
 from specflow.stages.evaluate import EngineStage
 

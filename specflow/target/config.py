@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from specflow.errors import DEMO_HINT, UserError
-from specflow.files import free_bytes, human_size
-from specflow.hardware import gpus, is_another_machine
-from specflow.hub import Repository, find_repository
-from specflow.settings import Settings
+from specflow.base.errors import DEMO_HINT, UserError
+from specflow.base.files import free_bytes, human_size
+from specflow.base.hardware import gpus, is_another_machine
+from specflow.base.hub import Repository, find_repository
+from specflow.base.settings import Settings
 
 TINY = "builtin:tiny"
 MAX_CPU_PARAMETERS = 3e9

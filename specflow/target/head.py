@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specflow.errors import UserError
+from specflow.base.errors import UserError
 from specflow.target.config import HYBRIDS, Target
 from specflow.target.tensors import NAMES, find_tensors
 

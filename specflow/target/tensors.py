@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from specflow.errors import UserError
-from specflow.hub import Repository
+from specflow.base.errors import UserError
+from specflow.base.hub import Repository
 
 if TYPE_CHECKING:
     from torch import Tensor

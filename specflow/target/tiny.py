@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from specflow.files import user_cache, write_json
+from specflow.base.files import user_cache, write_json
 
 _FOLDER = "tiny-target-1"  # a changed model needs a new name
 _SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>"]

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from specflow.data.shards import read_about, save_tensors
+from specflow.states.files import read_about, save_tensors
 from specflow.training.sharding import like, whole
 
 _KEPT = 2  # the one before the latest is the way on if the latest is damaged

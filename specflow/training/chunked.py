@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specflow.compiling import compile_for_any_rows
-from specflow.devices import send
+from specflow.base.compiling import compile_for_any_rows
+from specflow.base.transfers import send
 from specflow.drafts.draft import Guesses
 from specflow.training.losses import RowLoss, ce, kl
 

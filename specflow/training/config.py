@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
-from specflow.errors import UserError, suggest
+from specflow.base.errors import UserError, suggest
+from specflow.base.hardware import gpus
+from specflow.base.settings import Settings, locate, source_digests
 from specflow.flow.nodes import Node
-from specflow.hardware import gpus
-from specflow.settings import Settings, locate, source_digests
 
 LOSSES = ("kl", "ce", "soft_ce", "tv", "lk", "lk_hybrid")  # in losses.py
 PASS_TOKENS = 8192  # enough to keep a GPU busy, and to hold several samples

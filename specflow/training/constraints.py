@@ -7,9 +7,9 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from specflow.data.corpus import Corpus
-from specflow.data.packing import Pack
 from specflow.grammars.state import Grammars
+from specflow.states.corpus import Corpus
+from specflow.states.packing import Pack
 
 
 @dataclass

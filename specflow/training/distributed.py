@@ -10,7 +10,7 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from specflow.training.learner import Learner
+from specflow.training.distillation import Learner
 
 _TIMEOUT = timedelta(minutes=30)  # the other ranks wait while the first initialises or saves
 

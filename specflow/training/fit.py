@@ -10,24 +10,24 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, TorchEl
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
-from specflow.acceptance import DRAFT_TOKENS, PREDICTED_DEPTH
+from specflow.base.acceptance import DRAFT_TOKENS, PREDICTED_DEPTH
+from specflow.base.errors import UserError
 from specflow.drafts.config import Algorithm
-from specflow.errors import UserError
+from specflow.drafts.weights import Weights
 from specflow.flow.stage import Context
-from specflow.formats.tensors import Weights
 from specflow.grammars.state import Grammars
 from specflow.target.config import Target
 from specflow.target.head import load_head
 from specflow.training import checkpoints
+from specflow.training.callback import CHECKPOINTS, Supervisor
 from specflow.training.config import Devices, Training
 from specflow.training.constraints import Constraints
+from specflow.training.data_module import Feed, Split
+from specflow.training.distillation import Learner
 from specflow.training.distributed import Rank
-from specflow.training.feed import Feed, Split
-from specflow.training.learner import Learner
+from specflow.training.initialisation import starting_draft
 from specflow.training.losses import mixed
 from specflow.training.module import DraftModule
-from specflow.training.start import starting_draft
-from specflow.training.supervisor import CHECKPOINTS, Supervisor
 from specflow.training.validation import Prediction, predict, predicted_acceptance
 
 

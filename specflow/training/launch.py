@@ -2,10 +2,10 @@
 
 import os
 
-from specflow.errors import Interrupted, StageCrash
-from specflow.flow.process import PARENT_VARIABLE, worker_command
+from specflow.base.errors import Interrupted, StageCrash
+from specflow.base.hardware import cores
 from specflow.flow.stage import Context
-from specflow.hardware import cores
+from specflow.flow.stage_process import PARENT_VARIABLE, worker_command
 
 _SECONDS_TO_CHECKPOINT = 120
 

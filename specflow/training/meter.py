@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import torch
 
-from specflow.training.feed import Feed
+from specflow.training.data_module import Feed
 
 
 class Meter:

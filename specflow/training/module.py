@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
-from specflow.data.packing import Pack
-from specflow.devices import send
-from specflow.errors import UserError
+from specflow.base.errors import UserError
+from specflow.base.transfers import send
+from specflow.states.packing import Pack
 from specflow.training.config import Training
+from specflow.training.distillation import Learner
 from specflow.training.distributed import communicate_after_pass, shard
-from specflow.training.learner import Learner
 from specflow.training.optimizers import make_optimizer, schedule
 from specflow.training.sharding import local, summed, whole
 

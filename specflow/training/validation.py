@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from specflow.acceptance import DRAFT_TOKENS, acceptance, prompt_key, walk
-from specflow.data.packing import Pack
+from specflow.base.acceptance import DRAFT_TOKENS, acceptance, prompt_key, walk
+from specflow.states.packing import Pack
+from specflow.training.distillation import Learner, Outcome
 from specflow.training.distributed import reshard
-from specflow.training.learner import Learner, Outcome
 from specflow.training.sharding import gathered
 
 

@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from readers_support import assistant, jsonl, prompts, read, user, write
 
+from specflow.base.errors import UserError
 from specflow.data.chat import Chat
 from specflow.data.readers import Source, json_files, read_chats
 from specflow.data.readers.encoding import HEAD
 from specflow.data.readers.values import MAX_CHARACTERS
-from specflow.errors import UserError
+from tests.data.support import assistant, jsonl, prompts, read, user, write
 
 PAIRS = [("Un café, “noir”; 2 €?", 'Say "yes"\nor no'), ("007", "NA"), ("null", "1.50")]
 ROWS = [{"prompt": prompt, "response": response} for prompt, response in PAIRS]

@@ -13,13 +13,14 @@ import threading
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from readers_hub_server import Hub, commit
-from readers_support import assistant, jsonl, user
+
+from tests.data.support import assistant, jsonl, user
+from tests.hub_server import Hub, commit
 
 CHILD = """
 import json, sys
 from specflow.data.readers import Source, read_chats
-from specflow.errors import UserError
+from specflow.base.errors import UserError
 
 def attempt(action):
     try:

@@ -6,10 +6,10 @@ import re
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from readers_support import assistant, jsonl, read, system, user, write
 
+from specflow.base.errors import UserError
 from specflow.data.chat import BadRow, Chat
-from specflow.errors import UserError
+from tests.data.support import assistant, jsonl, read, system, user, write
 
 Q, A = user("q"), assistant("a")
 THOUGHT = assistant("a", reasoning_content="hm")

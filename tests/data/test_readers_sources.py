@@ -5,10 +5,10 @@ import json
 from itertools import islice
 
 import pytest
-from readers_support import jsonl, prompts, read, write
 
+from specflow.base.errors import UserError
 from specflow.data.readers import Source, read_chats
-from specflow.errors import UserError
+from tests.data.support import jsonl, prompts, read, write
 
 
 @pytest.fixture(autouse=True)

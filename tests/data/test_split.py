@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import chat, in_process, questions, read_lines, write_lines
 
 from specflow.data.chat import Chat
-from specflow.data.packing import batches, deal
 from specflow.data.split import SPLITS, read_split, write_splits
+from specflow.states.packing import batches, deal
+from tests.support import chat, in_process, questions, read_lines, write_lines
 
 
 @given(st.lists(st.integers(0, 40), min_size=2, max_size=90).filter(lambda ids: len(set(ids)) > 1))

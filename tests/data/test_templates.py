@@ -6,15 +6,15 @@ import shutil
 from itertools import groupby
 
 import pytest
-from support import chat, in_process, questions, read_lines, write_lines
 from transformers import AutoTokenizer
 
+from specflow.base.requests import Reply, Request
 from specflow.data.chat import Chat
 from specflow.data.readers import Source, read_chats
 from specflow.data.replies import target_replies
 from specflow.data.template import ChatTemplate, Rejected
-from specflow.decoding.request import Reply, Request
 from specflow.target.config import Target
+from tests.support import chat, in_process, questions, read_lines, write_lines
 
 # Each template's tokens that end a turn, and what it makes the model write before its content.
 REAL = {

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from support import in_process
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specflow.data.template import ChatTemplate
@@ -8,7 +7,8 @@ from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.model.config import Model
 from specflow.drafts.peagle.config import PEagle
-from specflow.target.runner import TargetRunner
+from specflow.runtime.runner import TargetRunner
+from tests.support import in_process
 
 
 @pytest.fixture(scope="session")

@@ -2,15 +2,15 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from specflow.acceptance import acceptance, repeated_share, walk
+from specflow.base.acceptance import acceptance, repeated_share, walk
+from specflow.base.requests import Drafting, Reply, Request
 from specflow.decoding.loop import Decoder
-from specflow.decoding.request import Drafting, Reply, Request
 from specflow.decoding.sampling import Chooser
 from specflow.drafts.eagle3.config import Eagle3
-from specflow.engines import verdict
 from specflow.engines.builtin import Torch
 from specflow.engines.engine import Load, Speculation
-from specflow.engines.measurement import compare_outputs
+from specflow.evaluation import verdict
+from specflow.evaluation.measurement import compare_outputs
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, read_lines, steps_of
 
 import specflow
+from tests.support import ROOT, read_lines, steps_of
 
 
 def test_lookup_needs_no_training(run):

@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, grammar_from
 from llguidance.hf import from_tokenizer
 from scipy.stats import chisquare
-from support import ROOT
 
-from specflow.acceptance import acceptance
+from specflow.base.acceptance import acceptance
+from specflow.base.requests import Drafting, Request
 from specflow.decoding import loop
 from specflow.decoding.lookup import look_up
 from specflow.decoding.loop import Decoder
-from specflow.decoding.request import Drafting, Request
 from specflow.decoding.tree import ROOT as TREE_ROOT
+from tests.support import ROOT
 
 SCHEMA = json.dumps(
     {

@@ -11,15 +11,15 @@ import pytest
 import torch
 from gguf import GGUFReader
 from safetensors.torch import load_file
-from support import chat, held_out_requests, read_lines, steps_of, write_lines
 
-from specflow.decoding.request import Drafting
+from specflow.base.requests import Drafting
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.engine import Load, Speculation
 from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.llamacpp.server import _add_steps
-from specflow.engines.measurement import accepted_in
+from specflow.evaluation.measurement import accepted_in
 from specflow.formats import gguf
+from tests.support import chat, held_out_requests, read_lines, steps_of, write_lines
 
 
 @pytest.fixture(scope="module")

@@ -7,16 +7,16 @@ import sys
 from dataclasses import replace
 
 import pytest
-from support import held_out_requests, in_process, steps_of
 
 from specflow import UserError
-from specflow.decoding.request import Drafting
+from specflow.base.requests import Drafting
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.model.config import Model
 from specflow.drafts.ngram.config import Ngram
 from specflow.engines.engine import Load, Speculation
-from specflow.engines.measurement import accepted_in
 from specflow.engines.openvino import OpenVino
+from specflow.evaluation.measurement import accepted_in
+from tests.support import held_out_requests, in_process, steps_of
 
 
 @pytest.fixture(scope="module")

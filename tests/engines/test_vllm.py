@@ -8,7 +8,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from scipy.stats import kstest
-from support import (
+from transformers import AutoModelForCausalLM
+
+from specflow.base.requests import Drafting
+from specflow.drafts.eagle3.config import Eagle3
+from specflow.engines.engine import Load, Speculation
+from specflow.engines.vllm import Vllm
+from specflow.engines.vllm.versions import NEWEST_TESTED, Installation, is_cpu_build
+from specflow.evaluation.measurement import accepted_in
+from specflow.target.config import Target
+from tests.support import (
     STAGES,
     cli,
     held_out_requests,
@@ -17,15 +26,6 @@ from support import (
     steps_of,
     write_lines,
 )
-from transformers import AutoModelForCausalLM
-
-from specflow.decoding.request import Drafting
-from specflow.drafts.eagle3.config import Eagle3
-from specflow.engines.engine import Load, Speculation
-from specflow.engines.measurement import accepted_in
-from specflow.engines.vllm import Vllm
-from specflow.engines.vllm.versions import NEWEST_TESTED, Installation, is_cpu_build
-from specflow.target.config import Target
 
 FLOOR = 2.0
 

@@ -6,13 +6,13 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT
 
-from specflow.decoding.request import Drafting
+from specflow.base.requests import Drafting
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.engine import Load, Speculation
 from specflow.engines.vllm import Vllm, client, versions
 from specflow.target.config import Target
+from tests.support import ROOT
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import Started, cli, in_process
+
+from tests.support import Started, cli, in_process
 
 
 def stage(kind="Number", needs=(), **settings):

@@ -6,7 +6,14 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support import (
+
+from specflow.base.errors import UserError
+from specflow.base.http import bypasses_proxy
+from specflow.base.requests import Request
+from specflow.data.template import ChatTemplate
+from specflow.engines.endpoint import Server
+from specflow.generation.server import ServerWriter
+from tests.support import (
     Started,
     VllmServer,
     chat,
@@ -17,13 +24,6 @@ from support import (
     serve_locally,
     write_lines,
 )
-
-from specflow.data.template import ChatTemplate
-from specflow.decoding.request import Request
-from specflow.engines.endpoint import Server
-from specflow.engines.http import bypasses_proxy
-from specflow.errors import UserError
-from specflow.generation.server import ServerWriter
 
 
 @pytest.mark.full

@@ -5,20 +5,20 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import assert_same_training, cli, in_process, questions, read_lines, write_lines
 from transformers import AutoModelForCausalLM
 
-from specflow.data import shards
-from specflow.data.corpus import Corpus, StoredStates
-from specflow.decoding.request import Request
-from specflow.devices import host_buffer
-from specflow.errors import UserError
+from specflow.base.errors import UserError
+from specflow.base.hardware import Gpu
+from specflow.base.requests import Request
+from specflow.base.transfers import host_buffer
 from specflow.generation import backends, placement
 from specflow.generation.config import Generation
-from specflow.hardware import Gpu
-from specflow.target import runner
+from specflow.runtime import runner
+from specflow.states import files as shards
+from specflow.states.corpus import Corpus, StoredStates
 from specflow.target.config import Target
 from specflow.target.head import load_head
+from tests.support import assert_same_training, cli, in_process, questions, read_lines, write_lines
 
 LAYERS = [1, 5, 7]
 SHORT = ["until=train", "train.epochs=2", "trainer.log_every=1", "logger=csv"]

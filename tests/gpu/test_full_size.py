@@ -10,16 +10,16 @@ from itertools import chain
 
 import pytest
 import torch
-from device import DEVICE, ON_GPU, OVERRIDES, counted_waits, on_waits
-from full_size import FullSizeRun, seeded_weights, write_target
 
-from specflow.decoding.request import Request
+from specflow.base.requests import Request
 from specflow.flow.stage import read_history
 from specflow.generation.backends import Backends
 from specflow.generation.config import Generation
 from specflow.planning.config import Planning
 from specflow.planning.costs import DraftCosts, target_flops
 from specflow.target.config import Target
+from tests.full_size import FullSizeRun, seeded_weights, write_target
+from tests.gpu.device import DEVICE, ON_GPU, OVERRIDES, counted_waits, on_waits
 
 MODEL = "llama3_8b" if ON_GPU else "small"
 STEPS, FIRST_TIMED, LOG_EVERY = 30, 10, 10

@@ -4,16 +4,16 @@ import random
 
 import pytest
 import torch
-from attention_reference import run_by_run, runs
-from device import COMPILES, DEVICE, ON_GPU
-from drafts import WIDTH, document, learner, pack
 from transformers import AutoModelForCausalLM
 
-from specflow.drafts.attention import attend_runs
 from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3
+from specflow.drafts.nn.attention import attend_runs
 from specflow.drafts.peagle.config import PEagle
-from specflow.target.runner import TargetRunner
+from specflow.runtime.runner import TargetRunner
+from tests.drafts.attention_reference import run_by_run, runs
+from tests.drafts.support import WIDTH, document, learner, pack
+from tests.gpu.device import COMPILES, DEVICE, ON_GPU
 
 
 def assert_near(found, expected, share, name=""):

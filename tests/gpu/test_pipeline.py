@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 import torch
-from device import ON_GPU, OVERRIDES
-from support import STAGES, Started, assert_all_end, cli, family, free_port, in_process
 
 from specflow.training import distributed
+from tests.gpu.device import ON_GPU, OVERRIDES
+from tests.support import STAGES, Started, assert_all_end, cli, family, free_port, in_process
 
 DEBUG = ["+experiment=debug", *OVERRIDES]
 TRAIN = [*DEBUG, "until=train", "train.epochs=1", "trainer.log_every=1"]

@@ -6,15 +6,15 @@ import subprocess
 import sys
 
 import pytest
-from support import chat, in_process, questions, write_lines
-from target_configs import write_config
 
-from specflow import hardware
+from specflow.base import hardware
+from specflow.generation.token_counts import TokenCounter
 from specflow.planning import budget
 from specflow.planning.config import Planning
-from specflow.planning.tokens import TokenCounter
-from specflow.target import runner
+from specflow.runtime import runner
 from specflow.target.config import Target
+from tests.support import chat, in_process, questions, write_lines
+from tests.target_configs import write_config
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Run an experiment's `train` stage on fake CUDA tensors, and print what a step costs.
 
-    PYTHONPATH=tests python tests/rehearsal/rehearse.py llama3_8b 8 +experiment=llama3_eagle3
+    python -m tests.rehearsal.rehearse llama3_8b 8 +experiment=llama3_eagle3
 
 It checks no values, no kernel, no NCCL behaviour and no fragmentation.
 """
@@ -44,11 +44,10 @@ def balance(feed):
 
 
 def rehearse(folder, model, ranks, overrides):
-    import stand_ins
-    from fake_device import Account, FakeDevice
-    from full_size import FullSizeRun
-
     from specflow.planning.config import Planning
+    from tests.full_size import FullSizeRun
+    from tests.rehearsal import stand_ins
+    from tests.rehearsal.fake_device import Account, FakeDevice
 
     device, steps = FakeDevice(), MEASURED_STEPS[-1] + 1
     report = {}

@@ -9,12 +9,13 @@ import lightning.pytorch.accelerators.cuda
 import torch
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from specflow.drafts import flex
 from specflow.drafts.mtp.config import Mtp
+from specflow.drafts.nn import flex
 from specflow.formats import native
-from specflow.target import attention
-from specflow.training import checkpoints, supervisor, validation
-from specflow.training.supervisor import Supervisor
+from specflow.runtime import attention
+from specflow.training import callback as supervisor
+from specflow.training import checkpoints, validation
+from specflow.training.callback import Supervisor
 
 
 def _nothing(*args, **kwargs):

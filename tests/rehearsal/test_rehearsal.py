@@ -4,10 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from support import ROOT
+
+from tests.support import ROOT
 
 LLAMA = ["+experiment=llama3_eagle3"]
 RANDOM_START = "draft.init_from_target=false"  # the usual start needs the states' values
@@ -24,7 +24,7 @@ IN_CI = ("eagle3", 8, "fsdp")
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
     build = tmp_path_factory.mktemp("build")
-    return os.environ | {"PYTHONPATH": str(ROOT / "tests"), "SPECFLOW_TEST_BUILD": str(build)}
+    return os.environ | {"SPECFLOW_TEST_BUILD": str(build)}
 
 
 @pytest.mark.parametrize(
@@ -37,9 +37,11 @@ def environment(tmp_path_factory):
 )
 def test_a_step_keeps_to_its_budgets(environment, algorithm, ranks, strategy):
     model, overrides = RUNS[algorithm]
-    command = [sys.executable, Path(__file__).with_name("rehearse.py"), model, str(ranks)]
+    command = [sys.executable, "-m", "tests.rehearsal.rehearse", model, str(ranks)]
     command += [*overrides, f"trainer={strategy}"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False
+    )
     assert done.returncode == 0, done.stderr[-4000:]
     step = json.loads(done.stdout.splitlines()[-1])
     figures = {name: round(value, 2) for name, value in step.items() if name != "waits"}

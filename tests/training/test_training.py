@@ -2,14 +2,14 @@ import shutil
 
 import pytest
 import torch
-from mtp_targets import make_mtp_target
 from safetensors.torch import load_file
-from support import assert_same_training, cli
 
-from specflow.training import supervisor
+from specflow.training import callback as supervisor
 from specflow.training.config import Training
 from specflow.training.module import DraftModule
 from specflow.training.optimizers import Muon, schedule
+from tests.drafts.mtp_targets import make_mtp_target
+from tests.support import assert_same_training, cli
 
 SHORT = ["until=train", "train.max_steps=14", "trainer.log_every=1", "train.input_noise=0.1"]
 

@@ -10,9 +10,9 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from specflow.base.errors import UserError, first_line
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.values import RawRows, RowError, parse_json
-from specflow.errors import UserError, first_line
 
 BATCH_ROWS = 256
 

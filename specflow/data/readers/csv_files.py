@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TextIO
 
+from specflow.base.errors import UserError
 from specflow.data.readers.encoding import numbered_lines
 from specflow.data.readers.layout import Layout, column_key
 from specflow.data.readers.values import MAX_CHARACTERS, TOO_LONG, RawRows, RowError
-from specflow.errors import UserError
 
 _DELIMITERS = ",\t;|"
 _TITLE_LINES = 20  # how far down a header is looked for

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TextIO, cast
 
+from specflow.base.errors import UserError, first_line
 from specflow.data.readers.values import MAX_CHARACTERS, TOO_LONG, RowError
-from specflow.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,17 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from specflow.base.errors import DEMO_HINT, UserError, first_line
+from specflow.base.files import digest, read_json, user_cache
+from specflow.base.revisions import (
+    hub_error,
+    is_commit,
+    is_documentation,
+    newest_commit,
+    pinned_commit,
+)
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.values import RawRows
-from specflow.errors import DEMO_HINT, UserError, first_line
-from specflow.files import digest, read_json, user_cache
-from specflow.revisions import hub_error, is_commit, is_documentation, newest_commit, pinned_commit
 
 if TYPE_CHECKING:
     from specflow.data.readers.source import Source

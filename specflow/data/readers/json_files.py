@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from specflow.base.errors import UserError
 from specflow.data.readers.encoding import numbered_lines
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.values import (
@@ -16,7 +17,6 @@ from specflow.data.readers.values import (
     RowError,
     parse_json,
 )
-from specflow.errors import UserError
 
 _CHUNK = 1 << 16
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, Literal
 
+from specflow.base.errors import UserError, suggest
 from specflow.data.chat import Chat, Message
 from specflow.data.readers.grammars import read_row_grammar
 from specflow.data.readers.messages import (
@@ -16,7 +17,6 @@ from specflow.data.readers.messages import (
 )
 from specflow.data.readers.tools import pair_results, read_tools
 from specflow.data.readers.values import RowError, as_text, is_blank, items, plain
-from specflow.errors import UserError, suggest
 
 Format = Literal["auto", "messages", "sharegpt", "alpaca", "prompt", "turns", "text"]
 

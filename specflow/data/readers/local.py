@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import TextIO
 
+from specflow.base.errors import UserError
 from specflow.data.readers.csv_files import Header, csv_rows, headers
 from specflow.data.readers.encoding import (
     HEAD,
@@ -17,7 +18,6 @@ from specflow.data.readers.json_files import REMARKS, WRAPPERS, json_document, j
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.paths import kind_by_name
 from specflow.data.readers.values import RawRows, RowError, parse_json
-from specflow.errors import UserError
 
 _NOT_DATA = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",

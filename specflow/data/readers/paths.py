@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from specflow.errors import UserError
+from specflow.base.errors import UserError
 
 HUB_PREFIX = "hf://datasets/"
 _KINDS = {

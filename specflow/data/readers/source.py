@@ -4,12 +4,12 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
+from specflow.base.files import file_digest
+from specflow.base.settings import Settings
 from specflow.data.readers.encoding import refuse_empty
 from specflow.data.readers.hub import resolve_revision
 from specflow.data.readers.layout import Format, Layout
 from specflow.data.readers.paths import HUB_PREFIX, data_files, is_hub_name, kind_by_name
-from specflow.files import file_digest
-from specflow.settings import Settings
 
 
 class Source(Settings):

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 
+from specflow.base.errors import UserError
 from specflow.data.chat import BadRow, Chat
 from specflow.data.readers.hub import hub_rows
 from specflow.data.readers.layout import Layout
@@ -10,7 +11,6 @@ from specflow.data.readers.local import file_rows
 from specflow.data.readers.paths import data_files
 from specflow.data.readers.source import Source
 from specflow.data.readers.values import RawRows, RowError
-from specflow.errors import UserError
 
 _PATIENCE = 1000  # rows; a file with nothing recognisable in so many is refused
 

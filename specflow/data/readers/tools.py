@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from specflow.base.files import digest
 from specflow.data.chat import Message
 from specflow.data.readers.values import RowError, as_text, first, items, record, structured
-from specflow.files import digest
 
 _ID_LENGTH = 9  # Mistral's template takes no other
 _MAX_CALLS = 1000  # in one turn; pairing by name is quadratic in them

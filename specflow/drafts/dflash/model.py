@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specflow.data.packing import Pack
+from specflow.base.transfers import send
 from specflow.decoding.proposer import Parallel, Proposer, Room
-from specflow.devices import send
-from specflow.drafts.attention import attend_runs
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
 from specflow.drafts.draft import Guesses
-from specflow.drafts.layers import Layer, RMSNorm
+from specflow.drafts.nn.attention import attend_runs
+from specflow.drafts.nn.layers import Layer, RMSNorm
 from specflow.drafts.scaled import Scaled
+from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from specflow.base.hub import Repository
 from specflow.drafts.architecture import Architecture, Layers
 from specflow.drafts.config import DraftWork
 from specflow.drafts.layered import Layered
-from specflow.formats.saved import DraftHeader, read_header
-from specflow.hub import Repository
+from specflow.formats.format import DraftHeader, read_header
 from specflow.target.config import Target
 
 if TYPE_CHECKING:

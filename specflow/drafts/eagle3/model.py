@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specflow.data.packing import Pack
 from specflow.drafts.architecture import state_size
 from specflow.drafts.eagle3.config import Eagle3Architecture, Eagle3Network
-from specflow.drafts.eagle3.start import wire
-from specflow.drafts.layers import Layer, RMSNorm
+from specflow.drafts.eagle3.first_weights import wire
+from specflow.drafts.nn.layers import Layer, RMSNorm
 from specflow.drafts.scaled import Scaled
 from specflow.drafts.unrolled import ALL, Attend, Kept, Unrolled
+from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
 _LOGIT_SPREAD = 2.5  # the standard deviation of a new draft's logits

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from specflow.base.errors import UserError, first_line
 from specflow.drafts.config import Method
-from specflow.errors import UserError, first_line
 from specflow.target.config import Target, refuse
 
 if TYPE_CHECKING:
     from specflow.decoding.proposer import MakeProposer
-    from specflow.target.runner import TargetRunner
+    from specflow.runtime.runner import TargetRunner
 
 
 class Model(Method):
@@ -37,8 +37,8 @@ class Model(Method):
             )
 
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer":
-        from specflow.drafts.model.proposer import ModelProposer
-        from specflow.target.runner import TargetRunner
+        from specflow.drafts.model.model import ModelProposer
+        from specflow.runtime.runner import TargetRunner
 
         own = TargetRunner(self.llm(runner.target))
         return lambda room: ModelProposer(own, len(runner.embedding), room)

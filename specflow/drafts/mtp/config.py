@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
+from specflow.base.errors import UserError
+from specflow.base.hub import Repository
 from specflow.drafts.architecture import Architecture
 from specflow.drafts.config import Algorithm, DraftWork
-from specflow.errors import UserError
 from specflow.formats import stitched
-from specflow.hub import Repository
 from specflow.target.config import Target
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from specflow.devices import send
+from specflow.base.transfers import send
 from specflow.drafts.unrolled import Attend, Kept, Unrolled
 from specflow.target.config import transformers_config
 

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from specflow.drafts.config import Method
 
 if TYPE_CHECKING:
-    from specflow.target.runner import TargetRunner
+    from specflow.runtime.runner import TargetRunner
 
 
 class Ngram(Method):

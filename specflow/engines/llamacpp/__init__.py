@@ -6,14 +6,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from specflow.base.errors import UserError
+from specflow.base.files import content_digest
 from specflow.drafts.config import Algorithm, Method
 from specflow.drafts.model.config import Model
 from specflow.engines.engine import External, Load, Session, Speculation
 from specflow.engines.llamacpp import build, models
 from specflow.engines.process import find_program
-from specflow.engines.prompts import Evaluation
-from specflow.errors import UserError
-from specflow.files import content_digest
+from specflow.evaluation.prompts import Evaluation
 from specflow.formats import gguf
 from specflow.target.config import Target
 

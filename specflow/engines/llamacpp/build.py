@@ -8,7 +8,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from specflow.errors import UserError, first_line
+from specflow.base.errors import UserError, first_line
 
 
 def local_address() -> list[str]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from specflow.base.errors import UserError, first_line
+from specflow.base.files import file_digest
 from specflow.engines.process import find_program, run_engine, tethered
-from specflow.errors import UserError, first_line
-from specflow.files import file_digest
 from specflow.flow.store import made_once
 from specflow.target.config import Target
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import httpx
 
-from specflow.decoding.request import Reply, Request
+from specflow.base.http import open_client
+from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Load, Session
-from specflow.engines.http import open_client
 from specflow.engines.llamacpp.build import local_address
 from specflow.engines.process import EngineProcess, run_engine, tethered
 from specflow.grammars.source import is_schema

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from specflow.base.errors import UserError
 from specflow.drafts.config import Algorithm, Method
 from specflow.drafts.model.config import Model
 from specflow.engines.engine import External, Load, Session, Speculation
-from specflow.engines.prompts import Evaluation
 from specflow.engines.vllm.client import check_states, check_usable, start
 from specflow.engines.vllm.serve import serve_command, served_model, speculative_config
 from specflow.engines.vllm.versions import Installation, installed_version
-from specflow.errors import UserError
+from specflow.evaluation.prompts import Evaluation
 from specflow.target.config import Target
 
 

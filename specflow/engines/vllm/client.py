@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from specflow.base.errors import UserError
+from specflow.base.hardware import gpus, is_another_machine
 from specflow.engines.engine import Load
 from specflow.engines.process import Client, start_worker
 from specflow.engines.vllm.serve import GRAMMARS, with_users_arguments
 from specflow.engines.vllm.versions import installed_version, is_cpu_build
-from specflow.errors import UserError
-from specflow.hardware import gpus, is_another_machine
 from specflow.target.config import Target
 
 # The KV cache on a CPU takes at most 8 times the float32 weights, or 512 MiB if that is more.

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import specflow
+from specflow.base.errors import StageCrash
+from specflow.base.files import free_bytes
 from specflow.engines.engine import Load
 from specflow.engines.vllm import client
 from specflow.engines.vllm.versions import installed_version
-from specflow.errors import StageCrash
-from specflow.files import free_bytes
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
-    from specflow.data.shards import Stored
+    from specflow.states.files import Stored
 
 _MEMORY = Path("/dev/shm")
 
@@ -60,7 +60,7 @@ def start(
 
 def states(engine: client.Client, sequences: Sequence[Sequence[int]]) -> Iterator["Stored"]:
     """The engine goes on with later sequences while the caller deals with each."""
-    from specflow.data.shards import load_stored
+    from specflow.states.files import load_stored
 
     files = engine.call("states", sequences=[list(tokens) for tokens in sequences])
     for tokens, name in zip(sequences, files, strict=True):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 
+from specflow.base.errors import UserError
+from specflow.base.hardware import is_another_machine
 from specflow.engines.process import installed
-from specflow.errors import UserError
-from specflow.hardware import is_another_machine
 
 Release = tuple[int, int]
 OLDEST_TESTED, NEWEST_TESTED = (0, 32), (0, 35)

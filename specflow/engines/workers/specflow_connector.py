@@ -14,8 +14,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connecto
     extract_from_kv_cache,
 )
 
-from specflow.data.shards import Stored, encode_states
-from specflow.devices import send
+from specflow.base.transfers import send
+from specflow.states.files import Stored, encode_states
 
 
 class StatesConnector(ExampleHiddenStatesConnector):

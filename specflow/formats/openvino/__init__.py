@@ -7,12 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from specflow.errors import UserError
-from specflow.files import content_digest, link_file, read_json
+from specflow.base.errors import UserError
+from specflow.base.files import content_digest, link_file, read_json
 from specflow.flow.store import made_once
 from specflow.formats.config import OpenVinoWeights
+from specflow.formats.format import DraftHeader, Export
 from specflow.formats.layers import beyond_plain_eagle3, first_layer_read
-from specflow.formats.saved import DraftHeader, Export
 from specflow.target.config import Target
 
 TARGET, DRAFT = "target", "draft"

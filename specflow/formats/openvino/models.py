@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
 
+from specflow.base.files import write_json
 from specflow.data.template import ChatTemplate
-from specflow.files import write_json
 from specflow.formats.config import OpenVinoWeights
+from specflow.formats.format import Export
 from specflow.formats.layers import layer_config
 from specflow.formats.openvino.tracing import ATTENTION, Past, save, trace
-from specflow.formats.saved import Export
 from specflow.target.config import Target
 from specflow.target.head import load_embedding
 

@@ -1,0 +1,84 @@
+"""The whole configuration, and its defaults as Hydra sees them."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+from pydantic import Field, model_validator
+
+from specflow.base.settings import Settings, unparse
+from specflow.data.config import Data
+from specflow.drafts.builtin import METHODS
+from specflow.drafts.config import Method
+from specflow.drafts.eagle3.config import Eagle3
+from specflow.engines.auto import Auto
+from specflow.engines.builtin import Torch
+from specflow.engines.engine import Engine
+from specflow.engines.llamacpp import LlamaCpp
+from specflow.engines.openvino import OpenVino
+from specflow.engines.vllm import Vllm
+from specflow.evaluation.comparison import Comparison, compared
+from specflow.evaluation.prompts import Evaluation
+from specflow.evaluation.tuning import Tuning
+from specflow.formats.config import Conversion
+from specflow.generation.config import Generation
+from specflow.planning.config import Planning
+from specflow.reporting.logger import Csv, Logger
+from specflow.reporting.wandb import Wandb
+from specflow.target.config import Target
+from specflow.training.config import Devices, Training
+
+# On import, since a launcher's workers never call `register_defaults`.
+OmegaConf.register_new_resolver("compared", compared, replace=True)
+
+
+def shipped(name: str) -> Path:
+    """`conf` or `pipelines`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parent.parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+class Config(Settings):
+    pipeline: str = "train"
+    store: str = "outputs/store"
+    until: str | None = None
+    force: list[str] | str = []
+    dry_run: bool = False
+    plan: Planning = Field(default_factory=Planning)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    objective: str | None = None  # STAGE.METRIC
+    objective_goal: Literal["maximize", "minimize"] = "maximize"
+    target: Target = Field(default_factory=Target)
+    data: Data = Field(default_factory=Data)
+    generate: Generation = Field(default_factory=Generation)
+    draft: Method = Field(default_factory=Eagle3)
+    train: Training = Field(default_factory=Training)
+    trainer: Devices = Field(default_factory=Devices)
+    convert: Conversion = Field(default_factory=Conversion)
+    engine: Engine = Field(default_factory=Auto)
+    eval: Evaluation = Field(default_factory=Evaluation)
+    tune: Tuning = Field(default_factory=Tuning)
+    compare: Comparison = Field(default_factory=Comparison)
+    logger: Logger = Field(default_factory=Wandb)
+    extra: dict[str, Any] = {}  # for users' own stages
+
+    @model_validator(mode="after")
+    def _other_hardware_is_only_planned(self) -> Self:
+        if self.plan.names_hardware() and not self.dry_run:
+            raise ValueError(
+                "plan.gpu and plan.gpus describe another machine. Add dry_run=true, or remove them."
+            )
+        return self
+
+
+def register_defaults() -> None:
+    """Defaults are written once, in the classes. Files in `conf/` take them from `/defaults`."""
+    store = ConfigStore.instance()
+    root = unparse(Config())
+    for group in ("draft", "engine", "logger"):  # whose keys depend on the choice
+        del root[group]
+    store.store(group="defaults", name="config", node=root)
+    kinds: list[Any] = [*METHODS.values(), Auto, Torch, Vllm, OpenVino, LlamaCpp, Csv, Wandb]
+    for kind in kinds:
+        store.store(group="defaults", name=kind.__name__.lower(), node=unparse(kind()))

@@ -1,0 +1,1 @@
+"""The layers and the attention that drafts share."""

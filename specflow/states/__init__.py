@@ -1,0 +1,1 @@
+"""Hidden states on disk, and the packs that training makes of them."""

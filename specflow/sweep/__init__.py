@@ -1,1 +1,0 @@
-"""Sweeps: devices for parallel jobs, and the ranking at the end."""

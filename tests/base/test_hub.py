@@ -1,0 +1,111 @@
+"""Targets, drafts and data from a stand-in hub, which changes and goes down."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.hub_server import Hub, commit
+from tests.support import ROOT, cli, free_port, questions
+
+
+def files_of(folder):
+    return {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
+
+
+@pytest.fixture
+def hub(tiny):
+    rows = "".join(json.dumps(row) + "\n" for row in questions(20)).encode()
+    card = {"README.md": b"# Old"}
+    with Hub() as server:
+        server.sets = {
+            "org/target": {"main": files_of(tiny.path) | card | {"trainer_state.json": b"{}"}},
+            "org/chats": {"main": {"train.jsonl": rows} | card},
+        }
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def push(hub, name, files):
+    branches = hub.sets[name]
+    branches[f"before-{len(branches)}"] = branches["main"]
+    branches["main"] = branches["main"] | files
+
+
+def environment(tmp_path, url, offline=False):
+    return {
+        "HF_ENDPOINT": url,
+        "HF_HUB_OFFLINE": str(int(offline)),
+        "HF_HOME": str(tmp_path / "hf"),
+    }
+
+
+def test_a_commit_changes_keys_only_if_it_changes_what_is_read(hub, tmp_path):
+    def run(*overrides, url=hub.url):
+        options = ["+experiment=debug", "logger=csv", "target.path=org/target", "until=prepare"]
+        options += ["data.path=org/chats", *overrides]
+        return cli(tmp_path, *options, env=environment(tmp_path, url)).ok()
+
+    def key(*overrides):
+        return run("dry_run=true", *overrides).results["stages"]["prepare"]["key"]
+
+    first, first_commit = run(), commit(hub.sets["org/target"]["main"])
+    first_key = first.results["stages"]["prepare"]["key"]
+    push(hub, "org/target", {"README.md": b"# New", "banner.png": b"."})
+    push(hub, "org/chats", {"README.md": b"---\nlicense: mit\n---\n# New"})
+    assert run().statuses["prepare"] == "cached"
+    assert run(url=f"http://127.0.0.1:{free_port()}").statuses["prepare"] == "cached"
+
+    push(hub, "org/target", {"generation_config.json": b'{"eos_token_id": 1}'})
+    changed = run("dry_run=true").results
+    assert changed["stages"]["prepare"]["key"] != first_key
+    assert first_commit in changed["warnings"][0]
+    assert key(f"target.revision={first_commit}") == first_key
+
+    card = b"---\nconfigs:\n- {config_name: default, data_files: train.jsonl}\n---"
+    push(hub, "org/chats", {"README.md": card})
+    assert key(f"target.revision={first_commit}") != first_key
+
+
+DOWNLOAD = """
+import sys
+from huggingface_hub import hf_hub_download
+
+for name in sys.argv[2:]:
+    hf_hub_download(sys.argv[1], name)
+"""
+FOLDER = """
+from specflow.target.config import Target
+
+print(Target(path="org/target").resolve().repository().folder())
+"""
+
+
+@pytest.mark.parametrize("offline", [True, False], ids=["offline", "down"])
+def test_what_another_tool_downloaded_works_without_the_hub(
+    hub, debug_run, tiny, tmp_path, offline
+):
+    def python(code, *arguments, env):
+        command = [sys.executable, "-c", code, *arguments]
+        return subprocess.check_output(command, env=os.environ | env, cwd=ROOT, text=True)
+
+    draft = files_of(debug_run.path("convert") / "speculators")
+    hub.sets["org/draft"] = {"main": draft}
+    online = environment(tmp_path, hub.url)
+    python(DOWNLOAD, "org/target", *files_of(tiny.path), env=online)
+    python(DOWNLOAD, "org/draft", "config.json", "model.safetensors", env=online)
+
+    without = environment(tmp_path, f"http://127.0.0.1:{free_port()}", offline)
+    options = ["pipeline=convert", "target.path=org/target", "draft.path=org/draft", "logger=csv"]
+    run = cli(tmp_path, *options, env=without).ok()
+    revision = commit(hub.sets["org/target"]["main"])
+    assert f"--revision {revision}" in run.metrics("convert")["serve_command"]
+    # What MTP's stitching and llama.cpp's converter are given.
+    assert files_of(python(FOLDER, env=without).strip()) == files_of(tiny.path)
+    missing = cli(tmp_path, *options, "draft.path=org/other", env=without)
+    missing.refused("org/other", "could not be fetched")

@@ -1,0 +1,130 @@
+"""Each algorithm through the pipeline, and in each engine that runs it."""
+
+import shutil
+
+import pytest
+from omegaconf import OmegaConf
+
+from specflow.base.settings import parse
+from specflow.drafts.builtin import METHODS
+from specflow.drafts.config import Method
+from tests.support import (
+    ROOT,
+    assert_same_training,
+    cli,
+    compose,
+    questions,
+    served_by_vllm,
+    steps_of,
+    write_lines,
+)
+
+DRAFTS = {
+    "dflash": ["draft=dflash"],
+    "peagle": ["draft=peagle"],
+    "eagle3_window": ["draft=eagle3", "draft.num_layers=2", "draft.sliding_window=8"],
+    "dflash_window": ["draft=dflash", "draft.sliding_window=8", "draft.slot_weights=dpace"],
+    "dflash_both_ways": [
+        *("draft=dflash", "draft.sliding_window=8", "draft.sliding_window_non_causal=true"),
+        *("draft.vocab_size=null", "draft.layer_ids=[1,6]"),
+    ],
+    "peagle_window": ["draft=peagle", "draft.num_layers=2", "draft.sliding_window=8"],
+    "eagle3_1": ["draft=eagle3_1", "train.loss=lk_hybrid"],
+}
+
+
+def drafts(*in_ci):
+    return [
+        pytest.param(options, id=name, marks=[] if name in in_ci else [pytest.mark.full])
+        for name, options in DRAFTS.items()
+    ]
+
+
+def assert_as_predicted(metrics):
+    assert metrics["comparable"] and metrics["identical_outputs"] == 1
+    assert 1.15 < metrics["acceptance_length"] == metrics["predicted_acceptance_length"]
+
+
+@pytest.mark.parametrize("options", drafts(*DRAFTS))
+def test_the_built_in_decoder_measures_what_training_predicted(run, options):
+    done = run(*options, "eval.concurrency=5").ok()
+    assert_as_predicted(done.metrics("evaluate"))
+    assert (
+        done.metrics("train")["acceptance_length"] == done.metrics("evaluate")["acceptance_length"]
+    )
+    assert ("generate" in done.ran) == any("layer_ids" in option for option in options)
+
+
+@pytest.mark.parametrize("options", drafts())
+def test_vllm_takes_the_built_in_decoders_steps(run, tiny, options, request):
+    if options[0] == "draft=peagle":
+        request.getfixturevalue("vllm_v1")
+    done = run(*options).ok()
+    method = METHODS[options[0].removeprefix("draft=").removesuffix("_1")]()
+    replies = served_by_vllm(done, tiny, method=method)
+    assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(done)
+
+
+@pytest.mark.parametrize(
+    "experiment", sorted((ROOT / "conf/experiment").iterdir()), ids=lambda f: f.stem
+)
+def test_every_draft_fits_on_every_experiment(experiment):
+    for draft in (ROOT / "conf/draft").iterdir():
+        config = compose(f"+experiment={experiment.stem}", f"draft={draft.stem}")
+        assert parse(Method, OmegaConf.to_object(config.draft)).name == draft.stem.split("_")[0]
+
+
+@pytest.mark.full
+def test_the_qwen3_dflash_experiment_runs_at_a_smaller_size(tmp_path):
+    data = write_lines(tmp_path / "chats.jsonl", questions(30))
+    sizes = ["generate.max_new_tokens=24", "generate.held_out_tokens=16", "train.batch_tokens=512"]
+    sizes += ["target.path=builtin:tiny", f"data.path={data}", "draft.layer_ids=[1,2,4,5,6]"]
+    done = cli(tmp_path, "+experiment=qwen3_dflash", *sizes, "train.epochs=2").ok()
+    metrics = done.metrics("evaluate")
+    assert (metrics["draft"], metrics["engine"], metrics["identical_outputs"]) == (
+        "dflash",
+        "vllm",
+        1,
+    )
+
+
+def test_a_block_draft_is_predicted_only_for_the_lengths_that_were_run(run):
+    assert_as_predicted(run("draft=dflash", "eval.num_draft_tokens=7").ok().metrics("evaluate"))
+    other = run("draft=dflash", "eval.num_draft_tokens=2").ok().metrics("evaluate")
+    assert other["not_comparable_because"] == "another block length"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("strategy", ["fsdp", "ddp"])
+@pytest.mark.parametrize("name", ["dflash_window", "peagle_window"])
+def test_two_ranks_train_as_one_device_does(run, store, tmp_path, name, strategy):
+    short = ["until=train", "train.max_steps=8", "trainer.log_every=1", "train.batch_tokens=230"]
+    shared = [*DRAFTS[name], *short, "trainer.accelerator=cpu"]
+    other = shutil.copytree(store, tmp_path / "other")
+    ranks = [f"trainer={strategy}", "trainer.devices=2", "trainer.accumulate=2", f"store={other}"]
+    two = cli(tmp_path, "+experiment=debug", "logger=csv", *shared, *ranks).ok()
+    assert_same_training(two, run(*shared).ok())
+
+
+@pytest.mark.parametrize("name", ["dflash", "peagle"])
+def test_bf16_and_fine_tuning(run, name):
+    half = run(f"draft={name}", "train.precision=bfloat16", "until=convert").ok()
+    path = f"draft.path={half.path('convert') / 'speculators'}"
+    same = run(f"draft={name}", path, "train.lr=1e-9", "train.max_steps=1", "until=train").ok()
+    lengths = [done.metrics("train")["acceptance_length"] for done in (half, same)]
+    assert 1.15 < lengths[0] == pytest.approx(lengths[1], abs=0.1)
+    run(path).refused(f"Use draft={name}")
+
+
+@pytest.mark.parametrize("name", ["dflash", "peagle"])
+def test_a_mask_token_past_the_vocabulary_is_refused(run, name):
+    assert run(f"draft={name}", "draft.mask_token_id=320").refused("draft.mask_token_id").ran == []
+
+
+def test_the_example_algorithm_plugs_in_from_its_own_folder(store, tmp_path):
+    folder = shutil.copytree(ROOT / "examples/own_draft", tmp_path / "mine")
+    options = ["--config-dir", "conf", "+experiment=debug", "draft=medusa", f"store={store}"]
+    done = cli(folder, *options, "logger=csv").ok()
+    assert done.ran == ["train", "convert", "evaluate"]
+    assert_as_predicted(done.metrics("evaluate"))
+    cli(folder, *options, "logger=csv", "engine=vllm").refused("vLLM cannot run draft=medusa")
