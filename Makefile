@@ -33,6 +33,7 @@ lint: install-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # conda-forge's llama-server, which runs classic drafts. Without micromamba, its tests skip.
 .venv/llama.cpp: | .venv/.installed

@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
+from specflow.base.processes import ALLOCATOR
 from specflow.base.requests import Reply, Request
 from specflow.data.config import sources_of
 from specflow.data.readers import read_chats
 from specflow.data.template import ChatTemplate, opening
 from specflow.evaluation.measurement import accepted_in
-from specflow.flow.stage_process import ALLOCATOR
 from specflow.target.config import Target
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))

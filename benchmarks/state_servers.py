@@ -18,7 +18,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from specflow.flow.stage_process import ALLOCATOR
+from specflow.base.processes import ALLOCATOR
 
 ROOT = Path(__file__).parent.parent
 FIRST_RELEASE = "081a037"

@@ -16,11 +16,12 @@ from specflow.data.chat import Message
 from specflow.data.template import ChatTemplate, Rejected
 from specflow.decoding.pieces import Piece, Splitter
 from specflow.drafts.builtin import METHODS
+from specflow.drafts.checkpoints import NotADraft, read_header
 from specflow.drafts.config import Method
 from specflow.engines.builtin import Torch, make_decoder
 from specflow.engines.engine import Speculation
-from specflow.evaluation.prompts import DEFAULT_NEW_TOKENS, Evaluation
-from specflow.formats.format import NotADraft, read_header
+from specflow.evaluation.config import Evaluation
+from specflow.evaluation.prompts import DEFAULT_NEW_TOKENS
 from specflow.grammars.source import GrammarSetting, check_grammar
 from specflow.target.config import Target, refuse
 

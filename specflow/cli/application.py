@@ -19,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from specflow.base.errors import Interrupted, UserError
+from specflow.base.processes import interrupt, on_stop_signal
 from specflow.base.secrets import refuse_secrets
 from specflow.base.versions import VERSION
 from specflow.cli.config import register_defaults, shipped
@@ -27,7 +28,6 @@ from specflow.cli.mistakes import reword
 from specflow.cli.sweep_devices import gpus_needed, own_devices, stop_with
 from specflow.flow.nodes import this_node
 from specflow.flow.results import Results
-from specflow.flow.stage_process import interrupt, on_stop_signal
 from specflow.reporting.logger import Job
 from specflow.reporting.sweep_summary import close_sweep
 from specflow.reporting.terminal import say

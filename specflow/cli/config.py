@@ -19,7 +19,7 @@ from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.openvino import OpenVino
 from specflow.engines.vllm import Vllm
 from specflow.evaluation.comparison import Comparison, compared
-from specflow.evaluation.prompts import Evaluation
+from specflow.evaluation.config import Evaluation
 from specflow.evaluation.tuning import Tuning
 from specflow.formats.config import Conversion
 from specflow.generation.config import Generation

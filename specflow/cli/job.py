@@ -10,6 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from specflow.base.errors import UserError, describe, first_line, is_users, suggest
 from specflow.base.files import write_json
+from specflow.base.processes import interrupt, on_stop_signal
 from specflow.base.revisions import pinned_revisions
 from specflow.base.secrets import refuse_secrets
 from specflow.base.settings import parse
@@ -22,12 +23,12 @@ from specflow.flow.plan import Plan, check_plan, make_plan, plan_warnings
 from specflow.flow.results import FILE
 from specflow.flow.runner import Observer, Runner
 from specflow.flow.stage import Event
-from specflow.flow.stage_process import interrupt, on_stop_signal
 from specflow.flow.store import check_locks
 from specflow.planning.budget import PLAN_FILE, make_budget
+from specflow.planning.printing import print_budget
 from specflow.reporting.logger import Job, Logger
 from specflow.reporting.report import write_run_report
-from specflow.reporting.terminal import Bars, print_budget, print_plan, print_summary, say
+from specflow.reporting.terminal import Bars, print_plan, print_summary, say
 
 
 def run_job(raw: DictConfig, job: Job) -> None:

@@ -16,8 +16,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from specflow.base.errors import UserError
 from specflow.base.hardware import cores, gpus
+from specflow.base.processes import environment
 from specflow.base.settings import parse
-from specflow.flow.stage_process import environment
 from specflow.generation.config import Generation
 from specflow.generation.placement import place_target
 from specflow.target.config import Target

@@ -13,6 +13,7 @@ from typing import Any
 from specflow.base.errors import UserError, first_line
 from specflow.data.chat import Chat, Message
 from specflow.target.config import Target
+from specflow.target.tokenizer import TargetTokenizer
 
 _PLACEHOLDER = "\ue000specflow\ue000"
 Tools = list[dict[str, Any]] | None
@@ -65,34 +66,15 @@ def opening(chat: Chat) -> list[Message]:
     return chat.messages[: reply_points(chat.messages)[0]]
 
 
-class ChatTemplate:
+class ChatTemplate(TargetTokenizer):
     def __init__(self, target: Target) -> None:
-        from transformers import AutoTokenizer
-
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(target.path, **target.loading_options())
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot load {target.path}'s tokenizer: {first_line(error)}") from None
+        super().__init__(target)
         if not self.tokenizer.chat_template:
             raise UserError(
                 f"{target.path} has no chat template. Use its instruction-tuned variant, or add a "
                 "chat_template.jinja to its folder."
             )
         self.options = target.template_options
-        config = target.read_file("config.json")
-        self.context: int = config.get("text_config", config).get("max_position_embeddings", 2**31)
-        stops = {self.tokenizer.eos_token_id}
-        for source in (config, target.read_file("generation_config.json")):
-            listed = source.get("eos_token_id")
-            stops.update(listed if isinstance(listed, list) else [listed])
-        self.stop_ids: list[int] = sorted(stops - {None})
-
-    def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-    def decode(self, tokens: list[int], special: bool = True) -> str:
-        options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
-        return str(self.tokenizer.decode(tokens, **options))
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """Templates differ in how they want tool calls, and some drop the other form silently."""

@@ -14,7 +14,7 @@ from specflow.decoding.drafter import Drafter, Sequel, room_for
 from specflow.decoding.proposer import MakeProposer, Room
 from specflow.decoding.sampling import Chooser, NextToken, next_token
 from specflow.decoding.tree import Tree, verify
-from specflow.grammars.state import GrammarState
+from specflow.grammars.state import Grammars, GrammarState
 from specflow.runtime.runner import TargetRunner
 
 
@@ -51,6 +51,10 @@ class Decoder:
     drafting: Drafting | None = None
     proposer: MakeProposer | None = None  # without one, only lookup and the grammar draft
     keep_states: bool = False
+    grammars: Grammars | None = None  # give it to keep compiled grammars from decoder to decoder
+
+    def __post_init__(self) -> None:
+        self.grammars = self.grammars or Grammars(self.runner.target)
 
     def decode(
         self, requests: Sequence[Request], on_reply: Callable[[], None] = lambda: None
@@ -86,6 +90,8 @@ class _Batch:
 
     def __init__(self, decoder: Decoder, requests: Sequence[Request]) -> None:
         self.runner, self.keep_states, shape = decoder.runner, decoder.keep_states, decoder.drafting
+        assert decoder.grammars
+        self.grammars = decoder.grammars
         self.slots = min(decoder.batch_size, len(requests))
         self.active: list[Decoding] = []  # the place in this list is the slot
         capacity = max(len(r.prompt) + r.max_new_tokens for r in requests)
@@ -109,7 +115,7 @@ class _Batch:
         states, output = self.runner.prefill(self.cache, slots, rests)
         for item, prompt_states in zip(joining, states, strict=True):
             if item.request.grammar:
-                item.grammar = self.runner.grammars.start(item.request.grammar)
+                item.grammar = self.grammars.start(item.request.grammar)
                 item.draft_grammar = item.grammar.copy() if self.drafter else None
             self._record(item, torch.cat([*self.prefix, prompt_states]))
         self._add_one_token(joining, output)

@@ -10,8 +10,8 @@ from specflow.base.errors import UserError
 from specflow.base.hub import Repository, find_repository
 from specflow.base.settings import Plugin, parse
 from specflow.drafts.architecture import Architecture, state_size
+from specflow.drafts.checkpoints import DraftHeader, read_header, read_weights
 from specflow.drafts.weights import Weights, final_state_weights, own_weights
-from specflow.formats.format import DraftHeader, read_header, read_weights
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class Method(Plugin):
     """The `draft` settings, which carry the behaviour of the draft that they describe."""
 
     name: ClassVar[str]  # as checkpoints and engines call it
+    is_trained: ClassVar[bool] = False  # it goes through generate, train and convert
     in_target: ClassVar[bool] = False  # it is served as part of the target, and shares its head
 
     path: str | None = None  # an existing checkpoint: a folder or a hub name
@@ -45,6 +46,14 @@ class Method(Plugin):
 
     def check(self, target: Target) -> None:
         """Raise `UserError` if it does not fit the target."""
+
+    def language_model(self, target: Target) -> Target | None:
+        """The smaller LLM that an engine has to load for it, if there is one."""
+        return None
+
+    def layers(self, target: Target) -> list[int]:
+        """The target's layers whose inputs it reads."""
+        return []
 
     def lookup(self) -> tuple[int, int] | None:
         """The sizes of the n-grams that it looks up."""
@@ -93,6 +102,7 @@ class DraftWork(NamedTuple):
 class Algorithm(Method):
     """A draft that is trained on the target's hidden states."""
 
+    is_trained = True
     shape: ClassVar[type[Architecture]] = Architecture  # what its checkpoints record
     served_format: ClassVar[str] = "specflow"  # in which vLLM and the built-in decoder read it
 

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
 from specflow.drafts.config import Method
-from specflow.drafts.model.config import Model
 from specflow.engines.engine import Engine, Load, Session, Speculation
-from specflow.evaluation.prompts import Evaluation
+from specflow.engines.options import DecodingOptions
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -22,14 +21,14 @@ class Torch(Engine):
     name = "torch"
     drafting_options = {"tree_width", "tree_tokens", "min_lead", "lookup"}
 
-    def check(self, target: Target, method: Method, settings: Evaluation) -> None:
+    def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
         if self.args:
             raise UserError("The torch engine takes no engine.args. Remove them.")
-        for model in [target, method.llm(target)] if isinstance(method, Model) else [target]:
+        for model in filter(None, [target, method.language_model(target)]):
             model.check_rollback("engine=vllm")
             model.check_transformers("engine=vllm")
 
-    def grammar_caveat(self, settings: Evaluation) -> str | None:
+    def grammar_caveat(self, settings: DecodingOptions) -> str | None:
         return "eval.mask_draft" if settings.mask_draft else None
 
     def version(self) -> str:

@@ -13,7 +13,7 @@ from specflow.base.errors import UserError
 from specflow.base.requests import Drafting, Reply, Request
 from specflow.base.settings import Plugin
 from specflow.drafts.config import Method
-from specflow.evaluation.prompts import Evaluation
+from specflow.engines.options import DecodingOptions
 from specflow.target.config import Target
 
 
@@ -66,7 +66,7 @@ class Engine(Plugin):
     def is_installed(self) -> bool:
         return True
 
-    def check(self, target: Target, method: Method, settings: Evaluation) -> None:
+    def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
         """Raise `UserError` for what this engine cannot run."""
         if lacking := sorted(settings.drafting_options() - self.drafting_options):
             raise UserError(
@@ -77,7 +77,7 @@ class Engine(Plugin):
         """What the user should know of this installation, though it stops nothing."""
         return []
 
-    def grammar_caveat(self, settings: Evaluation) -> str | None:
+    def grammar_caveat(self, settings: DecodingOptions) -> str | None:
         """Why, under a grammar, it does not measure what training predicts."""
         return "another grammar library"
 

@@ -6,11 +6,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.drafts.config import Algorithm, Method
-from specflow.drafts.model.config import Model
+from specflow.drafts.config import Method
 from specflow.engines.engine import External, Load, Session, Speculation
+from specflow.engines.options import DecodingOptions
 from specflow.engines.process import installed, start_worker
-from specflow.evaluation.prompts import Evaluation
 from specflow.formats import openvino as ir
 from specflow.formats.config import OpenVinoWeights
 from specflow.target.config import Target
@@ -35,13 +34,13 @@ class OpenVino(External):
     def inputs(self, target: Target) -> Any:
         return ir.target_identity(target)
 
-    def check(self, target: Target, method: Method, settings: Evaluation) -> None:
+    def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
         super().check(target, method, settings)
         if not self.is_installed():
             raise UserError("OpenVINO GenAI is not installed. Install specflow's 'openvino' extra.")
-        for model in [target, method.llm(target)] if isinstance(method, Model) else [target]:
+        for model in filter(None, [target, method.language_model(target)]):
             ir.check_target(model)
-        trained = isinstance(method, Algorithm)
+        trained = method.is_trained
         if settings.drafting_options() and not trained:
             raise UserError("OpenVINO drafts trees only with EAGLE-3. Use engine=torch.")
         _check_trees(settings.tree_width, settings.concurrency)
@@ -65,8 +64,8 @@ class OpenVino(External):
             if speculation and speculation.folder:
                 own = speculation.folder / ir.TARGET
                 yield str(own) if own.is_dir() else exported(target), str(own.with_name(ir.DRAFT))
-            elif speculation and isinstance(speculation.method, Model):
-                yield exported(target), exported(speculation.method.llm(target))
+            elif speculation and (smaller := speculation.method.language_model(target)):
+                yield exported(target), exported(smaller)
             else:
                 yield exported(target), None
 

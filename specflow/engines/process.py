@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import StageCrash, UserError, first_line
+from specflow.base.processes import spawn
 from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Session
-from specflow.flow.stage_process import spawn
 
 WORKERS = Path(__file__).with_name("workers")
 _VERSIONS = (

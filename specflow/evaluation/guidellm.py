@@ -8,9 +8,9 @@ from typing import Any
 from specflow.base.errors import StageCrash, UserError
 from specflow.base.files import read_json, write_json, write_jsonl
 from specflow.base.hardware import cores
+from specflow.base.processes import spawn
 from specflow.engines.endpoint import Endpoint
 from specflow.engines.process import WORKERS
-from specflow.flow.stage_process import spawn
 
 
 def run_load(

@@ -46,12 +46,17 @@ def predicted(
 
 
 def warnings(
-    metrics: dict[str, Any], about: dict[str, Any], target: Target, longest: int
+    metrics: dict[str, Any],
+    about: dict[str, Any],
+    target: Target,
+    longest: int,
+    has_weights: bool = True,
 ) -> list[str]:
+    """A draft without weights, such as a lookup, may well accept nothing."""
     found = []
     engine = f"{metrics['engine']} {metrics['engine_version']}"
     served, expected = metrics["acceptance_length"], metrics.get("predicted_acceptance_length", 1)
-    if served == 1 and metrics.get("draft") != "ngram":
+    if served == 1 and has_weights:
         found.append(
             f"FAULT: {engine} accepted no draft token at all. The draft is untrained, is for "
             "another target, or is misread by this version."

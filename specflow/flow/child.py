@@ -11,10 +11,11 @@ from pathlib import Path
 
 from specflow.base.errors import Interrupted, StageCrash, describe, is_users
 from specflow.base.files import read_json
+from specflow.base.processes import PARENT_VARIABLE, interrupt, on_stop_signal
 from specflow.base.settings import parse
 from specflow.flow.nodes import Node
 from specflow.flow.stage import Context, Event, Stage
-from specflow.flow.stage_process import EVENT_MARK, PARENT_VARIABLE, interrupt, on_stop_signal
+from specflow.flow.stage_process import EVENT_MARK
 
 
 def die_with_parent() -> None:

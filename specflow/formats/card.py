@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from textwrap import indent
 
-from specflow.formats.format import DraftHeader
+from specflow.drafts.checkpoints import DraftHeader
 
 
 def model_card(

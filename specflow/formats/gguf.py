@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
+from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.weights import Weights, target_ids
-from specflow.formats.format import DraftHeader, Export
+from specflow.formats.format import Export, Format
 from specflow.formats.layers import beyond_plain_eagle3
 from specflow.target.config import Target
 
@@ -30,28 +31,6 @@ _NAMES = {
 def require_package() -> None:
     if not find_spec("gguf"):
         raise UserError("GGUF needs the gguf package. Install specflow's 'gguf' extra.")
-
-
-def obstacles(header: DraftHeader, target: Target) -> list[str]:
-    require_package()
-    found = beyond_plain_eagle3(header, "norm_before_residual", "norm_before_fc")
-    scaled = not found and header.architecture["rope_parameters"]["rope_type"] != "default"
-    reads_last = target.shape().layers in header.architecture["layer_ids"]
-    return found + ["RoPE scaling"] * scaled + ["the last state among its layers"] * reads_last
-
-
-def write(folder: Path, export: Export) -> None:
-    shape, weights = export.header.architecture, dict(export.weights)
-    folder.mkdir(parents=True, exist_ok=True)
-    writer = begin(folder / FILE, "eagle3", shape, export.target)
-    writer.add_array("eagle3.target_layers", shape["layer_ids"])
-    writer.add_uint32("eagle3.target_hidden_size", shape["hidden_size"])
-    for flag in ("norm_before_residual", "norm_before_fc"):
-        writer.add_bool(f"eagle3.{flag}", shape[flag])
-    offsets = weights.pop("d2t")
-    if shape["draft_vocab_size"] < shape["vocab_size"]:
-        writer.add_tensor("d2t", target_ids(offsets).numpy())
-    finish(writer, weights, shape["head_dim"])
 
 
 def begin(path: Path, kind: str, shape: dict[str, Any], target: Target) -> Any:
@@ -113,3 +92,27 @@ def _add_tokens(writer: Any, target: Target, size: int) -> None:
     for add, token in zip((writer.add_bos_token_id, writer.add_eos_token_id), ends, strict=True):
         if token is not None:
             add(token)
+
+
+class GgufFormat(Format):
+    name = "gguf"
+
+    def obstacles(self, header: DraftHeader, target: Target) -> list[str]:
+        require_package()
+        found = beyond_plain_eagle3(header, "norm_before_residual", "norm_before_fc")
+        scaled = not found and header.architecture["rope_parameters"]["rope_type"] != "default"
+        reads_last = target.shape().layers in header.architecture["layer_ids"]
+        return found + ["RoPE scaling"] * scaled + ["the last state among its layers"] * reads_last
+
+    def write(self, folder: Path, export: Export) -> None:
+        shape, weights = export.header.architecture, dict(export.weights)
+        folder.mkdir(parents=True, exist_ok=True)
+        writer = begin(folder / FILE, "eagle3", shape, export.target)
+        writer.add_array("eagle3.target_layers", shape["layer_ids"])
+        writer.add_uint32("eagle3.target_hidden_size", shape["hidden_size"])
+        for flag in ("norm_before_residual", "norm_before_fc"):
+            writer.add_bool(f"eagle3.{flag}", shape[flag])
+        offsets = weights.pop("d2t")
+        if shape["draft_vocab_size"] < shape["vocab_size"]:
+            writer.add_tensor("d2t", target_ids(offsets).numpy())
+        finish(writer, weights, shape["head_dim"])

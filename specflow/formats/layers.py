@@ -4,8 +4,8 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.drafts.architecture import Layers
+from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.eagle3.config import NORM_FLAGS
-from specflow.formats.format import DraftHeader
 
 _OF_THE_WHOLE_DRAFT = ("draft_vocab_size", "layer_ids", "target_hidden_size", "windows")
 _SIZES = [name for name in Layers.model_fields if name not in _OF_THE_WHOLE_DRAFT]

@@ -3,6 +3,8 @@
 from typing import Any
 
 from specflow.base.errors import UserError
+from specflow.base.hub import Repository
+from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
 
 # Each with the key that only it has, for a config that does not name it.
 _VARIANTS = {
@@ -16,7 +18,7 @@ _VARIANTS = {
 }
 
 
-def refuse_variants(config: dict[str, Any], name: str) -> None:
+def _variant(config: dict[str, Any]) -> str | None:
     nested = config.get("dflash_config")
     values = config | (nested if isinstance(nested, dict) else {})
     naming_keys = ("architectures", "speculators_model_type", "projector_type")
@@ -26,8 +28,17 @@ def refuse_variants(config: dict[str, Any], name: str) -> None:
         for variant, key in _VARIANTS.items()
         if variant.lower() in names or (key and values.get(key))
     ]
-    if variant := next(iter(found), values.get("projector_type")):
+    return next(iter(found), values.get("projector_type"))
+
+
+class DFlashVariants(CheckpointReader):
+    """Recognises them, only to refuse them by name."""
+
+    def recognises(self, config: dict[str, Any]) -> bool:
+        return bool(_variant(config))
+
+    def read_header(self, config: dict[str, Any], repository: Repository) -> DraftHeader:
         raise UserError(
-            f"{name} is a {variant} draft, which adds a head of its own to DFlash, and which "
-            "specflow does not run. Use a plain DFlash or an EAGLE-3 draft."
+            f"{repository.name} is a {_variant(config)} draft, which adds a head of its own to "
+            "DFlash, and which specflow does not run. Use a plain DFlash or an EAGLE-3 draft."
         )

@@ -11,6 +11,7 @@ from specflow.engines.engine import Load
 from specflow.engines.vllm import client, extraction
 from specflow.generation.config import Generation
 from specflow.generation.server import ServerWriter
+from specflow.grammars.state import Grammars
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ def check_backend(target: Target, settings: Generation) -> None:
 class Transformers:
     def __init__(self, owner: Backends, layers: Sequence[int] | None) -> None:
         self.owner, self.layers = owner, layers
+        self._grammars = Grammars(owner.target)
 
     @cached_property
     def _runner(self) -> "TargetRunner":
@@ -78,11 +80,17 @@ class Transformers:
         if self._runner.recurrent:
             count = self.owner.load.concurrency
             batches = (requests[at : at + count] for at in range(0, len(requests), count))
-            return [reply for own in batches for reply in write_batch(self._runner, own, on_reply)]
+            return [
+                reply
+                for own in batches
+                for reply in write_batch(self._runner, self._grammars, own, on_reply)
+            ]
         per_token = (len(self.layers or ()) + 1) * self._runner.embedding[0].nbytes
         size = per_token * sum(len(r.prompt) + r.max_new_tokens for r in requests)
         keep = self.layers is not None and size <= _MAX_KEPT_BYTES
-        decoder = Decoder(self._runner, self._batch_size(requests), keep_states=keep)
+        decoder = Decoder(
+            self._runner, self._batch_size(requests), keep_states=keep, grammars=self._grammars
+        )
         return decoder.decode(requests, on_reply)
 
     def _batch_size(self, requests: Sequence[Request]) -> int:

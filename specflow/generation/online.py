@@ -20,8 +20,9 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from specflow.base.errors import StageCrash, UserError, describe, is_users
+from specflow.base.processes import environment, spawn
 from specflow.flow.stage import Context
-from specflow.flow.stage_process import environment, spawn, worker_command
+from specflow.flow.stage_process import worker_command
 from specflow.generation.backends import Tapper
 from specflow.generation.shared_memory import Layout, SharedBuffer, anonymous_file
 from specflow.states.corpus import Corpus, States

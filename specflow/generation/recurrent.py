@@ -8,17 +8,21 @@ from specflow.base.requests import Reply, Request
 from specflow.base.transfers import send
 from specflow.decoding.loop import Decoding
 from specflow.decoding.sampling import Chooser
+from specflow.grammars.state import Grammars
 from specflow.runtime.runner import TargetRunner
 
 
 @torch.inference_mode()
 def write_batch(
-    runner: TargetRunner, requests: Sequence[Request], on_reply: Callable[[], None]
+    runner: TargetRunner,
+    grammars: Grammars,
+    requests: Sequence[Request],
+    on_reply: Callable[[], None],
 ) -> list[Reply]:
     """Rows cannot leave that cache, so a batch takes as long as its longest reply."""
     items = [Decoding(row, request) for row, request in enumerate(requests)]
     for item in items:
-        item.grammar = runner.grammars.start(item.request.grammar) if item.request.grammar else None
+        item.grammar = grammars.start(item.request.grammar) if item.request.grammar else None
     longest = max(len(request.prompt) for request in requests)
     padded = [[-1] * (longest - len(request.prompt)) + request.prompt for request in requests]
     fed = torch.tensor(padded, device=runner.device)

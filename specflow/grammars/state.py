@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from specflow.base.errors import UserError
-from specflow.data.template import ChatTemplate
 from specflow.grammars.source import compiled, shorten
 from specflow.target.config import Target
+from specflow.target.tokenizer import TargetTokenizer
 
 
 class GrammarState:
@@ -81,7 +81,7 @@ class Grammars:
     def _vocabulary(self) -> tuple[Any, int, list[int]]:
         from llguidance.hf import from_tokenizer
 
-        template, size = ChatTemplate(self._target), self._target.shape().vocab_size
+        template, size = TargetTokenizer(self._target), self._target.shape().vocab_size
         count = max(size, len(template.tokenizer))
         return from_tokenizer(template.tokenizer, count, template.stop_ids), size, template.stop_ids
 

@@ -15,7 +15,6 @@ from transformers import AttentionInterface, AutoModelForCausalLM, Mxfp4Config
 from specflow.base.compiling import compile_for_any_rows
 from specflow.base.errors import UserError, first_line
 from specflow.base.transfers import send
-from specflow.grammars.state import Grammars
 from specflow.runtime.attention import AttentionOptions, attend_documents
 from specflow.runtime.cache import KVCache
 from specflow.runtime.cpu.packed import pack_linears
@@ -58,7 +57,7 @@ class TargetRunner:
         self, target: Target, layers: Sequence[int] = (), device: torch.device | None = None
     ) -> None:
         """`device` puts all of the target there, whatever its settings say."""
-        self.target, self.grammars = target, Grammars(target)
+        self.target = target
         self.recurrent = target.shape().recurrent  # then it cannot be fed through a cache
         self.model = _load(target, device)
         self._decoder = self.model.get_decoder()
@@ -226,7 +225,7 @@ def _load(target: Target, device: torch.device | None) -> Any:
     options = target.loading_options()
     if target.quantisation() == "mxfp4":  # its kernels need particular GPUs
         options["quantization_config"] = Mxfp4Config(dequantize=True)
-    if target.shape().model_type == "mimo":
+    if target.shape().family.runs_as:
         options["config"] = target.text_config()
     try:
         model, report = AutoModelForCausalLM.from_pretrained(

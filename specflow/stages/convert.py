@@ -4,19 +4,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 from specflow.base.acceptance import DRAFT_TOKENS
-from specflow.base.errors import UserError, suggest
+from specflow.base.errors import UserError
 from specflow.base.files import write_json
 from specflow.base.hub import Repository
 from specflow.base.requests import Drafting
+from specflow.base.settings import source_digests
 from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, Speculation
 from specflow.engines.vllm.serve import serve_command
 from specflow.engines.vllm.versions import serving_caution
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.flow.store import is_from_first_release
+from specflow.formats import FORMATS, Export, find_format
 from specflow.formats.card import model_card
 from specflow.formats.config import Conversion
-from specflow.formats.format import FORMATS, Export, format_module
 from specflow.formats.openvino import target_identity
 from specflow.stages.train import DRAFT
 from specflow.target.config import Target
@@ -47,21 +48,23 @@ class Convert(Stage):
 
     def identity(self) -> dict[str, Any]:
         # The target's name and arguments are written into the draft and its card.
-        own = {"formats": self.formats(), "name": [self.target.path, self.target.vllm_args]}
+        own: dict[str, Any] = {
+            "formats": self.formats(),
+            "name": [self.target.path, self.target.vllm_args],
+        }
         if "openvino" in self.formats():
             own["openvino"] = [self.convert.openvino_weights, target_identity(self.target)]
+        if plugins := [find_format(name) for name in self.formats() if name not in FORMATS]:
+            own["format_sources"] = [source_digests(type(plugin)) for plugin in plugins]
         return super().identity() | own
 
     def check(self, store: Path) -> None:
         algorithm = self.draft.trained()
-        for name in self.formats():
-            if name not in FORMATS:
-                raise UserError(f"convert.formats: there is no '{name}'. {suggest(name, FORMATS)}")
         if self.from_path is True and not algorithm.source(self.target):
             raise UserError("This pipeline needs a draft. Set draft.path=FOLDER_OR_HUB_NAME.")
         algorithm.check(self.target)
         for name in sorted(set(self.formats()) - {algorithm.served_format}):
-            if found := format_module(name).obstacles(algorithm.header(self.target), self.target):
+            if found := find_format(name).obstacles(algorithm.header(self.target), self.target):
                 raise UserError(
                     f"The {name} format cannot hold a draft with {' or '.join(found)}. Change "
                     "that, or choose other convert.formats and another engine."
@@ -89,7 +92,8 @@ class Convert(Stage):
         export = Export(algorithm, header, weights, self.target, self.convert, context.store)
         for done, name in enumerate(self.formats()):
             context.progress(name, done, len(self.formats()))
-            format_module(name).write(context.folder / name, export)
+            format = find_format(name)
+            format.write(context.folder / format.name, export)
         write_json(context.folder / ABOUT, header.about)
         metrics: Metrics = {"formats": self.formats()}
         if (served := algorithm.served_format) in self.formats():

@@ -13,12 +13,14 @@ from specflow.base.requests import Reply
 from specflow.data.screening import check_first_rows
 from specflow.data.template import ChatTemplate, opening
 from specflow.decoding.pieces import pieces
-from specflow.drafts.config import Algorithm, Method
+from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, Load, Speculation
 from specflow.evaluation import measurement, verdict
-from specflow.evaluation.prompts import Evaluation, Workload, make_workload
+from specflow.evaluation.config import Evaluation
+from specflow.evaluation.prompts import Workload, make_workload
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.flow.store import is_from_first_release
+from specflow.formats import find_format
 from specflow.generation.config import Generation
 from specflow.grammars.source import check_grammar, read_grammar
 from specflow.stages.convert import ABOUT
@@ -47,11 +49,11 @@ class EngineStage(Stage):
     def uses(self, role: str) -> bool:
         if role == "prepare":
             return not self.eval.sources()
-        return isinstance(self.draft, Algorithm) or role not in ("convert", "train")
+        return self.draft.is_trained or role not in ("convert", "train")
 
     def identity(self) -> dict[str, Any]:
         identity = super().identity()
-        if isinstance(self.draft, Algorithm):
+        if self.draft.is_trained:
             del identity["draft"]  # it is in convert's key
         else:
             identity["held_out"] = self._as_if_trained()
@@ -99,7 +101,10 @@ class EngineStage(Stage):
 
     def speculation(self, context: Context, tokens: int) -> Speculation | None:
         folder = context.inputs.get("convert")
-        folder = folder and folder / self.draft.trained().format_for(self.engine.format)
+        folder = (
+            folder
+            and folder / find_format(self.draft.trained().format_for(self.engine.format)).name
+        )
         drafting = replace(self.eval.drafting(self.draft), tokens=tokens)
         return Speculation(self.draft, folder, drafting) if tokens else None
 
@@ -182,7 +187,9 @@ class Evaluate(EngineStage):
             cut = not self.engine.counts_past_limit
             metrics |= verdict.predicted(predictions, requests, metrics, about, options, cut)
         longest = max(len(p) + len(r.tokens) for p, r in zip(prompts, replies, strict=True))
-        return metrics | {"warnings": verdict.warnings(metrics, about, self.target, longest)}
+        has_weights = self.draft.lookup() is None
+        warnings = verdict.warnings(metrics, about, self.target, longest, has_weights)
+        return metrics | {"warnings": warnings}
 
 
 def _save_outputs(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from specflow.base.errors import UserError
 from specflow.base.files import free_bytes, human_size, read_json, write_json, write_jsonl
+from specflow.base.processes import environment
 from specflow.data.chat import BadRow
 from specflow.data.config import Data
 from specflow.data.screening import check_skipped
@@ -15,7 +16,7 @@ from specflow.data.template import ChatTemplate
 from specflow.drafts.config import Method
 from specflow.engines.vllm.versions import Installation
 from specflow.flow.stage import Context, Metrics, Stage
-from specflow.flow.stage_process import environment, run_workers
+from specflow.flow.stage_process import run_workers
 from specflow.flow.store import shared_folder
 from specflow.generation import disk
 from specflow.generation.backends import Backends, check_backend

@@ -11,9 +11,10 @@ from specflow.data.screening import check_first_rows
 from specflow.data.template import opening
 from specflow.engines.endpoint import Endpoint, RequestRefused, Server
 from specflow.engines.vllm.versions import V1_RUNNER_REMOVED, Installation
+from specflow.evaluation.config import Evaluation
 from specflow.evaluation.counters import read_counters
 from specflow.evaluation.guidellm import run_load
-from specflow.evaluation.prompts import DEFAULT_NEW_TOKENS, Evaluation
+from specflow.evaluation.prompts import DEFAULT_NEW_TOKENS
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.grammars.source import check_grammar, is_schema, read_grammar
 

@@ -9,13 +9,14 @@ from pydantic import Field
 from specflow.base.errors import UserError
 from specflow.base.files import read_json, write_json, write_jsonl
 from specflow.base.hardware import gpus
+from specflow.base.processes import environment
+from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.stage import Context, Metrics, Stage
-from specflow.flow.stage_process import environment
 from specflow.flow.store import shared_folder
-from specflow.formats import native
-from specflow.formats.format import DraftHeader, Export
+from specflow.formats.format import Export
+from specflow.formats.native import NativeFormat
 from specflow.generation import disk
 from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
@@ -200,7 +201,7 @@ class Train(Stage):
             about["grammar"] = grammar
         header = DraftHeader(self.draft.name, trained.architecture, about)
         export = Export(self.draft.trained(), header, trained.weights, self.target)
-        native.write(context.folder / DRAFT, export)
+        NativeFormat().write(context.folder / DRAFT, export)
         write_jsonl(context.folder / PREDICTIONS, map(vars, trained.predictions))
         write_json(context.folder / _METRICS, trained.metrics)
         keep_latest(context.folder / CHECKPOINTS, 1)

@@ -10,12 +10,11 @@ from specflow.base.files import free_bytes, human_size
 from specflow.base.hardware import gpus, is_another_machine
 from specflow.base.hub import Repository, find_repository
 from specflow.base.settings import Settings
+from specflow.target.families import Family, family_of
 
 TINY = "builtin:tiny"
 MAX_CPU_PARAMETERS = 3e9
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
-# The families with a recurrent state that are trained for all the same: they have MTP heads.
-HYBRIDS = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 
 # Keys of the Mamba, RWKV, Griffin and gated-delta families and their hybrids.
 _RECURRENT = {"state_size", "mamba_d_state", "ssm_state_size", "rescale_every", "lru_width"}
@@ -39,8 +38,12 @@ class TargetShape:
     active_parameters: float  # those in the layers that one token is multiplied by
 
     @property
+    def family(self) -> Family:
+        return family_of(self.model_type)
+
+    @property
     def recurrent(self) -> bool:
-        return self.model_type in HYBRIDS
+        return self.family.recurrent
 
 
 class Target(Settings):
@@ -128,7 +131,7 @@ class Target(Settings):
     def shape(self) -> TargetShape:
         whole = self.read_file("config.json")
         config = whole.get("text_config") or whole
-        hybrid = config.get("model_type") in HYBRIDS
+        hybrid = family_of(config.get("model_type")).recurrent
         if _RECURRENT & config.keys() and not hybrid:
             raise UserError(
                 f"target.path: '{self.path}' ({whole.get('model_type')}) has a recurrent state, "
@@ -177,7 +180,8 @@ class Target(Settings):
         """Transformers' config of the text model, with every default filled in."""
         from transformers import AutoConfig
 
-        if (config := self.read_file("config.json")).get("model_type") == "mimo":
+        config = self.read_file("config.json")
+        if family_of(config.get("model_type")).runs_as:
             return transformers_config(config)
         return AutoConfig.from_pretrained(self.path, **self.loading_options()).get_text_config()
 
@@ -211,11 +215,11 @@ class Target(Settings):
 
 
 def transformers_config(values: dict[str, Any]) -> Any:
-    """MiMo is Qwen2 with an MTP head, and its own code is written for an older Transformers."""
+    """A config of the class that runs this family, which may be another family's."""
     from transformers import AutoConfig
 
     own = {key: value for key, value in values.items() if key not in ("model_type", "auto_map")}
-    kind = "qwen2" if values["model_type"] == "mimo" else values["model_type"]
+    kind = family_of(values["model_type"]).runs_as or values["model_type"]
     return AutoConfig.for_model(kind, **deepcopy(own))
 
 

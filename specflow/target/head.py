@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specflow.base.errors import UserError
-from specflow.target.config import HYBRIDS, Target
+from specflow.target.config import Target
 from specflow.target.tensors import NAMES, find_tensors
 
 
@@ -35,7 +35,7 @@ def load_head(target: Target) -> TargetHead:
     config, embedding = target.text_config(), load_embedding(target)
     tied = target.read_file("config.json").get("tie_word_embeddings", config.tie_word_embeddings)
     head = _read(target, "lm_head", embedding if tied else None)
-    offset = float(config.model_type.startswith(("gemma", *HYBRIDS)))  # these scale by 1 + w
+    offset = float(target.shape().family.norm_adds_one)
     return TargetHead(config, embedding, _read(target, "norm").float() + offset, head)
 
 

@@ -4,8 +4,9 @@ import os
 
 from specflow.base.errors import Interrupted, StageCrash
 from specflow.base.hardware import cores
+from specflow.base.processes import PARENT_VARIABLE
 from specflow.flow.stage import Context
-from specflow.flow.stage_process import PARENT_VARIABLE, worker_command
+from specflow.flow.stage_process import worker_command
 
 _SECONDS_TO_CHECKPOINT = 120
 

@@ -4,8 +4,9 @@ import torch
 from torch.nn.functional import pad
 from transformers import AutoConfig
 
+from specflow.drafts.checkpoints import DraftHeader
 from specflow.formats import speculators as speculators_format
-from specflow.formats.format import DraftHeader, Export
+from specflow.formats.format import Export
 from specflow.formats.layers import layer_config
 from specflow.states.packing import pack_tokens
 from specflow.target.head import load_head

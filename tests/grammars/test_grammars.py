@@ -10,6 +10,7 @@ from specflow.base.requests import Drafting, Request
 from specflow.data.readers import Source, read_chats
 from specflow.decoding.loop import Decoder
 from specflow.grammars.source import check_grammar, fault
+from specflow.grammars.state import Grammars
 from tests.support import ROOT, chat, questions, read_lines, write_lines
 
 EXAMPLES = ROOT / "examples" / "grammars"
@@ -180,12 +181,11 @@ def test_a_mask_after_a_rollback_is_not_that_of_the_other_branch(runner, templat
 
     schema = json.dumps({"anyOf": [numbers("a", "c"), numbers("b")]})
     first, second = (template.tokenizer.encode(text) for text in ('{"a":1', '{"b":1'))
-    state = runner.grammars.start(schema)
+    grammars = Grammars(runner.target)
+    state = grammars.start(schema)
     other = state.allowed(first).tolist()
     assert (
-        state.allowed(second).tolist()
-        == runner.grammars.start(schema).allowed(second).tolist()
-        != other
+        state.allowed(second).tolist() == grammars.start(schema).allowed(second).tolist() != other
     )
 
 

@@ -141,7 +141,7 @@ def fake_attention(device):
 
 def no_values():
     """Weights without values are neither saved nor read."""
-    supervisor.save_tensors = checkpoints.save_tensors = native.write = _nothing
+    supervisor.save_tensors = checkpoints.save_tensors = native.NativeFormat.write = _nothing
     checkpoints.restore_draft = Supervisor.best_weights = _nothing
     Supervisor._check_skipped = _nothing  # it would read that no sample was trained on
     Mtp.read = lambda self, target: (self.header(target), {})

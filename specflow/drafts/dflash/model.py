@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from specflow.base.transfers import send
-from specflow.decoding.proposer import Parallel, Proposer, Room
+from specflow.decoding.proposer import Proposer, Room
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
 from specflow.drafts.draft import Guesses
 from specflow.drafts.nn.attention import attend_runs
 from specflow.drafts.nn.layers import Layer, RMSNorm
+from specflow.drafts.parallel import Parallel
 from specflow.drafts.scaled import Scaled
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead

@@ -7,9 +7,9 @@ from pydantic import Field, model_validator
 
 from specflow.base.hub import Repository
 from specflow.drafts.architecture import Architecture, Layers
+from specflow.drafts.checkpoints import DraftHeader, read_header
 from specflow.drafts.config import DraftWork
 from specflow.drafts.layered import Layered
-from specflow.formats.format import DraftHeader, read_header
 from specflow.target.config import Target
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Model(Method):
     name = "model"
 
-    def llm(self, target: Target) -> Target:
+    def language_model(self, target: Target) -> Target:
         """The draft, loaded as the target is."""
         if not self.path:
             raise UserError("draft=model needs a smaller LLM. Set draft.path=HUB_NAME_OR_FOLDER.")
@@ -23,12 +23,12 @@ class Model(Method):
         return target.model_copy(update=own | {"device_map": None, "openvino_path": None})
 
     def check(self, target: Target) -> None:
-        llm = self.llm(target)
+        language_model = self.language_model(target)
         try:
-            refuse(llm.problems())
+            refuse(language_model.problems())
         except UserError as error:
             raise UserError(str(error).replace("target.path", "draft.path")) from None
-        ours, theirs = _vocabulary(llm), _vocabulary(target)
+        ours, theirs = _vocabulary(language_model), _vocabulary(target)
         if differing := sorted(ours.items() ^ theirs.items(), key=lambda pair: pair[::-1]):
             raise UserError(
                 f"{self.path} and {target.path} have different tokenizers: they differ from id "
@@ -40,7 +40,7 @@ class Model(Method):
         from specflow.drafts.model.model import ModelProposer
         from specflow.runtime.runner import TargetRunner
 
-        own = TargetRunner(self.llm(runner.target))
+        own = TargetRunner(self.language_model(runner.target))
         return lambda room: ModelProposer(own, len(runner.embedding), room)
 
     def vllm_config(self, folder: Path | None) -> dict[str, Any]:

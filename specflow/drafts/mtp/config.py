@@ -9,7 +9,6 @@ from specflow.base.errors import UserError
 from specflow.base.hub import Repository
 from specflow.drafts.architecture import Architecture
 from specflow.drafts.config import Algorithm, DraftWork
-from specflow.formats import stitched
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ class Mtp(Algorithm):
         return []
 
     def source(self, target: Target) -> Repository:
-        if not stitched.recognises(target.read_file("config.json")):
+        if target.shape().family.mtp is None:
             raise UserError(
                 f"{target.path} ({target.shape().model_type}) has no MTP head. draft=mtp "
                 "fine-tunes those of Qwen3.5, Qwen3-Next and MiMo. Use draft=eagle3."

@@ -1,7 +1,7 @@
 """A target's MTP head: one more of its own decoder layers, which Transformers supplies."""
 
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,22 +10,7 @@ from transformers import AttentionInterface
 from specflow.base.transfers import send
 from specflow.drafts.unrolled import Attend, Kept, Unrolled
 from specflow.target.config import transformers_config
-
-
-class _Family(NamedTuple):
-    folder: str  # in Transformers
-    prefix: str  # of its classes
-    rotary: str  # the same, of its rotary class
-    position_axes: tuple[int, ...] = ()  # Qwen3.5 also reads images
-    is_mimo: bool = False
-
-
-_FAMILIES = {
-    "qwen2": _Family("qwen2", "Qwen2", "Qwen2", is_mimo=True),
-    "qwen3_next": _Family("qwen3_next", "Qwen3Next", "Qwen3Next"),
-    "qwen3_5_text": _Family("qwen3_5", "Qwen3_5", "Qwen3_5Text", (3,)),
-    "qwen3_5_moe_text": _Family("qwen3_5_moe", "Qwen3_5Moe", "Qwen3_5MoeText", (3,)),
-}
+from specflow.target.families import family_of
 
 
 def _attention(
@@ -48,7 +33,10 @@ class MtpDraft(Unrolled):
         one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
         config = transformers_config(architecture["config"] | one_layer)
         config._attn_implementation = "specflow_mtp"
-        folder, prefix, rotary, self._axes, self.is_mimo = _FAMILIES[config.model_type]
+        head = family_of(architecture["config"]["model_type"]).mtp
+        assert head
+        folder, prefix, rotary = head.package, head.class_prefix, head.rotary_prefix
+        self._axes, self.is_mimo = head.position_axes, head.mimo_layout
         classes = vars(import_module(f"transformers.models.{folder}.modeling_{folder}"))
 
         def norm() -> nn.Module:

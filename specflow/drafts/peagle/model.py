@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from specflow.decoding.proposer import Parallel, Proposer, Room
+from specflow.decoding.proposer import Proposer, Room
 from specflow.drafts.draft import Guesses
 from specflow.drafts.eagle3.model import Eagle3Draft
+from specflow.drafts.parallel import Parallel
 from specflow.drafts.peagle.config import PEagle, PEagleArchitecture
 from specflow.states.packing import Pack
 

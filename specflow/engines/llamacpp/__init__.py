@@ -8,12 +8,11 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.files import content_digest
-from specflow.drafts.config import Algorithm, Method
-from specflow.drafts.model.config import Model
+from specflow.drafts.config import Method
 from specflow.engines.engine import External, Load, Session, Speculation
 from specflow.engines.llamacpp import build, models
+from specflow.engines.options import DecodingOptions
 from specflow.engines.process import find_program
-from specflow.evaluation.prompts import Evaluation
 from specflow.formats import gguf
 from specflow.target.config import Target
 
@@ -54,19 +53,19 @@ class LlamaCpp(External):
 
     def _llms(self, target: Target, method: Method | None) -> dict[str, tuple[Target, str | None]]:
         found = {"target_gguf": (target, self.target_gguf)}
-        if isinstance(method, Model):
-            found["draft_gguf"] = (method.llm(target), self.draft_gguf)
+        if smaller := method and method.language_model(target):
+            found["draft_gguf"] = (smaller, self.draft_gguf)
         return found
 
-    def check(self, target: Target, method: Method, settings: Evaluation) -> None:
+    def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
         super().check(target, method, settings)
         gguf.require_package()
-        if not isinstance(method, Algorithm | Model):
+        if not (method.is_trained or method.language_model(target)):
             raise UserError(
                 f"engine=llamacpp runs EAGLE-3 and draft=model, not draft={method.name}. "
                 "Use engine=torch."
             )
-        if isinstance(method, Algorithm) and not build.has_eagle3(self._server()):
+        if method.is_trained and not build.has_eagle3(self._server()):
             raise UserError(
                 f"EAGLE-3 is a stub in this llama.cpp (build {self.version()}), which would decode "
                 "without the draft. Set engine.server to a newer build, or use draft=model."

@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.drafts.config import Algorithm, Method
-from specflow.drafts.model.config import Model
+from specflow.drafts.config import Method
 from specflow.engines.engine import External, Load, Session, Speculation
+from specflow.engines.options import DecodingOptions
 from specflow.engines.vllm.client import check_states, check_usable, start
 from specflow.engines.vllm.serve import serve_command, served_model, speculative_config
 from specflow.engines.vllm.versions import Installation, installed_version
-from specflow.evaluation.prompts import Evaluation
 from specflow.target.config import Target
 
 
@@ -23,18 +22,18 @@ class Vllm(External):
     def is_installed(self) -> bool:
         return bool(installed_version(self.python))
 
-    def grammar_caveat(self, settings: Evaluation) -> None:
+    def grammar_caveat(self, settings: DecodingOptions) -> None:
         return None
 
-    def check(self, target: Target, method: Method, settings: Evaluation) -> None:
+    def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
         super().check(target, method, settings)
         check_usable(target, "engine=torch", self.python)
         if method.vllm_config(None) is None:
             raise UserError(f"vLLM cannot run draft={method.name}. Use engine=torch.")
-        if isinstance(method, Algorithm) and method.layers(target):
+        if method.layers(target):
             check_states(target, "engine=torch")
-        if isinstance(method, Model):
-            sizes = [model.shape().vocab_size for model in (method.llm(target), target)]
+        if smaller := method.language_model(target):
+            sizes = [model.shape().vocab_size for model in (smaller, target)]
             if sizes[0] != sizes[1]:
                 raise UserError(
                     f"vLLM needs a draft model with the target's vocab_size, and {sizes[0]} is "

@@ -39,9 +39,9 @@ def check_usable(target: Target, alternative: str, python: str | None = None) ->
 
 
 def check_states(target: Target, alternative: str) -> None:
-    for kind, name in {"gemma3": "Gemma 3", "mimo": "MiMo"}.items():
-        if target.shape().model_type.removesuffix("_text") == kind:
-            raise UserError(f"vLLM gives drafts no hidden states of {name}. Use {alternative}.")
+    family = target.shape().family
+    if not family.vllm_gives_states:
+        raise UserError(f"vLLM gives drafts no hidden states of {family.name}. Use {alternative}.")
 
 
 @contextmanager

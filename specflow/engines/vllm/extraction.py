@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import specflow
 from specflow.base.errors import StageCrash
 from specflow.base.files import free_bytes
 from specflow.engines.engine import Load
@@ -52,7 +51,7 @@ def start(
         # The worker steps the engine itself, to know when the files are written.
         env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "SPECFLOW_SCRATCH": folder}
         # The connector imports specflow, which may be a checkout that was never installed.
-        paths = [os.environ.get("PYTHONPATH"), str(Path(specflow.__file__).parents[1])]
+        paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         with client.start(target, load, arguments, env=env) as started:
             yield started

@@ -9,16 +9,16 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.files import content_digest, link_file, read_json
+from specflow.drafts.checkpoints import DraftHeader
 from specflow.flow.store import made_once
 from specflow.formats.config import OpenVinoWeights
-from specflow.formats.format import DraftHeader, Export
+from specflow.formats.format import Export, Format
 from specflow.formats.layers import beyond_plain_eagle3, first_layer_read
 from specflow.target.config import Target
 
 TARGET, DRAFT = "target", "draft"
 QUIET = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
 _VERSION = 1  # of the target's export
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _TOKENIZER = [f"openvino_{p}tokenizer.{kind}" for p in ("", "de") for kind in ("xml", "bin")]
 
 
@@ -60,7 +60,7 @@ def check_target(target: Target) -> None:
     _require_packages()
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     beyond = {
-        f"of the family {shape.model_type}": shape.model_type not in _FAMILIES,
+        f"of the family {shape.model_type}": not shape.family.exports_to_openvino,
         "with a sliding window": config.get("sliding_window")
         and config.get("use_sliding_window", 1),
         "with dynamic RoPE": rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope"),
@@ -91,20 +91,22 @@ def exported(target: Target, weights: OpenVinoWeights, store: Path) -> Iterator[
             yield folder
 
 
-def obstacles(header: DraftHeader, target: Target) -> list[str]:
-    _require_packages()
-    check_target(target)
-    return beyond_plain_eagle3(header, "norm_before_residual") + first_layer_read(header)
+class OpenVinoFormat(Format):
+    name = "openvino"
 
+    def obstacles(self, header: DraftHeader, target: Target) -> list[str]:
+        _require_packages()
+        check_target(target)
+        return beyond_plain_eagle3(header, "norm_before_residual") + first_layer_read(header)
 
-def write(folder: Path, export: Export) -> None:
-    os.environ.update(QUIET)
-    from specflow.formats.openvino.models import write_draft
+    def write(self, folder: Path, export: Export) -> None:
+        os.environ.update(QUIET)
+        from specflow.formats.openvino.models import write_draft
 
-    with exported(export.target, export.settings.openvino_weights, export.store) as source:
-        write_draft(folder / DRAFT, export)
-        for file in source.iterdir():
-            if file.name in [*_TOKENIZER, "generation_config.json"]:
-                link_file(file, folder / DRAFT / file.name)
-            if not export.target.openvino_path:
-                link_file(file, folder / TARGET / file.name)
+        with exported(export.target, export.settings.openvino_weights, export.store) as source:
+            write_draft(folder / DRAFT, export)
+            for file in source.iterdir():
+                if file.name in [*_TOKENIZER, "generation_config.json"]:
+                    link_file(file, folder / DRAFT / file.name)
+                if not export.target.openvino_path:
+                    link_file(file, folder / TARGET / file.name)

@@ -1,0 +1,61 @@
+"""The `eval` settings. Imports no torch."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, PositiveInt
+
+from specflow.base.files import digest
+from specflow.data.chat import BadRow, Chat
+from specflow.data.config import Paths, pinned, sources_of
+from specflow.data.readers import Source, read_chats
+from specflow.data.split import read_split
+from specflow.engines.options import DecodingOptions
+from specflow.flow.stage import Context
+from specflow.grammars.source import read_grammar
+
+NAMED_SETS: dict[str, dict[str, Any]] = {
+    "mtbench": {
+        "path": "hf://datasets/HuggingFaceH4/mt_bench_prompts",
+        "split": "train",
+        "columns": {"turns": "prompt"},
+    },
+    "humaneval": {"path": "hf://datasets/openai/openai_humaneval", "split": "test"},
+    "gsm8k": {"path": "hf://datasets/openai/gsm8k", "config": "main", "split": "test"},
+}
+
+
+class Evaluation(DecodingOptions):
+    prompts: Paths | None = None  # null: the held-out rows
+    max_prompts: PositiveInt | None = None
+    max_new_tokens: int | None = Field(default=None, ge=2)  # null: as the held-out replies had
+    url: str | None = None  # of a running vLLM server, to measure that
+    model: str | None = None  # its name for the model, if it serves several
+
+    unkeyed = {"prompts", "grammar"}
+
+    def sources(self) -> list[Source]:
+        listed = [self.prompts] if isinstance(self.prompts, str) else self.prompts or []
+        return sources_of([_expand(entry) for entry in listed], "eval.prompts")
+
+    def resolve(self) -> Self:
+        return self.model_copy(update={"prompts": pinned(self.sources()) or None})
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {
+            "sources": [source.identity() for source in self.sources()],
+            "grammar": digest(read_grammar(self.grammar, "eval.grammar")),
+        }
+
+    def rows(self, context: Context, seed: int) -> Iterable[Chat | BadRow]:
+        if sources := self.sources():
+            return read_chats(sources, seed)
+        return read_split(context.inputs["prepare"], "held_out")
+
+
+def _expand(entry: str | dict[str, Any]) -> str | dict[str, Any]:
+    """A set's name, in any spelling, unless a file has that name."""
+    if isinstance(entry, dict) or Path(entry).exists():
+        return entry
+    return NAMED_SETS.get(entry.lower().replace("-", "").replace("_", ""), entry)
