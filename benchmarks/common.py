@@ -20,7 +20,7 @@ from specflow.base.processes import ALLOCATOR
 from specflow.base.requests import Reply, Request
 from specflow.data.config import sources_of
 from specflow.data.readers import read_chats
-from specflow.data.template import ChatTemplate, opening
+from specflow.data.template import ChatTemplate, first_request
 from specflow.evaluation.measurement import accepted_in
 from specflow.target.config import Target
 
@@ -52,7 +52,9 @@ def prompts(path: str, target: Target, count: int | None, tokens: int) -> list[R
     """Greedy requests for the first turns of a file's rows."""
     template = ChatTemplate(target)
     chats = islice(read_chats(sources_of(path, "prompts"), 0), count)
-    return [Request(template.prompt(opening(chat)), tokens, template.stop_ids) for chat in chats]
+    return [
+        Request(template.prompt(first_request(chat)), tokens, template.stop_ids) for chat in chats
+    ]
 
 
 def results(*overrides: str, threads: int | None = None) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from common import SMALL, allocate_as_stages_do, compare, stage_paths
 
 from specflow.base.requests import Drafting, Request
 from specflow.data.split import read_split
-from specflow.data.template import ChatTemplate, opening
+from specflow.data.template import ChatTemplate, first_request
 from specflow.decoding.loop import Decoder
 from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3
@@ -32,7 +32,7 @@ def main() -> None:
     target = Target(path=SMALL).resolve()
     template, runner = ChatTemplate(target), TargetRunner(target)
     requests = [
-        Request(template.prompt(opening(chat)), options.tokens, template.stop_ids)
+        Request(template.prompt(first_request(chat)), options.tokens, template.stop_ids)
         for chat in list(read_split(demo["prepare"], "held_out"))[: options.prompts]
     ]
     draft = Eagle3().proposer(demo["convert"] / "speculators", runner)

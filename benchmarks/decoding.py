@@ -19,7 +19,7 @@ from specflow.decoding.loop import Decoder
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.model.config import Model
 from specflow.engines.builtin import Torch
-from specflow.engines.engine import Load, Speculation
+from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.openvino import OpenVino
 from specflow.engines.vllm import Vllm
 from specflow.runtime.runner import TargetRunner
@@ -32,7 +32,7 @@ DRAFT_TOKENS = 2
 def in_engine(name: str, converted: Path, requests: list[Request]) -> None:
     engine, target = ENGINES[name], Target(path=SMALL).resolve()
     longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
-    load = Load(1, longest, store=converted.parent.parent)
+    load = EngineLoad(1, longest, store=converted.parent.parent)
     speculation = Speculation(Eagle3(), converted / engine.format, Drafting(DRAFT_TOKENS))
     with (
         engine.open(target, None, load) as plain,

@@ -15,7 +15,7 @@ from common import allocate_as_stages_do, compare, stage_paths
 
 from specflow.base.requests import Drafting, Request
 from specflow.data.split import read_split
-from specflow.data.template import ChatTemplate, opening
+from specflow.data.template import ChatTemplate, first_request
 from specflow.decoding.loop import Decoder
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.grammars.source import fault, read_grammar
@@ -38,7 +38,9 @@ def main() -> None:
     about = json.loads((tuned["convert"] / "about.json").read_text())
     target = Target(path=about["target"]).resolve()
     template, runner = ChatTemplate(target), TargetRunner(target)
-    rows = [(opening(chat), about["grammar"]) for chat in read_split(tuned["prepare"], "held_out")]
+    rows = [
+        (first_request(chat), about["grammar"]) for chat in read_split(tuned["prepare"], "held_out")
+    ]
     if options.schemas:
         rows = []
         for file in sorted(options.schemas.glob("*.json")):

@@ -34,7 +34,7 @@ from specflow.states.packing import Pack, batches, pack_tokens
 from specflow.target.config import Target
 from specflow.target.head import load_head
 from specflow.training.data_module import Split
-from specflow.training.distillation import Learner
+from specflow.training.distillation import Distillation
 from specflow.training.losses import kl
 
 GPU = torch.cuda.is_available()
@@ -81,28 +81,28 @@ class Contest:
         with_last = [torch.cat([states, states[-1:]]) for *_, states in self.documents]
         return packed.with_states(torch.cat(with_last))
 
-    def learner(self) -> Learner:
+    def distillation(self) -> Distillation:
         torch.manual_seed(0)
         head = load_head(Target(path=self.folder))
         method = Eagle3(init_from_target=False, scale_inputs=False, depth_share=1)
         draft = method.build(method.architecture(head.config, LAYERS, self.size))
         draft.initialise(head, torch.arange(self.size), self.pack())
         draft.lm_head.requires_grad_(False)
-        return Learner(draft, head, kl, temperature=1.0, bf16=GPU)
+        return Distillation(draft, head, kl, temperature=1.0, bf16=GPU)
 
     def ours(self) -> Step:
-        learner, packed = self.learner().to(DEVICE), self.pack().to(DEVICE)
+        distillation, packed = self.distillation().to(DEVICE), self.pack().to(DEVICE)
         if GPU:
-            learner.compile_parts()
+            distillation.compile_parts()
 
         def loss() -> torch.Tensor:
-            outcome = learner(packed)
+            outcome = distillation(packed)
             return outcome.loss / outcome.tokens
 
-        return partial(step, learner, loss)
+        return partial(step, distillation, loss)
 
     def theirs(self) -> Step:
-        draft = self.learner().draft
+        draft = self.distillation().draft
         model = Eagle3DraftModel.from_training_args(
             AutoConfig.for_model(**layer_config(draft.architecture)),
             t2d=torch.arange(self.full) < self.size if self.size < self.full else None,

@@ -14,7 +14,7 @@ from specflow.base.requests import Reply
 from specflow.base.settings import parse
 from specflow.data.chat import Message
 from specflow.data.template import ChatTemplate, Rejected
-from specflow.decoding.pieces import Piece, Splitter
+from specflow.decoding.pieces import Piece, PieceSplitter
 from specflow.drafts.builtin import METHODS
 from specflow.drafts.checkpoints import NotADraft, read_header
 from specflow.drafts.config import Method
@@ -55,7 +55,7 @@ class Stream:
             self._seconds += time.perf_counter() - started
 
     def _split(self, steps: Iterator[Any]) -> Iterator[Piece]:
-        splitter = Splitter(self._template, special=False)
+        splitter = PieceSplitter(self._template, special=False)
         for item in steps:
             self._reply = item.reply
             yield from splitter.new_pieces(item.reply, item.finished)

@@ -29,7 +29,7 @@ from specflow.states.files import save_samples
 from specflow.target.head import TargetHead
 from specflow.target.tiny import tiny_target
 from specflow.training import fit
-from specflow.training.callback import Supervisor
+from specflow.training.callback import TrainingCallback
 from tests.support import compose
 from tests.target_configs import write_config
 
@@ -94,16 +94,16 @@ class FullSizeRun:
         return estimate_train(self.stage, workload, self.config.plan.device())
 
     def train(self, around_step_end):
-        """`around_step_end(supervisor)` is a context manager around what follows each step."""
-        usual = Supervisor.on_train_batch_end
+        """`around_step_end(callback)` is a context manager around what follows each step."""
+        usual = TrainingCallback.on_train_batch_end
 
-        def observed(supervisor, trainer, *arguments):
-            if (arguments[-1] + 1) % supervisor.feed.passes:
-                return usual(supervisor, trainer, *arguments)
-            with around_step_end(supervisor):
-                return usual(supervisor, trainer, *arguments)
+        def observed(callback, trainer, *arguments):
+            if (arguments[-1] + 1) % callback.data_module.passes:
+                return usual(callback, trainer, *arguments)
+            with around_step_end(callback):
+                return usual(callback, trainer, *arguments)
 
-        with seeded_weights(), mock.patch.object(Supervisor, "on_train_batch_end", observed):
+        with seeded_weights(), mock.patch.object(TrainingCallback, "on_train_batch_end", observed):
             self.stage.work(self.context)
 
 

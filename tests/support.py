@@ -222,22 +222,22 @@ def assert_same_training(run, reference):
 def held_out_requests(run, target):
     from specflow.base.requests import Request
     from specflow.data.split import read_split
-    from specflow.data.template import ChatTemplate, opening
+    from specflow.data.template import ChatTemplate, first_request
 
     template, chats = ChatTemplate(target), read_split(run.path("prepare"), "held_out")
-    return [Request(template.prompt(opening(chat)), 24, template.stop_ids) for chat in chats]
+    return [Request(template.prompt(first_request(chat)), 24, template.stop_ids) for chat in chats]
 
 
 def served_by_vllm(run, target, folder=None, method=None, **arguments):
     """vLLM's replies to a debug run's held-out prompts, with its draft or the one in `folder`."""
     from specflow.base.requests import Drafting
     from specflow.drafts.eagle3.config import Eagle3
-    from specflow.engines.engine import Load, Speculation
+    from specflow.engines.engine import EngineLoad, Speculation
     from specflow.engines.vllm import Vllm
 
     folder = folder or run.path("convert") / "speculators"
     speculation = Speculation(method or Eagle3(), folder, Drafting(3))
-    with Vllm(args=arguments).open(target, speculation, Load(12, 256)) as session:
+    with Vllm(args=arguments).open(target, speculation, EngineLoad(12, 256)) as session:
         return session.generate(held_out_requests(run, target))
 
 

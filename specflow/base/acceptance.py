@@ -19,7 +19,7 @@ def acceptance(accepted: Iterable[int], draft_tokens: int) -> dict[str, Any]:
     }
 
 
-def walk(
+def accepted_per_step(
     runs: Sequence[int], draft_tokens: int, max_new_tokens: int | None = None, cut: bool = False
 ) -> list[int]:
     """The steps that a decoder would take through a greedy reply.

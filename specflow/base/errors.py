@@ -29,7 +29,7 @@ def is_full_disk(error: BaseException | None) -> bool:
     return False
 
 
-def is_users(error: BaseException) -> bool:
+def is_user_error(error: BaseException) -> bool:
     return isinstance(error, UserError) or is_full_disk(error)
 
 

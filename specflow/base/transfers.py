@@ -13,7 +13,7 @@ _LARGE_BLOCK_BYTES = 32 << 20
 _free_blocks: deque[np.ndarray] = deque(maxlen=2)
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to `device` without waiting for the work that is queued there.
 
     That takes a source that is both pinned and contiguous: torch stages any other through
@@ -24,14 +24,14 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def send_lists(lists: Sequence[Sequence[int]], device: torch.device) -> Sequence[Tensor]:
+def lists_to_device(lists: Sequence[Sequence[int]], device: torch.device) -> Sequence[Tensor]:
     """A tensor on `device` for each list of integers, in a single transfer."""
     joined = torch.tensor([value for values in lists for value in values], dtype=torch.long)
-    return send(joined, device).split([len(values) for values in lists])
+    return to_device(joined, device).split([len(values) for values in lists])
 
 
 def host_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Uninitialised host memory. In a process that uses a GPU, `send` need not copy it first.
+    """Uninitialised host memory. In a process that uses a GPU, `to_device` need not copy it first.
 
     A fresh page costs more than a copy into it, so large blocks are used again once their tensors
     are gone. torch does that itself for pinned memory, and malloc for small blocks.

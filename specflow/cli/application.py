@@ -25,7 +25,7 @@ from specflow.base.versions import VERSION
 from specflow.cli.config import register_defaults, shipped
 from specflow.cli.job import run_job
 from specflow.cli.mistakes import reword
-from specflow.cli.sweep_devices import gpus_needed, own_devices, stop_with
+from specflow.cli.sweep_devices import gpus_needed, reserve_devices, stop_with
 from specflow.flow.nodes import this_node
 from specflow.flow.results import Results
 from specflow.reporting.logger import Job
@@ -78,7 +78,7 @@ def _job(config: DictConfig) -> float | None:
             job.parallel = launcher in ("JoblibLauncher", "LocalLauncher")
             if job.parallel:
                 at_once = max(state.launcher.get("n_jobs", 0), 0)
-                stack.enter_context(own_devices(job.sweep, at_once, gpus_needed(config)))
+                stack.enter_context(reserve_devices(job.sweep, at_once, gpus_needed(config)))
             if launcher == "JoblibLauncher":
                 stop_with(int(invocation.partition("-")[0]))
         run_job(config, job)

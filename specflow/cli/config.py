@@ -27,7 +27,7 @@ from specflow.planning.config import Planning
 from specflow.reporting.logger import Csv, Logger
 from specflow.reporting.wandb import Wandb
 from specflow.target.config import Target
-from specflow.training.config import Devices, Training
+from specflow.training.config import TrainerSettings, Training
 
 # On import, since a launcher's workers never call `register_defaults`.
 OmegaConf.register_new_resolver("compared", compared, replace=True)
@@ -54,7 +54,7 @@ class Config(Settings):
     generate: Generation = Field(default_factory=Generation)
     draft: Method = Field(default_factory=Eagle3)
     train: Training = Field(default_factory=Training)
-    trainer: Devices = Field(default_factory=Devices)
+    trainer: TrainerSettings = Field(default_factory=TrainerSettings)
     convert: Conversion = Field(default_factory=Conversion)
     engine: Engine = Field(default_factory=Auto)
     eval: Evaluation = Field(default_factory=Evaluation)

@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from specflow.base.errors import UserError, describe, first_line, is_users, suggest
+from specflow.base.errors import UserError, describe, first_line, is_user_error, suggest
 from specflow.base.files import write_json
 from specflow.base.processes import interrupt, on_stop_signal
 from specflow.base.revisions import pinned_revisions
@@ -28,7 +28,7 @@ from specflow.planning.budget import PLAN_FILE, make_budget
 from specflow.planning.printing import print_budget
 from specflow.reporting.logger import Job, Logger
 from specflow.reporting.report import write_run_report
-from specflow.reporting.terminal import Bars, print_plan, print_summary, say
+from specflow.reporting.terminal import ProgressBars, print_plan, print_summary, say
 
 
 def run_job(raw: DictConfig, job: Job) -> None:
@@ -42,25 +42,25 @@ def run_job(raw: DictConfig, job: Job) -> None:
     errors: list[str] = []
     with ExitStack() as logging:
         try:
-            with on_stop_signal(interrupt), lead(node) as team:
+            with on_stop_signal(interrupt), lead(node) as node_group:
                 job.config = _resolve(raw)
                 # In a sweep, a job that is refused has its run too; alone, it should fail fast.
                 log = _open_logger(job, logging) if job.sweep else None
                 config, graph = _read_pipeline(raw, job)
                 with config.plan.assumed():
                     plan = _make_plan(config, graph, job)
-                    runner = Runner(plan, job.folder / "logs", team)
+                    runner = Runner(plan, job.folder / "logs", node_group)
                     results.stages = runner.results
                     _check(config, plan, job)
                 if not config.dry_run:
                     _run(runner, log or _open_logger(job, logging), job)
-                team.succeeded = not any(stage.error for stage in results.stages.values())
-                if team.succeeded and not config.dry_run:
+                node_group.succeeded = not any(stage.error for stage in results.stages.values())
+                if node_group.succeeded and not config.dry_run:
                     results.set_objective(config.objective, config.objective_goal)
         except BaseException as error:
             if not any(stage.error == describe(error) for stage in results.stages.values()):
                 errors.append(describe(error))
-            if not (is_users(error) or isinstance(error, OSError)):
+            if not (is_user_error(error) or isinstance(error, OSError)):
                 raise
         finally:
             errors += [f"{name}: {s.error}" for name, s in results.stages.items() if s.error]
@@ -150,7 +150,7 @@ def _check(config: Config, plan: Plan, job: Job) -> None:
 
 
 def _run(runner: Runner, log: Observer | None, job: Job) -> None:
-    with Bars(live=not job.parallel) as bars:
+    with ProgressBars(live=not job.parallel) as bars:
 
         def observe(stage: str, event: Event) -> None:
             bars.observe(stage, event)

@@ -46,7 +46,7 @@ def _can_share_gpu(config: DictConfig) -> bool:
 
 
 @contextmanager
-def own_devices(sweep: Path, jobs_at_once: int, at_least: int) -> Iterator[None]:
+def reserve_devices(sweep: Path, jobs_at_once: int, at_least: int) -> Iterator[None]:
     """Wait for a free share of the GPUs, and hide the others.
 
     `jobs_at_once` is 0 where the launcher sets no limit; `at_least` is the GPUs that a job needs.

@@ -14,15 +14,17 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Answered:
+class AnsweredChat:
     chat: Chat
     transcript: Transcript = field(default_factory=Transcript)
     states: dict[int, "Tensor"] = field(default_factory=dict)  # by sample, if they came for free
     fault: str | None = None  # why there is no sample
 
 
-def own_replies(chats: Sequence[Chat], template: ChatTemplate, max_length: int) -> list[Answered]:
-    rows = [Answered(chat) for chat in chats]
+def data_replies(
+    chats: Sequence[Chat], template: ChatTemplate, max_length: int
+) -> list[AnsweredChat]:
+    rows = [AnsweredChat(chat) for chat in chats]
     for row in rows:
         try:
             row.transcript = Transcript(template.samples(row.chat, max_length))
@@ -39,12 +41,12 @@ def target_replies(
     pattern: Request,
     max_length: int,
     max_turns: int | None,
-) -> list[Answered]:
+) -> list[AnsweredChat]:
     """Replace each reply, so that later turns build on what the target said before.
 
     `pattern` has the sampling settings. Chats that share a turn number are decoded together.
     """
-    rows = [Answered(replace(chat, messages=[])) for chat in chats]
+    rows = [AnsweredChat(replace(chat, messages=[])) for chat in chats]
     points = [reply_points(chat.messages)[:max_turns] for chat in chats]
     for turn in range(max(map(len, points), default=0)):
         asked, requests = [], []

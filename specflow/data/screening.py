@@ -9,7 +9,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import json_line
 from specflow.data.chat import BadRow, Chat
 from specflow.data.readers import Source, read_chats
-from specflow.data.template import ChatTemplate, Rejected, is_reply, opening, reply_points
+from specflow.data.template import ChatTemplate, Rejected, first_request, is_reply, reply_points
 from specflow.grammars.source import fault
 
 _ALWAYS_TOLERATED = 5  # so that a few bad rows in a small file do not stop the run
@@ -17,7 +17,7 @@ _EARLY_VERDICT = 2000  # rows after which a file with not one usable row is give
 
 
 @dataclass
-class Screen:
+class RowFilter:
     template: ChatTemplate
     max_prompt_tokens: int
     max_skipped: float
@@ -50,7 +50,7 @@ class Screen:
             return f"its grammar cannot be used: {reason}"
         points = reply_points(chat.messages)
         try:
-            length = len(self.template.prompt(opening(chat), chat.tools))
+            length = len(self.template.prompt(first_request(chat), chat.tools))
             if len(chat.messages) > points[0]:
                 self.template.render(chat.messages, chat.tools)
         except Rejected as error:

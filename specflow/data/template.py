@@ -61,7 +61,7 @@ def reply_points(messages: list[Message]) -> list[int]:
     ]
 
 
-def opening(chat: Chat) -> list[Message]:
+def first_request(chat: Chat) -> list[Message]:
     """The messages before the first reply."""
     return chat.messages[: reply_points(chat.messages)[0]]
 

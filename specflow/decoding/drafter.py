@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specflow.base.requests import Drafting, Request
 from specflow.decoding.lookup import look_up
-from specflow.decoding.proposer import Asked, MakeProposer, Room
+from specflow.decoding.proposer import CacheLimits, Frontier, MakeProposer
 from specflow.decoding.tree import ROOT, Tree
 from specflow.grammars.state import GrammarState
 
@@ -18,7 +18,7 @@ MAX_FORCED = 24  # tokens in one draft
 
 
 @dataclass
-class Sequel:
+class DraftContext:
     """What a draft has to continue."""
 
     request: Request
@@ -27,7 +27,7 @@ class Sequel:
     grammar: GrammarState | None  # the drafter's own copy
 
 
-def room_for(shape: Drafting) -> int:
+def draft_cache_tokens(shape: Drafting) -> int:
     """The most tokens that a draft puts into a cache, the target's or the proposer's."""
     return shape.guesses + shape.tokens * (shape.tree_width + 1) + MAX_FORCED
 
@@ -35,8 +35,8 @@ def room_for(shape: Drafting) -> int:
 class _Growth:
     """One draft on its way: an EAGLE-2 tree, which keeps the likeliest paths."""
 
-    def __init__(self, sequel: Sequel, shape: Drafting) -> None:
-        self.sequel, self.shape, self.tree = sequel, shape, Tree()
+    def __init__(self, context: DraftContext, shape: Drafting) -> None:
+        self.context, self.shape, self.tree = context, shape, Tree()
         self._spare = MAX_FORCED
         self._start = self._force(ROOT)
         self._scores: dict[int, float] = {}  # of each guess: its path's log-probability
@@ -44,12 +44,12 @@ class _Growth:
         self.frontier = {} if self._has_stopped(self._start) else {self._start: 0.0}
 
     def allowed(self, node: int) -> np.ndarray | None:
-        grammar = self.sequel.grammar
+        grammar = self.context.grammar
         return grammar.allowed(self._reply(node)) if grammar and self.shape.mask else None
 
     def grow(self, guesses: list[tuple[int, int, float]]) -> None:
         """From (node, token, log-probability)."""
-        if (grammar := self.sequel.grammar) and self.shape.mask:
+        if (grammar := self.context.grammar) and self.shape.mask:
             # Should a mask be stale, the drafter's state must not take in what it cannot parse.
             guesses = [own for own in guesses if grammar.accepts(self._reply(own[0]), [own[1]])]
         new = {self.tree.extend(n, [token]): self.frontier[n] + p for n, token, p in guesses}
@@ -74,18 +74,18 @@ class _Growth:
     def _look_up(self) -> list[int]:
         if not self.shape.lookup or self._has_stopped(self._start):
             return []
-        reply, grammar = self._reply(self._start), self.sequel.grammar
-        tokens = self.sequel.request.prompt + reply
+        reply, grammar = self._reply(self._start), self.context.grammar
+        tokens = self.context.request.prompt + reply
         # Beside a proposer's guesses, filling would only make the verification longer.
         found = look_up(tokens, self.shape.lookup, self.shape.tokens, fill=not self._scores)
-        stops = [at for at, token in enumerate(found) if token in self.sequel.request.stop_ids]
+        stops = [at for at, token in enumerate(found) if token in self.context.request.stop_ids]
         found = found[: stops[0] + 1] if stops else found
         return found[: grammar.accepts(reply, found)] if grammar and self.shape.mask else found
 
     def _force(self, node: int) -> int:
-        grammar = self.sequel.grammar if self.shape.force else None
+        grammar = self.context.grammar if self.shape.force else None
         while grammar and self._spare and not self._has_stopped(node):
-            reply, words = self.sequel.reply, self.tree.words(node)
+            reply, words = self.context.reply, self.tree.words(node)
             if not self.shape.mask and grammar.accepts(reply, words) < len(words):
                 break
             if not (forced := grammar.forced(reply + words)[: self._spare]):
@@ -95,14 +95,14 @@ class _Growth:
         return node
 
     def _reply(self, node: int) -> list[int]:
-        return self.sequel.reply + self.tree.words(node)
+        return self.context.reply + self.tree.words(node)
 
     def _has_stopped(self, node: int) -> bool:
-        return node != ROOT and self.tree.tokens[node] in self.sequel.request.stop_ids
+        return node != ROOT and self.tree.tokens[node] in self.context.request.stop_ids
 
 
 class Drafter:
-    def __init__(self, shape: Drafting, make: MakeProposer | None, room: Room) -> None:
+    def __init__(self, shape: Drafting, make: MakeProposer | None, room: CacheLimits) -> None:
         self.shape = shape
         self.proposer = make(room) if make else None
         self._ids = self.proposer.vocabulary.cpu().numpy() if self.proposer else np.empty(0, int)
@@ -111,11 +111,11 @@ class Drafter:
         if self.proposer:
             self.proposer.move(source, destination)
 
-    def draft(self, sequels: Sequence[Sequel]) -> list[Tree]:
-        growths = [_Growth(sequel, self.shape) for sequel in sequels]
+    def draft(self, contexts: Sequence[DraftContext]) -> list[Tree]:
+        growths = [_Growth(context, self.shape) for context in contexts]
         if self.proposer:
-            sequences = [sequel.request.prompt + sequel.reply for sequel in sequels]
-            self.proposer.read(sequences, [sequel.states for sequel in sequels])
+            sequences = [context.request.prompt + context.reply for context in contexts]
+            self.proposer.read(sequences, [context.states for context in contexts])
             for _ in range(self.shape.tokens):
                 asked = [(slot, node) for slot, g in enumerate(growths) for node in g.frontier]
                 if asked:
@@ -123,14 +123,14 @@ class Drafter:
                     self._grow(growths, asked, self._masked(growths, asked, logits.float()))
         return [growth.finish() for growth in growths]
 
-    def _masked(self, growths: list[_Growth], asked: Asked, logits: Tensor) -> Tensor:
+    def _masked(self, growths: list[_Growth], asked: Frontier, logits: Tensor) -> Tensor:
         for row, (slot, node) in enumerate(asked):
             if (allowed := growths[slot].allowed(node)) is not None:
                 banned = torch.from_numpy(~allowed[self._ids]).to(logits.device)
                 logits[row].masked_fill_(banned, -inf)
         return logits
 
-    def _grow(self, growths: list[_Growth], asked: Asked, logits: Tensor) -> None:
+    def _grow(self, growths: list[_Growth], asked: Frontier, logits: Tensor) -> None:
         width, lead = self.shape.tree_width, log(self.shape.min_lead or 1)
         top = logits.log_softmax(-1).topk(min(max(width, 2), logits.shape[1]))
         tokens = self._ids[top.indices.cpu().numpy()].tolist()

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from specflow.base.requests import Drafting, Reply, Request
-from specflow.base.transfers import send_lists
-from specflow.decoding.drafter import Drafter, Sequel, room_for
-from specflow.decoding.proposer import MakeProposer, Room
-from specflow.decoding.sampling import Chooser, NextToken, next_token
+from specflow.base.transfers import lists_to_device
+from specflow.decoding.drafter import DraftContext, Drafter, draft_cache_tokens
+from specflow.decoding.proposer import CacheLimits, MakeProposer
+from specflow.decoding.sampling import NextToken, Sampler, next_token
 from specflow.decoding.tree import Tree, verify
 from specflow.grammars.state import Grammars, GrammarState
 from specflow.runtime.runner import TargetRunner
 
 
 @dataclass
-class Decoding:
+class RunningRequest:
     """One request on its way."""
 
     index: int
@@ -40,8 +40,8 @@ class Decoding:
     def next_token(self) -> NextToken:
         return next_token(self.request, self.reply.tokens, self.grammar)
 
-    def sequel(self) -> Sequel:
-        return Sequel(self.request, self.reply.tokens, self.new_states, self.draft_grammar)
+    def context(self) -> DraftContext:
+        return DraftContext(self.request, self.reply.tokens, self.new_states, self.draft_grammar)
 
 
 @dataclass
@@ -69,12 +69,12 @@ class Decoder:
         return [done[index] for index in range(len(requests))]
 
     @torch.inference_mode()
-    def steps(self, requests: Sequence[Request]) -> Iterator[Decoding]:
+    def steps(self, requests: Sequence[Request]) -> Iterator[RunningRequest]:
         """Yield a request each time that its reply has grown."""
         if not requests:
             return
         batch = _Batch(self, requests)
-        waiting = deque(Decoding(index, request) for index, request in enumerate(requests))
+        waiting = deque(RunningRequest(index, request) for index, request in enumerate(requests))
         while waiting or batch.active:
             # Each pass reads all the weights, so rows join a large batch several at a time.
             free = min(batch.slots - len(batch.active), len(waiting))
@@ -93,13 +93,13 @@ class _Batch:
         assert decoder.grammars
         self.grammars = decoder.grammars
         self.slots = min(decoder.batch_size, len(requests))
-        self.active: list[Decoding] = []  # the place in this list is the slot
+        self.active: list[RunningRequest] = []  # the place in this list is the slot
         capacity = max(len(r.prompt) + r.max_new_tokens for r in requests)
         self.drafter = None
         if shape:
-            capacity += room_for(shape)
+            capacity += draft_cache_tokens(shape)
             self.drafter = Drafter(
-                shape, decoder.proposer, Room(self.slots, capacity, shape.tokens)
+                shape, decoder.proposer, CacheLimits(self.slots, capacity, shape.tokens)
             )
         # What all prompts start with, usually a system message, is computed once, in a spare slot.
         shared = list(commonprefix([r.prompt[:-1] for r in requests])) * (len(requests) > 1)
@@ -107,7 +107,7 @@ class _Batch:
         self.shared = len(shared)
         self.prefix = self.runner.prefill(self.cache, [self.slots], [shared])[0] if shared else []
 
-    def admit(self, joining: list[Decoding]) -> list[Decoding]:
+    def admit(self, joining: list[RunningRequest]) -> list[RunningRequest]:
         slots = range(len(self.active), len(self.active) + len(joining))
         for slot in slots:
             self.cache.copy(self.slots if self.shared else slot, slot, self.shared)
@@ -122,16 +122,16 @@ class _Batch:
         self.active += joining
         return joining
 
-    def _add_one_token(self, items: list[Decoding], output: Tensor) -> None:
-        choose = Chooser(self.runner.logits(output))
+    def _add_one_token(self, items: list[RunningRequest], output: Tensor) -> None:
+        choose = Sampler(self.runner.logits(output))
         tokens = choose.for_all_rows([item.next_token() for item in items])
         for item, token in zip(items, tokens, strict=True):
             item.reply.tokens.append(token)
 
-    def step(self) -> list[Decoding]:
+    def step(self) -> list[RunningRequest]:
         """One pass, which adds at least one token to every sequence."""
         if self.drafter:
-            return self._verify(self.drafter.draft([item.sequel() for item in self.active]))
+            return self._verify(self.drafter.draft([item.context() for item in self.active]))
         fed = [item.reply.tokens[-1:] for item in self.active]
         states, output = self.runner.feed(self.cache, range(len(fed)), fed)
         for item, token_states in zip(self.active, states.split(1), strict=True):
@@ -139,24 +139,24 @@ class _Batch:
         self._add_one_token(self.active, output)
         return self.active
 
-    def _verify(self, trees: list[Tree]) -> list[Decoding]:
+    def _verify(self, trees: list[Tree]) -> list[RunningRequest]:
         active, roots = self.active, self.cache.lengths[: len(self.active)]
         fed, parents = [], []
         for item, tree, root in zip(active, trees, roots, strict=True):
             fed.append([item.reply.tokens[-1], *tree.tokens])
             parents += [root - 1, *(root + 1 + parent for parent in tree.parents)]
         states, output = self.runner.feed(self.cache, range(len(active)), fed, parents)
-        choose, first, kept_rows = Chooser(self.runner.logits(output)), 0, []
+        choose, first, kept_rows = Sampler(self.runner.logits(output)), 0, []
         for slot, (item, tree, root) in enumerate(zip(active, trees, roots, strict=True)):
             nodes = self._accept(item, tree, choose, first)
             self.cache.keep(slot, root + 1, [root + 1 + node for node in nodes])
             kept_rows.append([first, *(first + 1 + node for node in nodes)])
             first += 1 + len(tree)
-        for item, rows in zip(active, send_lists(kept_rows, states.device), strict=True):
+        for item, rows in zip(active, lists_to_device(kept_rows, states.device), strict=True):
             self._record(item, states[rows])
         return active
 
-    def _accept(self, item: Decoding, tree: Tree, choose: Chooser, first: int) -> list[int]:
+    def _accept(self, item: RunningRequest, tree: Tree, choose: Sampler, first: int) -> list[int]:
         """Extend the reply. Returns the nodes that stay in the cache."""
         request, reply = item.request, item.reply.tokens
         nodes, tokens = verify(
@@ -169,7 +169,7 @@ class _Batch:
         reply += tokens
         return nodes[: len(tokens) - 1]
 
-    def _record(self, item: Decoding, states: Tensor) -> None:
+    def _record(self, item: RunningRequest, states: Tensor) -> None:
         item.new_states = states
         if self.keep_states:
             item.states.append(states)

@@ -14,7 +14,7 @@ class Piece(NamedTuple):
     drafted: bool  # whether it is accepted draft tokens
 
 
-class Splitter:
+class PieceSplitter:
     """Follows one reply as it grows."""
 
     def __init__(self, template: ChatTemplate, special: bool = True) -> None:
@@ -39,4 +39,4 @@ class Splitter:
 
 
 def pieces(reply: Reply, template: ChatTemplate) -> list[Piece]:
-    return Splitter(template).new_pieces(reply, True)
+    return PieceSplitter(template).new_pieces(reply, True)

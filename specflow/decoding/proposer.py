@@ -11,11 +11,11 @@ from torch import Tensor
 from specflow.decoding.tree import ROOT, Tree
 from specflow.runtime.cache import KVCache
 
-Asked = Sequence[tuple[int, int]]  # slots, in rising order, each with a node of its tree
+Frontier = Sequence[tuple[int, int]]  # slots, in rising order, each with a node of its tree
 
 
 @dataclass(frozen=True)
-class Room:
+class CacheLimits:
     """What one run of the decoder needs."""
 
     slots: int
@@ -38,7 +38,7 @@ class Proposer(ABC):
         """
 
     @abstractmethod
-    def logits(self, trees: Sequence[Tree], asked: Asked) -> Tensor:
+    def logits(self, trees: Sequence[Tree], asked: Frontier) -> Tensor:
         """[len(asked), draft vocabulary], for the token after each node; -inf for no guess."""
 
     def move(self, source: int, destination: int) -> None:
@@ -51,7 +51,7 @@ class Proposer(ABC):
         return [len(new) for new in states]
 
 
-MakeProposer = Callable[[Room], Proposer]
+MakeProposer = Callable[[CacheLimits], Proposer]
 
 
 class _Row(NamedTuple):
@@ -60,7 +60,7 @@ class _Row(NamedTuple):
     state: Tensor
 
 
-class Stepwise(Proposer):
+class StepwiseProposer(Proposer):
     """A proposer that reads each guess before it makes the next."""
 
     recurrent = True  # a node needs its parent's output, so they cannot share a pass
@@ -84,12 +84,12 @@ class Stepwise(Proposer):
         outputs = enumerate(zip(*self.catch_up(tokens, states), strict=True))
         self._rows = [{ROOT: _Row(self.cache.lengths[slot] - 1, *own)} for slot, own in outputs]
 
-    def logits(self, trees: Sequence[Tree], asked: Asked) -> Tensor:
+    def logits(self, trees: Sequence[Tree], asked: Frontier) -> Tensor:
         while wave := self._unread(trees, asked):
             self._feed(trees, wave)
         return self.head(torch.stack([self._rows[slot][node].features for slot, node in asked]))
 
-    def _unread(self, trees: Sequence[Tree], asked: Asked) -> list[tuple[int, int]]:
+    def _unread(self, trees: Sequence[Tree], asked: Frontier) -> list[tuple[int, int]]:
         wave: dict[tuple[int, int], None] = {}
         for slot, last in asked:
             unread = [(slot, n) for n in trees[slot].path(last) if n not in self._rows[slot]]

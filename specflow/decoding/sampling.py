@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from specflow.base.requests import Request
-from specflow.base.transfers import send
+from specflow.base.transfers import to_device
 from specflow.grammars.state import GrammarState
 
 
@@ -30,7 +30,7 @@ def next_token(request: Request, reply: list[int], grammar: GrammarState | None)
     return NextToken(request, len(reply), grammar.allowed(reply) if grammar else None)
 
 
-class Chooser:
+class Sampler:
     """The target's choices for the rows of one pass."""
 
     def __init__(self, logits: Tensor) -> None:
@@ -63,20 +63,20 @@ def _choose(logits: Tensor, rows: Sequence[NextToken]) -> list[int]:
     if any(row.allowed is not None for row in rows):
         anything = np.ones(logits.shape[1], bool)
         allowed = np.stack([anything if row.allowed is None else row.allowed for row in rows])
-        logits = logits.where(send(torch.from_numpy(allowed), device), -torch.inf)
+        logits = logits.where(to_device(torch.from_numpy(allowed), device), -torch.inf)
     by_settings: dict[tuple[float, int, float], list[int]] = {}
     for index, (request, _, _) in enumerate(rows):
         settings = (request.temperature, request.top_k, request.top_p)
         by_settings.setdefault(settings, []).append(index)
     tokens = torch.empty(len(rows), dtype=torch.long, device=device)
     for (temperature, top_k, top_p), indices in by_settings.items():
-        group = send(torch.tensor(indices), device) if len(by_settings) > 1 else slice(None)
+        group = to_device(torch.tensor(indices), device) if len(by_settings) > 1 else slice(None)
         if not temperature:
             tokens[group] = logits[group].argmax(-1)
             continue
         seeds = (f"{rows[index].request.seed}:{rows[index].position}" for index in indices)
         draws = torch.tensor([random.Random(seed).random() for seed in seeds], dtype=torch.float64)
-        tokens[group] = _sample(logits[group], send(draws, device), temperature, top_k, top_p)
+        tokens[group] = _sample(logits[group], to_device(draws, device), temperature, top_k, top_p)
     return tokens.tolist()
 
 

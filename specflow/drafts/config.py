@@ -11,7 +11,7 @@ from specflow.base.hub import Repository, find_repository
 from specflow.base.settings import Plugin, parse
 from specflow.drafts.architecture import Architecture, state_size
 from specflow.drafts.checkpoints import DraftHeader, read_header, read_weights
-from specflow.drafts.weights import Weights, final_state_weights, own_weights
+from specflow.drafts.weights import Weights, draft_weights, final_state_weights
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -172,7 +172,7 @@ class Algorithm(Method):
         source = source or self.source(target)
         assert source
         header = self.header(target, source)
-        weights = own_weights(read_weights(source), header.architecture, target, source.name)
+        weights = draft_weights(read_weights(source), header.architecture, target, source.name)
         if header.reads_final_state:  # engines ignore any `fc` that it has
             weights |= final_state_weights(target)
         with torch.device("meta"):

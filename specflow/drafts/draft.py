@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from specflow.base.errors import UserError
-from specflow.decoding.proposer import Proposer, Room
+from specflow.decoding.proposer import CacheLimits, Proposer
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
@@ -72,7 +72,7 @@ class Draft(nn.Module, ABC):
         return None
 
     @abstractmethod
-    def proposer(self, room: Room) -> Proposer:
+    def proposer(self, room: CacheLimits) -> Proposer:
         """This draft, as the built-in decoder uses it."""
 
     def export(self, state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from specflow.drafts.config import Algorithm
 from specflow.target.config import Target
 
 
-class Layered(Algorithm):
+class LayeredAlgorithm(Algorithm):
     served_format = "speculators"
 
     num_layers: int = Field(default=1, ge=1, le=16)
@@ -40,7 +40,7 @@ class Layered(Algorithm):
         return {"method": self.name, "model": str(folder)}
 
 
-class Masking(Layered):
+class MaskTokenAlgorithm(LayeredAlgorithm):
     """Of drafts whose architecture is `Masked`."""
 
     # null: the target's last token, which is padding, reserved or at least rare

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from specflow.decoding.proposer import Asked, Proposer, Room
+from specflow.decoding.proposer import CacheLimits, Frontier, Proposer
 from specflow.decoding.tree import Tree
 from specflow.drafts.draft import Draft
 from specflow.runtime.cache import KVCache
@@ -15,7 +15,7 @@ from specflow.runtime.cache import KVCache
 class Parallel(Proposer):
     """A proposer that makes all its guesses at once, so that none depends on another's token."""
 
-    def __init__(self, draft: Draft, room: Room) -> None:
+    def __init__(self, draft: Draft, room: CacheLimits) -> None:
         self.draft, self.depth, self.vocabulary = draft, room.depth, draft.vocabulary
         self.cache = KVCache(room.slots, room.capacity, self.vocabulary.device)
 
@@ -28,7 +28,7 @@ class Parallel(Proposer):
         # Tokens that a grammar forces can take a draft past the last guess.
         self._logits = torch.cat([logits, torch.full_like(logits[:, :1], -torch.inf)], dim=1)
 
-    def logits(self, trees: Sequence[Tree], asked: Asked) -> Tensor:
+    def logits(self, trees: Sequence[Tree], asked: Frontier) -> Tensor:
         past = self._logits.shape[1] - 1
         depths = [min(len(trees[slot].path(node)), past) for slot, node in asked]
         return self._logits[[slot for slot, _ in asked], depths]

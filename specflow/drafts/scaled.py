@@ -11,7 +11,7 @@ from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
 
-class Scaled(Draft):
+class ScaledInputDraft(Draft):
     """Training evens out the target's channels, and `export` folds that scale into `fc`."""
 
     input_scale: Tensor

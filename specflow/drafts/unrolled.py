@@ -11,8 +11,8 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from specflow.base.transfers import send
-from specflow.decoding.proposer import Proposer, Room, Stepwise
+from specflow.base.transfers import to_device
+from specflow.decoding.proposer import CacheLimits, Proposer, StepwiseProposer
 from specflow.drafts.draft import Draft, Guesses
 from specflow.drafts.nn.attention import attend_runs
 from specflow.runtime.cache import KVCache, Pass
@@ -25,7 +25,7 @@ Kept = Tensor | slice
 ALL = slice(None)
 
 
-class Unrolled(Draft):
+class UnrolledDraft(Draft):
     # For each step in training:
     shares: list[float]  # of the rows that it trains on
     weights: list[float]  # of its guesses in the loss
@@ -60,7 +60,7 @@ class Unrolled(Draft):
         """Only the rows that this step or a later one supervises go on."""
         device, supervised = pack.tokens.device, self.supervised(pack, depth)
         needed = supervised.flip(0).cumsum(0).flip(0) > 0
-        positions, keys = send(pack.positions, device), _Keys(self, pack.lengths)
+        positions, keys = to_device(pack.positions, device), _Keys(self, pack.lengths)
         tokens, state = pack.tokens.roll(-1), self.first_state(pack.aux, pack.last)
         features, guessed = [], []
         for step in range(int(needed.any(dim=1).sum())):
@@ -68,17 +68,17 @@ class Unrolled(Draft):
             if step == 0:
                 output, state = self.step(tokens, state, positions, keys.attend, kept)
             else:
-                at = send(keys.rows, device)
+                at = to_device(keys.rows, device)
                 inputs = self.later_input(tokens[at + step], state[kept])
                 output, state = self.step(*inputs, positions[at] + step, keys.attend, ALL)
             chosen = supervised[step, keys.rows].nonzero()[:, 0]
-            features.append(output[send(chosen, device)])
+            features.append(output[to_device(chosen, device)])
             guessed.append(keys.rows[chosen] + 2 + step)
         depths = torch.cat([torch.full_like(own, step) for step, own in enumerate(guessed)])
         weights = torch.tensor(self.weights)[depths.clamp(max=len(self.weights) - 1)]
         return Guesses(torch.cat(features), torch.cat(guessed), depths, weights)
 
-    def proposer(self, room: Room) -> Proposer:
+    def proposer(self, room: CacheLimits) -> Proposer:
         return _Proposer(self, room)
 
     def cached_step(
@@ -98,7 +98,7 @@ class Unrolled(Draft):
 class _Keys:
     """What the steps of one pass over a pack have left for the next."""
 
-    def __init__(self, draft: Unrolled, lengths: Sequence[int]) -> None:
+    def __init__(self, draft: UnrolledDraft, lengths: Sequence[int]) -> None:
         self.draft, self.lengths = draft, lengths
         self.rows = torch.arange(sum(lengths))  # that go on
         self.context: dict[int, Tensor] = {}  # by layer, of step 0
@@ -107,7 +107,7 @@ class _Keys:
     def narrow(self, needed: Tensor, device: torch.device) -> Tensor:
         """Returns which of the rows so far stay."""
         kept = needed[self.rows].nonzero()[:, 0]
-        self.rows, kept = self.rows[kept], send(kept, device)
+        self.rows, kept = self.rows[kept], to_device(kept, device)
         self.own = {layer: own[:, kept] for layer, own in self.own.items()}
         return kept
 
@@ -123,8 +123,8 @@ class _Keys:
         return attend_runs(query[:, None], rows, *seen)[:, 0]
 
 
-class _Proposer(Stepwise):
-    def __init__(self, draft: Unrolled, room: Room) -> None:
+class _Proposer(StepwiseProposer):
+    def __init__(self, draft: UnrolledDraft, room: CacheLimits) -> None:
         self.draft, self.vocabulary = draft, draft.vocabulary
         self.cache = KVCache(room.slots, room.capacity, self.vocabulary.device)
 

@@ -68,14 +68,14 @@ def target_ids(offsets: "Tensor") -> "Tensor":
     return offsets + torch.arange(len(offsets))
 
 
-def in_draft(offsets: "Tensor", vocab_size: int) -> "Tensor":
+def draft_vocabulary_mask(offsets: "Tensor", vocab_size: int) -> "Tensor":
     """`t2d`, from `d2t`."""
     import torch
 
     return torch.zeros(vocab_size, dtype=torch.bool).index_fill(0, target_ids(offsets), True)
 
 
-def own_weights(saved: Weights, shape: dict[str, Any], target: Target, name: str) -> Weights:
+def draft_weights(saved: Weights, shape: dict[str, Any], target: Target, name: str) -> Weights:
     """Check and drop what follows from other tensors, and add what is shared with the target."""
     import torch
 
@@ -106,7 +106,8 @@ def own_weights(saved: Weights, shape: dict[str, Any], target: Target, name: str
         ids = target_ids(offsets.long())
         fits = ids.min() >= 0 and ids.max() < shape["vocab_size"] and len(ids.unique()) == len(ids)
         if not fits or not (
-            mask is None or mask.bool().equal(in_draft(offsets.long(), shape["vocab_size"]))
+            mask is None
+            or mask.bool().equal(draft_vocabulary_mask(offsets.long(), shape["vocab_size"]))
         ):
             raise UserError(
                 f"{name}'s d2t does not fit its t2d or the target's vocabulary. It has to hold "

@@ -4,12 +4,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from specflow.engines.builtin import Torch
-from specflow.engines.engine import External, Load, Session, Speculation
+from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
 from specflow.engines.vllm import Vllm
 from specflow.target.config import Target
 
 
-class Auto(External):
+class Auto(ExternalEngine):
     name = "auto"
 
     python: str | None = None
@@ -22,6 +22,6 @@ class Auto(External):
         return str(self.resolve().version())
 
     def open(
-        self, target: Target, speculation: Speculation | None, load: Load
+        self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> AbstractContextManager[Session]:
         return self.resolve().open(target, speculation, load)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
 from specflow.drafts.config import Method
-from specflow.engines.engine import Engine, Load, Session, Speculation
+from specflow.engines.engine import Engine, EngineLoad, Session, Speculation
 from specflow.engines.options import DecodingOptions
 from specflow.target.config import Target
 
@@ -36,7 +36,7 @@ class Torch(Engine):
 
     @contextmanager
     def open(
-        self, target: Target, speculation: Speculation | None, load: Load
+        self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> Iterator[Session]:
         decoder = make_decoder(target, speculation, load.concurrency)
         try:

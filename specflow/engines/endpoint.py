@@ -30,7 +30,7 @@ class RequestRefused(UserError):
         self.reason = reason
 
 
-class Server(Settings):
+class ServerSettings(Settings):
     url: str | None = None
     model: str | None = None  # null: the only one that it serves
     api_key_env: str = "SPECFLOW_API_KEY"  # the key itself stays out of saved configs
@@ -53,7 +53,7 @@ class Server(Settings):
 
 
 class Endpoint:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: ServerSettings) -> None:
         self.server = server
         given = (server.url or "").rstrip("/")
         self.url = given if urlsplit(given).path else f"{given}/v1"

@@ -25,7 +25,7 @@ class Speculation:
 
 
 @dataclass(frozen=True)
-class Load:
+class EngineLoad:
     """What an engine has to be ready for."""
 
     concurrency: int
@@ -90,11 +90,15 @@ class Engine(Plugin):
 
     @abstractmethod
     def open(
-        self, target: Target, speculation: Speculation | None, load: Load
+        self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> AbstractContextManager[Session]: ...
 
     def serve_command(
-        self, target: Target, speculation: Speculation | None, load: Load, about: dict[str, Any]
+        self,
+        target: Target,
+        speculation: Speculation | None,
+        load: EngineLoad,
+        about: dict[str, Any],
     ) -> str | None:
         """`about` is what the draft says of itself."""
         from specflow.engines.vllm.serve import serve_command
@@ -102,7 +106,7 @@ class Engine(Plugin):
         return serve_command(target, speculation, about, load.grammars)
 
 
-class External(Engine):
+class ExternalEngine(Engine):
     """An engine in another process."""
 
     timeout: PositiveFloat = 1800.0  # seconds that it may take to start, and between replies

@@ -7,7 +7,7 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.drafts.config import Method
-from specflow.engines.engine import External, Load, Session, Speculation
+from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
 from specflow.engines.options import DecodingOptions
 from specflow.engines.process import installed, start_worker
 from specflow.formats import openvino as ir
@@ -15,7 +15,7 @@ from specflow.formats.config import OpenVinoWeights
 from specflow.target.config import Target
 
 
-class OpenVino(External):
+class OpenVino(ExternalEngine):
     name = "openvino"
     format = "openvino"
     drafting_options = {"tree_width", "tree_tokens"}
@@ -54,7 +54,7 @@ class OpenVino(External):
 
     @contextmanager
     def _models(
-        self, target: Target, speculation: Speculation | None, load: Load
+        self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> Iterator[tuple[str, str | None]]:
         with ExitStack() as stack:
 
@@ -77,7 +77,7 @@ class OpenVino(External):
 
     @contextmanager
     def open(
-        self, target: Target, speculation: Speculation | None, load: Load
+        self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> Iterator[Session]:
         if speculation and load.grammars:  # rows may bring their own
             _check_grammars(speculation.method)
@@ -100,7 +100,11 @@ class OpenVino(External):
             yield client
 
     def serve_command(
-        self, target: Target, speculation: Speculation | None, load: Load, about: dict[str, Any]
+        self,
+        target: Target,
+        speculation: Speculation | None,
+        load: EngineLoad,
+        about: dict[str, Any],
     ) -> str:
         drafting = _drafting(speculation)
         with self._models(target, speculation, load) as (main, draft):

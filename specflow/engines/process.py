@@ -111,7 +111,7 @@ def tethered(command: list[str]) -> list[str]:
     return [sys.executable, str(WORKERS / "specflow_channel.py"), *command]
 
 
-class Client(Session):
+class WorkerClient(Session):
     """Our end of the line to a script in `workers`."""
 
     def __init__(self, engine: EngineProcess, connection: Connection) -> None:
@@ -153,7 +153,7 @@ class Client(Session):
 @contextmanager
 def start_worker(
     name: str, script: str, python: str | None, env: dict[str, str], timeout: float | None
-) -> Iterator[Client]:
+) -> Iterator[WorkerClient]:
     near, far = socket.socketpair()
     interpreter = (python and find_program(python)) or sys.executable
     command = [interpreter, str(WORKERS / script), str(far.fileno())]
@@ -162,7 +162,7 @@ def start_worker(
         Connection(near.detach()) as connection,
     ):
         far.close()
-        yield Client(engine, connection)
+        yield WorkerClient(engine, connection)
         connection.close()
         with suppress(subprocess.TimeoutExpired):
             engine.process.wait(30)  # for it to give its GPUs back

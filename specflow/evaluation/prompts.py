@@ -5,8 +5,8 @@ from typing import Any
 
 from specflow.base.requests import Request
 from specflow.data.chat import Chat
-from specflow.data.screening import Screen
-from specflow.data.template import ChatTemplate, opening
+from specflow.data.screening import RowFilter
+from specflow.data.template import ChatTemplate, first_request
 from specflow.evaluation.config import Evaluation
 from specflow.flow.stage import Context
 from specflow.grammars.source import read_grammar
@@ -16,7 +16,7 @@ MAX_SKIPPED = 0.2
 
 
 @dataclass
-class Workload:
+class PromptSet:
     chats: list[Chat]
     requests: list[Request]
     max_new_tokens: int
@@ -31,20 +31,22 @@ class Workload:
         return max(len(request.prompt) + request.max_new_tokens for request in self.requests)
 
 
-def make_workload(
+def make_prompt_set(
     settings: Evaluation, template: ChatTemplate, about: dict[str, Any], context: Context, seed: int
-) -> Workload:
+) -> PromptSet:
     """The first turn of each row, as a request. `about` is what the draft says of itself."""
     limit = settings.max_new_tokens or about.get("held_out_tokens") or DEFAULT_NEW_TOKENS
-    screen = Screen(template, template.context - 2, MAX_SKIPPED, context.folder / "skipped.jsonl")
+    screen = RowFilter(
+        template, template.context - 2, MAX_SKIPPED, context.folder / "skipped.jsonl"
+    )
     chats = list(screen.usable(settings.rows(context, seed), settings.max_prompts))
     grammar = read_grammar(settings.grammar, "eval.grammar")
     if not settings.sources():  # held-out rows are measured as their replies were written
         grammar = grammar or about.get("grammar")
     requests = []
     for index, chat in enumerate(chats):
-        prompt = template.prompt(opening(chat), chat.tools)
+        prompt = template.prompt(first_request(chat), chat.tools)
         room = min(limit, template.context - len(prompt))
         own = chat.grammar or grammar
         requests.append(settings.request(prompt, room, template.stop_ids, seed + index, own))
-    return Workload(chats, requests, limit, screen.skipped)
+    return PromptSet(chats, requests, limit, screen.skipped)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from specflow.base.acceptance import PREDICTED_DEPTH, acceptance, prompt_key, walk
+from specflow.base.acceptance import PREDICTED_DEPTH, acceptance, accepted_per_step, prompt_key
 from specflow.base.requests import Request
 from specflow.target.config import Target
 
@@ -21,7 +21,7 @@ def predicted(
 ) -> dict[str, Any]:
     """The prediction for just these prompts and settings, where there is one; else training's.
 
-    `options` names what the engine did beyond drafting a plain chain. `cut` is as in `walk`.
+    `options` names what the engine did beyond drafting a plain chain. `cut` is as in `accepted_per_step`.
     """
     tokens, limit = measured["num_draft_tokens"], measured["max_new_tokens"]
     rows = (row for row in predictions if row.get("draft_tokens") in (None, tokens))
@@ -41,7 +41,9 @@ def predicted(
             "comparable": False,
             "not_comparable_because": ", ".join(found),
         }
-    figures = acceptance((n for key in keys for n in walk(runs[key], tokens, limit, cut)), tokens)
+    figures = acceptance(
+        (n for key in keys for n in accepted_per_step(runs[key], tokens, limit, cut)), tokens
+    )
     return {f"predicted_{name}": value for name, value in figures.items()} | {"comparable": True}
 
 

@@ -9,7 +9,7 @@ import time
 import traceback
 from pathlib import Path
 
-from specflow.base.errors import Interrupted, StageCrash, describe, is_users
+from specflow.base.errors import Interrupted, StageCrash, describe, is_user_error
 from specflow.base.files import read_json
 from specflow.base.processes import PARENT_VARIABLE, interrupt, on_stop_signal
 from specflow.base.settings import parse
@@ -67,7 +67,7 @@ def main(job_file: Path, method: str) -> int:
     except Exception as error:
         traceback.print_exc()
         if not (isinstance(error, StageCrash) and not error.args):  # else a worker has said why
-            emit({"kind": "error" if is_users(error) else "crash", "text": describe(error)})
+            emit({"kind": "error" if is_user_error(error) else "crash", "text": describe(error)})
         return 1
     return 0
 

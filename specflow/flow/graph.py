@@ -32,12 +32,12 @@ class _Pipeline(Settings):
 
 
 @dataclass(frozen=True)
-class Node:
+class StageSpec:
     stage: Stage
     needs: dict[str, str]  # role -> stage name
 
 
-Graph = dict[str, Node]  # in an order that can be run
+Graph = dict[str, StageSpec]  # in an order that can be run
 
 
 def find_pipeline(name: str, builtin: Path, start: Path) -> Path:
@@ -113,7 +113,7 @@ def build_graph(pipeline: dict[str, Any], config: DictConfig) -> Graph:
         raise UserError(f"The pipeline has a cycle: {cycle}. Remove one of these needs.") from None
 
 
-def _node(name: str, entry: _Entry, names: set[str]) -> Node:
+def _node(name: str, entry: _Entry, names: set[str]) -> StageSpec:
     listed = [entry.needs] if isinstance(entry.needs, str) else entry.needs or []
     needs = listed if isinstance(listed, dict) else {need: need for need in listed}
     for need in needs.values():
@@ -126,4 +126,4 @@ def _node(name: str, entry: _Entry, names: set[str]) -> Node:
     for role in stage.inputs:
         if stage.uses(role) and role not in needs:
             raise UserError(f"Stage '{name}' lacks its input '{role}'. Add it to its needs.")
-    return Node(stage, needs)
+    return StageSpec(stage, needs)

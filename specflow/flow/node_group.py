@@ -40,7 +40,7 @@ def _connection(opened: socket.socket) -> Connection:
     return Connection(opened.detach())
 
 
-class Team:
+class NodeGroup:
     """The first node's hold on the others, of which there may be none."""
 
     def __init__(self, node: Node, others: list[Connection]) -> None:
@@ -78,7 +78,7 @@ class Team:
 
 
 @contextmanager
-def lead(node: Node) -> Iterator[Team]:
+def lead(node: Node) -> Iterator[NodeGroup]:
     """Wait for the other nodes, and tell them at the end how the job went."""
     with ExitStack() as stack:
         others: list[Connection] = []
@@ -90,12 +90,12 @@ def lead(node: Node) -> Iterator[Team]:
                         others.append(stack.enter_context(_connection(server.accept()[0])))
             except OSError as error:
                 raise _not_joined(node, error) from None
-        team = Team(node, others)
+        node_group = NodeGroup(node, others)
         try:
-            yield team
+            yield node_group
         finally:
             for other in others:
-                _send(other, "end", team.succeeded)
+                _send(other, "end", node_group.succeeded)
 
 
 def follow(node: Node, logs: Path, emit: Callable[[Event], None]) -> None:

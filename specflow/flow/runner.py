@@ -11,7 +11,7 @@ from typing import Literal
 from pydantic_core import to_jsonable_python
 
 from specflow.base.errors import Interrupted, UserError, describe
-from specflow.flow.node_group import Team
+from specflow.flow.node_group import NodeGroup
 from specflow.flow.plan import Plan, Step, inputs_of
 from specflow.flow.stage import Context, Event, Metrics, read_history
 from specflow.flow.store import Artifact, in_use
@@ -33,8 +33,8 @@ class StageResult:
 class Runner:
     """A stage that fails stops those that need it, and no others."""
 
-    def __init__(self, plan: Plan, logs: Path, team: Team) -> None:
-        self.team = team
+    def __init__(self, plan: Plan, logs: Path, node_group: NodeGroup) -> None:
+        self.node_group = node_group
         self.plan = plan
         self.logs = logs
         self.results = {
@@ -92,7 +92,7 @@ class Runner:
             )
             started = time.monotonic()
             if step.stage.isolated:
-                metrics = self.team.run(step.stage, context, self.logs / step.name)
+                metrics = self.node_group.run(step.stage, context, self.logs / step.name)
             else:
                 metrics = step.stage.run(context)
             if not isinstance(metrics, dict | None):

@@ -10,7 +10,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import write_json
 from specflow.base.hub import Repository
 from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
-from specflow.drafts.weights import Weights, in_draft, load_weights, save_weights
+from specflow.drafts.weights import Weights, draft_vocabulary_mask, load_weights, save_weights
 from specflow.formats.about import read_about, write_about
 from specflow.formats.format import Export, Format
 from specflow.formats.layers import (
@@ -88,7 +88,9 @@ class SglangFormat(Format, CheckpointReader):
         tensors = {name.replace("layers.0.", "midlayer."): own for name, own in weights.items()}
         if "embedding" in tensors:
             tensors["embed_tokens.weight"] = tensors.pop("embedding")
-        save_weights(folder, tensors | {"t2d": in_draft(weights["d2t"], shape["vocab_size"])})
+        save_weights(
+            folder, tensors | {"t2d": draft_vocabulary_mask(weights["d2t"], shape["vocab_size"])}
+        )
         dtype = (
             export.target.saved_dtype() if export.target.dtype == "auto" else export.target.dtype
         )

@@ -8,7 +8,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import write_json
 from specflow.base.hub import Repository
 from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
-from specflow.drafts.weights import in_draft, save_weights
+from specflow.drafts.weights import draft_vocabulary_mask, save_weights
 from specflow.formats.about import read_about, write_about
 from specflow.formats.format import Export, Format
 from specflow.formats.layers import layer_config, read_layers, width_config
@@ -56,7 +56,7 @@ class SpeculatorsFormat(Format, CheckpointReader):
         if (
             shape["draft_vocab_size"] < shape["vocab_size"]
         ):  # vLLM refuses a map that it has no use for
-            tensors |= {"d2t": offsets, "t2d": in_draft(offsets, shape["vocab_size"])}
+            tensors |= {"d2t": offsets, "t2d": draft_vocabulary_mask(offsets, shape["vocab_size"])}
         save_weights(folder, tensors)
         layer = layer_config(shape) | {"num_aux_hidden_states": len(shape["layer_ids"])}
         config = {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
-from specflow.engines.engine import Load
+from specflow.engines.engine import EngineLoad
 from specflow.engines.vllm import client, extraction
 from specflow.generation.config import Generation
 from specflow.generation.server import ServerWriter
@@ -16,17 +16,17 @@ from specflow.target.config import Target
 
 if TYPE_CHECKING:
     from specflow.runtime.runner import TargetRunner
-    from specflow.states.files import Stored
+    from specflow.states.files import StoredTensors
 
 _MAX_KEPT_BYTES = 4 << 30  # of states that come with a shard's replies
 
 
-class Writer(Protocol):
+class ReplyWriter(Protocol):
     def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]: ...
 
 
-class Tapper(Protocol):
-    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["Stored"]:
+class HiddenStateExtractor(Protocol):
+    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["StoredTensors"]:
         """Each sequence's states in their stored form, in order, and as soon as it is ready.
 
         They are converted where they were computed, and may still be on that device.
@@ -39,16 +39,22 @@ class Backends(ExitStack):
     def __init__(self, target: Target, settings: Generation, max_length: int) -> None:
         super().__init__()
         self.target, self.settings = target, settings
-        self.load = Load(settings.batch_size, max_length)
+        self.load = EngineLoad(settings.batch_size, max_length)
 
-    def writer(self, layers: Sequence[int] | None = None) -> Writer:
+    def writer(self, layers: Sequence[int] | None = None) -> ReplyWriter:
         """With `layers`, replies may come with their states."""
         if self.settings.server.url:
             return ServerWriter(self.settings.server, self.target)
-        return Vllm(self, None) if self.settings.backend == "vllm" else Transformers(self, layers)
+        return (
+            VllmBackend(self, None)
+            if self.settings.backend == "vllm"
+            else TransformersBackend(self, layers)
+        )
 
-    def tapper(self, layers: Sequence[int]) -> Tapper:
-        return (Vllm if self.settings.backend == "vllm" else Transformers)(self, layers)
+    def extractor(self, layers: Sequence[int]) -> HiddenStateExtractor:
+        return (VllmBackend if self.settings.backend == "vllm" else TransformersBackend)(
+            self, layers
+        )
 
 
 def check_backend(target: Target, settings: Generation) -> None:
@@ -59,7 +65,7 @@ def check_backend(target: Target, settings: Generation) -> None:
         target.check_transformers("generate.backend=vllm")
 
 
-class Transformers:
+class TransformersBackend:
     def __init__(self, owner: Backends, layers: Sequence[int] | None) -> None:
         self.owner, self.layers = owner, layers
         self._grammars = Grammars(owner.target)
@@ -106,21 +112,21 @@ class Transformers:
             )
         return min(self.owner.load.concurrency, slots - 1)
 
-    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["Stored"]:
+    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["StoredTensors"]:
         from specflow.states.files import encode_states
 
         for tokens in sequences:
             yield encode_states(self._runner.states(tokens), self.owner.settings.storage)
 
 
-class Vllm:
+class VllmBackend:
     """Writing and tapping take differently configured engines, so use each object for one."""
 
     def __init__(self, owner: Backends, layers: Sequence[int] | None) -> None:
         self.owner, self.layers = owner, layers
 
     @cached_property
-    def _client(self) -> client.Client:
+    def _client(self) -> client.WorkerClient:
         target, load = self.owner.target, self.owner.load
         if self.layers is not None:
             storage = self.owner.settings.storage
@@ -130,5 +136,5 @@ class Vllm:
     def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
         return self._client.generate(requests, on_reply)
 
-    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["Stored"]:
+    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["StoredTensors"]:
         return extraction.states(self._client, sequences)

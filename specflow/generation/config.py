@@ -13,7 +13,7 @@ from pydantic import (
 from specflow.base.acceptance import PREDICTED_DEPTH
 from specflow.base.files import digest
 from specflow.base.settings import Settings
-from specflow.engines.endpoint import Server
+from specflow.engines.endpoint import ServerSettings
 from specflow.grammars.source import GrammarSetting, read_grammar
 
 
@@ -28,7 +28,7 @@ class Generation(Settings):
     top_k: NonNegativeInt = 0
     top_p: float = Field(default=1.0, gt=0, le=1)
     grammar: GrammarSetting | None = None  # for rows without their own
-    server: Server = Field(default_factory=Server)
+    server: ServerSettings = Field(default_factory=ServerSettings)
     backend: Literal["transformers", "vllm"] = "transformers"
     mode: Literal["stored", "online", "hybrid"] = "stored"
     cache_gb: NonNegativeFloat = 100.0  # the disk budget of hybrid mode

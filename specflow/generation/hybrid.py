@@ -10,7 +10,7 @@ from safetensors.torch import load
 from specflow.base.errors import is_full_disk
 from specflow.generation.online import OnlineStates
 from specflow.states.corpus import Corpus, States
-from specflow.states.files import Stored, join_states, save_tensors
+from specflow.states.files import StoredTensors, join_states, save_tensors
 
 _HEADER_BYTES = 256  # of a file, at most
 
@@ -38,7 +38,7 @@ class HybridStates(States):
     def _path(self, index: int) -> Path:
         return self._folder / str(index // 1000) / f"{index}.safetensors"
 
-    def read(self, indices: Sequence[int]) -> Stored:
+    def read(self, indices: Sequence[int]) -> StoredTensors:
         cached = {index: stored for index in indices if (stored := self._cached(index))}
         with self._online.fetch([index for index in indices if index not in cached]) as fetched:
             for index, stored in fetched.items():
@@ -47,13 +47,13 @@ class HybridStates(States):
             states = cached | fetched
             return join_states([states[index] for index in indices], gap=1)
 
-    def _cached(self, index: int) -> Stored | None:
+    def _cached(self, index: int) -> StoredTensors | None:
         try:
             return load(self._path(index).read_bytes())
         except (FileNotFoundError, SafetensorError):
             return None
 
-    def _keep(self, index: int, stored: Stored) -> None:
+    def _keep(self, index: int, stored: StoredTensors) -> None:
         try:
             # safetensors refuses tensors that are views of one buffer.
             copies = {name: tensor.clone() for name, tensor in stored.items()}

@@ -19,15 +19,15 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from specflow.base.errors import StageCrash, UserError, describe, is_users
+from specflow.base.errors import StageCrash, UserError, describe, is_user_error
 from specflow.base.processes import environment, spawn
 from specflow.flow.stage import Context
 from specflow.flow.stage_process import worker_command
-from specflow.generation.backends import Tapper
+from specflow.generation.backends import HiddenStateExtractor
 from specflow.generation.shared_memory import Layout, SharedBuffer, anonymous_file
 from specflow.states.corpus import Corpus, States
-from specflow.states.files import Stored, check_length, join_states
-from specflow.states.packing import deal
+from specflow.states.files import StoredTensors, check_length, join_states
+from specflow.states.packing import balance_by_tokens
 
 _LISTENER = "SPECFLOW_STATES_LISTENER"
 _ADDRESSES = "SPECFLOW_STATES_ADDRESSES"
@@ -76,7 +76,7 @@ class _Channel:
         self.buffer.close()
 
 
-def serve(tapper: Tapper) -> None:
+def serve(extractor: HiddenStateExtractor) -> None:
     """Answer the ranks until this process is killed. All waiting requests make one batch."""
     # Slurm signals every process of a job, and the ranks need this one until they have saved.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -94,7 +94,7 @@ def serve(tapper: Tapper) -> None:
                 except (EOFError, OSError):
                     channels.pop(ready).close()
             if requests:
-                _answer(requests, tapper)
+                _answer(requests, extractor)
 
 
 def _accept(listener: socket.socket) -> _Channel:
@@ -104,11 +104,13 @@ def _accept(listener: socket.socket) -> _Channel:
     return _Channel(Connection(accepted.detach()), buffer)
 
 
-def _answer(requests: list[tuple[_Channel, list[list[int]]]], tapper: Tapper) -> None:
+def _answer(
+    requests: list[tuple[_Channel, list[list[int]]]], extractor: HiddenStateExtractor
+) -> None:
     """Each rank hears back as soon as its own sequences are done."""
     answered = 0
     try:
-        made = tapper.states([tokens for _, sequences in requests for tokens in sequences])
+        made = extractor.states([tokens for _, sequences in requests for tokens in sequences])
         for channel, sequences in requests:
             channel.buffer.clear()
             layouts = []
@@ -123,7 +125,7 @@ def _answer(requests: list[tuple[_Channel, list[list[int]]]], tapper: Tapper) ->
         traceback.print_exc()
         for channel, _ in requests[answered:]:
             with suppress(OSError):
-                channel.send({"error": describe(error), "is_users": is_users(error)})
+                channel.send({"error": describe(error), "is_user_error": is_user_error(error)})
 
 
 class OnlineStates(States):
@@ -136,17 +138,17 @@ class OnlineStates(States):
         # Servers take turns at getting the longest sample, or the only one.
         self._turns = count(int(os.environ.get("LOCAL_RANK", 0)))
 
-    def read(self, indices: Sequence[int]) -> Stored:
+    def read(self, indices: Sequence[int]) -> StoredTensors:
         with self.fetch(indices) as states:
             return join_states([states[index] for index in indices], gap=1)
 
     @contextmanager
-    def fetch(self, indices: Sequence[int]) -> Iterator[dict[int, Stored]]:
+    def fetch(self, indices: Sequence[int]) -> Iterator[dict[int, StoredTensors]]:
         """Each sample's states, in shared memory that is theirs until the block ends."""
         servers, turn = len(self._addresses), next(self._turns)
-        shares = deal(indices, self.corpus.lengths, servers)
+        shares = balance_by_tokens(indices, self.corpus.lengths, servers)
         asked = {(turn + place) % servers: share for place, share in enumerate(shares) if share}
-        states: dict[int, Stored] = {}
+        states: dict[int, StoredTensors] = {}
         try:
             channels = {server: self._channel(server) for server in asked}
             for server, share in asked.items():
@@ -173,5 +175,5 @@ class OnlineStates(States):
 
 def _layouts(answer: dict[str, Any]) -> list[Layout]:
     if "error" in answer:
-        raise (UserError if answer["is_users"] else StageCrash)(answer["error"])
+        raise (UserError if answer["is_user_error"] else StageCrash)(answer["error"])
     return list(answer["layouts"])

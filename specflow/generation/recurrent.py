@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from specflow.base.requests import Reply, Request
-from specflow.base.transfers import send
-from specflow.decoding.loop import Decoding
-from specflow.decoding.sampling import Chooser
+from specflow.base.transfers import to_device
+from specflow.decoding.loop import RunningRequest
+from specflow.decoding.sampling import Sampler
 from specflow.grammars.state import Grammars
 from specflow.runtime.runner import TargetRunner
 
@@ -20,7 +20,7 @@ def write_batch(
     on_reply: Callable[[], None],
 ) -> list[Reply]:
     """Rows cannot leave that cache, so a batch takes as long as its longest reply."""
-    items = [Decoding(row, request) for row, request in enumerate(requests)]
+    items = [RunningRequest(row, request) for row, request in enumerate(requests)]
     for item in items:
         item.grammar = grammars.start(item.request.grammar) if item.request.grammar else None
     longest = max(len(request.prompt) for request in requests)
@@ -35,13 +35,13 @@ def write_batch(
             past_key_values=cache,
             use_cache=True,
         )
-        rows = send(torch.tensor([item.index for item in waiting]), runner.device)
-        choose = Chooser(runner.logits(output.last_hidden_state[rows, -1]))
+        rows = to_device(torch.tensor([item.index for item in waiting]), runner.device)
+        choose = Sampler(runner.logits(output.last_hidden_state[rows, -1]))
         tokens = choose.for_all_rows([item.next_token() for item in waiting])
         for item, token in zip(waiting, tokens, strict=True):
             item.reply.tokens.append(token)
             if item.finished:
                 on_reply()
-        fed = send(torch.tensor([item.reply.tokens[-1:] for item in items]), runner.device)
+        fed = to_device(torch.tensor([item.reply.tokens[-1:] for item in items]), runner.device)
         seen, cache = torch.cat([seen, fed >= 0], dim=1), output.past_key_values
     return [item.reply for item in items]

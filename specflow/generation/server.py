@@ -11,7 +11,7 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
 from specflow.data.template import ChatTemplate
-from specflow.engines.endpoint import Endpoint, RequestRefused, Server
+from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
 from specflow.grammars.source import is_schema
 from specflow.grammars.state import Grammars
 from specflow.target.config import Target
@@ -21,7 +21,7 @@ _FEW_REFUSALS, _MAX_REFUSED_SHARE = 5, 0.2
 
 
 class ServerWriter:
-    def __init__(self, server: Server, target: Target) -> None:
+    def __init__(self, server: ServerSettings, target: Target) -> None:
         self.server, self.target, self._endpoint = server, target, Endpoint(server)
         self.url, self._grammars = self._endpoint.url, Grammars(target)
 

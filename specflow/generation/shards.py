@@ -16,10 +16,10 @@ from specflow.base.files import copy_file, digest, file_size, read_json, write_j
 from specflow.base.requests import Request
 from specflow.data.chat import Chat
 from specflow.data.config import Data
-from specflow.data.replies import Answered, own_replies, target_replies
+from specflow.data.replies import AnsweredChat, data_replies, target_replies
 from specflow.data.split import SPLITS, chat_from_row, chat_to_row
 from specflow.data.template import ChatTemplate, Sample
-from specflow.generation.backends import Tapper, Writer
+from specflow.generation.backends import HiddenStateExtractor, ReplyWriter
 from specflow.generation.config import Generation
 from specflow.grammars.source import read_grammar
 from specflow.states import files as shards
@@ -107,7 +107,9 @@ class ShardMaker:
         about = shards.read_about(self.replies / shard.tokens_file) or {"chat_bytes": -1}
         return bool(file_size(self.replies / shard.chats_file) == about["chat_bytes"])
 
-    def write_replies(self, shard: Shard, writer: Writer, on_reply: Callable[[], None]) -> None:
+    def write_replies(
+        self, shard: Shard, writer: ReplyWriter, on_reply: Callable[[], None]
+    ) -> None:
         rows = self._answer(shard, writer, on_reply)
         samples, known = _flatten(rows)
         if known:
@@ -120,12 +122,12 @@ class ShardMaker:
         about = {"chat_bytes": file_size(chats), "skipped": skipped}
         shards.save_samples(self.replies / shard.tokens_file, samples, about)
 
-    def finish(self, shard: Shard, tapper: Tapper) -> None:
+    def finish(self, shard: Shard, extractor: HiddenStateExtractor) -> None:
         """Add the states to a shard that has its replies, if they are to be stored."""
         samples = shards.load_samples(self.replies / shard.tokens_file)
         skipped = (shards.read_about(self.replies / shard.tokens_file) or {})["skipped"]
         stored = self.settings.mode == "stored"
-        files = self._write_states(shard, samples, {}, tapper) if stored else []
+        files = self._write_states(shard, samples, {}, extractor) if stored else []
         copied = [shard.chats_file, shard.tokens_file]
         for name in copied:
             copy_file(self.replies / name, self.folder / name)
@@ -141,7 +143,9 @@ class ShardMaker:
         }
         write_json(self.folder / shard.record_file, record)
 
-    def _answer(self, shard: Shard, writer: Writer, on_reply: Callable[[], None]) -> list[Answered]:
+    def _answer(
+        self, shard: Shard, writer: ReplyWriter, on_reply: Callable[[], None]
+    ) -> list[AnsweredChat]:
         settings, template = self.settings, self.template
         length = min(self.data.max_length, template.context)
         turns = settings.max_turns
@@ -149,7 +153,7 @@ class ShardMaker:
             pattern = Request([], settings.held_out_length(), template.stop_ids)
             length, turns = template.context, 1
         elif settings.replies == "data":
-            return own_replies(shard.chats(), template, length)
+            return data_replies(shard.chats(), template, length)
         else:
             sampling = (settings.temperature, settings.top_k, settings.top_p, self.data.seed)
             pattern = Request([], settings.max_new_tokens, template.stop_ids, *sampling)
@@ -163,7 +167,11 @@ class ShardMaker:
         )
 
     def _write_states(
-        self, shard: Shard, samples: list[Sample], known: dict[int, Tensor], tapper: Tapper
+        self,
+        shard: Shard,
+        samples: list[Sample],
+        known: dict[int, Tensor],
+        extractor: HiddenStateExtractor,
     ) -> list[tuple[str, int]]:
         """Returns each file with the number of its first sample."""
         files = []
@@ -180,7 +188,7 @@ class ShardMaker:
                 if index in known
             }
             if missing := [index for index in run if index not in states]:
-                made = tapper.states([sequences[index] for index in missing])
+                made = extractor.states([sequences[index] for index in missing])
                 states |= zip(missing, made, strict=True)
             for index in run:
                 shards.check_length(sequences[index], states[index])
@@ -189,7 +197,7 @@ class ShardMaker:
         return files
 
 
-def _flatten(rows: list[Answered]) -> tuple[list[Sample], dict[int, Tensor]]:
+def _flatten(rows: list[AnsweredChat]) -> tuple[list[Sample], dict[int, Tensor]]:
     samples: list[Sample] = []
     known: dict[int, Tensor] = {}
     for row in rows:

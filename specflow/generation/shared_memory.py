@@ -11,7 +11,7 @@ import tempfile
 
 import torch
 
-from specflow.states.files import Stored
+from specflow.states.files import StoredTensors
 
 _ALIGNMENT = 64
 Layout = dict[str, tuple[int, str, list[int]]]  # each tensor's offset, dtype and shape
@@ -34,7 +34,7 @@ class SharedBuffer:
     def clear(self) -> None:
         self._used = 0
 
-    def append(self, stored: Stored) -> Layout:
+    def append(self, stored: StoredTensors) -> Layout:
         """Copy tensors in, straight from any device. The buffer grows as needed."""
         layout = {}
         for name, tensor in stored.items():
@@ -46,7 +46,7 @@ class SharedBuffer:
             destination.copy_(stored[name])
         return layout
 
-    def view(self, layout: Layout) -> Stored:
+    def view(self, layout: Layout) -> StoredTensors:
         """The tensors where they lie, so the next request overwrites them."""
         if os.fstat(self.descriptor).st_size > len(self._bytes):
             self._bytes = torch.frombuffer(mmap.mmap(self.descriptor, 0), dtype=torch.uint8)

@@ -66,7 +66,7 @@ def workspace(entity: str, project: str) -> Any:
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("specflow dashboard", description="Create a W&B workspace.")
-    parser.add_argument("--entity", required=True, help="your W&B user or team")
+    parser.add_argument("--entity", required=True, help="your W&B user or node_group")
     parser.add_argument("--project", default=Wandb().project)
     parser.add_argument("--dry-run", action="store_true", help="list the panels, and save nothing")
     options = parser.parse_args(arguments)

@@ -11,7 +11,7 @@ _ALSO_SHOWN = {"predicted": "train.acceptance_length", "speed-up": "evaluate.spe
 
 
 @dataclass
-class Entry:
+class RankedJob:
     job: str  # its folder, within the sweep's
     results: Results
     settings: dict[str, str]  # only those that varied
@@ -28,10 +28,10 @@ class Entry:
 
 @dataclass
 class Ranking:
-    entries: list[Entry]  # the best first, failed jobs last
+    entries: list[RankedJob]  # the best first, failed jobs last
 
     @property
-    def winner(self) -> Entry | None:
+    def winner(self) -> RankedJob | None:
         return next((entry for entry in self.entries if entry.score is not None), None)
 
     @property
@@ -40,7 +40,7 @@ class Ranking:
         return objective["name"] if objective else "objective"
 
     @property
-    def failed(self) -> list[Entry]:
+    def failed(self) -> list[RankedJob]:
         return [entry for entry in self.entries if entry.results.status != "ok"]
 
     def table(self) -> tuple[list[str], list[list[str]]]:
@@ -81,13 +81,13 @@ def rank(sweep: Path, invocation: str) -> Ranking:
     keys = dict.fromkeys(key for own in settings.values() for key in own)
     varied = [key for key in keys if len({own.get(key) for own in settings.values()}) > 1]
     entries = [
-        Entry(job, results, {key: settings[job].get(key, "") for key in varied})
+        RankedJob(job, results, {key: settings[job].get(key, "") for key in varied})
         for job, results in jobs.items()
     ]
     return Ranking(sorted(entries, key=_order))
 
 
-def _order(entry: Entry) -> tuple[Any, ...]:
+def _order(entry: RankedJob) -> tuple[Any, ...]:
     goal = (entry.results.objective or {}).get("goal")
     score = (entry.score or 0) * (1 if goal == "minimize" else -1)
     return entry.results.status != "ok", entry.score is None, score, len(entry.job), entry.job

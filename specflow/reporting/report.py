@@ -11,7 +11,7 @@ from specflow.flow.results import Results
 from specflow.flow.runner import StageResult
 from specflow.flow.stage import read_history
 from specflow.reporting import charts, figures
-from specflow.reporting.ranking import Entry, Ranking
+from specflow.reporting.ranking import RankedJob, Ranking
 
 FILE = "report.html"
 _MOST_CURVES = 8
@@ -60,7 +60,7 @@ def write_sweep_report(folder: Path, ranking: Ranking) -> Path:
     )
 
 
-def _comparisons(objective: str, scored: list[Entry]) -> dict[str, str]:
+def _comparisons(objective: str, scored: list[RankedJob]) -> dict[str, str]:
     labels = [f"{entry.job}: {entry.label}" for entry in scored]
     scores = {objective: [entry.score or 0.0 for entry in scored[:_MOST_BARS]]}
     drawn = {objective: charts.bars(objective, labels[:_MOST_BARS], scores, 3)}

@@ -37,7 +37,7 @@ def table(*columns: str) -> Table:
     return result
 
 
-class Bars:
+class ProgressBars:
     """Shows the running stage's events."""
 
     def __init__(self, live: bool) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from specflow.base.transfers import send, send_lists
+from specflow.base.transfers import lists_to_device, to_device
 from specflow.runtime.attention import BACKENDS, AttentionOptions, attend_by_scores
 from specflow.runtime.cpu.ragged import Ragged
 
@@ -75,7 +75,9 @@ class Pass:
                 for token, (_, own) in self.branches.items()
                 for back, place in enumerate(reversed(own))
             ]
-            ends, *indices, backs = send_lists([trunks, *zip(*seen, strict=True)], places.device)
+            ends, *indices, backs = lists_to_device(
+                [trunks, *zip(*seen, strict=True)], places.device
+            )
             distance.masked_fill_(places >= ends[:, None], -1)
             distance[tuple(indices)] = backs
         return distance
@@ -121,7 +123,7 @@ class KVCache:
             "grid": grid,
             "filled": filled,
         }
-        sent = dict(zip(lists, send_lists(list(lists.values()), self.device), strict=True))
+        sent = dict(zip(lists, lists_to_device(list(lists.values()), self.device), strict=True))
         in_a_row = list(slots) == list(range(slots[0], slots[0] + len(slots)))
         return Pass(
             slots=slice(slots[0], slots[-1] + 1) if in_a_row else sent["slots"],
@@ -138,7 +140,7 @@ class KVCache:
         """Roll back to `length` places of the trunk, followed by the places of `path`."""
         end = length + len(path)
         if path and path[-1] != end - 1:
-            places = send(torch.tensor(path), self.device)
+            places = to_device(torch.tensor(path), self.device)
             for layer in self._layers.values():
                 layer[:, slot, :, length:end] = layer[:, slot][:, :, places.to(layer.device)]
         self.lengths[slot] = end

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, Mxfp4Config
 
 from specflow.base.compiling import compile_for_any_rows
 from specflow.base.errors import UserError, first_line
-from specflow.base.transfers import send
+from specflow.base.transfers import to_device
 from specflow.runtime.attention import AttentionOptions, attend_documents
 from specflow.runtime.cache import KVCache
 from specflow.runtime.cpu.packed import pack_linears
@@ -133,7 +133,7 @@ class TargetRunner:
             cache.store(layer, step, key, value)
             return cache.attend(layer, step, query, **vars(options))
 
-        ids = send(torch.tensor(list(chain(*tokens))), self.device)
+        ids = to_device(torch.tensor(list(chain(*tokens))), self.device)
         return self._forward(ids, position_ids=step.positions[None], attend=attend)
 
     def _forward(self, ids: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
@@ -170,7 +170,7 @@ class TargetRunner:
     def states(self, tokens: Sequence[int]) -> Tensor:
         """One sequence's hidden states. It runs alone, so that no batch changes their bits."""
         if self.recurrent:
-            return self._forward(send(torch.tensor(tokens), self.device))[0]
+            return self._forward(to_device(torch.tensor(tokens), self.device))[0]
         return self.prefill(self.new_cache(1, len(tokens)), [0], [tokens])[0][0]
 
     @torch.no_grad()  # not inference mode, as training saves the result for its backward pass
@@ -179,7 +179,9 @@ class TargetRunner:
         with torch.autocast(self.device.type, enabled=False):
             if self.recurrent:  # its state would carry over from one document to the next
                 return torch.cat([self._forward(ids)[0] for ids in tokens.split(list(lengths))])
-            positions = send(torch.cat([torch.arange(length) for length in lengths]), self.device)
+            positions = to_device(
+                torch.cat([torch.arange(length) for length in lengths]), self.device
+            )
             return self._forward(
                 tokens,
                 position_ids=positions[None],

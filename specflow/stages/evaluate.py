@@ -11,13 +11,13 @@ from specflow.base.files import read_json, read_jsonl, write_json, write_jsonl
 from specflow.base.hardware import describe_hardware
 from specflow.base.requests import Reply
 from specflow.data.screening import check_first_rows
-from specflow.data.template import ChatTemplate, opening
+from specflow.data.template import ChatTemplate, first_request
 from specflow.decoding.pieces import pieces
 from specflow.drafts.config import Method
-from specflow.engines.engine import Engine, Load, Speculation
+from specflow.engines.engine import Engine, EngineLoad, Speculation
 from specflow.evaluation import measurement, verdict
 from specflow.evaluation.config import Evaluation
-from specflow.evaluation.prompts import Workload, make_workload
+from specflow.evaluation.prompts import PromptSet, make_prompt_set
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.flow.store import is_from_first_release
 from specflow.formats import find_format
@@ -108,7 +108,7 @@ class EngineStage(Stage):
         drafting = replace(self.eval.drafting(self.draft), tokens=tokens)
         return Speculation(self.draft, folder, drafting) if tokens else None
 
-    def serve_command(self, context: Context, tokens: int, load: Load) -> str | None:
+    def serve_command(self, context: Context, tokens: int, load: EngineLoad) -> str | None:
         speculation = self.speculation(context, tokens)
         return self.engine.serve_command(self.target, speculation, load, self.about(context))
 
@@ -133,10 +133,10 @@ class Evaluate(EngineStage):
     def run(self, context: Context) -> Metrics:
         settings, template = self.eval, ChatTemplate(self.target)
         about = self.about(context)
-        workload = make_workload(settings, template, about, context, self.seed)
-        requests = workload.requests
-        load = Load(
-            settings.concurrency, workload.max_length, workload.constrained > 0, context.store
+        prompt_set = make_prompt_set(settings, template, about, context, self.seed)
+        requests = prompt_set.requests
+        load = EngineLoad(
+            settings.concurrency, prompt_set.max_length, prompt_set.constrained > 0, context.store
         )
         context.note(f"Measuring {len(requests)} prompts in {self.engine.name}.")
 
@@ -155,17 +155,17 @@ class Evaluate(EngineStage):
             if settings.temperature == 0:
                 same = measurement.compare_outputs(session, requests, plain.replies, replies)
 
-        _save_outputs(context.folder, workload, replies, template)
+        _save_outputs(context.folder, prompt_set, replies, template)
         prompts = [request.prompt for request in requests]
-        categories = [chat.category or "uncategorised" for chat in workload.chats]
+        categories = [chat.category or "uncategorised" for chat in prompt_set.chats]
         metrics = {
             "engine": self.engine.name,
             "engine_version": self.engine.version(),
             "draft": self.draft.name,
             "prompts": len(requests),
-            "constrained_prompts": workload.constrained,
-            "skipped_prompts": workload.skipped,
-            "max_new_tokens": workload.max_new_tokens,
+            "constrained_prompts": prompt_set.constrained,
+            "skipped_prompts": prompt_set.skipped,
+            "max_new_tokens": prompt_set.max_new_tokens,
             "num_draft_tokens": settings.num_draft_tokens,
             "temperature": settings.temperature,
             "concurrency": settings.concurrency,
@@ -193,12 +193,12 @@ class Evaluate(EngineStage):
 
 
 def _save_outputs(
-    folder: Path, workload: Workload, replies: list[Reply], template: ChatTemplate
+    folder: Path, prompt_set: PromptSet, replies: list[Reply], template: ChatTemplate
 ) -> None:
-    rows = list(zip(workload.chats, workload.requests, replies, strict=True))
+    rows = list(zip(prompt_set.chats, prompt_set.requests, replies, strict=True))
     outputs = (
         {
-            "messages": [*opening(chat), template.message(reply.tokens)],
+            "messages": [*first_request(chat), template.message(reply.tokens)],
             "category": chat.category,
             "prompt_tokens": len(request.prompt),
             "tokens": reply.tokens,
@@ -208,7 +208,7 @@ def _save_outputs(
     )
     write_jsonl(folder / "outputs.jsonl", outputs)
     samples = [
-        {"prompt": _cut(opening(chat)[-1]["content"]), "pieces": pieces(reply, template)}
+        {"prompt": _cut(first_request(chat)[-1]["content"]), "pieces": pieces(reply, template)}
         for chat, _, reply in rows[:: max(len(rows) // _SAMPLES, 1)][:_SAMPLES]
     ]
     write_json(folder / "samples.json", samples)

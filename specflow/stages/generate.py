@@ -116,9 +116,9 @@ class Generate(Stage):
                 if together:
                     maker.finish(shard, writer)  # type: ignore[arg-type]
             backends.close()
-            tapper = backends.tapper(layers)
+            extractor = backends.extractor(layers)
             for shard, _ in _shown(context, "states", shards, maker.claim(left, maker.is_finished)):
-                maker.finish(shard, tapper)
+                maker.finish(shard, extractor)
 
     def _check_disk(self, context: Context, counts: Metrics, share: float) -> None:
         """The plan's estimate again, now that the rows have been counted."""

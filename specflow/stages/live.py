@@ -8,8 +8,8 @@ from specflow.base.errors import UserError
 from specflow.base.settings import parse
 from specflow.data.chat import Chat
 from specflow.data.screening import check_first_rows
-from specflow.data.template import opening
-from specflow.engines.endpoint import Endpoint, RequestRefused, Server
+from specflow.data.template import first_request
+from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
 from specflow.engines.vllm.versions import V1_RUNNER_REMOVED, Installation
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.counters import read_counters
@@ -25,7 +25,9 @@ class EvaluateServer(Stage):
     run_id: str  # a server can change at any time, so no result of it is ever taken as cached
 
     def _endpoint(self) -> Endpoint:
-        return Endpoint(parse(Server, {"url": self.eval.url, "model": self.eval.model}, "eval: "))
+        return Endpoint(
+            parse(ServerSettings, {"url": self.eval.url, "model": self.eval.model}, "eval: ")
+        )
 
     def check(self, store: Path) -> None:
         if not (find_spec("guidellm") and find_spec("prometheus_client")):
@@ -40,7 +42,7 @@ class EvaluateServer(Stage):
         """Every sampling setting is named, or the server would take it from the model's files."""
         settings = self.eval
         request: dict[str, Any] = {
-            "messages": opening(chat),
+            "messages": first_request(chat),
             "temperature": settings.temperature,
             "top_k": settings.top_k or -1,
             "top_p": settings.top_p,

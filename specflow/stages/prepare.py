@@ -12,7 +12,7 @@ from specflow.data.chat import BadRow, Chat
 from specflow.data.config import Data
 from specflow.data.own_prompts import own_prompts
 from specflow.data.readers import read_chats
-from specflow.data.screening import Screen, check_first_rows
+from specflow.data.screening import RowFilter, check_first_rows
 from specflow.data.split import write_splits
 from specflow.data.template import ChatTemplate
 from specflow.flow.stage import Context, Metrics, Stage
@@ -42,7 +42,7 @@ class Prepare(Stage):
     def run(self, context: Context) -> Metrics:
         data, template = self.data, ChatTemplate(self.target)
         room = min(data.max_length, template.context) - 1
-        screen = Screen(template, room, data.max_skipped, context.folder / "skipped.jsonl")
+        screen = RowFilter(template, room, data.max_skipped, context.folder / "skipped.jsonl")
 
         def shown(chats: Iterable[Chat]) -> Iterator[Chat]:
             for chat in chats:

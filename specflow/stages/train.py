@@ -24,7 +24,7 @@ from specflow.generation.placement import Placement, place_target
 from specflow.grammars.source import read_grammar
 from specflow.stages.generate import DESCRIPTION
 from specflow.target.config import Target, refuse
-from specflow.training.config import Devices, Training
+from specflow.training.config import TrainerSettings, Training
 from specflow.training.launch import launch_ranks
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Train(Stage):
     draft: Method
     generate: Generation
     train: Training
-    trainer: Devices
+    trainer: TrainerSettings
     seed: int = Field(default=0, ge=0, lt=2**32)
 
     unkeyed = {"trainer", "generate"}  # the second is in the input's key
@@ -130,7 +130,7 @@ class Train(Stage):
 
         longest = max(int(c.lengths.max(initial=0)) for c in self._corpora(context).values())
         with Backends(self.target, self.generate, longest) as backends:
-            serve(backends.tapper(self.draft.trained().layers(self.target)))
+            serve(backends.extractor(self.draft.trained().layers(self.target)))
 
     def _states(
         self, corpora: dict[str, "Corpus"], rank: "Rank", context: Context, stack: ExitStack

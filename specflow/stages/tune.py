@@ -6,9 +6,9 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.data.template import ChatTemplate
-from specflow.engines.engine import Load
+from specflow.engines.engine import EngineLoad
 from specflow.evaluation.measurement import accepted_in, timed
-from specflow.evaluation.prompts import make_workload
+from specflow.evaluation.prompts import make_prompt_set
 from specflow.evaluation.tuning import Timings, Tuning, recommend, speedup_grid
 from specflow.flow.stage import Context, Metrics
 from specflow.stages.evaluate import EngineStage
@@ -27,9 +27,13 @@ class Tune(EngineStage):
 
     def run(self, context: Context) -> Metrics:
         about = self.about(context)
-        workload = make_workload(self.eval, ChatTemplate(self.target), about, context, self.seed)
+        prompt_set = make_prompt_set(
+            self.eval, ChatTemplate(self.target), about, context, self.seed
+        )
         levels = sorted(set(self.tune.concurrency))
-        load = Load(levels[-1], workload.max_length, workload.constrained > 0, context.store)
+        load = EngineLoad(
+            levels[-1], prompt_set.max_length, prompt_set.constrained > 0, context.store
+        )
         order = [tokens for repeat in self.tune.rounds() for tokens in repeat]
         timings: dict[tuple[int, int], Timings] = defaultdict(Timings)
         for done, tokens in enumerate(order):
@@ -38,7 +42,7 @@ class Tune(EngineStage):
             with self.engine.open(self.target, speculation, load) as session:
                 for level in levels:
                     count = max(self.tune.prompts, 2 * level)
-                    result = timed(session, list(islice(cycle(workload.requests), count)), level)
+                    result = timed(session, list(islice(cycle(prompt_set.requests), count)), level)
                     own = timings[level, tokens]
                     own.tokens_per_second.append(result.tokens_per_second)
                     own.acceptance_length = accepted_in(result.replies, 0)["acceptance_length"]

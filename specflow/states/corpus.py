@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from specflow.base.files import digest, file_digest, read_json
-from specflow.base.transfers import send
+from specflow.base.transfers import to_device
 from specflow.states.files import (
-    Stored,
+    StoredTensors,
     decode_states,
     join_states,
     load_grammar,
@@ -73,16 +73,16 @@ class States(ABC):
     """Where training gets hidden states, wherever they come from."""
 
     @abstractmethod
-    def read(self, indices: Sequence[int]) -> Stored:
+    def read(self, indices: Sequence[int]) -> StoredTensors:
         """The part that runs ahead of the step, in any of several threads.
 
         Returns the samples' states end to end, with a row of zeros for each one's last token.
         """
 
-    def on_device(self, pack: Pack, stored: Stored) -> Tensor:
+    def on_device(self, pack: Pack, stored: StoredTensors) -> Tensor:
         """[T, layers + 1, H], from what `read` gave for a pack that is now on its device."""
         device = pack.tokens.device
-        return decode_states({name: send(tensor, device) for name, tensor in stored.items()})
+        return decode_states({name: to_device(tensor, device) for name, tensor in stored.items()})
 
 
 class StoredStates(States):
@@ -96,10 +96,10 @@ class StoredStates(States):
                 firsts.append(start + first)
         self._firsts = np.array(firsts)
 
-    def read(self, indices: Sequence[int]) -> Stored:
+    def read(self, indices: Sequence[int]) -> StoredTensors:
         return join_states([self.sample(index) for index in indices], gap=1)
 
-    def sample(self, index: int) -> Stored:
+    def sample(self, index: int) -> StoredTensors:
         corpus = self._corpus
         file = int(np.searchsorted(self._firsts, index, side="right")) - 1
         first = self._firsts[file]

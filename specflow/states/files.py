@@ -29,7 +29,7 @@ from specflow.data.template import Sample
 
 FORMAT = 1
 FILE_TOKENS = 16384  # about this many go in a file of states
-Stored = dict[str, Tensor]
+StoredTensors = dict[str, Tensor]
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], about: Any) -> None:
@@ -100,7 +100,7 @@ def file_runs(lengths: Sequence[int]) -> list[range]:
     return runs
 
 
-def encode_states(states: Tensor, dtype: str) -> Stored:
+def encode_states(states: Tensor, dtype: str) -> StoredTensors:
     """States as they are stored. `auto` keeps the dtype that the target computed them in."""
     if dtype != "fp8":
         return {"states": states if dtype == "auto" else states.to(getattr(torch, dtype))}
@@ -110,20 +110,20 @@ def encode_states(states: Tensor, dtype: str) -> Stored:
     return {"states": (states / scales).to(torch.float8_e4m3fn), "scales": scales}
 
 
-def decode_states(stored: Stored) -> Tensor:
+def decode_states(stored: StoredTensors) -> Tensor:
     if "scales" in stored:
         return (stored["states"].float() * stored["scales"]).bfloat16()
     return stored["states"]
 
 
-def load_stored(path: Path, start: int = 0, stop: int | None = None) -> Stored:
+def load_stored(path: Path, start: int = 0, stop: int | None = None) -> StoredTensors:
     """Some tokens' states as they are stored. The file stays mapped while they are held."""
     with open_shard(path) as file:
         names = file.keys()
         return {name: file.get_slice(name)[start:stop] for name in names}
 
 
-def join_states(samples: Sequence[Stored], gap: int = 0) -> Stored:
+def join_states(samples: Sequence[StoredTensors], gap: int = 0) -> StoredTensors:
     """Copy the samples' states end to end, with `gap` rows of zeros after each."""
     joined = {}
     for name, first in samples[0].items():
@@ -135,7 +135,7 @@ def join_states(samples: Sequence[Stored], gap: int = 0) -> Stored:
     return joined
 
 
-def check_length(tokens: Sequence[int], stored: Stored) -> None:
+def check_length(tokens: Sequence[int], stored: StoredTensors) -> None:
     if len(stored["states"]) != len(tokens):
         raise UserError(
             "The backend's hidden states differ in length from the tokens. Turn off any prefix "

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from specflow.base.files import digest
-from specflow.base.transfers import send
+from specflow.base.transfers import to_device
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Pack:
 
     def to(self, device: torch.device) -> Self:
         moved: Any = {
-            name: send(value, device)
+            name: to_device(value, device)
             for name, value in vars(self).items()
             if isinstance(value, Tensor) and name != "mask"
         }
@@ -59,8 +59,8 @@ class Pack:
         out would mean waiting for the device.
         """
         device, lengths = states.device, torch.tensor(self.lengths)
-        document = send(torch.arange(len(lengths)).repeat_interleave(lengths), device)
-        is_last = send(self.positions.roll(-1) == 0, device)
+        document = to_device(torch.arange(len(lengths)).repeat_interleave(lengths), device)
+        is_last = to_device(self.positions.roll(-1) == 0, device)
         is_broken = ~(states.sum((1, 2), dtype=torch.float32).isfinite() | is_last)
         faults = torch.zeros(len(lengths), device=device).index_add_(0, document, is_broken.float())
         usable = (faults == 0)[document] & bool(self.indices)
@@ -71,7 +71,7 @@ class Pack:
     def usable_documents(self) -> Tensor:
         """[documents], on the device."""
         ends = torch.tensor(self.lengths).cumsum(0) - 1
-        return self.usable[send(ends, self.usable.device)]
+        return self.usable[to_device(ends, self.usable.device)]
 
 
 def seeded(seed: object, device: torch.device | str = "cpu") -> torch.Generator:
@@ -109,7 +109,7 @@ def batches(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndar
     return cuts
 
 
-def deal(batch: Iterable[int], lengths: np.ndarray, hands: int) -> list[list[int]]:
+def balance_by_tokens(batch: Iterable[int], lengths: np.ndarray, hands: int) -> list[list[int]]:
     """Share a batch out evenly by tokens. Some hands may stay empty."""
     shares: list[list[int]] = [[] for _ in range(hands)]
     loads = np.zeros(hands)

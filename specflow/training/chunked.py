@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specflow.base.compiling import compile_for_any_rows
-from specflow.base.transfers import send
+from specflow.base.transfers import to_device
 from specflow.drafts.draft import Guesses
 from specflow.training.losses import RowLoss, ce, kl
 
@@ -26,9 +26,9 @@ def _chunks(
     budget = _GPU_LOGITS if device.type == "cuda" else _CPU_LOGITS
     for chunk in order.split(max(budget // len(head), _MIN_ROWS)):
         places, teacher_rows = guesses.token[chunk].unique_consecutive(return_inverse=True)
-        rows = send(chunk, device)
+        rows = to_device(chunk, device)
         logits = guesses.features.detach()[rows].to(head.dtype) @ head.T
-        yield rows, logits, teacher(send(places, device)), send(teacher_rows, device)
+        yield rows, logits, teacher(to_device(places, device)), to_device(teacher_rows, device)
 
 
 def _row_losses(
@@ -72,7 +72,7 @@ class _ChunkLoss:
 
 
 def _weights(guesses: Guesses, head: Tensor, teacher: Teacher, chunk_loss: _ChunkLoss) -> Tensor:
-    weights = send(guesses.weight, head.device)
+    weights = to_device(guesses.weight, head.device)
     if guesses.reweigh is None:
         return weights
     confidence = torch.empty(len(weights), device=head.device)

@@ -62,7 +62,7 @@ class Training(Settings):
         return super().identity() | ({"loss_sources": users} if users else {})
 
 
-class Devices(Settings):
+class TrainerSettings(Settings):
     """The `trainer` settings, which do not."""
 
     strategy: Literal["single", "ddp", "fsdp"] = "single"

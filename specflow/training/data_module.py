@@ -13,8 +13,8 @@ from lightning import LightningDataModule
 from torch import Tensor
 
 from specflow.states.corpus import Corpus, States
-from specflow.states.files import Stored
-from specflow.states.packing import Pack, batches, deal, pack_tokens, seeded
+from specflow.states.files import StoredTensors
+from specflow.states.packing import Pack, balance_by_tokens, batches, pack_tokens, seeded
 from specflow.training.config import Training
 from specflow.training.constraints import Constraints
 from specflow.training.distributed import Rank
@@ -44,7 +44,7 @@ class HostPack:
 
     split: Split
     pack: Pack  # with no hidden states yet
-    stored: Stored
+    stored: StoredTensors
     noise: float
 
     def to(self, device: torch.device) -> Pack:
@@ -66,7 +66,7 @@ def _add_noise(aux: Tensor, share: float, seed: object) -> None:
     aux.copy_(exact + share * rms * noise)
 
 
-class Feed(LightningDataModule):
+class DraftDataModule(LightningDataModule):
     def __init__(
         self, splits: dict[str, Split], settings: Training, seed: int, rank: Rank, passes: int
     ) -> None:
@@ -99,8 +99,8 @@ class Feed(LightningDataModule):
     def shares(self, split: str, batch: np.ndarray) -> list[list[list[int]]]:
         """The samples of a batch, by rank and then by pass."""
         lengths = self.splits[split].corpus.lengths
-        by_rank = deal(batch, lengths, self.rank.world_size)
-        return [deal(share, lengths, self.passes) for share in by_rank]
+        by_rank = balance_by_tokens(batch, lengths, self.rank.world_size)
+        return [balance_by_tokens(share, lengths, self.passes) for share in by_rank]
 
     def train_dataloader(self) -> Iterable[HostPack]:
         return _TrainingPacks(self)
@@ -127,15 +127,15 @@ class Feed(LightningDataModule):
 
 @dataclass
 class _TrainingPacks:
-    feed: Feed
+    data_module: DraftDataModule
 
     def __len__(self) -> int:
-        return (self.feed.steps - self.feed.first_step) * self.feed.passes
+        return (self.data_module.steps - self.data_module.first_step) * self.data_module.passes
 
     def __iter__(self) -> Iterator[HostPack]:
         asked = time.monotonic()
-        for pack in _read_ahead(self.feed.splits["train"], self.feed.training_work()):
-            self.feed.waited += time.monotonic() - asked
+        for pack in _read_ahead(self.data_module.splits["train"], self.data_module.training_work()):
+            self.data_module.waited += time.monotonic() - asked
             yield pack
             asked = time.monotonic()
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm
 
 from specflow.base.compiling import compile_for_any_rows
-from specflow.base.transfers import send
+from specflow.base.transfers import to_device
 from specflow.drafts.draft import Draft
 from specflow.drafts.nn.layers import compile_layers
 from specflow.states.packing import Pack
@@ -18,7 +18,7 @@ from specflow.training.losses import RowLoss
 _BANNED = -1e4  # a logit; -inf would make the losses NaN
 
 
-class Outcome(NamedTuple):
+class PassResult(NamedTuple):
     """A tuple, because FSDP has to find the loss in it, and does not look in other classes."""
 
     loss: Tensor  # summed over tokens
@@ -39,7 +39,7 @@ def _teacher_log_probs(
     return (logits if allowed is None else logits.where(allowed, _BANNED)).log_softmax(-1)
 
 
-class Learner(nn.Module):
+class Distillation(nn.Module):
     teacher_norm: Tensor
     teacher_head: Tensor
 
@@ -61,16 +61,16 @@ class Learner(nn.Module):
         compile_layers(self.draft)
         self.compiled = True
 
-    def forward(self, pack: Pack, depth: int | None = None) -> Outcome:
+    def forward(self, pack: Pack, depth: int | None = None) -> PassResult:
         device = pack.tokens.device
         # Lightning turns autocast's cache off. Without it, each of a draft's steps would cast the
         # weights again, and keep its own copy for the backward pass.
         mixed_precision = torch.is_autocast_enabled(device.type)
         with torch.autocast(device.type, enabled=mixed_precision, cache_enabled=True):
             guesses = self.draft(pack, depth)
-        guessed = send(guesses.token, device)
+        guessed = to_device(guesses.token, device)
         counts = pack.usable[guessed]
-        guesses.weight = send(guesses.weight, device) * counts
+        guesses.weight = to_device(guesses.weight, device) * counts
         if pack.allowed is not None and pack.rule is not None:
             # Where the grammar allows nothing that the draft can say, there is nothing to learn.
             guesses.weight *= pack.allowed.any(-1)[pack.rule[guessed]]
@@ -82,8 +82,8 @@ class Learner(nn.Module):
             compiled=self.compiled,
         )
         hit = self.draft.vocabulary[best] == pack.tokens[guessed]
-        tokens = (send(pack.mask & (pack.positions > 1), device) & pack.usable).sum()
-        return Outcome(loss, tokens, guesses.token, guesses.depth, hit, counts)
+        tokens = (to_device(pack.mask & (pack.positions > 1), device) & pack.usable).sum()
+        return PassResult(loss, tokens, guesses.token, guesses.depth, hit, counts)
 
     def _teacher(self, pack: Pack, places: Tensor) -> Tensor:
         """The target's log-probabilities over the draft's vocabulary, for the tokens there."""

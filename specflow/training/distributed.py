@@ -1,4 +1,4 @@
-"""The ranks of a training run, and how a learner is shared out among them."""
+"""The ranks of a training run, and how a distillation is shared out among them."""
 
 import os
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from specflow.training.distillation import Learner
+from specflow.training.distillation import Distillation
 
 _TIMEOUT = timedelta(minutes=30)  # the other ranks wait while the first initialises or saves
 
@@ -49,38 +49,40 @@ def join_ranks(on_gpu: bool, under_torchrun: bool) -> Rank:
     )
 
 
-def shard(learner: Learner, mesh: DeviceMesh, bf16: bool) -> None:
+def shard(distillation: Distillation, mesh: DeviceMesh, bf16: bool) -> None:
     """Apply FSDP, with a unit for each of the draft's layers and one for the rest.
 
     A draft calls its layers piece by piece, and again at each of its steps, so FSDP's hooks on them
-    never run. They are gathered as the learner's pass starts, and FSDP reduces their gradients when
+    never run. They are gathered as the distillation's pass starts, and FSDP reduces their gradients when
     the backward pass ends.
     """
     # The weights that the optimizer holds stay in float32.
     policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, cast_forward_inputs=False)
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "reshard_after_forward": False}
-    layers: list[Any] = [fully_shard(layer, **options) for layer in learner.draft.sharded_layers()]
+    layers: list[Any] = [
+        fully_shard(layer, **options) for layer in distillation.draft.sharded_layers()
+    ]
     # A frozen head never changes, so there is no reason to gather it again at every step.
-    frozen_head = {p for p in learner.draft.lm_head.parameters() if not p.requires_grad}
-    fully_shard(learner, ignored_params=frozen_head, **options)
+    frozen_head = {p for p in distillation.draft.lm_head.parameters() if not p.requires_grad}
+    fully_shard(distillation, ignored_params=frozen_head, **options)
 
     def gather_layers(*_: object) -> None:
         for layer in layers:
             layer.unshard()
 
-    learner.register_forward_pre_hook(gather_layers)
+    distillation.register_forward_pre_hook(gather_layers)
 
 
-def communicate_after_pass(learner: nn.Module, is_last_pass: bool) -> None:
+def communicate_after_pass(distillation: nn.Module, is_last_pass: bool) -> None:
     """Under FSDP, gather the weights and reduce the gradients once a step, not once a pass."""
-    if isinstance(learner, FSDPModule):
-        learner.set_requires_gradient_sync(is_last_pass)
-        learner.set_reshard_after_backward(is_last_pass)
-        learner.set_is_last_backward(is_last_pass)
+    if isinstance(distillation, FSDPModule):
+        distillation.set_requires_gradient_sync(is_last_pass)
+        distillation.set_reshard_after_backward(is_last_pass)
+        distillation.set_is_last_backward(is_last_pass)
 
 
-def reshard(learner: nn.Module) -> None:
+def reshard(distillation: nn.Module) -> None:
     """After passes without a backward pass, which is what otherwise does it."""
-    for module in learner.modules():
+    for module in distillation.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

@@ -19,11 +19,11 @@ from specflow.grammars.state import Grammars
 from specflow.target.config import Target
 from specflow.target.head import load_head
 from specflow.training import checkpoints
-from specflow.training.callback import CHECKPOINTS, Supervisor
-from specflow.training.config import Devices, Training
+from specflow.training.callback import CHECKPOINTS, TrainingCallback
+from specflow.training.config import TrainerSettings, Training
 from specflow.training.constraints import Constraints
-from specflow.training.data_module import Feed, Split
-from specflow.training.distillation import Learner
+from specflow.training.data_module import DraftDataModule, Split
+from specflow.training.distillation import Distillation
 from specflow.training.distributed import Rank
 from specflow.training.initialisation import starting_draft
 from specflow.training.losses import mixed
@@ -44,7 +44,7 @@ def fit(
     target: Target,
     algorithm: Algorithm,
     settings: Training,
-    devices: Devices,
+    devices: TrainerSettings,
     seed: int,
     rank: Rank,
     splits: dict[str, Split],
@@ -54,60 +54,64 @@ def fit(
     """The result, on the first rank."""
     torch.manual_seed(seed)
     passes = devices.passes(settings.batch_tokens, rank.world_size)
-    feed = Feed(splits, settings, seed, rank, passes)
+    data_module = DraftDataModule(splits, settings, seed, rank, passes)
     head = load_head(target)
     checkpoint, _ = checkpoints.latest_checkpoint(context.folder / CHECKPOINTS)
-    draft = starting_draft(algorithm, target, head, feed, rank, checkpoint)
+    draft = starting_draft(algorithm, target, head, data_module, rank, checkpoint)
     constraints = Constraints(Grammars(target), draft.vocabulary.numpy())
     for split in splits.values():
         split.constraints = constraints
     draft.lm_head.requires_grad_(settings.train_head)
     bf16 = _use_bf16(settings, devices)
-    learner = Learner(draft, head, mixed(settings.loss_terms()), settings.teacher_temperature, bf16)
+    distillation = Distillation(
+        draft, head, mixed(settings.loss_terms()), settings.teacher_temperature, bf16
+    )
     lr = settings.peak_lr(head.config.hidden_size, new=not algorithm.source(target))
     del head
     shard = rank.in_group and devices.strategy == "fsdp"
     # FSDP computes in the precision of training, and the held-out rows need the engine's.
-    final = copy.deepcopy(learner) if shard else learner
+    final = copy.deepcopy(distillation) if shard else distillation
     if devices.compiles():
-        learner.compile_parts()
-    module = DraftModule(learner, settings, lr, feed.steps, shard=shard, bf16=bf16)
-    supervisor = Supervisor(module, feed, devices, context, measured_tokens)
-    trainer = _trainer(devices, rank, passes, bf16, supervisor)
-    trainer.fit(module, datamodule=feed)
+        distillation.compile_parts()
+    module = DraftModule(distillation, settings, lr, data_module.steps, shard=shard, bf16=bf16)
+    callback = TrainingCallback(module, data_module, devices, context, measured_tokens)
+    trainer = _trainer(devices, rank, passes, bf16, callback)
+    trainer.fit(module, datamodule=data_module)
 
     trainer.strategy.barrier()
-    checkpoints.restore_draft(supervisor.best_weights(), final.draft)
+    checkpoints.restore_draft(callback.best_weights(), final.draft)
     state = checkpoints.collect(final.draft, None, rank.is_first)
     in_bf16 = bf16 and target.compute_dtype() != "float32"  # as an engine will run the draft
-    every = _predict_held_out(final.to(rank.device), feed, measured_tokens, in_bf16)
+    every = _predict_held_out(final.to(rank.device), data_module, measured_tokens, in_bf16)
     found = [row for row in every if row.draft_tokens in (None, DRAFT_TOKENS)]
     trainer.strategy.barrier()
     if not rank.is_first:
         return None
     if not found:
         raise UserError("No held-out row has finite hidden states. Set target.dtype=float32.")
-    curve = [point["values"] for point in supervisor.history if "loss" in point["values"]]
+    curve = [point["values"] for point in callback.history if "loss" in point["values"]]
     metrics = predicted_acceptance(found) | {
         "held_out_prompts": len(found),
-        "val_acceptance_length": supervisor.best["score"],
-        "best_step": supervisor.best["step"],
-        "steps": feed.steps,
+        "val_acceptance_length": callback.best["score"],
+        "best_step": callback.best["step"],
+        "steps": data_module.steps,
         "loss": curve[-1]["loss"],
-        "skipped_samples": supervisor.skipped,
+        "skipped_samples": callback.skipped,
         "precision": "bfloat16" if bf16 else "float32",
         "world_size": rank.world_size,
-        "resumed_from_step": feed.first_step,
+        "resumed_from_step": data_module.first_step,
     }
     weights = {name.removeprefix("draft/"): value for name, value in state.items()}
     return Trained(draft.architecture, final.draft.export(weights), every, metrics)
 
 
-def _predict_held_out(learner: Learner, feed: Feed, limit: int, bf16: bool) -> list[Prediction]:
+def _predict_held_out(
+    distillation: Distillation, data_module: DraftDataModule, limit: int, bf16: bool
+) -> list[Prediction]:
     def rows(depth: int) -> list[Prediction]:
-        return predict(learner, feed.in_order("held_out"), depth, limit, bf16)[1]
+        return predict(distillation, data_module.in_order("held_out"), depth, limit, bf16)[1]
 
-    if (lengths := learner.draft.predicted_lengths()) is None:
+    if (lengths := distillation.draft.predicted_lengths()) is None:
         return rows(PREDICTED_DEPTH)
     return [
         replace(row, draft_tokens=length)
@@ -116,7 +120,7 @@ def _predict_held_out(learner: Learner, feed: Feed, limit: int, bf16: bool) -> l
     ]
 
 
-def _use_bf16(settings: Training, devices: Devices) -> bool:
+def _use_bf16(settings: Training, devices: TrainerSettings) -> bool:
     if settings.precision != "auto":
         return settings.precision == "bfloat16"
     if devices.on_gpu():
@@ -126,10 +130,10 @@ def _use_bf16(settings: Training, devices: Devices) -> bool:
 
 
 def _trainer(
-    devices: Devices, rank: Rank, passes: int, bf16: bool, supervisor: Supervisor
+    devices: TrainerSettings, rank: Rank, passes: int, bf16: bool, callback: TrainingCallback
 ) -> Trainer:
     strategy: Any = "auto"
-    if supervisor.module.shard:
+    if callback.module.shard:
         strategy = ModelParallelStrategy(data_parallel_size=rank.world_size, tensor_parallel_size=1)
     elif rank.in_group:
         compress = bf16_compress_hook if bf16 and devices.on_gpu() else None
@@ -143,9 +147,9 @@ def _trainer(
         plugins=[TorchElasticEnvironment() if rank.in_group else LightningEnvironment()],
         precision="bf16-mixed" if bf16 else "32-true",
         accumulate_grad_batches=passes,
-        max_epochs=1,  # the feed runs through ours, from the step that it resumes at
-        callbacks=[supervisor],
-        default_root_dir=supervisor.folder,
+        max_epochs=1,  # the data_module runs through ours, from the step that it resumes at
+        callbacks=[callback],
+        default_root_dir=callback.folder,
         use_distributed_sampler=False,
         logger=False,
         enable_checkpointing=False,
@@ -153,6 +157,6 @@ def _trainer(
         enable_model_summary=False,
     )
     # Before every pass, Lightning asks the first rank about SIGTERM and waits for the answer. The
-    # supervisor handles that signal, at the steps where it waits for the device anyway.
+    # callback handles that signal, at the steps where it waits for the device anyway.
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
     return trainer

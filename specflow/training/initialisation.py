@@ -14,7 +14,7 @@ from specflow.drafts.vocabulary import choose_vocabulary
 from specflow.target.config import Target
 from specflow.target.head import TargetHead
 from specflow.training.checkpoints import restore_draft
-from specflow.training.data_module import Feed
+from specflow.training.data_module import DraftDataModule
 from specflow.training.distributed import Rank
 
 
@@ -22,7 +22,7 @@ def starting_draft(
     algorithm: Algorithm,
     target: Target,
     head: TargetHead,
-    feed: Feed,
+    data_module: DraftDataModule,
     rank: Rank,
     checkpoint: Path | None,
 ) -> Draft:
@@ -37,11 +37,11 @@ def starting_draft(
         draft = algorithm.build(algorithm.architecture(head.config, layers, draft_vocab_size))
 
     def set_first_weights() -> None:
-        example = feed.example(rank.device)
+        example = data_module.example(rank.device)
         if saved_weights is not None:
             draft.restore(saved_weights, example)
         else:
-            counts = feed.splits["train"].corpus.token_counts(size)
+            counts = data_module.splits["train"].corpus.token_counts(size)
             draft.initialise(head, choose_vocabulary(counts, draft_vocab_size), example)
 
     if not draft.starts_from_state_dict:

@@ -9,15 +9,20 @@ from datetime import timedelta
 
 import torch
 
-from specflow.training.data_module import Feed
+from specflow.training.data_module import DraftDataModule
 
 
-class Meter:
+class ThroughputMeter:
     """Each reading covers the steps since the last one."""
 
-    def __init__(self, feed: Feed, step: int) -> None:
-        self._feed = feed
-        self._step, self._time, self._waited, self._tokens = step, time.monotonic(), feed.waited, 0
+    def __init__(self, data_module: DraftDataModule, step: int) -> None:
+        self._feed = data_module
+        self._step, self._time, self._waited, self._tokens = (
+            step,
+            time.monotonic(),
+            data_module.waited,
+            0,
+        )
         self._steady_from: tuple[int, float] | None = None  # a step, and when it ended
         self.gist = ""  # of the last reading, for the progress bar
 

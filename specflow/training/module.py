@@ -10,10 +10,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from specflow.base.errors import UserError
-from specflow.base.transfers import send
+from specflow.base.transfers import to_device
 from specflow.states.packing import Pack
 from specflow.training.config import Training
-from specflow.training.distillation import Learner
+from specflow.training.distillation import Distillation
 from specflow.training.distributed import communicate_after_pass, shard
 from specflow.training.optimizers import make_optimizer, schedule
 from specflow.training.sharding import local, summed, whole
@@ -35,7 +35,7 @@ class StepReport:
 class DraftModule(LightningModule):
     def __init__(
         self,
-        learner: Learner,
+        distillation: Distillation,
         settings: Training,
         lr: float,
         steps: int,
@@ -43,7 +43,12 @@ class DraftModule(LightningModule):
         bf16: bool,
     ) -> None:
         super().__init__()
-        self.learner, self.settings, self.steps, self.shard = learner, settings, steps, shard
+        self.distillation, self.settings, self.steps, self.shard = (
+            distillation,
+            settings,
+            steps,
+            shard,
+        )
         self.lr = lr  # at its peak
         self.bf16 = bf16
         self.step = 0  # finished optimizer steps, those before a resume included
@@ -51,22 +56,22 @@ class DraftModule(LightningModule):
         self._sums: list[Tensor] = []
 
     def configure_model(self) -> None:
-        if self.shard and not isinstance(self.learner, FSDPModule):
+        if self.shard and not isinstance(self.distillation, FSDPModule):
             assert self.device_mesh is not None
             shard(
-                self.learner.to(self.trainer.strategy.root_device),
+                self.distillation.to(self.trainer.strategy.root_device),
                 self.device_mesh["data_parallel"],
                 self.bf16,
             )
 
     def configure_optimizers(self) -> Optimizer:
-        return make_optimizer(self.learner.draft, self.settings, self.lr)
+        return make_optimizer(self.distillation.draft, self.settings, self.lr)
 
     def training_step(self, pack: Pack) -> Tensor:
         is_last_pass = len(self._sums) + 1 == self.trainer.accumulate_grad_batches
-        communicate_after_pass(self.learner, is_last_pass)
-        outcome = self.learner(pack)
-        firsts = send(outcome.depth == 0, self.device) & outcome.counts
+        communicate_after_pass(self.distillation, is_last_pass)
+        outcome = self.distillation(pack)
+        firsts = to_device(outcome.depth == 0, self.device) & outcome.counts
         samples = pack.usable_documents().sum()
         hits, skipped = (outcome.hit & firsts).sum(), len(pack.indices) - samples
         self._sums.append(
@@ -83,7 +88,7 @@ class DraftModule(LightningModule):
         scale = (
             self.trainer.world_size * self.trainer.accumulate_grad_batches / sums[3].clamp(min=1)
         )
-        gradients = [p.grad for p in self.learner.parameters() if p.grad is not None]
+        gradients = [p.grad for p in self.distillation.parameters() if p.grad is not None]
         norm = whole(torch.nn.utils.get_total_norm(gradients)) * scale
         if self.settings.clip:
             scale = scale * (self.settings.clip / norm).clamp(max=1)

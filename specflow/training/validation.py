@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from specflow.base.acceptance import DRAFT_TOKENS, acceptance, prompt_key, walk
+from specflow.base.acceptance import DRAFT_TOKENS, acceptance, accepted_per_step, prompt_key
 from specflow.states.packing import Pack
-from specflow.training.distillation import Learner, Outcome
+from specflow.training.distillation import Distillation, PassResult
 from specflow.training.distributed import reshard
 from specflow.training.sharding import gathered
 
@@ -18,13 +18,13 @@ from specflow.training.sharding import gathered
 class Prediction:
     index: int
     prompt: str  # its `prompt_key`
-    runs: list[int]  # as `walk` takes them
+    runs: list[int]  # as `accepted_per_step` takes them
     draft_tokens: int | None = None  # if the runs hold only for this many
 
 
 @torch.no_grad()
 def predict(
-    learner: Learner, packs: Iterable[Pack], depth: int, limit: int, bf16: bool
+    distillation: Distillation, packs: Iterable[Pack], depth: int, limit: int, bf16: bool
 ) -> tuple[float, list[Prediction]]:
     """The mean loss and the predictions for a split. Every rank must call this.
 
@@ -34,16 +34,16 @@ def predict(
     found: list[Prediction] = []
     for pack in packs:
         with torch.autocast(pack.tokens.device.type, torch.bfloat16, enabled=bf16):
-            outcome = learner(pack, depth)
+            outcome = distillation(pack, depth)
         loss, tokens = loss + float(outcome.loss), tokens + int(outcome.tokens)
         found += predictions(pack, outcome, depth, limit)
-    reshard(learner)
+    reshard(distillation)
     losses, counts, by_rank = zip(*gathered((loss, tokens, found)), strict=True)
     everyone = sorted(chain(*by_rank), key=lambda row: row.index)
     return sum(losses) / max(sum(counts), 1), everyone
 
 
-def predictions(pack: Pack, outcome: Outcome, depth: int, limit: int) -> Iterator[Prediction]:
+def predictions(pack: Pack, outcome: PassResult, depth: int, limit: int) -> Iterator[Prediction]:
     """One for each document, which is a prompt and the target's greedy reply."""
     hits = torch.zeros(depth, len(pack.mask), dtype=torch.long)  # by depth and start
     hits[outcome.depth, outcome.token - 1 - outcome.depth] = outcome.hit.cpu().long()
@@ -59,5 +59,5 @@ def predictions(pack: Pack, outcome: Outcome, depth: int, limit: int) -> Iterato
 
 
 def predicted_acceptance(found: list[Prediction]) -> dict[str, Any]:
-    steps = (accepted for row in found for accepted in walk(row.runs, DRAFT_TOKENS))
+    steps = (accepted for row in found for accepted in accepted_per_step(row.runs, DRAFT_TOKENS))
     return acceptance(steps, DRAFT_TOKENS)

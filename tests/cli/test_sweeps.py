@@ -116,10 +116,10 @@ def test_parallel_jobs_get_their_own_gpus(tmp_path, monkeypatch, at_once, needed
     seen = []
 
     def job(needed):
-        with devices.own_devices(tmp_path, at_once, needed):
+        with devices.reserve_devices(tmp_path, at_once, needed):
             seen.append("".join(gpu.id for gpu in gpus()))
 
-    with devices.own_devices(tmp_path, at_once, needed):
+    with devices.reserve_devices(tmp_path, at_once, needed):
         assert "".join(gpu.id for gpu in gpus()) == first
         job(needed)
         greedy = threading.Thread(target=job, args=[4])

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from specflow.data.chat import Chat
 from specflow.data.split import SPLITS, read_split, write_splits
-from specflow.states.packing import batches, deal
+from specflow.states.packing import balance_by_tokens, batches
 from tests.support import chat, in_process, questions, read_lines, write_lines
 
 
@@ -29,7 +29,7 @@ def test_batches_hold_each_sample_once_within_the_budget(lengths, budget, hands)
     lengths = np.array(lengths, dtype=int)
     cuts = batches(np.arange(len(lengths)), lengths, budget)
     assert all(len(cut) == 1 or lengths[cut].sum() <= budget for cut in cuts)
-    dealt = [deal(cut, lengths, hands) for cut in cuts]
+    dealt = [balance_by_tokens(cut, lengths, hands) for cut in cuts]
     assert all(len(shares) == hands for shares in dealt)
     assert sorted(i for shares in dealt for s in shares for i in s) == list(range(len(lengths)))
 

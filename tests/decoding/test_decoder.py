@@ -2,13 +2,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from specflow.base.acceptance import acceptance, repeated_share, walk
+from specflow.base.acceptance import acceptance, accepted_per_step, repeated_share
 from specflow.base.requests import Drafting, Reply, Request
 from specflow.decoding.loop import Decoder
-from specflow.decoding.sampling import Chooser
+from specflow.decoding.sampling import Sampler
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.builtin import Torch
-from specflow.engines.engine import Load, Speculation
+from specflow.engines.engine import EngineLoad, Speculation
 from specflow.evaluation import verdict
 from specflow.evaluation.measurement import compare_outputs
 
@@ -16,7 +16,7 @@ from specflow.evaluation.measurement import compare_outputs
 @pytest.fixture(scope="module")
 def drafting(debug_run, tiny):
     speculation = Speculation(Eagle3(), debug_run.path("convert") / "speculators", Drafting(3))
-    with Torch().open(tiny, speculation, Load(1, 64)) as session:
+    with Torch().open(tiny, speculation, EngineLoad(1, 64)) as session:
         yield session
 
 
@@ -30,7 +30,7 @@ def test_plain_decoding_equals_transformers(tiny, drafting):
 
 
 def test_sampling_follows_the_truncated_distribution():
-    choose = Chooser(torch.tensor([[0.05, 0.5, 0.15, 0.3]]).log())
+    choose = Sampler(torch.tensor([[0.05, 0.5, 0.15, 0.3]]).log())
     for options, expected in [
         ({}, [0.05, 0.5, 0.15, 0.3]),
         ({"top_k": 2}, [0, 0.625, 0, 0.375]),
@@ -44,8 +44,8 @@ def test_sampling_follows_the_truncated_distribution():
 
 def test_the_walk_jumps_over_accepted_tokens():
     runs = [2, 9, 9, 0, 5, 9, 9, 9, 0, 0]
-    assert walk(runs, 3) == [2, 0, 3, 0]
-    assert walk(runs, 3, max_new_tokens=5) == [2, 0]
+    assert accepted_per_step(runs, 3) == [2, 0, 3, 0]
+    assert accepted_per_step(runs, 3, max_new_tokens=5) == [2, 0]
     assert acceptance([2, 0, 3, 0], 3) == {
         "acceptance_length": 2.25,
         "acceptance_by_position": [0.5, 0.5, 0.25],

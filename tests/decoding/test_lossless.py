@@ -130,10 +130,10 @@ def test_masks_and_forced_tokens_each_gain(runner, proposers):
 
 
 def test_forced_tokens_need_not_be_in_the_draft_vocabulary(runner, proposers, template):
-    from specflow.decoding.proposer import Room
+    from specflow.decoding.proposer import CacheLimits
 
     text = "€€€€"
-    known = proposers["eagle3"](Room(1, 8, 1)).vocabulary.tolist()
+    known = proposers["eagle3"](CacheLimits(1, 8, 1)).vocabulary.tolist()
     assert not set(template.encode(text)) <= set(known)
     request = Request([1, 9], 30, [2], grammar=f'root ::= "{text}"')
     (reply,) = Decoder(runner, 1, Drafting(1), proposers["eagle3"]).decode([request])

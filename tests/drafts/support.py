@@ -11,7 +11,7 @@ from specflow.formats.layers import layer_config
 from specflow.states.packing import pack_tokens
 from specflow.target.head import load_head
 from specflow.training import losses
-from specflow.training.distillation import Learner
+from specflow.training.distillation import Distillation
 
 LAYERS = [2, 4, 5]
 WIDTH = (4, 64)
@@ -38,14 +38,14 @@ def pack(documents, width):
     return packed.with_states(torch.cat(parts) if parts else torch.zeros(3, *width))
 
 
-def learner(tiny, algorithm, loss="kl"):
+def distillation(tiny, algorithm, loss="kl"):
     torch.manual_seed(0)
     head = load_head(tiny)
     draft = algorithm.build(algorithm.architecture(head.config, LAYERS, 100))
     draft.initialise(head, torch.arange(3, 203, 2), pack(DOCUMENTS, WIDTH))
     for weight in draft.parameters():  # so that no norm is the identity
         weight.requires_grad_().data += 0.05 * torch.randn_like(weight)
-    return Learner(draft, head, getattr(losses, loss), temperature=1.0, bf16=False)
+    return Distillation(draft, head, getattr(losses, loss), temperature=1.0, bf16=False)
 
 
 def places_read(draft, packed, depth=None, states="aux"):
@@ -61,7 +61,7 @@ def exported(algorithm, tiny, folder):
     """Our export as speculators loads it, with every weight checked."""
     from speculators import SpeculatorModel
 
-    draft = learner(tiny, algorithm).draft
+    draft = distillation(tiny, algorithm).draft
     about = {"target": tiny.path, "architectures": ["LlamaForCausalLM"]}
     header = DraftHeader(algorithm.name, draft.architecture, about)
     weights = draft.export(draft.state_dict())

@@ -10,9 +10,9 @@ from tests.drafts.support import (
     DOCUMENTS,
     WIDTH,
     assert_same_gradients,
+    distillation,
     document,
     exported,
-    learner,
     pack,
     places_read,
     their_batch,
@@ -28,7 +28,7 @@ def dflash(**options):
 def test_each_slots_label_and_context(tiny):
     #                          01234567          890
     packed = pack([document("..xxx.xx"), document("xxx")], WIDTH)
-    draft = learner(tiny, dflash()).draft
+    draft = distillation(tiny, dflash()).draft
     # Anchors are 2, 3, 6 and 9. A slot counts if its own token is supervised, in their document.
     assert dict(places_read(draft, packed)) == {
         (3, 0): [0, 1],
@@ -44,13 +44,13 @@ def test_each_slots_label_and_context(tiny):
 
 
 def test_a_window_counts_from_each_slot(tiny):
-    draft = learner(tiny, dflash(num_layers=1, sliding_window=4)).draft
+    draft = distillation(tiny, dflash(num_layers=1, sliding_window=4)).draft
     read = dict(places_read(draft, pack([document(".....xxx")], WIDTH)))
     assert read == {(6, 0): [3, 4], (7, 1): [4], (7, 0): [4, 5]}
 
 
 def test_anchors_are_drawn_by_sample_and_epoch(tiny):
-    draft, long = learner(tiny, dflash(anchor_share=0.25)).draft, document("." + "x" * 400, 7)
+    draft, long = distillation(tiny, dflash(anchor_share=0.25)).draft, document("." + "x" * 400, 7)
 
     def anchors(documents, seed):
         packed = pack(documents, WIDTH)
@@ -63,7 +63,7 @@ def test_anchors_are_drawn_by_sample_and_epoch(tiny):
 
 
 def test_a_pack_without_an_anchor_still_gives_every_weight_a_gradient(tiny):
-    ours = learner(tiny, dflash())
+    ours = distillation(tiny, dflash())
     outcome = ours(pack([document("...x")], WIDTH))
     outcome.loss.backward()
     assert outcome.loss == 0 and all(not weight.grad.any() for weight in ours.parameters())
@@ -85,7 +85,7 @@ def test_loss_and_gradients_equal_speculators(tiny, monkeypatch, options):
     from speculators.models.dflash import core
 
     dpace = "slot_weights" in options
-    ours = learner(tiny, dflash(**options), "ce" if dpace else "kl")
+    ours = distillation(tiny, dflash(**options), "ce" if dpace else "kl")
     for _ in range(30 * dpace):  # until it is sure enough of some guesses for their weights to vary
         ours(pack(DOCUMENTS, WIDTH)).loss.backward()
         torch.optim.Adam(ours.draft.layers.parameters(), 3e-3).step()

@@ -10,9 +10,9 @@ from tests.drafts.support import (
     LAYERS,
     WIDTH,
     assert_same_gradients,
+    distillation,
     document,
     exported,
-    learner,
     pack,
     places_read,
     shifted_batch,
@@ -35,7 +35,7 @@ def test_loss_and_gradients_equal_speculators(tiny, flags, loss):
     from speculators.losses import resolve_loss_config
     from speculators.models.eagle3 import Eagle3DraftModel
 
-    ours = learner(tiny, Eagle3(**flags), loss)
+    ours = distillation(tiny, Eagle3(**flags), loss)
     outcome = ours(pack(DOCUMENTS, WIDTH))
     options = {"norm_before_residual": False, "ttt_steps": 3} | flags
     theirs = their_model(Eagle3DraftModel, ours.draft, tiny, **options)
@@ -56,7 +56,7 @@ def test_speculators_loads_our_export(tiny, tmp_path, flags):
 def test_supervised_positions_at_both_ends_of_replies_and_at_the_seam(tiny):
     #                          0123456          7890
     packed = pack([document("...xx.x"), document(".xxx")], WIDTH)
-    guesses = learner(tiny, Eagle3()).draft(packed)
+    guesses = distillation(tiny, Eagle3()).draft(packed)
     by_step = [guesses.token[guesses.depth == step].tolist() for step in range(3)]
     # Step k guesses token j from row j - 2 - k, which has to be in the same document.
     assert by_step == [[3, 4, 6, 9, 10], [3, 4, 6, 10], [4, 6]]
@@ -67,12 +67,14 @@ def test_supervised_positions_at_both_ends_of_replies_and_at_the_seam(tiny):
 def test_a_guess_depends_on_no_later_state_and_no_other_document(tiny, layers):
     packed = pack(DOCUMENTS, WIDTH)
     starts = torch.arange(len(packed.mask)) - packed.positions
-    for (token, depth), read in places_read(learner(tiny, Eagle3(num_layers=layers)).draft, packed):
+    for (token, depth), read in places_read(
+        distillation(tiny, Eagle3(num_layers=layers)).draft, packed
+    ):
         assert read == list(range(starts[token], token - 1 - depth))
 
 
 def test_a_window_counts_the_drafts_own_steps(tiny):
-    draft = learner(tiny, Eagle3(sliding_window=3)).draft
+    draft = distillation(tiny, Eagle3(sliding_window=3)).draft
     read = dict(places_read(draft, pack([document("........x")], WIDTH)))
     # A later step reads through the first, whose window reaches furthest back.
     assert read == {(8, 0): [4, 5, 6], (8, 1): [3, 4, 5], (8, 2): [2, 3, 4]}
@@ -110,6 +112,6 @@ def test_before_any_training_a_draft_copies_what_followed_its_token(from_target,
 
 def test_later_steps_train_on_a_share_of_the_rows_and_are_measured_on_all(tiny):
     packed = pack([document("...." + "x" * 1000)], WIDTH)
-    draft = learner(tiny, Eagle3(depth_share=0.5)).draft
+    draft = distillation(tiny, Eagle3(depth_share=0.5)).draft
     assert draft(packed).depth.bincount().tolist() == pytest.approx([1000, 500, 250], rel=0.15)
     assert draft(packed, 3).depth.bincount().tolist() == [1000] * 3

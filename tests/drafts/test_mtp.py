@@ -14,7 +14,7 @@ from specflow.generation.config import Generation
 from specflow.target.config import Target
 from specflow.target.head import load_head
 from specflow.training import losses
-from specflow.training.distillation import Learner
+from specflow.training.distillation import Distillation
 from tests.drafts.mtp_targets import KINDS, make_mtp_target
 from tests.drafts.support import document, pack, places_read
 from tests.support import assert_same_training, cli, in_process, served_by_vllm, write_lines
@@ -42,12 +42,12 @@ def options(target, folder, *more):
     ]
 
 
-def learner(target, **settings):
+def distillation(target, **settings):
     algorithm = Mtp(**settings)
     header, weights = algorithm.read(target)
     draft = algorithm.build(header.architecture)
     draft.restore(weights)
-    return Learner(draft, load_head(target), losses.ce, 1.0, False)
+    return Distillation(draft, load_head(target), losses.ce, 1.0, False)
 
 
 def last_states(*documents):
@@ -57,7 +57,7 @@ def last_states(*documents):
 def test_each_steps_label_and_context(targets):
     #                             012345          6789
     packed = last_states(document("...xx."), document(".xxx"))
-    draft = learner(targets["qwen3_5"]).draft
+    draft = distillation(targets["qwen3_5"]).draft
     assert dict(places_read(draft, packed, states="last")) == {
         (3, 0): [0, 1],
         (4, 0): [0, 1, 2],
@@ -81,7 +81,7 @@ def test_loss_and_gradients_equal_speculators(targets, kind, steps):
 
     target, packed = targets[kind], last_states(document(".....xxxxxxx.."))
     packed.tokens[1:] = load_head(target).logits(packed.last[:-1]).argmax(-1)  # their labels
-    ours = learner(target, ttt_steps=steps)
+    ours = distillation(target, ttt_steps=steps)
     theirs = MTPDraftModel.from_training_args(
         target.text_config(), num_speculative_steps=steps, verifier_name_or_path=target.path
     )
@@ -109,7 +109,7 @@ def test_a_recurrent_targets_replies_and_states_equal_transformers(targets, kind
     requests = [Request(list(range(10, 40)), 6), Request([7, 90, 33], 12)]
     model = AutoModelForCausalLM.from_pretrained(target.path).requires_grad_(False)
     with Backends(target, Generation(), 64) as backends:
-        runner = backends.tapper([])
+        runner = backends.extractor([])
         for request, reply in zip(requests, runner.write(requests, lambda: None), strict=True):
             tokens = request.prompt + reply.tokens[:-1]
             expected = model(torch.tensor([tokens])).logits[0]

@@ -8,9 +8,9 @@ from tests.drafts.support import (
     DOCUMENTS,
     WIDTH,
     assert_same_gradients,
+    distillation,
     document,
     exported,
-    learner,
     pack,
     places_read,
     shifted_batch,
@@ -21,7 +21,7 @@ from tests.drafts.support import (
 def test_each_depths_label_and_context(tiny):
     #                          012345          6789
     packed = pack([document("...xx."), document(".xxx")], WIDTH)
-    draft = learner(tiny, PEagle(depths=3, depth_share=1)).draft
+    draft = distillation(tiny, PEagle(depths=3, depth_share=1)).draft
     assert dict(places_read(draft, packed)) == {
         (3, 0): [0, 1],
         (4, 0): [0, 1, 2],
@@ -39,7 +39,7 @@ def test_each_depths_label_and_context(tiny):
 
 
 def test_each_depth_keeps_a_share_of_the_last(tiny):
-    draft, packed = learner(tiny, PEagle()).draft, pack([document("." + "x" * 1000)], WIDTH)
+    draft, packed = distillation(tiny, PEagle()).draft, pack([document("." + "x" * 1000)], WIDTH)
     guesses = draft(packed)
     rows = [set((guesses.token[guesses.depth == d] - 2 - d).tolist()) for d in range(8)]
     assert all(deeper <= own for own, deeper in itertools.pairwise(rows))
@@ -53,7 +53,7 @@ def test_loss_and_gradients_equal_speculators(tiny, monkeypatch, options):
     from speculators.losses import resolve_loss_config
     from speculators.models.peagle import core
 
-    ours, packed = learner(tiny, PEagle(depths=4, **options)), pack(DOCUMENTS, WIDTH)
+    ours, packed = distillation(tiny, PEagle(depths=4, **options)), pack(DOCUMENTS, WIDTH)
     outcome = ours(packed)
     # Our draw in the place of theirs. Their batch is a token shorter for each document.
     rows = outcome.token - 2 - outcome.depth
@@ -72,7 +72,7 @@ def test_speculators_loads_our_export(tiny, tmp_path):
 
 
 def test_fine_tuning_starts_from_the_same_function(tiny):
-    draft, packed = learner(tiny, PEagle()).draft, pack(DOCUMENTS, WIDTH)
+    draft, packed = distillation(tiny, PEagle()).draft, pack(DOCUMENTS, WIDTH)
     again = PEagle().build(draft.architecture)
     again.restore(draft.export(draft.state_dict()), pack(DOCUMENTS[:1], WIDTH))
     again.embedding = draft.embedding

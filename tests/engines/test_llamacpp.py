@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from specflow.base.requests import Drafting
 from specflow.drafts.eagle3.config import Eagle3
-from specflow.engines.engine import Load, Speculation
+from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.llamacpp.server import _add_steps
 from specflow.evaluation.measurement import accepted_in
@@ -144,6 +144,8 @@ def test_a_mistake_in_the_gguf_would_show(run, eagle3_server, tiny_gguf, tiny, t
         ids -= np.arange(len(ids))
     reader.data.flush()
     engine = LlamaCpp(server=eagle3_server, target_gguf=str(tiny_gguf))
-    with engine.open(tiny, Speculation(Eagle3(), folder, Drafting(3)), Load(1, 256)) as session:
+    with engine.open(
+        tiny, Speculation(Eagle3(), folder, Drafting(3)), EngineLoad(1, 256)
+    ) as session:
         got = accepted_in(session.generate(held_out_requests(served, tiny)), 3)
     assert got["acceptance_length"] < served.metrics("evaluate")["acceptance_length"] - 0.03

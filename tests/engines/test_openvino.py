@@ -13,7 +13,7 @@ from specflow.base.requests import Drafting
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.model.config import Model
 from specflow.drafts.ngram.config import Ngram
-from specflow.engines.engine import Load, Speculation
+from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.openvino import OpenVino
 from specflow.evaluation.measurement import accepted_in
 from tests.support import held_out_requests, in_process, steps_of
@@ -27,7 +27,7 @@ def served(debug_run, tmp_path_factory):
 
 def replies(served, tiny, method, folder, drafting, concurrency=4, **changes):
     requests = [replace(request, **changes) for request in held_out_requests(served, tiny)]
-    load = Load(concurrency, 256, "grammar" in changes, served.store)
+    load = EngineLoad(concurrency, 256, "grammar" in changes, served.store)
     with OpenVino().open(tiny, Speculation(method, folder, drafting), load) as session:
         return session.generate(requests, concurrency=concurrency)
 
@@ -102,7 +102,7 @@ def test_the_margin_equals_the_built_in_decoders(served, tiny):
 
     margins = []
     for engine in (OpenVino(), Torch()):
-        with engine.open(tiny, None, Load(1, 64, store=served.store)) as session:
+        with engine.open(tiny, None, EngineLoad(1, 64, store=served.store)) as session:
             margins.append(session.margin([1, 40, 5]))
     assert margins[0] == pytest.approx(margins[1], abs=0.02)
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from specflow.base.requests import Drafting
 from specflow.drafts.eagle3.config import Eagle3
-from specflow.engines.engine import Load, Speculation
+from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.vllm import Vllm
 from specflow.engines.vllm.versions import NEWEST_TESTED, Installation, is_cpu_build
 from specflow.evaluation.measurement import accepted_in
@@ -113,7 +113,7 @@ def chance_that_the_target_sampled_them(debug_run, tiny):
         for seed, request in enumerate(held_out_requests(debug_run, tiny) * 3)
     ]
     speculation = Speculation(Eagle3(), debug_run.path("convert") / "speculators", Drafting(3))
-    with Vllm().open(tiny, speculation, Load(len(requests), 256)) as session:
+    with Vllm().open(tiny, speculation, EngineLoad(len(requests), 256)) as session:
         replies = session.generate(requests)
     assert sum(sum(reply.accepted) for reply in replies) > 30
     model, places = AutoModelForCausalLM.from_pretrained(tiny.path), []

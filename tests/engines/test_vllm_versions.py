@@ -9,7 +9,7 @@ import pytest
 
 from specflow.base.requests import Drafting
 from specflow.drafts.eagle3.config import Eagle3
-from specflow.engines.engine import Load, Speculation
+from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.vllm import Vllm, client, versions
 from specflow.target.config import Target
 from tests.support import ROOT
@@ -88,7 +88,7 @@ def test_vllm_parses_the_serve_command_into_the_arguments_that_were_measured(tmp
     target = Target(path="org/model", revision="a" * 40, dtype="bfloat16", vllm_args=given)
     engine_args = {"tensor_parallel_size": 4, "speculative_config": {"enforce_eager": True}}
     speculation = Speculation(Eagle3(), tmp_path, Drafting(5))
-    command = Vllm(args=engine_args).serve_command(target, speculation, Load(1, 8), {})
+    command = Vllm(args=engine_args).serve_command(target, speculation, EngineLoad(1, 8), {})
     words = [sys.executable, "-c", PARSE, *shlex.split(command)[2:]]
     parsed = json.loads(subprocess.check_output(words).splitlines()[-1])
     draft = {"method": "eagle3", "model": str(tmp_path), "num_speculative_tokens": 5}

@@ -11,7 +11,7 @@ from specflow.base.errors import UserError
 from specflow.base.http import bypasses_proxy
 from specflow.base.requests import Request
 from specflow.data.template import ChatTemplate
-from specflow.engines.endpoint import Server
+from specflow.engines.endpoint import ServerSettings
 from specflow.generation.server import ServerWriter
 from tests.support import (
     Started,
@@ -49,7 +49,7 @@ def test_a_real_server_that_dies_midway(tiny, run, store, tmp_path):
 
     with VllmServer(serve, tmp_path / "server.log"):
         finished = cli(tmp_path, *command).ok().path("generate")
-        writer = ServerWriter(Server(url=server.url), tiny)
+        writer = ServerWriter(ServerSettings(url=server.url), tiny)
         requests = [Request([1, 50, 60], 20, [2], 1.5, seed=seed) for seed in (1, 1, 2)]
         first, same, other = writer.write(requests, lambda: None)
         assert first == same != other
@@ -86,7 +86,7 @@ def scripted(answer):
 
 def write(tiny, url, count=1, **settings):
     requests = [Request([index], 9, [2]) for index in range(count)]
-    return ServerWriter(Server(url=url, **settings), tiny).write(requests, lambda: None)
+    return ServerWriter(ServerSettings(url=url, **settings), tiny).write(requests, lambda: None)
 
 
 def test_requests_are_bounded_retried_and_kept_in_order(tiny):

@@ -78,10 +78,10 @@ def test_states_are_equal_alone_batched_repeated_and_with_a_shared_prefix(
     tokens = torch.randint(3, 259, (400,), generator=torch.Generator().manual_seed(0)).tolist()
     small_passes = tiny.model_copy(update={"vllm_args": {"max_num_batched_tokens": 160}})
     with backends.Backends(small_passes, Generation(backend=backend), 500) as made:
-        tapper = made.tapper(LAYERS)
-        (alone,) = (stored["states"] for stored in tapper.states([tokens]))
+        extractor = made.extractor(LAYERS)
+        (alone,) = (stored["states"] for stored in extractor.states([tokens]))
         sequences = [tokens[:300], tokens, [9, 8], tokens, [*tokens[:260], 7, 7]]
-        batch = [stored["states"] for stored in tapper.states(sequences)]
+        batch = [stored["states"] for stored in extractor.states(sequences)]
     for states, length in zip(batch, [300, 400, 0, 400, 260], strict=True):
         torch.testing.assert_close(states[:length], alone[:length], atol=1e-4, rtol=1e-4)
     with backends.Backends(tiny, Generation(batch_size=2), 500) as made:

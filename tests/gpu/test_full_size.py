@@ -40,15 +40,15 @@ def test_thirty_steps_never_wait_and_take_the_planned_memory(tmp_path):
     ended, graphs, timed_samples = {0: time.monotonic()}, {}, []
 
     @contextmanager
-    def around_step_end(supervisor):
-        step = supervisor.module.step
+    def around_step_end(callback):
+        step = callback.module.step
         if step % LOG_EVERY == 0 or step == 1:
             on_waits("default")
             torch.get_device_module(DEVICE).synchronize()
             ended[step] = time.monotonic()
             graphs[step] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
         if step == STEPS:
-            timed_samples.extend(chain(*supervisor.feed.epoch(0)[FIRST_TIMED:STEPS]))
+            timed_samples.extend(chain(*callback.data_module.epoch(0)[FIRST_TIMED:STEPS]))
         yield
         if FIRST_TIMED <= step < STEPS:  # compiling waits, so the first steps may
             on_waits("error")

@@ -12,7 +12,7 @@ from specflow.drafts.nn.attention import attend_runs
 from specflow.drafts.peagle.config import PEagle
 from specflow.runtime.runner import TargetRunner
 from tests.drafts.attention_reference import run_by_run, runs
-from tests.drafts.support import WIDTH, document, learner, pack
+from tests.drafts.support import WIDTH, distillation, document, pack
 from tests.gpu.device import COMPILES, DEVICE, ON_GPU
 
 
@@ -53,7 +53,7 @@ def test_attention_and_its_gradients(dtype, share):
     ids=["eagle3", "peagle", "dflash"],
 )
 def test_the_loss_and_its_gradients_from_a_bounded_number_of_graphs(tiny, method, loss):
-    plain, compiled = learner(tiny, method, loss), learner(tiny, method, loss).to(DEVICE)
+    plain, compiled = distillation(tiny, method, loss), distillation(tiny, method, loss).to(DEVICE)
     compiled.compile_parts()
     graphs = []
     for seed in range(12 if COMPILES else 2):

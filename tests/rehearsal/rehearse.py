@@ -31,10 +31,10 @@ def load_cuda_guard(folder):
     ctypes.CDLL(str(library))
 
 
-def balance(feed):
+def balance(data_module):
     """Over a whole epoch: the share of passes that are fillers, and the busiest rank's load."""
-    lengths = feed.splits["train"].corpus.lengths
-    steps = [feed.shares("train", batch) for batch in feed.epoch(0)]
+    lengths = data_module.splits["train"].corpus.lengths
+    steps = [data_module.shares("train", batch) for batch in data_module.epoch(0)]
     passes = [samples for step in steps for rank in step for samples in rank]
     loads = [[sum(lengths[samples].sum() for samples in rank) for rank in step] for step in steps]
     return {
@@ -53,12 +53,12 @@ def rehearse(folder, model, ranks, overrides):
     report = {}
 
     @contextmanager
-    def around_step_end(supervisor):
+    def around_step_end(callback):
         yield
-        if supervisor.module.step == MEASURED_STEPS[0] - 1:
+        if callback.module.step == MEASURED_STEPS[0] - 1:
             device.account = Account()
-        if supervisor.module.step == MEASURED_STEPS[-1]:
-            report.update(balance(supervisor.feed))
+        if callback.module.step == MEASURED_STEPS[-1]:
+            report.update(balance(callback.data_module))
             report["waits"] = dict(device.account.waits)
             report["step_tflop"] = device.account.flops / len(MEASURED_STEPS) / 1e12
             report["collective_gb"] = device.account.collective_bytes / len(MEASURED_STEPS) / 1e9

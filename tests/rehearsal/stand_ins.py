@@ -13,9 +13,9 @@ from specflow.drafts.mtp.config import Mtp
 from specflow.drafts.nn import flex
 from specflow.formats import native
 from specflow.runtime import attention
-from specflow.training import callback as supervisor
+from specflow.training import callback as callback
 from specflow.training import checkpoints, validation
-from specflow.training.callback import Supervisor
+from specflow.training.callback import TrainingCallback
 
 
 def _nothing(*args, **kwargs):
@@ -141,7 +141,7 @@ def fake_attention(device):
 
 def no_values():
     """Weights without values are neither saved nor read."""
-    supervisor.save_tensors = checkpoints.save_tensors = native.NativeFormat.write = _nothing
-    checkpoints.restore_draft = Supervisor.best_weights = _nothing
-    Supervisor._check_skipped = _nothing  # it would read that no sample was trained on
+    callback.save_tensors = checkpoints.save_tensors = native.NativeFormat.write = _nothing
+    checkpoints.restore_draft = TrainingCallback.best_weights = _nothing
+    TrainingCallback._check_skipped = _nothing  # it would read that no sample was trained on
     Mtp.read = lambda self, target: (self.header(target), {})

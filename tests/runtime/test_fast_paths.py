@@ -19,7 +19,7 @@ from specflow.runtime import cache
 from specflow.runtime.cpu import packed
 from specflow.training import chunked, losses, optimizers
 from tests.drafts.attention_reference import run_by_run, runs
-from tests.drafts.support import DOCUMENTS, WIDTH, learner, pack
+from tests.drafts.support import DOCUMENTS, WIDTH, distillation, pack
 from tests.support import ROOT
 
 
@@ -79,7 +79,7 @@ def test_a_step_reads_nothing_back_from_its_device(tiny, monkeypatch, method):
     """Tensors on the meta device have no values, so any read fails."""
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *device: False)
     monkeypatch.setattr(torch, "autocast", lambda *device, enabled: nullcontext())
-    model, meta = learner(tiny, method).to("meta"), torch.device("meta")
+    model, meta = distillation(tiny, method).to("meta"), torch.device("meta")
     loss = model(pack(DOCUMENTS, WIDTH).to(meta)).loss
     loss.backward()
     optimizers.make_optimizer(model.draft, optimizers.Training(), 1e-3).step()

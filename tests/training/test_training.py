@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from specflow.training import callback as supervisor
+from specflow.training import callback as callback
 from specflow.training.config import Training
 from specflow.training.module import DraftModule
 from specflow.training.optimizers import Muon, schedule
@@ -49,7 +49,7 @@ def test_a_resumed_run_equals_an_unbroken_one(
         target = make_mtp_target("qwen3_next", tmp_path / "target", tiny.path)
         overrides += [f"target.path={target}", "data.max_length=256", "data.own_prompts=80"]
     unbroken = run(*overrides, f"store={shutil.copytree(store, tmp_path / 'other')}").ok()
-    save = supervisor.Supervisor._checkpoint
+    save = callback.TrainingCallback._checkpoint
 
     def save_and_fail(self, trainer):
         save(self, trainer)
@@ -57,7 +57,7 @@ def test_a_resumed_run_equals_an_unbroken_one(
             raise RuntimeError("power cut")
 
     with monkeypatch.context() as patch:
-        patch.setattr(supervisor.Supervisor, "_checkpoint", save_and_fail)
+        patch.setattr(callback.TrainingCallback, "_checkpoint", save_and_fail)
         run(*overrides).refused("power cut")
     resumed = run(*overrides).ok()
     assert resumed.metrics("train")["resumed_from_step"] == step
@@ -139,7 +139,7 @@ def test_figures_that_are_read_late_as_on_a_gpu_are_the_same(run, store, tmp_pat
     sparse = [*SHORT, "trainer.log_every=6"]
     other = shutil.copytree(store, tmp_path / "other")
     at_once, reads, reports = run(*sparse, f"store={other}").ok(), [], DraftModule.reports
-    monkeypatch.setattr(supervisor, "_LOOK_EVERY", {"cpu": 10})
+    monkeypatch.setattr(callback, "_LOOK_EVERY", {"cpu": 10})
     monkeypatch.setattr(DraftModule, "reports", lambda m: reads.append(m.step) or reports(m))
     late = run(*sparse).ok()
     assert {1, 6, 10, 12, 14} <= set(reads) and len(reads) < 9

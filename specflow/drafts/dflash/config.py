@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat, field_validator
 
 from specflow.drafts.architecture import Architecture, Layers, Masked
 from specflow.drafts.config import DraftWork
-from specflow.drafts.layered import Masking
+from specflow.drafts.layered import MaskTokenAlgorithm
 
 if TYPE_CHECKING:
     from specflow.drafts.draft import Draft
@@ -29,7 +29,7 @@ class DFlashArchitecture(Layers, Masked):
         return bool(self.window(layer)) and not self.sliding_window_non_causal
 
 
-class DFlash(Masking):
+class DFlash(MaskTokenAlgorithm):
     name = "dflash"
     shape: ClassVar[type[Architecture]] = DFlashArchitecture
 

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specflow.base.transfers import send
-from specflow.decoding.proposer import Proposer, Room
+from specflow.base.transfers import to_device
+from specflow.decoding.proposer import CacheLimits, Proposer
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
 from specflow.drafts.draft import Guesses
 from specflow.drafts.nn.attention import attend_runs
 from specflow.drafts.nn.layers import Layer, RMSNorm
 from specflow.drafts.parallel import Parallel
-from specflow.drafts.scaled import Scaled
+from specflow.drafts.scaled import ScaledInputDraft
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
 
-class DFlashDraft(Scaled):
+class DFlashDraft(ScaledInputDraft):
     layers: Any
     starts_from_state_dict = True
 
@@ -70,7 +70,7 @@ class DFlashDraft(Scaled):
         anchors = starts.nonzero()[:, 0] if starts.any() else torch.tensor([1])
         slots = torch.arange(depth + 1 if depth else self.shape.block_size)
         at = positions[anchors, None] + slots  # [n, B]
-        context = self.context(pack.aux, send(positions, device))
+        context = self.context(pack.aux, to_device(positions, device))
 
         def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
             seen = (context[layer], key_value.unflatten(1, at.shape), pack.lengths)
@@ -79,12 +79,14 @@ class DFlashDraft(Scaled):
                 0, 1
             )
 
-        features = self.blocks(pack.tokens[send(anchors, device)], send(at, device), attend)
+        features = self.blocks(
+            pack.tokens[to_device(anchors, device)], to_device(at, device), attend
+        )
         places = (anchors[:, None] + slots[1:]).clamp(max=len(positions) - 1)
         counted = pack.mask[places] & (positions[places] == at[:, 1:])
         counted[:, 0] = True
         block, guess = counted.nonzero().T
-        features = features[send(block, device), send(guess, device)]
+        features = features[to_device(block, device), to_device(guess, device)]
         guesses = Guesses(features, places[block, guess], guess, starts[anchors[block]].float())
         if self.settings.slot_weights == "dpace":
             guesses.reweigh = partial(_dpace, counted)
@@ -96,7 +98,7 @@ class DFlashDraft(Scaled):
         """An engine's block is as long as it drafts, and a block's slots see each other."""
         return [self.shape.block_size - 1]
 
-    def proposer(self, room: Room) -> Proposer:
+    def proposer(self, room: CacheLimits) -> Proposer:
         return _Proposer(self, room)
 
     def initialise(self, target: TargetHead, vocabulary: Tensor, example: Pack) -> None:
@@ -106,9 +108,9 @@ class DFlashDraft(Scaled):
 
 def _dpace(counted: Tensor, confidence: Tensor) -> Tensor:
     """A guess weighs the chances, smoothed, of accepting up to it and up to each later one."""
-    places = tuple(send(counted.nonzero().T, confidence.device))
+    places = tuple(to_device(counted.nonzero().T, confidence.device))
     smoothed = confidence.new_ones(counted.shape).index_put(places, (confidence + 1) / 2)
-    chances = smoothed.cumprod(1) * send(counted, confidence.device)
+    chances = smoothed.cumprod(1) * to_device(counted, confidence.device)
     return chances.flip(1).cumsum(1).flip(1)[places]
 
 

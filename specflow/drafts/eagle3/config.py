@@ -9,7 +9,7 @@ from specflow.base.hub import Repository
 from specflow.drafts.architecture import Architecture, Layers
 from specflow.drafts.checkpoints import DraftHeader, read_header
 from specflow.drafts.config import DraftWork
-from specflow.drafts.layered import Layered
+from specflow.drafts.layered import LayeredAlgorithm
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Eagle3Architecture(Layers):
     norm_output: bool = False
 
 
-class Eagle3Network(Layered):
+class Eagle3Network(LayeredAlgorithm):
     """What EAGLE-3 and P-EAGLE share."""
 
     init_from_target: bool = True

@@ -9,8 +9,8 @@ from specflow.drafts.architecture import state_size
 from specflow.drafts.eagle3.config import Eagle3Architecture, Eagle3Network
 from specflow.drafts.eagle3.first_weights import wire
 from specflow.drafts.nn.layers import Layer, RMSNorm
-from specflow.drafts.scaled import Scaled
-from specflow.drafts.unrolled import ALL, Attend, Kept, Unrolled
+from specflow.drafts.scaled import ScaledInputDraft
+from specflow.drafts.unrolled import ALL, Attend, Kept, UnrolledDraft
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
@@ -32,7 +32,7 @@ class FirstLayer(Layer):
         return joined, normed if self.norm_before_residual else state
 
 
-class Eagle3Draft(Scaled, Unrolled):
+class Eagle3Draft(ScaledInputDraft, UnrolledDraft):
     layers: Any
     starts_from_state_dict = True
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from specflow.decoding.proposer import Room, Stepwise
+from specflow.decoding.proposer import CacheLimits, StepwiseProposer
 from specflow.runtime.runner import TargetRunner
 
 
-class ModelProposer(Stepwise):
+class ModelProposer(StepwiseProposer):
     recurrent = False
 
-    def __init__(self, runner: TargetRunner, target_size: int, room: Room) -> None:
+    def __init__(self, runner: TargetRunner, target_size: int, room: CacheLimits) -> None:
         self.runner = runner
         self.vocabulary = torch.arange(min(len(runner.embedding), target_size))
         self.cache = runner.new_cache(room.slots, room.capacity)

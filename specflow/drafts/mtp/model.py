@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from specflow.base.transfers import send
-from specflow.drafts.unrolled import Attend, Kept, Unrolled
+from specflow.base.transfers import to_device
+from specflow.drafts.unrolled import Attend, Kept, UnrolledDraft
 from specflow.target.config import transformers_config
 from specflow.target.families import family_of
 
@@ -23,7 +23,7 @@ def _attention(
 AttentionInterface.register("specflow_mtp", _attention)
 
 
-class MtpDraft(Unrolled):
+class MtpDraft(UnrolledDraft):
     layers: Any
     starts_from_state_dict = True
 
@@ -66,7 +66,7 @@ class MtpDraft(Unrolled):
         joined = torch.cat(parts[::-1] if self.is_mimo else parts, dim=-1)
         state = self.fc(joined.to(self.norm.weight.dtype))[None]  # type: ignore[arg-type]
         (rotary,) = self._rotary
-        rotary.inv_freq = send(rotary.inv_freq, state.device)
+        rotary.inv_freq = to_device(rotary.inv_freq, state.device)
         angles = rotary(state, positions.expand(*self._axes, 1, -1))
         attended, _ = layer.self_attn(layer.input_layernorm(state), angles, None, attend=attend)
         state = (state + attended)[:, kept]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from specflow.base.transfers import send
+from specflow.base.transfers import to_device
 from specflow.drafts.nn.flex import attend_ranges
 
 _BLOCK = 256  # queries at a time; each pays for the own keys of all the runs in its block
@@ -89,7 +89,7 @@ def _block(query: Tensor, context: Tensor, own: Tensor, ranges: Tensor, first: i
         query.flatten(0, 1).transpose(0, 1)[None],
         keys[None],
         values[None],
-        send(mask, query.device),
+        to_device(mask, query.device),
         enable_gqa=True,
     )
     return output[0].transpose(0, 1)

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from specflow.base.compiling import allow_enough_graphs
-from specflow.base.transfers import send
+from specflow.base.transfers import to_device
 
 TILE = 128
 
@@ -63,7 +63,7 @@ def block_mask(ranges: Tensor, keys: int, device: torch.device) -> BlockMask:
     full = ((starts.amax(1)[..., None] <= edges) & (edges + TILE <= stops.amin(1)[..., None])).any(
         1
     )
-    low, high, own_low, own_high = (send(part.int(), device) for part in ranges.T)
+    low, high, own_low, own_high = (to_device(part.int(), device) for part in ranges.T)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         in_context = (low[query] <= key) & (key < high[query])
@@ -74,7 +74,7 @@ def block_mask(ranges: Tensor, keys: int, device: torch.device) -> BlockMask:
         marks = tiles.int()[None, None]
         indices = marks.argsort(dim=-1, descending=True, stable=True)
         lists = {f"{side}_num_blocks": marks.sum(-1), f"{side}_indices": indices}
-        return {name: send(tensor.int(), device) for name, tensor in lists.items()}
+        return {name: to_device(tensor.int(), device) for name, tensor in lists.items()}
 
     partial = seen & ~full
     return BlockMask(

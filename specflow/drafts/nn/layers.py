@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from specflow.base.compiling import compile_for_any_rows
-from specflow.base.transfers import send
+from specflow.base.transfers import to_device
 from specflow.drafts.architecture import Layers
 
 
@@ -68,7 +68,7 @@ class Rotary:
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         """Rotate [N, heads, D] to its [N] positions."""
-        self.frequencies = send(self.frequencies, x.device)
+        self.frequencies = to_device(self.frequencies, x.device)
         return self.kernel(x, positions, self.frequencies, self.scale)
 
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from specflow.drafts.architecture import Architecture, Masked
 from specflow.drafts.eagle3.config import NORM_FLAGS, Eagle3Architecture, Eagle3Network
-from specflow.drafts.layered import Masking
+from specflow.drafts.layered import MaskTokenAlgorithm
 
 if TYPE_CHECKING:
     from specflow.drafts.draft import Draft
@@ -18,7 +18,7 @@ class PEagleArchitecture(Eagle3Architecture, Masked):
     fc_norm: Literal[False] = False  # vLLM would ignore it
 
 
-class PEagle(Masking, Eagle3Network):
+class PEagle(MaskTokenAlgorithm, Eagle3Network):
     name = "peagle"
     shape: ClassVar[type[Architecture]] = PEagleArchitecture
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from specflow.decoding.proposer import Proposer, Room
+from specflow.decoding.proposer import CacheLimits, Proposer
 from specflow.drafts.draft import Guesses
 from specflow.drafts.eagle3.model import Eagle3Draft
 from specflow.drafts.parallel import Parallel
@@ -38,7 +38,7 @@ class PEagleDraft(Eagle3Draft):
         guesses.features = guesses.features + 0 * self.mask_hidden[0]
         return guesses
 
-    def proposer(self, room: Room) -> Proposer:
+    def proposer(self, room: CacheLimits) -> Proposer:
         return _Proposer(self, room)
 
     def export(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -54,7 +54,7 @@ class PEagleDraft(Eagle3Draft):
 class _Proposer(Parallel):
     draft: PEagleDraft
 
-    def __init__(self, draft: PEagleDraft, room: Room) -> None:
+    def __init__(self, draft: PEagleDraft, room: CacheLimits) -> None:
         super().__init__(draft, room)
         self._masks = draft.masks(room.depth - 1)
 

@@ -9,7 +9,7 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.files import content_digest
 from specflow.drafts.config import Method
-from specflow.engines.engine import External, Load, Session, Speculation
+from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
 from specflow.engines.llamacpp import build, models
 from specflow.engines.options import DecodingOptions
 from specflow.engines.process import find_program
@@ -17,7 +17,7 @@ from specflow.formats import gguf
 from specflow.target.config import Target
 
 
-class LlamaCpp(External):
+class LlamaCpp(ExternalEngine):
     name = "llamacpp"
     format = "gguf"
     counts_past_limit = False
@@ -28,7 +28,7 @@ class LlamaCpp(External):
     converter: str | None = None  # convert_hf_to_gguf.py, for a model without a GGUF
     python: str | None = None  # that runs the converter
 
-    unkeyed = {*External.unkeyed, "server", "target_gguf", "draft_gguf", "converter"}
+    unkeyed = {*ExternalEngine.unkeyed, "server", "target_gguf", "draft_gguf", "converter"}
 
     def is_installed(self) -> bool:
         return bool(find_program(self.server) and (self.target_gguf or self._converter()))
@@ -75,7 +75,7 @@ class LlamaCpp(External):
 
     @contextmanager
     def _arguments(
-        self, target: Target, speculation: Speculation | None, load: Load
+        self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> Iterator[list[str]]:
         with ExitStack() as stack:
             tools = (self._converter(), self.python, load.store)
@@ -102,7 +102,7 @@ class LlamaCpp(External):
 
     @contextmanager
     def open(
-        self, target: Target, speculation: Speculation | None, load: Load
+        self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> Iterator[Session]:
         from specflow.engines.llamacpp.server import start_server
 
@@ -113,7 +113,11 @@ class LlamaCpp(External):
                 yield session
 
     def serve_command(
-        self, target: Target, speculation: Speculation | None, load: Load, about: dict[str, Any]
+        self,
+        target: Target,
+        speculation: Speculation | None,
+        load: EngineLoad,
+        about: dict[str, Any],
     ) -> str:
         with self._arguments(target, speculation, load) as arguments:
             return shlex.join([self.server, *arguments])

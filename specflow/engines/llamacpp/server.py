@@ -13,7 +13,7 @@ import httpx
 
 from specflow.base.http import open_client
 from specflow.base.requests import Reply, Request
-from specflow.engines.engine import Load, Session
+from specflow.engines.engine import EngineLoad, Session
 from specflow.engines.llamacpp.build import local_address
 from specflow.engines.process import EngineProcess, run_engine, tethered
 from specflow.grammars.source import is_schema
@@ -23,8 +23,8 @@ UNSEEN = -1  # a token that ended inside a character: the server streams no even
 
 @contextmanager
 def start_server(
-    name: str, command: list[str], load: Load, drafts: bool, timeout: float
-) -> Iterator["Server"]:
+    name: str, command: list[str], load: EngineLoad, drafts: bool, timeout: float
+) -> Iterator["LlamaServer"]:
     context = (load.max_length + 256) * load.concurrency
     ours = ["--parallel", str(load.concurrency), "--ctx-size", str(context), "--cache-ram", "0"]
     address, key = local_address(), secrets.token_hex(16)  # other users of this machine stay out
@@ -33,12 +33,12 @@ def start_server(
         run_engine(name, whole, {"LLAMA_API_KEY": key}, timeout) as engine,
         open_client(f"http://127.0.0.1:{address[-1]}", key, timeout) as client,
     ):
-        server = Server(engine, client, load.concurrency, drafts)
+        server = LlamaServer(engine, client, load.concurrency, drafts)
         engine.wait_for(server.is_ready)
         yield server
 
 
-class Server(Session):
+class LlamaServer(Session):
     def __init__(
         self, engine: EngineProcess, client: httpx.Client, concurrency: int, drafts: bool
     ) -> None:

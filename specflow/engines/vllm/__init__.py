@@ -6,7 +6,7 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.drafts.config import Method
-from specflow.engines.engine import External, Load, Session, Speculation
+from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
 from specflow.engines.options import DecodingOptions
 from specflow.engines.vllm.client import check_states, check_usable, start
 from specflow.engines.vllm.serve import serve_command, served_model, speculative_config
@@ -14,7 +14,7 @@ from specflow.engines.vllm.versions import Installation, installed_version
 from specflow.target.config import Target
 
 
-class Vllm(External):
+class Vllm(ExternalEngine):
     name = "vllm"
 
     python: str | None = None
@@ -52,7 +52,7 @@ class Vllm(External):
 
     @contextmanager
     def open(
-        self, target: Target, speculation: Speculation | None, load: Load
+        self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> Iterator[Session]:
         # Without the prefix cache, a repeated prompt costs the same each time.
         ours: dict[str, object] = {"enable_prefix_caching": False}
@@ -64,6 +64,10 @@ class Vllm(External):
             yield client
 
     def serve_command(
-        self, target: Target, speculation: Speculation | None, load: Load, about: dict[str, Any]
+        self,
+        target: Target,
+        speculation: Speculation | None,
+        load: EngineLoad,
+        about: dict[str, Any],
     ) -> str | None:
         return serve_command(target, speculation, about, load.grammars, self.args)

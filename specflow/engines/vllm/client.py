@@ -8,8 +8,8 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.hardware import gpus, is_another_machine
-from specflow.engines.engine import Load
-from specflow.engines.process import Client, start_worker
+from specflow.engines.engine import EngineLoad
+from specflow.engines.process import WorkerClient, start_worker
 from specflow.engines.vllm.serve import GRAMMARS, with_users_arguments
 from specflow.engines.vllm.versions import installed_version, is_cpu_build
 from specflow.target.config import Target
@@ -47,13 +47,13 @@ def check_states(target: Target, alternative: str) -> None:
 @contextmanager
 def start(
     target: Target,
-    load: Load,
+    load: EngineLoad,
     ours: dict[str, Any],
     users: dict[str, Any] | None = None,
     env: dict[str, str] | None = None,
     python: str | None = None,
     timeout: float | None = None,
-) -> Iterator[Client]:
+) -> Iterator[WorkerClient]:
     """`ours` are the arguments that the caller needs; the user's own are laid over them."""
     needed = _default_arguments(target, load, python) | ours
     arguments = with_users_arguments(needed, target.vllm_args | (users or {}))
@@ -67,7 +67,7 @@ def start(
         yield client
 
 
-def _default_arguments(target: Target, load: Load, python: str | None) -> dict[str, Any]:
+def _default_arguments(target: Target, load: EngineLoad, python: str | None) -> dict[str, Any]:
     config = target.text_config()
     length = min(max(load.max_length + 32, 256), config.max_position_embeddings)
     arguments = {

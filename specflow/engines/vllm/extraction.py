@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING
 
 from specflow.base.errors import StageCrash
 from specflow.base.files import free_bytes
-from specflow.engines.engine import Load
+from specflow.engines.engine import EngineLoad
 from specflow.engines.vllm import client
 from specflow.engines.vllm.versions import installed_version
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
-    from specflow.states.files import Stored
+    from specflow.states.files import StoredTensors
 
 _MEMORY = Path("/dev/shm")
 
 
 @contextmanager
 def start(
-    target: Target, load: Load, layers: Sequence[int], storage: str
-) -> Iterator[client.Client]:
+    target: Target, load: EngineLoad, layers: Sequence[int], storage: str
+) -> Iterator[client.WorkerClient]:
     """vLLM hands states over as files. They are in memory if there is room, until read."""
     roomy = _MEMORY.is_dir() and free_bytes(_MEMORY) > 4 << 30
     with tempfile.TemporaryDirectory(prefix="specflow-", dir=_MEMORY if roomy else None) as folder:
@@ -57,7 +57,9 @@ def start(
             yield started
 
 
-def states(engine: client.Client, sequences: Sequence[Sequence[int]]) -> Iterator["Stored"]:
+def states(
+    engine: client.WorkerClient, sequences: Sequence[Sequence[int]]
+) -> Iterator["StoredTensors"]:
     """The engine goes on with later sequences while the caller deals with each."""
     from specflow.states.files import load_stored
 

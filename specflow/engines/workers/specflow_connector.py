@@ -14,8 +14,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connecto
     extract_from_kv_cache,
 )
 
-from specflow.base.transfers import send
-from specflow.states.files import Stored, encode_states
+from specflow.base.transfers import to_device
+from specflow.states.files import StoredTensors, encode_states
 
 
 class StatesConnector(ExampleHiddenStatesConnector):
@@ -25,7 +25,7 @@ class StatesConnector(ExampleHiddenStatesConnector):
         device, size = self._kv_cache.device, self._block_size
         places = torch.arange(len(pending.token_ids))
         slots = torch.tensor(pending.block_ids)[places // size] * size + places % size
-        states = extract_from_kv_cache(self._kv_cache, send(slots, device), len(slots))
+        states = extract_from_kv_cache(self._kv_cache, to_device(slots, device), len(slots))
         if self._kv_transfer_config.get_from_extra_config("repeat_last", False):
             states = torch.cat([states, states[:, -1:]], dim=1)
         storage = self._kv_transfer_config.get_from_extra_config("storage", "auto")
@@ -42,7 +42,7 @@ class StatesConnector(ExampleHiddenStatesConnector):
         written.add_done_callback(partial(self._on_write_done, pending.req_id))
 
 
-def _write(tensors: Stored, copied: Any, path: Path) -> None:
+def _write(tensors: StoredTensors, copied: Any, path: Path) -> None:
     copied.synchronize()
     unfinished = path.with_suffix(".tmp")
     save_file(tensors, unfinished)
