@@ -1,5 +1,5 @@
 """The Hydra application and the subcommands."""
 
-from specflow.cli.application.application import BeforeSaving, main
+from specflow.cli.application import BeforeSaving, main
 
 __all__ = ["BeforeSaving", "main"]
