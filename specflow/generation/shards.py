@@ -104,7 +104,7 @@ class ShardMaker:
         return shard.is_finished(self.folder)
 
     def has_replies(self, shard: Shard) -> bool:
-        about = shards.read_about(self.replies / shard.tokens_file) or {"chat_bytes": -1}
+        about = shards.read_metadata(self.replies / shard.tokens_file) or {"chat_bytes": -1}
         return bool(file_size(self.replies / shard.chats_file) == about["chat_bytes"])
 
     def write_replies(
@@ -125,7 +125,7 @@ class ShardMaker:
     def finish(self, shard: Shard, extractor: HiddenStateExtractor) -> None:
         """Add the states to a shard that has its replies, if they are to be stored."""
         samples = shards.load_samples(self.replies / shard.tokens_file)
-        skipped = (shards.read_about(self.replies / shard.tokens_file) or {})["skipped"]
+        skipped = (shards.read_metadata(self.replies / shard.tokens_file) or {})["skipped"]
         stored = self.settings.mode == "stored"
         files = self._write_states(shard, samples, {}, extractor) if stored else []
         copied = [shard.chats_file, shard.tokens_file]
@@ -175,11 +175,11 @@ class ShardMaker:
     ) -> list[tuple[str, int]]:
         """Returns each file with the number of its first sample."""
         files = []
-        for number, run in enumerate(shards.file_runs([len(s.tokens) for s in samples])):
+        for number, run in enumerate(shards.samples_per_file([len(s.tokens) for s in samples])):
             name = f"states/{shard.name}-{number:04d}.safetensors"
             files.append((name, run.start))
             about = {"tokens": digest([samples[index].tokens for index in run])}
-            if about.items() <= (shards.read_about(self.folder / name) or {}).items():
+            if about.items() <= (shards.read_metadata(self.folder / name) or {}).items():
                 continue
             sequences = {index: samples[index].tokens[:-1] for index in run}
             states = {

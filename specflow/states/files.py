@@ -1,10 +1,12 @@
-"""The files of a `generate` artifact: tokens, loss masks and hidden states, shard by shard.
+"""Write and read the files of a `generate` artifact: tokens, loss masks and hidden states.
+
+The data is cut into shards, and each shard has these files:
 
     shards/NAME.json             written last: what the shard holds, and its files' sizes
     chats/NAME.jsonl             the chats with their replies, in a form that data.path reads
     tokens/NAME.safetensors      tokens [N], mask [N], lengths [samples]; for replies under a
                                  grammar, grammars (UTF-8 bytes) and grammar_spans [samples, 2]
-    states/NAME-K.safetensors    states [n, layers + 1, H] of a run of samples; in fp8, with
+    states/NAME-K.safetensors    states [n, layers + 1, H] of consecutive samples; in fp8, with
                                  scales [n, layers + 1, 1] to multiply them by
 
 A sample of T tokens has T - 1 states: nothing is predicted from its last token.
@@ -13,7 +15,7 @@ A sample of T tokens has T - 1 states: nothing is predicted from its last token.
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, chain
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +30,21 @@ from specflow.base.transfers import host_buffer
 from specflow.data.template import Sample
 
 FORMAT = 1
-FILE_TOKENS = 16384  # about this many go in a file of states
+FILE_TOKENS = 16384  # a file of states is closed once its samples have this many tokens
+
+# Hidden states in the form that they have on disk: "states", and in fp8 also "scales".
 StoredTensors = dict[str, Tensor]
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], about: Any) -> None:
+    """Write a safetensors file atomically, with the dict `about` as JSON in its header."""
     with atomic(path) as temporary:
         header = json.dumps({"format": FORMAT, **about}, sort_keys=True)
         save_file(tensors, temporary, metadata={"specflow": header})
 
 
-def read_about(path: Path) -> dict[str, Any] | None:
-    """What `save_tensors` noted; None if the file is missing or not whole."""
+def read_metadata(path: Path) -> dict[str, Any] | None:
+    """Return the dict that `save_tensors` put in the header; None for a missing or damaged file."""
     try:
         with safe_open(path, "pt") as file:
             return dict(json.loads(file.metadata()["specflow"]))
@@ -49,6 +54,7 @@ def read_about(path: Path) -> dict[str, Any] | None:
 
 @contextmanager
 def open_shard(path: Path) -> Iterator[Any]:
+    """Open one of a shard's safetensors files. If it is damaged, tell the user what to do."""
     try:
         with safe_open(path, "pt") as file:
             yield file
@@ -59,20 +65,36 @@ def open_shard(path: Path) -> Iterator[Any]:
 
 
 def save_samples(path: Path, samples: Sequence[Sample], about: dict[str, Any]) -> None:
+    """Write a shard's tokens file."""
+    tokens = list(chain.from_iterable(sample.tokens for sample in samples))
+    mask = list(chain.from_iterable(sample.mask for sample in samples))
     tensors = {
-        "tokens": torch.tensor(list(chain(*(s.tokens for s in samples))), dtype=torch.int32),
-        "mask": torch.tensor(list(chain(*(s.mask for s in samples))), dtype=torch.bool),
-        "lengths": torch.tensor([len(s.tokens) for s in samples], dtype=torch.int32),
+        "tokens": torch.tensor(tokens, dtype=torch.int32),
+        "mask": torch.tensor(mask, dtype=torch.bool),
+        "lengths": torch.tensor([len(sample.tokens) for sample in samples], dtype=torch.int32),
     }
-    if texts := dict.fromkeys(s.grammar.encode() for s in samples if s.grammar):
-        ends = dict(zip(texts, accumulate(map(len, texts)), strict=True)) | {b"": 0}
-        own = [(s.grammar or "").encode() for s in samples]
-        tensors["grammars"] = torch.frombuffer(bytearray(b"".join(texts)), dtype=torch.uint8)
-        tensors["grammar_spans"] = torch.tensor([[ends[t] - len(t), ends[t]] for t in own])
+    if any(sample.grammar for sample in samples):
+        tensors |= _grammar_tensors([sample.grammar or "" for sample in samples])
     save_tensors(path, tensors, about)
 
 
+def _grammar_tensors(grammars: Sequence[str]) -> dict[str, Tensor]:
+    """Store each distinct grammar once, and for each sample the span of bytes that is its own."""
+    text = bytearray()
+    spans = {"": (0, 0)}  # for samples without a grammar
+    for grammar in grammars:
+        if grammar not in spans:
+            start = len(text)
+            text += grammar.encode()
+            spans[grammar] = (start, len(text))
+    return {
+        "grammars": torch.frombuffer(text, dtype=torch.uint8),
+        "grammar_spans": torch.tensor([spans[grammar] for grammar in grammars]),
+    }
+
+
 def load_grammar(path: Path, sample: int) -> str | None:
+    """Read one sample's grammar from a tokens file. `sample` counts from the shard's start."""
     with open_shard(path) as file:
         if "grammars" not in file.keys():  # noqa: SIM118 - it is not a mapping
             return None
@@ -81,61 +103,72 @@ def load_grammar(path: Path, sample: int) -> str | None:
 
 
 def load_samples(path: Path) -> list[Sample]:
+    """Read all the samples of a tokens file, without their grammars."""
     with open_shard(path) as file:
         lengths = file.get_tensor("lengths").tolist()
         if not lengths:
             return []
-        tokens, masks = (file.get_tensor(name).split(lengths) for name in ("tokens", "mask"))
-        return [Sample(t.tolist(), m.tolist()) for t, m in zip(tokens, masks, strict=True)]
+        all_tokens = file.get_tensor("tokens").split(lengths)
+        masks = file.get_tensor("mask").split(lengths)
+        return [
+            Sample(tokens.tolist(), mask.tolist())
+            for tokens, mask in zip(all_tokens, masks, strict=True)
+        ]
 
 
-def file_runs(lengths: Sequence[int]) -> list[range]:
-    """Which samples of a shard share a file of states."""
-    runs, start, total = [], 0, 0
+def samples_per_file(lengths: Sequence[int]) -> list[range]:
+    """Group a shard's samples, given their lengths, into one range for each file of states."""
+    groups = []
+    start = tokens = 0
     for index, length in enumerate(lengths):
-        total += length
-        if total >= FILE_TOKENS or index == len(lengths) - 1:
-            runs.append(range(start, index + 1))
-            start, total = index + 1, 0
-    return runs
+        tokens += length
+        if tokens >= FILE_TOKENS or index == len(lengths) - 1:
+            groups.append(range(start, index + 1))
+            start, tokens = index + 1, 0
+    return groups
 
 
 def encode_states(states: Tensor, dtype: str) -> StoredTensors:
-    """States as they are stored. `auto` keeps the dtype that the target computed them in."""
+    """Convert states to their stored form. `auto` keeps the dtype that the target computed in."""
+    if dtype == "auto":
+        return {"states": states}
     if dtype != "fp8":
-        return {"states": states if dtype == "auto" else states.to(getattr(torch, dtype))}
-    # A scale for each token and layer, as their sizes differ a thousandfold.
+        return {"states": states.to(getattr(torch, dtype))}
+    # A scale for each token and layer, as their magnitudes differ a thousandfold.
     largest = states.abs().amax(-1, keepdim=True).float().clamp(min=1e-20)
     scales = largest / torch.finfo(torch.float8_e4m3fn).max
     return {"states": (states / scales).to(torch.float8_e4m3fn), "scales": scales}
 
 
 def decode_states(stored: StoredTensors) -> Tensor:
+    """Undo `encode_states`. States that were stored in fp8 come back in bfloat16."""
     if "scales" in stored:
         return (stored["states"].float() * stored["scales"]).bfloat16()
     return stored["states"]
 
 
 def load_stored(path: Path, start: int = 0, stop: int | None = None) -> StoredTensors:
-    """Some tokens' states as they are stored. The file stays mapped while they are held."""
+    """Read rows of a file of states, undecoded. The file stays mapped while they are held."""
     with open_shard(path) as file:
         names = file.keys()
         return {name: file.get_slice(name)[start:stop] for name in names}
 
 
 def join_states(samples: Sequence[StoredTensors], gap: int = 0) -> StoredTensors:
-    """Copy the samples' states end to end, with `gap` rows of zeros after each."""
+    """Copy the samples' states end to end into host memory, with `gap` rows of zeros after each."""
     joined = {}
     for name, first in samples[0].items():
         sizes = [len(sample[name]) + gap for sample in samples]
         joined[name] = host_buffer((sum(sizes), *first.shape[1:]), first.dtype)
         for rows, sample in zip(joined[name].split(sizes), samples, strict=True):
-            rows[: len(rows) - gap].copy_(sample[name])
-            rows[len(rows) - gap :].zero_()
+            length = len(rows) - gap
+            rows[:length].copy_(sample[name])
+            rows[length:].zero_()
     return joined
 
 
 def check_length(tokens: Sequence[int], stored: StoredTensors) -> None:
+    """Refuse states from a backend that did not return exactly one for each token."""
     if len(stored["states"]) != len(tokens):
         raise UserError(
             "The backend's hidden states differ in length from the tokens. Turn off any prefix "

@@ -1,4 +1,8 @@
-"""Group samples into batches, share a batch among ranks, and pack each share end to end."""
+"""Group samples into batches, share a batch among ranks, and pack each share end to end.
+
+A batch is the samples of one optimizer step, over all ranks. A pack is the part of a batch that
+goes through one forward pass on one rank. A sample that lies in a pack is called a document.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,37 +18,45 @@ from specflow.base.transfers import to_device
 
 @dataclass
 class Pack:
-    """Documents end to end, with no padding."""
+    """The input of one forward pass: documents laid end to end, T tokens in all, with no padding.
+
+    A filler is a pack with one dummy document, whose loss does not count. See `pack_tokens`.
+    """
 
     tokens: Tensor  # [T]
-    aux: Tensor  # [T, layers * H]; zero at a document's last token
-    last: Tensor  # [T, H], before the final norm
+    # [T, layers * H], the target's states at the layers that the draft reads, side by side.
+    # Both these and `last` are zero at a document's last token.
+    aux: Tensor
+    last: Tensor  # [T, H], the target's last hidden state, before its final norm
     mask: Tensor  # [T], true on supervised tokens; stays on the CPU, where rows are picked
-    lengths: list[int]
-    indices: list[int]  # of the samples; empty in a filler
+    lengths: list[int]  # of the documents
+    indices: list[int]  # of the documents in their corpus; empty in a filler
     # [T], on the device. False in a filler, and in documents whose states are not finite.
     usable: Tensor = field(default_factory=lambda: torch.empty(0))
-    allowed: Tensor | None = None  # [masks, draft vocabulary], if any reply had a grammar
-    rule: Tensor | None = None  # [T], the mask that each token was chosen under
-    grammars: Sequence[str | None] = ()  # by document, with `allowed`
-    seed: object = None  # of the epoch
+    # The next three are set only if some reply in the pack was written under a grammar.
+    allowed: Tensor | None = None  # [masks, draft vocabulary], each distinct set of allowed tokens
+    rule: Tensor | None = None  # [T], the row of `allowed` that each token was chosen under
+    grammars: Sequence[str | None] = ()  # one for each document
+    seed: object = None  # differs from epoch to epoch; `chance` draws from it
 
     @property
     def positions(self) -> Tensor:
-        """[T], each token's place in its document, on the CPU."""
+        """Each token's position in its document: [T], on the CPU."""
         return torch.cat([torch.arange(length) for length in self.lengths])
 
     def chance(self) -> Tensor:
-        """[T], uniform draws on the CPU. A sample has the same in any pack, and on any rank."""
-        documents = zip(self.indices or [-1], self.lengths, strict=True)
-        return torch.cat(
-            [
-                torch.rand(n, generator=seeded(["chance", self.seed, index]))
-                for index, n in documents
-            ]
-        )
+        """Draw a uniform random number for each token: [T], on the CPU.
+
+        Within an epoch, a sample gets the same numbers in any pack and on any rank.
+        """
+        draws = [
+            torch.rand(length, generator=seeded_generator(["chance", self.seed, index]))
+            for index, length in zip(self.indices or [-1], self.lengths, strict=True)
+        ]
+        return torch.cat(draws)
 
     def to(self, device: torch.device) -> Self:
+        """Return a copy with every tensor but `mask` on `device`, without waiting for a GPU."""
         moved: Any = {
             name: to_device(value, device)
             for name, value in vars(self).items()
@@ -59,62 +71,80 @@ class Pack:
         out would mean waiting for the device.
         """
         device, lengths = states.device, torch.tensor(self.lengths)
-        document = to_device(torch.arange(len(lengths)).repeat_interleave(lengths), device)
-        is_last = to_device(self.positions.roll(-1) == 0, device)
-        is_broken = ~(states.sum((1, 2), dtype=torch.float32).isfinite() | is_last)
-        faults = torch.zeros(len(lengths), device=device).index_add_(0, document, is_broken.float())
-        usable = (faults == 0)[document] & bool(self.indices)
-        kept = (usable & ~is_last)[:, None]
-        aux = torch.where(kept[..., None], states[:, :-1], 0).flatten(1)
-        return replace(self, aux=aux, last=torch.where(kept, states[:, -1], 0), usable=usable)
+        document_ids = to_device(torch.arange(len(lengths)).repeat_interleave(lengths), device)
+        is_last = to_device(self.positions.roll(-1) == 0, device)  # [T]
+        is_broken = ~(states.sum((1, 2), dtype=torch.float32).isfinite() | is_last)  # [T]
+
+        broken_counts = torch.zeros(len(lengths), device=device)  # [documents]
+        broken_counts.index_add_(0, document_ids, is_broken.float())
+        usable = (broken_counts == 0)[document_ids] & bool(self.indices)
+
+        keep = (usable & ~is_last)[:, None]  # [T, 1]
+        aux = torch.where(keep[..., None], states[:, :-1], 0).flatten(1)
+        last = torch.where(keep, states[:, -1], 0)
+        return replace(self, aux=aux, last=last, usable=usable)
 
     def usable_documents(self) -> Tensor:
-        """[documents], on the device."""
-        ends = torch.tensor(self.lengths).cumsum(0) - 1
-        return self.usable[to_device(ends, self.usable.device)]
+        """Return whether each document is usable: [documents], on the device."""
+        last_tokens = torch.tensor(self.lengths).cumsum(0) - 1
+        return self.usable[to_device(last_tokens, self.usable.device)]
 
 
-def seeded(seed: object, device: torch.device | str = "cpu") -> torch.Generator:
+def seeded_generator(seed: object, device: torch.device | str = "cpu") -> torch.Generator:
+    """Make a random generator from any value that JSON can hold."""
     return torch.Generator(device).manual_seed(int(digest(seed)[:15], 16))
 
 
 def pack_tokens(documents: Sequence[tuple[int, Tensor, Tensor]]) -> Pack:
-    """Pack (index, tokens, mask). The hidden states are added by `Pack.with_states`.
+    """Pack documents, each given as (index, tokens, mask). `Pack.with_states` adds their states.
 
     With nothing to learn from, the pack is a filler: every rank must still run a step, or the
     others would wait for it forever. A filler's loss does not count.
     """
-    kept = [(index, tokens, mask) for index, tokens, mask in documents if mask[2:].any()]
-    filler = (-1, torch.zeros(3, dtype=torch.long), torch.arange(3) == 2)
-    _, tokens, masks = zip(*kept or [filler], strict=True)
+    # A guess needs a hidden state and the token after it, so token 2 is the first to be guessed.
+    trainable = [(index, tokens, mask) for index, tokens, mask in documents if mask[2:].any()]
+    if trainable:
+        all_tokens = [tokens for _, tokens, _ in trainable]
+        masks = [mask for _, _, mask in trainable]
+    else:
+        all_tokens = [torch.zeros(3, dtype=torch.long)]
+        masks = [torch.arange(3) == 2]
     return Pack(
-        tokens=torch.cat(tokens),
+        tokens=torch.cat(all_tokens),
         aux=torch.empty(0),
         last=torch.empty(0),
         mask=torch.cat(masks),
-        lengths=[len(document) for document in tokens],
-        indices=[index for index, _, _ in kept],
+        lengths=[len(tokens) for tokens in all_tokens],
+        indices=[index for index, _, _ in trainable],
     )
 
 
 def batches(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
-    """Cut `order` into runs of at most `budget` tokens. A longer sample goes alone."""
-    ends = np.cumsum(lengths[order])
-    cuts, start = [], 0
+    """Cut the sample indices in `order` into batches of at most `budget` tokens.
+
+    A sample that is longer than that makes a batch of its own.
+    """
+    cumulative_tokens = np.cumsum(lengths[order])
+    all_batches = []
+    start = 0
     while start < len(order):
-        before = ends[start - 1] if start else 0
-        stop = max(int(np.searchsorted(ends, before + budget, side="right")), start + 1)
-        cuts.append(order[start:stop])
+        tokens_before = cumulative_tokens[start - 1] if start else 0
+        stop = int(np.searchsorted(cumulative_tokens, tokens_before + budget, side="right"))
+        stop = max(stop, start + 1)
+        all_batches.append(order[start:stop])
         start = stop
-    return cuts
+    return all_batches
 
 
-def balance_by_tokens(batch: Iterable[int], lengths: np.ndarray, hands: int) -> list[list[int]]:
-    """Share a batch out evenly by tokens. Some hands may stay empty."""
-    shares: list[list[int]] = [[] for _ in range(hands)]
-    loads = np.zeros(hands)
+def balance_by_tokens(batch: Iterable[int], lengths: np.ndarray, count: int) -> list[list[int]]:
+    """Split a batch into `count` shares with about equal numbers of tokens. Some may be empty.
+
+    The longest sample is placed first, and each goes to the share with the fewest tokens so far.
+    """
+    shares: list[list[int]] = [[] for _ in range(count)]
+    token_counts = np.zeros(count)
     for index in sorted(batch, key=lambda index: -lengths[index]):
-        lightest = int(loads.argmin())
+        lightest = int(token_counts.argmin())
         shares[lightest].append(int(index))
-        loads[lightest] += lengths[index]
+        token_counts[lightest] += lengths[index]
     return shares

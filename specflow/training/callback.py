@@ -13,7 +13,7 @@ from specflow.base.acceptance import DRAFT_TOKENS
 from specflow.base.errors import Interrupted, UserError
 from specflow.base.transfers import to_device
 from specflow.flow.stage import Context
-from specflow.states.files import read_about, save_tensors
+from specflow.states.files import read_metadata, save_tensors
 from specflow.training import checkpoints
 from specflow.training.config import TrainerSettings
 from specflow.training.data_module import DraftDataModule
@@ -53,13 +53,13 @@ class TrainingCallback(Callback):
         self.samples = self.skipped = 0
         self._stopping = False
         self.resumed, damaged = checkpoints.latest_checkpoint(self.folder)
-        if about := self.resumed and read_about(self.resumed):
+        if about := self.resumed and read_metadata(self.resumed):
             module.step = data_module.first_step = about["step"]
             self.history, self.samples, self.skipped = (
                 about[name] for name in ("history", "samples", "skipped")
             )
         # The best may be from after the checkpoint. It still counts: those steps were trained.
-        self.best = read_about(self.best_file) or {"score": 0.0, "step": 0}
+        self.best = read_metadata(self.best_file) or {"score": 0.0, "step": 0}
         if self.first:
             for path in damaged:
                 context.note(f"{path.name} is damaged, and is passed over.")
@@ -175,7 +175,7 @@ class TrainingCallback(Callback):
 
     def best_weights(self) -> Path:
         """The file of the best weights; the last checkpoint, if that file is lost."""
-        if read_about(self.best_file):
+        if read_metadata(self.best_file):
             return self.best_file
         latest, _ = checkpoints.latest_checkpoint(self.folder)
         assert latest

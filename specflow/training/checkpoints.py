@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from specflow.states.files import read_about, save_tensors
+from specflow.states.files import read_metadata, save_tensors
 from specflow.training.sharding import like, whole
 
 _KEPT = 2  # the one before the latest is the way on if the latest is damaged
@@ -59,7 +59,7 @@ def latest_checkpoint(folder: Path) -> tuple[Path | None, list[Path]]:
     """The newest whole checkpoint, and the damaged ones that are newer still."""
     damaged: list[Path] = []
     for path in sorted(folder.glob("step-*.ckpt"), reverse=True):
-        if read_about(path):
+        if read_metadata(path):
             return path, damaged
         damaged.append(path)
     return None, damaged

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from specflow.states.corpus import Corpus, States
 from specflow.states.files import StoredTensors
-from specflow.states.packing import Pack, balance_by_tokens, batches, pack_tokens, seeded
+from specflow.states.packing import Pack, balance_by_tokens, batches, pack_tokens, seeded_generator
 from specflow.training.config import Training
 from specflow.training.constraints import Constraints
 from specflow.training.distributed import Rank
@@ -62,7 +62,7 @@ def _add_noise(aux: Tensor, share: float, seed: object) -> None:
     """Seeded by sample, so that it does not depend on the rank or on a resume."""
     exact = aux.float()
     rms = exact[1:].square().mean(0).sqrt()  # the first token's states are far larger than the rest
-    noise = torch.randn(aux.shape, generator=seeded(seed, aux.device), device=aux.device)
+    noise = torch.randn(aux.shape, generator=seeded_generator(seed, aux.device), device=aux.device)
     aux.copy_(exact + share * rms * noise)
 
 

@@ -163,7 +163,7 @@ def test_only_training_replies_are_sampled_and_all_can_be_read_back(debug_run, r
 def test_samples_with_nan_states_are_skipped_and_many_stop_the_run(run, spoilt, outcome):
     folder = run("until=generate").path("generate")
     path, corpus = folder / "states" / "train-000000-0000.safetensors", Corpus(folder, "train")
-    tensors, about = {"states": shards.load_stored(path)["states"].clone()}, shards.read_about(path)
+    tensors, about = {"states": shards.load_stored(path)["states"].clone()}, shards.read_metadata(path)
     tensors["states"][corpus.starts[:spoilt] + 5, 1, 3] = torch.nan
     shards.save_tensors(path, tensors, about)
     result = run("until=train")
