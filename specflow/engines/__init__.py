@@ -1,1 +1,1 @@
-"""Serving engines, behind one interface."""
+"""The engines that a draft is measured in. Each implements the interface in `engine.py`."""

@@ -1,4 +1,4 @@
-"""`engine=auto`: vLLM where it is installed, else the built-in decoder."""
+"""`engine=auto` chooses vLLM where it is installed, and the built-in decoder elsewhere."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,9 +10,11 @@ from specflow.target.config import Target
 
 
 class Auto(ExternalEngine):
+    """A placeholder that `resolve` replaces with a real engine before any stage is planned."""
+
     name = "auto"
 
-    python: str | None = None
+    python: str | None = None  # the interpreter of vLLM's environment, if that is another one
 
     def resolve(self) -> Any:
         vllm = Vllm(**dict(self))

@@ -1,16 +1,17 @@
-"""`engine=torch`: the built-in decoder."""
+"""`engine=torch` runs the built-in decoder of `specflow.decoding`, in the stage's own process."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
 from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, EngineLoad, Session, Speculation
 from specflow.engines.options import DecodingOptions
+from specflow.engines.vllm.serve import serve_command
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Torch(Engine):
+    """The reference engine, which runs every draft and every drafting option."""
+
     name = "torch"
     drafting_options = {"tree_width", "tree_tokens", "min_lead", "lookup"}
 
@@ -29,6 +32,7 @@ class Torch(Engine):
             model.check_transformers("engine=vllm")
 
     def grammar_caveat(self, settings: DecodingOptions) -> str | None:
+        # Training's prediction is for a draft that does not see the grammar.
         return "eval.mask_draft" if settings.mask_draft else None
 
     def version(self) -> str:
@@ -40,12 +44,23 @@ class Torch(Engine):
     ) -> Iterator[Session]:
         decoder = make_decoder(target, speculation, load.concurrency)
         try:
-            yield _Session(decoder)
+            yield _DecoderSession(decoder)
         finally:
             decoder.runner.close()
 
+    def serve_command(
+        self,
+        target: Target,
+        speculation: Speculation | None,
+        load: EngineLoad,
+        about: dict[str, Any],
+    ) -> str | None:
+        """The built-in decoder is no server, so this is vLLM's command, if vLLM runs the draft."""
+        return serve_command(target, speculation, about, load.grammars)
+
 
 def make_decoder(target: Target, speculation: Speculation | None, batch_size: int) -> "Decoder":
+    """Load the target and any draft, and return a decoder whose runner the caller has to close."""
     from specflow.decoding.loop import Decoder
     from specflow.runtime.runner import TargetRunner
 
@@ -57,7 +72,7 @@ def make_decoder(target: Target, speculation: Speculation | None, batch_size: in
 
 
 @dataclass
-class _Session(Session):
+class _DecoderSession(Session):
     decoder: "Decoder"
 
     def generate(
@@ -72,5 +87,5 @@ class _Session(Session):
     def margin(self, tokens: list[int]) -> float:
         runner = self.decoder.runner
         _, output = runner.prefill(runner.new_cache(1, len(tokens)), [0], [tokens])
-        first, second = runner.logits(output)[0].topk(2).values.tolist()
-        return float(first - second)
+        best, second_best = runner.logits(output)[0].topk(2).values.tolist()
+        return float(best - second_best)

@@ -1,13 +1,13 @@
-"""The interface to an engine. Imports no torch."""
+"""The interface between specflow and an engine that decodes with a draft. Imports no torch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, model_validator
 
 from specflow.base.errors import UserError
 from specflow.base.requests import Drafting, Reply, Request
@@ -19,23 +19,39 @@ from specflow.target.config import Target
 
 @dataclass(frozen=True)
 class Speculation:
+    """The draft that an engine is to decode with, and how it is to use it.
+
+    Attributes:
+        method: The `draft` settings. `method.name` is the algorithm, such as "eagle3".
+        folder: The trained draft, in the engine's `format`. None for a draft that is not trained.
+        drafting: What to draft in each step. `drafting.tokens` is the number of draft tokens,
+            and `drafting.lookup` is the shortest and longest n-gram to look up, or None.
+    """
+
     method: Method
-    folder: Path | None  # a trained draft, in the engine's format
+    folder: Path | None
     drafting: Drafting
 
 
 @dataclass(frozen=True)
 class EngineLoad:
-    """What an engine has to be ready for."""
+    """The workload that an engine has to be ready for.
+
+    Attributes:
+        concurrency: The most requests that it will decode at once.
+        max_length: The most tokens in a prompt and its reply together.
+        grammars: Whether any request has a grammar.
+        store: The artifact store, where the engine may keep a converted target between runs.
+    """
 
     concurrency: int
-    max_length: int  # of a prompt with its reply
+    max_length: int
     grammars: bool = False
-    store: Path = Path()  # where it may keep a converted target
+    store: Path = Path()
 
 
 class Session(ABC):
-    """An engine with its models loaded."""
+    """An engine with its models loaded, as `Engine.open` yields it."""
 
     @abstractmethod
     def generate(
@@ -44,54 +60,100 @@ class Session(ABC):
         on_reply: Callable[[], None] = lambda: None,
         concurrency: int | None = None,
     ) -> list[Reply]:
-        """`concurrency` lowers the one that the engine was opened with."""
+        """Decode the requests, and return their replies in the same order. This call is timed.
 
-    def complete(self, requests: Sequence[Request], replies: list[Reply]) -> list[Reply]:
-        """Fill in what `generate` could not learn without slowing the engine."""
+        `Reply.accepted` lists how many draft tokens each verification step accepted. A reply's
+        first token belongs to no step, and each step adds its accepted tokens and one of the
+        target's. So `accepted=[2, 0]` describes five tokens: 1 + (2 + 1) + (0 + 1).
+
+        Args:
+            requests: Prompts as token ids, with the chat template already applied.
+            on_reply: Call this once for each finished reply, to move the progress bar.
+            concurrency: How many requests to decode at once. It is never more than the engine
+                was opened with, which is also what None stands for.
+        """
+
+    def complete_replies(self, requests: Sequence[Request], replies: list[Reply]) -> list[Reply]:
+        """Fill in what `generate` could not learn without slowing down. This call is not timed."""
         return replies
 
     @abstractmethod
     def margin(self, tokens: list[int]) -> float:
-        """By how much the logit of the likeliest next token leads the second."""
+        """Return the target's highest logit after `tokens`, minus its second highest.
+
+        It is asked for where the replies with and without the draft first differ. A margin near
+        zero points to rounding, and a large one to a fault. Return NaN if it cannot be known.
+        """
 
 
 class Engine(Plugin):
+    """The `engine` settings, which know how to start an inference engine.
+
+    A subclass sets `name`, and defines `version` and `open`. Its annotated fields become settings,
+    and a YAML file in `conf/engine/` names it as `_target_`. The settings and the subclass's source
+    file are part of the measurement's cache key. Planning imports that file, so import torch and
+    the engine itself inside the methods. `examples/own_engine` is a complete one.
+
+    Methods that take `target` get the `target` settings, with `path` and `revision` resolved.
+
+    Attributes:
+        name: What results and messages call the engine.
+        format: The format in which it reads trained drafts: a built-in name, or `module.Class`.
+            `convert` adds it to `convert.formats`.
+        drafting_options: Which of the `eval` settings "tree_width", "tree_tokens", "min_lead" and
+            "lookup" it implements. `check` refuses the others.
+        counts_past_limit: Whether the last step of a reply also counts accepted tokens that
+            `max_new_tokens` cuts off. The predicted acceptance length is counted the same way.
+        args: The setting `engine.args`, for the engine's own arguments.
+    """
+
     name: ClassVar[str]
-    format: ClassVar[str] = "speculators"  # that it reads drafts in
-    drafting_options: ClassVar[set[str]] = set()  # those of `eval` that it has
-    counts_past_limit: ClassVar[bool] = True  # the draft tokens that a length limit cuts off
+    format: ClassVar[str] = "speculators"
+    drafting_options: ClassVar[set[str]] = set()
+    counts_past_limit: ClassVar[bool] = True
 
-    args: dict[str, Any] = {}  # the engine's own arguments
+    args: dict[str, Any] = {}
 
-    def is_installed(self) -> bool:
-        return True
-
-    def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
-        """Raise `UserError` for what this engine cannot run."""
-        if lacking := sorted(settings.drafting_options() - self.drafting_options):
-            raise UserError(
-                f"engine={self.name} has no eval.{lacking[0]}. Remove that, or use engine=torch."
-            )
-
-    def cautions(self) -> list[str]:
-        """What the user should know of this installation, though it stops nothing."""
-        return []
-
-    def grammar_caveat(self, settings: DecodingOptions) -> str | None:
-        """Why, under a grammar, it does not measure what training predicts."""
-        return "another grammar library"
-
-    def inputs(self, target: Target) -> Any:
-        """What else decides its results, such as the content of files that it reads."""
-        return None
+    @model_validator(mode="after")
+    def _has_a_name(self) -> Self:
+        if not hasattr(self, "name"):
+            raise ValueError(f"The engine {type(self).__name__} has no `name`. Give its class one.")
+        return self
 
     @abstractmethod
-    def version(self) -> str: ...
+    def version(self) -> str:
+        """Return the installed engine's version. When it changes, drafts are measured again."""
 
     @abstractmethod
     def open(
         self, target: Target, speculation: Speculation | None, load: EngineLoad
-    ) -> AbstractContextManager[Session]: ...
+    ) -> AbstractContextManager[Session]:
+        """Return a context manager that loads the models, yields a `Session`, and frees them.
+
+        `speculation` is None for the baseline, which decodes without a draft. One process opens
+        the engine several times, one after the other.
+        """
+
+    def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
+        """Raise `UserError` for whatever this engine cannot run. Runs before any stage does.
+
+        `method` is the `draft` settings, and `settings` the `eval` settings, such as
+        `temperature`, `concurrency` and `grammar`. An override should call `super().check`.
+        Rows may bring grammars of their own, which only `load.grammars` in `open` shows.
+        """
+        if unsupported := sorted(settings.drafting_options() - self.drafting_options):
+            raise UserError(
+                f"engine={self.name} has no eval.{unsupported[0]}. Remove that, or use "
+                "engine=torch."
+            )
+
+    def is_installed(self) -> bool:
+        """Whether it can run here. Only `engine=auto` and `pipeline=compare` ask, to choose one."""
+        return True
+
+    def cautions(self) -> list[str]:
+        """Return warnings about this installation, which are shown before the run starts."""
+        return []
 
     def serve_command(
         self,
@@ -100,14 +162,30 @@ class Engine(Plugin):
         load: EngineLoad,
         about: dict[str, Any],
     ) -> str | None:
-        """`about` is what the draft says of itself."""
-        from specflow.engines.vllm.serve import serve_command
+        """Return a shell command that serves what was measured. With None, the run prints none.
 
-        return serve_command(target, speculation, about, load.grammars)
+        `about` is the draft's metadata, such as the `template_options` that it was trained with.
+        """
+        return None
+
+    def grammar_caveat(self, settings: DecodingOptions) -> str | None:
+        """Name what keeps its acceptance under a grammar from matching training's prediction.
+
+        The words go into the metric `not_comparable_because`. Return None if the engine masks the
+        target's tokens as llguidance does, and leaves the draft's unmasked.
+        """
+        return "another grammar library"
+
+    def input_digests(self, target: Target) -> Any:
+        """Return JSON data on whatever else decides its results, such as hashes of model files.
+
+        It becomes part of the measurement's cache key.
+        """
+        return None
 
 
 class ExternalEngine(Engine):
-    """An engine in another process."""
+    """An engine that runs in another process."""
 
     timeout: PositiveFloat = 1800.0  # seconds that it may take to start, and between replies
 

@@ -31,7 +31,7 @@ class OpenVino(ExternalEngine):
     def version(self) -> str:
         return str(installed("openvino-genai", self.python))
 
-    def inputs(self, target: Target) -> Any:
+    def input_digests(self, target: Target) -> Any:
         return ir.target_identity(target)
 
     def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:

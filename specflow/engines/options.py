@@ -1,4 +1,4 @@
-"""How an engine is to draft and to sample: that part of the `eval` settings. Imports no torch."""
+"""The `eval` settings that tell an engine how to draft and sample. Imports no torch."""
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -8,10 +8,12 @@ from specflow.base.settings import Settings
 from specflow.drafts.config import Method
 from specflow.grammars.source import GrammarSetting
 
-_LONGEST_LOOKUP = 8
+_LONGEST_LOOKUP = 8  # tokens in the longest n-gram that `eval.lookup` tries
 
 
 class DecodingOptions(Settings):
+    """How to draft and how to sample. `Drafting` and `Request` describe the fields."""
+
     num_draft_tokens: int = Field(default=DRAFT_TOKENS, ge=1, le=32)
     temperature: NonNegativeFloat = 0.0
     top_k: NonNegativeInt = 0
@@ -25,18 +27,36 @@ class DecodingOptions(Settings):
     mask_draft: bool = True
 
     def drafting(self, method: Method) -> Drafting:
-        sizes = (self.lookup, max(self.lookup, _LONGEST_LOOKUP)) if self.lookup else None
-        tree = (self.tree_width, self.tree_tokens, self.min_lead)
-        aware = self.mask_draft
-        return Drafting(self.num_draft_tokens, *tree, method.lookup() or sizes, aware, aware)
+        """What to draft in each step with this draft."""
+        lookup_sizes = (self.lookup, max(self.lookup, _LONGEST_LOOKUP)) if self.lookup else None
+        return Drafting(
+            tokens=self.num_draft_tokens,
+            tree_width=self.tree_width,
+            tree_tokens=self.tree_tokens,
+            min_lead=self.min_lead,
+            lookup=method.lookup() or lookup_sizes,
+            mask=self.mask_draft,
+            force=self.mask_draft,
+        )
 
     def drafting_options(self) -> set[str]:
-        """Those in use that not every engine has."""
-        used = {name for name in ("tree_tokens", "min_lead", "lookup") if getattr(self, name)}
-        return used | ({"tree_width"} if self.tree_width > 1 else set())
+        """The names of the settings in use that go beyond a plain chain of draft tokens."""
+        in_use = {name for name in ("tree_tokens", "min_lead", "lookup") if getattr(self, name)}
+        if self.tree_width > 1:
+            in_use.add("tree_width")
+        return in_use
 
     def request(
         self, prompt: list[int], room: int, stop_ids: list[int], seed: int, grammar: str | None
     ) -> Request:
-        sampling = (self.temperature, self.top_k, self.top_p, seed)
-        return Request(prompt, room, stop_ids, *sampling, grammar)
+        """A request with these sampling settings, for a reply of at most `room` tokens."""
+        return Request(
+            prompt=prompt,
+            max_new_tokens=room,
+            stop_ids=stop_ids,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            seed=seed,
+            grammar=grammar,
+        )

@@ -41,7 +41,7 @@ def timed(
     started = time.perf_counter()
     replies = session.generate(requests, lambda: progress(next(done)), concurrency)
     seconds = time.perf_counter() - started
-    return Timed(session.complete(requests, replies), seconds)
+    return Timed(session.complete_replies(requests, replies), seconds)
 
 
 def accepted_in(replies: Sequence[Reply], draft_tokens: int) -> dict[str, Any]:

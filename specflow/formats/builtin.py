@@ -1,6 +1,7 @@
 """The formats that ship with specflow. To add one, write its class and list it here."""
 
 import inspect
+import re
 
 from specflow.base.errors import UserError, suggest
 from specflow.base.settings import locate
@@ -15,6 +16,7 @@ from specflow.formats.stitched import StitchedFormat
 from specflow.formats.variants import DFlashVariants
 from specflow.formats.zlab import ZlabReader
 
+# The formats that specflow can write, by the names that `convert.formats` takes.
 FORMATS: dict[str, Format] = {
     format.name: format
     for format in [
@@ -26,7 +28,8 @@ FORMATS: dict[str, Format] = {
         OpenVinoFormat(),
     ]
 }
-# From the most particular to the least: SGLang's takes any config with one layer.
+# The layouts that it can read. The first to recognise a config reads it, so they go from the most
+# specific to the least: SGLang's takes any config with one layer.
 READERS.extend(
     [
         NativeFormat(),
@@ -40,19 +43,24 @@ READERS.extend(
 
 
 def find_format(name: str) -> Format:
-    """A built-in format by its name, or the user's own by `module.Class`."""
+    """Return a built-in format by its name, or the user's own by `module.Class`."""
     if name in FORMATS:
         return FORMATS[name]
     if "." not in name:
         raise UserError(f"convert.formats: there is no '{name}'. {suggest(name, FORMATS)}")
-    found = locate(name)
-    is_format = isinstance(found, type) and issubclass(found, Format)
-    if not is_format or inspect.isabstract(found) or not hasattr(found, "name"):
+    format_class = locate(name)
+    is_format = isinstance(format_class, type) and issubclass(format_class, Format)
+    if not is_format or inspect.isabstract(format_class) or not hasattr(format_class, "name"):
         raise UserError(
             f"convert.formats: '{name}' must be a subclass of specflow.Format, with a `name` and "
             "a `write` method."
         )
-    if found.name in FORMATS:
+    if not (isinstance(format_class.name, str) and re.fullmatch(r"[\w-]+", format_class.name)):
+        raise UserError(
+            f"convert.formats: '{name}' has the name {format_class.name!r}, which is to be that of "
+            "its folder. Use only letters, digits, _ and -."
+        )
+    if format_class.name in FORMATS:
         raise UserError(f"convert.formats: '{name}' has a built-in format's name. Rename it.")
-    format: Format = found()
+    format: Format = format_class()
     return format

@@ -1,5 +1,6 @@
-"""Write the draft in each format that is asked for."""
+"""The `convert` stage, which writes the draft in each format that is asked for."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from specflow.base.files import write_json
 from specflow.base.hub import Repository
 from specflow.base.requests import Drafting
 from specflow.base.settings import source_digests
+from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, Speculation
 from specflow.engines.vllm.serve import serve_command
@@ -22,11 +24,15 @@ from specflow.formats.openvino import target_identity
 from specflow.stages.train import DRAFT
 from specflow.target.config import Target
 
-ABOUT = "about.json"
+ABOUT = "about.json"  # the draft's metadata, for the stages that measure it
 
 
 class Convert(Stage):
-    """Converts the draft of its input `train` or, if `from_path`, that of `draft.path`."""
+    """Writes one subfolder for each of `convert.formats`, and one in the engine's own format.
+
+    The draft comes from the input `train`. With `from_path=True` it comes from `draft.path`
+    instead, and with `from_path="if_set"` it does so only if there is one.
+    """
 
     version = 2
     inputs = ("train",)
@@ -40,39 +46,61 @@ class Convert(Stage):
     unkeyed = {"convert", "engine"}
 
     def uses(self, role: str) -> bool:
-        return not (self.draft.path if self.from_path == "if_set" else self.from_path)
+        if self.from_path == "if_set":
+            return not self.draft.path
+        return not self.from_path
 
     def formats(self) -> list[str]:
+        """The formats to write, as `find_format` takes them."""
         names = [*self.convert.formats, self.engine.format]
         return sorted(set(map(self.draft.trained().format_for, names)))
 
     def identity(self) -> dict[str, Any]:
-        # The target's name and arguments are written into the draft and its card.
-        own: dict[str, Any] = {
+        identity = super().identity() | {
             "formats": self.formats(),
+            # The target's name and arguments are written into the draft and its card.
             "name": [self.target.path, self.target.vllm_args],
         }
         if "openvino" in self.formats():
-            own["openvino"] = [self.convert.openvino_weights, target_identity(self.target)]
+            identity["openvino"] = [self.convert.openvino_weights, target_identity(self.target)]
         if plugins := [find_format(name) for name in self.formats() if name not in FORMATS]:
-            own["format_sources"] = [source_digests(type(plugin)) for plugin in plugins]
-        return super().identity() | own
+            identity["format_sources"] = [source_digests(type(plugin)) for plugin in plugins]
+        return identity
 
     def check(self, store: Path) -> None:
         algorithm = self.draft.trained()
         if self.from_path is True and not algorithm.source(self.target):
             raise UserError("This pipeline needs a draft. Set draft.path=FOLDER_OR_HUB_NAME.")
         algorithm.check(self.target)
+        self._check_folders_differ()
         for name in sorted(set(self.formats()) - {algorithm.served_format}):
-            if found := find_format(name).obstacles(algorithm.header(self.target), self.target):
+            if obstacles := find_format(name).obstacles(algorithm.header(self.target), self.target):
                 raise UserError(
-                    f"The {name} format cannot hold a draft with {' or '.join(found)}. Change "
+                    f"The {name} format cannot hold a draft with {' or '.join(obstacles)}. Change "
                     "that, or choose other convert.formats and another engine."
                 )
 
+    def _check_folders_differ(self) -> None:
+        format_by_folder: dict[str, str] = {}
+        for name in self.formats():
+            folder = find_format(name).name
+            if folder in format_by_folder:
+                raise UserError(
+                    f"convert.formats: '{format_by_folder[folder]}' and '{name}' both have the "
+                    f"name '{folder}'. Rename one."
+                )
+            format_by_folder[folder] = name
+
+    def _writes_served_format(self) -> bool:
+        """Whether one of the folders is the one that vLLM would be pointed at."""
+        return self.draft.trained().served_format in self.formats()
+
     def cautions(self) -> list[str]:
         algorithm = self.draft.trained()
-        return [*algorithm.cautions(self.target), *filter(None, [serving_caution(algorithm.name)])]
+        cautions = list(algorithm.cautions(self.target))
+        if self._writes_served_format() and (caution := serving_caution(algorithm.name)):
+            cautions.append(caution)
+        return cautions
 
     def outdated_because(self, manifest: dict[str, Any]) -> str | None:
         if not is_from_first_release(manifest):
@@ -89,22 +117,35 @@ class Convert(Stage):
         header, weights = algorithm.read(self.target, trained)
         architectures = [self.target.shape().architecture]
         header.about |= {"target": self.target.path, "architectures": architectures}
-        export = Export(algorithm, header, weights, self.target, self.convert, context.store)
         for done, name in enumerate(self.formats()):
             context.progress(name, done, len(self.formats()))
+            # With copies, a format that pops a tensor or edits the header spoils no other.
+            export = Export(
+                algorithm=algorithm,
+                header=deepcopy(header),
+                weights=dict(weights),
+                target=self.target,
+                settings=self.convert,
+                store=context.store,
+            )
             format = find_format(name)
             format.write(context.folder / format.name, export)
         write_json(context.folder / ABOUT, header.about)
         metrics: Metrics = {"formats": self.formats()}
-        if (served := algorithm.served_format) in self.formats():
-            folder = context.destination / served
-            speculation = Speculation(algorithm, folder, Drafting(DRAFT_TOKENS))
-            command = serve_command(
-                self.target, speculation, header.about, "grammar" in header.about
-            )
-            if command:
-                card = context.folder / served / "README.md"
-                text = model_card(header, served, command, serving_caution(algorithm.name))
-                card.write_text(text, encoding="utf-8")
-                metrics["serve_command"] = command
+        if command := self._vllm_command(context, header):
+            served = algorithm.served_format
+            card = model_card(header, served, command, serving_caution(algorithm.name))
+            (context.folder / served / "README.md").write_text(card, encoding="utf-8")
+            metrics["serve_command"] = command
         return metrics
+
+    def _vllm_command(self, context: Context, header: DraftHeader) -> str | None:
+        """The command that serves the export, if a format was written that vLLM can run."""
+        if not self._writes_served_format():
+            return None
+        algorithm = self.draft.trained()
+        folder = context.destination / algorithm.served_format
+        speculation = Speculation(algorithm, folder, Drafting(DRAFT_TOKENS))
+        return serve_command(
+            self.target, speculation, header.about, grammars="grammar" in header.about
+        )

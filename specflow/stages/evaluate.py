@@ -59,7 +59,7 @@ class EngineStage(Stage):
             identity["held_out"] = self._as_if_trained()
         return identity | {
             "engine_version": self.engine.version(),
-            "engine_inputs": self.engine.inputs(self.target),
+            "engine_inputs": self.engine.input_digests(self.target),
             "hardware": describe_hardware(),
             "placement": [self.target.on_gpu(), self.target.device_map, self.target.vllm_args],
         }

@@ -47,7 +47,7 @@ class LlamaCpp(ExternalEngine):
     def version(self) -> str:
         return build.version(self._server())
 
-    def inputs(self, target: Target) -> Any:
+    def input_digests(self, target: Target) -> Any:
         files = {"target_gguf": self.target_gguf, "draft_gguf": self.draft_gguf}
         return {k: content_digest(models.given(v, k)) for k, v in files.items() if v}
 

@@ -95,7 +95,7 @@ class LlamaServer(Session):
             pool.shutdown(wait=False, cancel_futures=True)
         return [future.result() for future in futures]
 
-    def complete(self, requests: Sequence[Request], replies: list[Reply]) -> list[Reply]:
+    def complete_replies(self, requests: Sequence[Request], replies: list[Reply]) -> list[Reply]:
         """Only an answer that is not streamed has every token, and only a stream has the steps."""
         for request, reply in zip(requests, replies, strict=True):
             if UNSEEN in reply.tokens:
