@@ -1,0 +1,262 @@
+"""The commands and links of the README and docs/.
+
+Each specflow command in a code block runs on the debug experiment. A placeholder in a command is
+either a file that the `workspace` fixture makes, or is replaced through `SWAPS`.
+"""
+
+import json
+import os
+import re
+import shlex
+import sys
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from specflow.cli import main
+from specflow.target.tiny import tiny_target
+from tests.support import ROOT, Started, in_process, questions, write_lines
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+EXPERIMENTS = "|".join(file.stem for file in (ROOT / "conf" / "experiment").glob("*.yaml"))
+SUBCOMMANDS = ("store", "stream", "dashboard")
+
+# What cannot be a file in the workspace: large experiments, hub names and absolute paths.
+SWAPS = {
+    rf"^\+experiment=({EXPERIMENTS})$": "+experiment=debug",
+    r"Qwen/Qwen3-8B": "my-model",
+    r"HuggingFaceH4/ultrachat_200k|org/name": "chats.jsonl",
+    r"=mt_bench$": "=mt_bench.jsonl",
+    r"=LLAMA_SERVER$": "=bin/llama-server",
+    r"=/shared/store$": "=shared-store",
+}
+# Commands with these words are only checked in a dry run.
+NEEDS_MORE_THAN_THIS_MACHINE = ("torchrun", "launcher=slurm", "LLAMA_SERVER", "eval.url")
+
+
+@dataclass(frozen=True)
+class Command:
+    place: str  # the page and line
+    text: str  # as the page has it
+    folder: str  # where a `cd` earlier in its block leads
+    arguments: tuple[str, ...]  # those after `specflow`, with `SWAPS` applied
+
+    @property
+    def is_subcommand(self):
+        return self.arguments[0] in SUBCOMMANDS
+
+
+def swapped(word):
+    for pattern, replacement in SWAPS.items():
+        word = re.sub(pattern, replacement, word)
+    return word
+
+
+def commands_in(page):
+    text = page.read_text()
+    for block in CODE_BLOCK.finditer(text):
+        if block[1] != "bash":
+            continue
+        folder = "."
+        # A line, with those that backslashes join to it.
+        for line in re.finditer(r"(?:.*\\\n)*.+", block[2]):
+            words = shlex.split(line[0].replace("\\\n", " "), comments=True)
+            if words[:1] == ["cd"]:
+                folder = words[1]
+            elif "specflow" in words:
+                number = text.count("\n", 0, block.start(2) + line.start()) + 1
+                arguments = tuple(map(swapped, words[words.index("specflow") + 1 :]))
+                yield Command(f"{page.relative_to(ROOT)}:{number}", line[0], folder, arguments)
+
+
+def each(commands):
+    """Parametrise a test, once for all the commands that are the same after the swaps."""
+    distinct = {(command.folder, command.arguments): command for command in commands}
+    return pytest.mark.parametrize("command", distinct.values(), ids=lambda command: command.place)
+
+
+COMMANDS = [command for page in PAGES for command in commands_in(page)]
+RUNS = [command for command in COMMANDS if not command.is_subcommand]
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    """A working folder with every file that the commands name."""
+    folder = tmp_path_factory.mktemp("docs")
+    (folder / "examples").symlink_to(ROOT / "examples")
+    (folder / "my-model").symlink_to(tiny_target())
+
+    rows = questions(40)
+    for name in ("chats.jsonl", "a.jsonl", "bench.jsonl", "mt_bench.jsonl", "PROMPTS"):
+        write_lines(folder / name, rows)
+    (folder / "faq.csv").write_text("frage,antwort\n" + "".join(f"{n}?,Ja\n" for n in range(40)))
+    (folder / "logs" / "monday").mkdir(parents=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "logs/monday/0.parquet")
+
+    guide = (ROOT / "docs/guides/own-model-and-data.md").read_text()
+    (experiment,) = [code for language, code in CODE_BLOCK.findall(guide) if language == "yaml"]
+    (folder / "my-conf" / "experiment").mkdir(parents=True)
+    (folder / "my-conf/experiment/mine.yaml").write_text(re.sub(EXPERIMENTS, "debug", experiment))
+
+    # Enough of llama.cpp for a dry run, which only asks for its version.
+    (folder / "bin").mkdir()
+    for name in ("llama-server", "convert_hf_to_gguf.py"):
+        (folder / "bin" / name).write_text("#!/bin/sh\necho 'version: 1'\n")
+        (folder / "bin" / name).chmod(0o755)
+
+    one_step = [f"data.path={folder / 'chats.jsonl'}", "train.max_steps=1", "until=train"]
+    trained = in_process(folder / "outputs", "+experiment=debug", *one_step).ok()
+    (folder / "DRAFT").symlink_to(trained.path("train") / "draft")
+    return folder
+
+
+class IdleVllm(BaseHTTPRequestHandler):
+    """Answers what a dry run asks of the server at `eval.url`."""
+
+    def do_GET(self):
+        models = json.dumps({"data": [{"id": "my-model"}]})
+        counters = "vllm:spec_decode_num_drafts_total 0\n"
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write((counters if self.path == "/metrics" else models).encode())
+
+
+@pytest.fixture(scope="module")
+def server_url():
+    with HTTPServer(("127.0.0.1", 0), IdleVllm) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def overrides_of(command, server_url):
+    """The command's arguments as overrides: without Hydra's flags, and with a local server."""
+    words = iter(command.arguments)
+    for word in words:
+        if word == "--config-dir":
+            yield f"hydra.searchpath=['file://{os.path.realpath(next(words))}']"
+        elif word == "--cfg":
+            next(words)
+        elif word != "-m":
+            yield re.sub(r"https?://[^/]+", server_url, word)
+
+
+def jobs_of(overrides):
+    """Enough jobs of a sweep to try each of its values once."""
+    choices = [
+        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+        if override.is_sweep_override()
+        else [override.input_line]
+        for override in OverridesParser.create().parse_overrides(overrides)
+    ]
+    count = max(map(len, choices))
+    return [[values[job % len(values)] for values in choices] for job in range(count)]
+
+
+def needs_older_vllm(overrides):
+    return "engine=vllm" in overrides and "draft=peagle" in overrides
+
+
+def test_every_command_is_found():
+    """So that a block which `commands_in` cannot read does not go untested."""
+    start = re.compile(r"^(?:specflow|.*-m specflow) ", re.MULTILINE)
+    blocks = [code for page in PAGES for _, code in CODE_BLOCK.findall(page.read_text())]
+    assert len(COMMANDS) == sum(len(start.findall(code)) for code in blocks) > 0
+
+
+@each(RUNS)
+def test_a_command_passes_a_dry_run(command, workspace, server_url, tmp_path, monkeypatch):
+    monkeypatch.chdir(workspace / command.folder)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # a run adds its working folder
+    monkeypatch.setenv("PATH", str(workspace / "bin"), prepend=os.pathsep)
+    jobs = jobs_of(list(overrides_of(command, server_url)))
+    assert len(jobs) == 1 or "-m" in command.arguments, "a sweep needs -m"
+    for overrides in jobs:
+        run = in_process(tmp_path, *overrides, "dry_run=true")
+        if needs_older_vllm(overrides):
+            run.refused("vllm<0.34")
+        else:
+            run.ok()
+
+
+@each(command for command in COMMANDS if command.is_subcommand)
+def test_a_subcommand_runs(command, workspace, monkeypatch):
+    harmless = {"dashboard": ["--dry-run"], "stream": ["--max-new-tokens", "4"]}
+    arguments = [*command.arguments, *harmless.get(command.arguments[0], [])]
+    monkeypatch.chdir(workspace)
+    monkeypatch.setattr(sys, "argv", ["specflow", *arguments])
+    with mock.patch.dict(os.environ), pytest.raises(SystemExit) as ended:
+        main()
+    assert ended.value.code == 0
+
+
+@pytest.mark.full
+@each(run for run in RUNS if not any(word in run.text for word in NEEDS_MORE_THAN_THIS_MACHINE))
+def test_a_command_runs(command, workspace):
+    # The shell changes folder, so that the run's own folder and log stay out of examples/.
+    in_folder = ["sh", "-c", 'cd "$0" && exec "$@"', command.folder]
+    program = [*in_folder, sys.executable, "-m", "specflow"]
+    arguments = [*command.arguments, f"store={workspace / 'outputs' / 'store'}"]
+    if "engine=vllm" in arguments or "pipeline=evaluate" in arguments:
+        arguments += ["eval.max_prompts=4", "eval.max_new_tokens=8"]  # vLLM is slow on a CPU
+    if "--cfg" in arguments:  # Hydra takes no override after it, and `Started` appends one
+        arguments = ["--cfg", "job", *overrides_of(command, server_url="")]
+    run = Started(workspace, *arguments, program=program).wait(timeout=3600)
+    if "engine=vllm" in arguments and "peagle" in command.text:
+        run.refused("vllm<0.34")
+        results = [json.loads(file.read_text()) for file in run.folder.glob("*/results.json")]
+        for job in results:
+            assert (job["status"] == "failed") == needs_older_vllm(job["overrides"])
+    else:
+        run.ok()
+
+
+def prose_of(page):
+    return CODE_BLOCK.sub("", page.read_text())
+
+
+def anchors_of(page):
+    """GitHub's anchor for a heading drops its punctuation, and has hyphens for its spaces."""
+    headings = re.findall(r"^#+ (.+)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links_of(page):
+    """The file and the anchor of each relative link."""
+    for link in re.findall(r"\]\((?!https?://)([^)]+)\)", prose_of(page)):
+        path, _, anchor = link.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_and_anchors_resolve(page):
+    broken = [
+        f"{file}#{anchor}"
+        for file, anchor in links_of(page)
+        if not file.exists() or (anchor and anchor not in anchors_of(file))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = {file for file, _ in links_of(PAGES[0])}
+    assert [page for page in PAGES[1:] if page.resolve() not in linked] == []
+
+
+def test_the_files_that_the_docs_name_exist():
+    path = re.compile(r"`(?:python )?((?:specflow|tests|benchmarks|examples)/[\w./]*)")
+    named = {name for page in PAGES for name in path.findall(prose_of(page))}
+    assert [name for name in sorted(named) if not (ROOT / name).exists()] == []
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [*(ROOT / "specflow").rglob("*.py"), *(ROOT / "examples").rglob("*.py")]
+    named = {name for file in files for name in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert [name for name in sorted(named) if not (ROOT / name).exists()] == []
