@@ -1,1 +1,1 @@
-"""Grammars: reading and checking them, and following one token by token, through llguidance."""
+"""Reads and checks grammars, and follows them token by token, through llguidance."""

@@ -1,4 +1,7 @@
-"""A grammar as text: a JSON schema if it starts with a brace, and otherwise GBNF."""
+"""Reads a grammar from a setting, and checks that llguidance can compile it.
+
+A grammar is passed around as text: a JSON schema if it starts with a brace, and otherwise GBNF.
+"""
 
 import json
 import re
@@ -8,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.data.readers.encoding import as_text_stream, open_bytes
+from specflow.base.text import open_text
 
 MAX_CHARACTERS = 1 << 18
-MAX_DEPTH = 64  # of brackets
+MAX_DEPTH = 64  # levels of nested brackets
 GrammarSetting = str | dict[str, Any]  # a file, or a JSON schema written in place
-_QUOTED = re.compile(r'"(?:[^"\\\n]|\\.)*"')
+_STRING_LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*"')
 _TOO_LARGE = f"it is past the limits of {MAX_CHARACTERS} characters and {MAX_DEPTH} levels"
 
 
 class BadGrammar(Exception):
-    """Why a grammar cannot be used."""
+    """A grammar cannot be compiled. The message says why."""
 
 
 def is_schema(text: str) -> bool:
@@ -26,21 +29,25 @@ def is_schema(text: str) -> bool:
 
 
 def read_grammar(value: GrammarSetting | None, setting: str) -> str | None:
-    """The text that a setting stands for. Not yet compiled."""
+    """Return the text of a grammar file or of an inline schema, without compiling it.
+
+    `setting` is the config key that `value` came from, for error messages.
+    """
+    if value is None:
+        return None
     if not isinstance(value, str):
-        return None if value is None else json.dumps(value, ensure_ascii=False)
+        return json.dumps(value, ensure_ascii=False)
     path = Path(value).expanduser()
     if not path.is_file():
         raise UserError(f"{setting}: '{value}' is not a file. Give a .gbnf or JSON-schema file.")
-    with open_bytes(path) as stream:
-        head = stream.read(4096)
-        stream.seek(0)
-        text = as_text_stream(stream, head, value).read(MAX_CHARACTERS + 1)
+    with open_text(path) as file:
+        text = file.read(MAX_CHARACTERS + 1)
+    # Stripping a text that was cut off could bring it under the limit, and hide the cut.
     return text if len(text) > MAX_CHARACTERS else text.strip()
 
 
 def check_grammar(value: GrammarSetting | None, setting: str) -> str | None:
-    """`read_grammar`, for one that compiles."""
+    """Read a grammar as `read_grammar` does, and raise a `UserError` if it does not compile."""
     text = read_grammar(value, setting)
     if text is not None and (reason := fault(text)):
         name = f"'{value}'" if isinstance(value, str) else "the schema"
@@ -50,15 +57,16 @@ def check_grammar(value: GrammarSetting | None, setting: str) -> str | None:
 
 @lru_cache(maxsize=256)
 def fault(text: str) -> str | None:
+    """Return the reason why a grammar cannot be used, or None if it can."""
     from llguidance import LLMatcher
 
     try:
-        failed, messages = LLMatcher.validate_grammar_with_warnings(compiled(text))
+        failed, messages = LLMatcher.validate_grammar_with_warnings(compile_grammar(text))
     except BadGrammar as error:
         return str(error)
     if not failed:
         return None
-    reason = shorten(messages[0])
+    reason = shorten_error(messages[0])
     if is_schema(text) and (ignored := _ignored_if_lenient(text)):
         reason += (
             '. Add "x-guidance": {"lenient": true} to the schema to use it all the same, with '
@@ -67,25 +75,28 @@ def fault(text: str) -> str | None:
     return reason
 
 
-def _ignored_if_lenient(schema: str) -> list[str]:
-    """What llguidance's lenient mode leaves unenforced. Empty if that refuses the schema too."""
+def _ignored_if_lenient(text: str) -> list[str]:
+    """List what llguidance's lenient mode leaves unenforced, or nothing if it fails as well."""
     from llguidance import LLMatcher
 
-    values = json.loads(schema)
-    options = values.get("x-guidance")
-    values["x-guidance"] = (options if isinstance(options, dict) else {}) | {"lenient": True}
+    schema = json.loads(text)
+    options = schema.get("x-guidance")
+    if not isinstance(options, dict):
+        options = {}
+    schema["x-guidance"] = options | {"lenient": True}
     with suppress(BadGrammar):
-        failed, warnings = LLMatcher.validate_grammar_with_warnings(compiled(json.dumps(values)))
+        grammar = compile_grammar(json.dumps(schema))
+        failed, warnings = LLMatcher.validate_grammar_with_warnings(grammar)
         if not failed:
-            return list(dict.fromkeys(map(shorten, warnings)))
+            return list(dict.fromkeys(map(shorten_error, warnings)))
     return []
 
 
-def compiled(text: str) -> str:
-    """In the form that llguidance's matcher takes."""
+def compile_grammar(text: str) -> str:
+    """Convert a JSON schema or GBNF to the form that llguidance's matcher takes."""
     from llguidance import grammar_from
 
-    if len(text) > MAX_CHARACTERS or _depth(text) > MAX_DEPTH:
+    if len(text) > MAX_CHARACTERS or _nesting_depth(text) > MAX_DEPTH:
         raise BadGrammar(_TOO_LARGE)
     if not is_schema(text) and "::=" not in text:
         raise BadGrammar("it is neither a JSON schema (an object) nor GBNF (root ::= ...)")
@@ -94,17 +105,22 @@ def compiled(text: str) -> str:
             json.loads(text)  # for an error with a line number
         return grammar_from("json_schema" if is_schema(text) else "gbnf", text)
     except ValueError as error:
-        raise BadGrammar(shorten(str(error))) from None
+        raise BadGrammar(shorten_error(str(error))) from None
 
 
-def shorten(message: str) -> str:
-    return " ".join(" ".join(message.strip().splitlines()[:2]).split())[:300].rstrip(".")
+def shorten_error(message: str) -> str:
+    """Cut one of llguidance's messages, which can quote the whole grammar, down to one line."""
+    first_lines = " ".join(message.strip().splitlines()[:2])
+    return " ".join(first_lines.split())[:300].rstrip(".")
 
 
-def _depth(text: str) -> int:
+def _nesting_depth(text: str) -> int:
     opening, closing = ("{[", "}]") if is_schema(text) else ("(", ")")
-    depth = deepest = 0
-    for character in _QUOTED.sub("", text):
-        depth += (character in opening) - (character in closing)
-        deepest = max(deepest, depth)
-    return deepest
+    depth = max_depth = 0
+    for character in _STRING_LITERAL.sub("", text):
+        if character in opening:
+            depth += 1
+            max_depth = max(max_depth, depth)
+        elif character in closing:
+            depth -= 1
+    return max_depth
