@@ -95,15 +95,13 @@ class FullSizeRun:
 
     def train(self, around_step_end):
         """`around_step_end(callback)` is a context manager around what follows each step."""
-        usual = TrainingCallback.on_train_batch_end
+        after_step = TrainingCallback._after_step
 
-        def observed(callback, trainer, *arguments):
-            if (arguments[-1] + 1) % callback.data_module.passes:
-                return usual(callback, trainer, *arguments)
+        def observed(callback, trainer):
             with around_step_end(callback):
-                return usual(callback, trainer, *arguments)
+                after_step(callback, trainer)
 
-        with seeded_weights(), mock.patch.object(TrainingCallback, "on_train_batch_end", observed):
+        with seeded_weights(), mock.patch.object(TrainingCallback, "_after_step", observed):
             self.stage.work(self.context)
 
 

@@ -1,1 +1,1 @@
-"""Training a draft with Lightning."""
+"""Train a draft with Lightning. `fit.py` puts the parts together, and is the place to start."""

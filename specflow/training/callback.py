@@ -1,13 +1,13 @@
-"""What happens between steps: curves, validation, checkpoints, resuming and stopping."""
+"""The Lightning callback that logs, validates, saves checkpoints, resumes and stops a run."""
 
 import math
 import signal
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from lightning import Callback, Trainer
+from lightning import Callback, LightningModule, Trainer
 
 from specflow.base.acceptance import DRAFT_TOKENS
 from specflow.base.errors import Interrupted, UserError
@@ -18,163 +18,216 @@ from specflow.training import checkpoints
 from specflow.training.config import TrainerSettings
 from specflow.training.data_module import DraftDataModule
 from specflow.training.meter import ThroughputMeter
-from specflow.training.module import DraftModule
+from specflow.training.module import DraftModule, StepReport
 from specflow.training.sharding import summed
 from specflow.training.validation import predict, predicted_acceptance
 
-CHECKPOINTS = "checkpoints"
-MAX_NOT_FINITE = 0.05  # share of samples
-_ALWAYS_TOLERATED = 3  # samples an epoch
-_LOOK_EVERY = {"cuda": 10}  # steps; reading a GPU's figures leaves it with no work queued
+CHECKPOINTS = "checkpoints"  # the folder, within the stage's
+# Samples with NaN or infinite states are skipped. The run stops once they pass both these limits.
+_MAX_SKIPPED_SHARE = 0.05
+_MAX_SKIPPED_PER_EPOCH = 3
+# The most steps between two readings of the device's metrics, by device type; 1 for any other.
+# Reading them waits for a GPU, which then has no work queued.
+_READ_EVERY = {"cuda": 10}
+
+
+class _Vote(NamedTuple):
+    """What at least one rank asks for, because of a signal or of its clock."""
+
+    stop: bool
+    save: bool
+    validate: bool
 
 
 class TrainingCallback(Callback):
-    """Every rank runs this; only the first writes or reports."""
+    """Does everything that happens between optimizer steps.
+
+    Every rank runs it, but only the first writes files and reports. If the stage's folder holds a
+    checkpoint, the constructor moves the module and the data module to that checkpoint's step.
+    """
 
     def __init__(
         self,
         module: DraftModule,
         data_module: DraftDataModule,
-        devices: TrainerSettings,
+        settings: TrainerSettings,
         context: Context,
         measured_tokens: int,
     ) -> None:
-        self.module, self.data_module, self.devices, self.context = (
-            module,
-            data_module,
-            devices,
-            context,
-        )
-        self.measured_tokens = measured_tokens  # of a reply, as an engine will be limited
-        self.first = data_module.rank.is_first
+        self.module = module
+        self.data_module = data_module
+        self.settings = settings
+        self.context = context
+        self.measured_tokens = measured_tokens  # how much of each reply an engine will measure
+        self.is_first_rank = data_module.rank.is_first
         self.folder = context.folder / CHECKPOINTS
         self.best_file = self.folder / "best.safetensors"
-        self.history: list[dict[str, Any]] = []
-        self.samples = self.skipped = 0
-        self._stopping = False
-        self.resumed, damaged = checkpoints.latest_checkpoint(self.folder)
-        if about := self.resumed and read_metadata(self.resumed):
-            module.step = data_module.first_step = about["step"]
-            self.history, self.samples, self.skipped = (
-                about[name] for name in ("history", "samples", "skipped")
-            )
+        self.history: list[dict[str, Any]] = []  # every point of the curves: "step" and "values"
+        self.trained_samples = 0
+        self.skipped_samples = 0
+        self._stop_requested = False
+        self._resume_from = self._restore_progress()
         # The best may be from after the checkpoint. It still counts: those steps were trained.
         self.best = read_metadata(self.best_file) or {"score": 0.0, "step": 0}
-        if self.first:
-            for path in damaged:
-                context.note(f"{path.name} is damaged, and is passed over.")
-            if self.resumed:
-                context.note(f"Resuming from step {module.step} of {data_module.steps}.")
-            context.restore_history(self.history)
 
-    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
-        if self.resumed:
-            checkpoints.restore_optimizer(
-                self.resumed, self.module.distillation.draft, trainer.optimizers[0]
-            )
-        for number in (signal.SIGTERM, signal.SIGINT):  # Lightning puts the old ones back
-            signal.signal(number, self._stop_after_step)
+    def _restore_progress(self) -> Path | None:
+        """Take the step, curves and counts from the latest checkpoint, and return its path."""
+        checkpoint, damaged = checkpoints.latest_checkpoint(self.folder)
+        if checkpoint and (progress := read_metadata(checkpoint)):
+            self.module.step = self.data_module.first_step = progress["step"]
+            self.history = progress["history"]
+            self.trained_samples = progress["samples"]
+            self.skipped_samples = progress["skipped"]
+        if self.is_first_rank:
+            for path in damaged:
+                self.context.note(f"{path.name} is damaged, and is passed over.")
+            if checkpoint:
+                step, steps = self.module.step, self.data_module.steps
+                self.context.note(f"Resuming from step {step} of {steps}.")
+            self.context.restore_history(self.history)
+        return checkpoint
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._resume_from:
+            draft = self.module.distillation.draft
+            checkpoints.restore_optimizer(self._resume_from, draft, trainer.optimizers[0])
+        # Lightning puts the earlier handlers back when training ends.
+        for signal_number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(signal_number, self._request_stop)
         self._saved_at = self._validated_at = time.monotonic()
         self.meter = ThroughputMeter(self.data_module, self.module.step)
 
-    def _stop_after_step(self, *_: Any) -> None:
-        self._stopping = True
+    def _request_stop(self, *_: Any) -> None:
+        self._stop_requested = True
 
-    def on_train_batch_end(self, trainer: Trainer, *arguments: Any) -> None:
-        if (arguments[-1] + 1) % self.data_module.passes:
-            return
-        step, devices = self.module.step, self.devices
-        logging = step in (1, self.data_module.steps) or _due(step, devices.log_every)
-        validating = step in (*self.data_module.epoch_ends, self.data_module.steps)
-        validating |= _due(step, self.module.settings.validate_every)
-        saving = validating or _due(step, devices.checkpoint_steps)
-        if not (logging or saving or _due(step, _LOOK_EVERY.get(self.module.device.type, 1))):
-            return
-        for report in self.module.reports():
-            self.meter.count(report.tokens)
-            self.samples += report.samples
-            self.skipped += report.skipped
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        # Lightning calls this after every pass, and only a step's last pass updates the weights.
+        if (batch_idx + 1) % self.data_module.passes == 0:
+            self._after_step(trainer)
+
+    def _after_step(self, trainer: Trainer) -> None:
+        step, last_step = self.module.step, self.data_module.steps
+        should_log = step in (1, last_step) or _is_due(step, self.settings.log_every)
+        should_validate = (
+            step == last_step
+            or step in self.data_module.epoch_ends
+            or _is_due(step, self.module.settings.validate_every)
+        )
+        should_save = should_validate or _is_due(step, self.settings.checkpoint_steps)
+        should_read = _is_due(step, _READ_EVERY.get(self.module.device.type, 1))
+        if not (should_log or should_save or should_read):
+            return  # everything below waits for the device
+
+        report = self._read_reports()
         self._check_skipped()
-        stopping, save_overdue, validation_overdue = self._vote()
-        values = {}
-        if logging:
-            values = {
-                name: getattr(report, name) for name in ("loss", "accuracy", "grad_norm", "lr")
-            }
-            values |= self.meter.read(step)
-        if self.first:
-            self.context.progress(
-                f"loss {report.loss:.3f}{self.meter.gist}", step, self.data_module.steps
-            )
+        vote = self._vote()
+        values = self._step_values(report) if should_log else {}
+        if self.is_first_rank:
+            self.context.progress(f"loss {report.loss:.3f}{self.meter.summary}", step, last_step)
         with self.meter.paused():
-            if validating or validation_overdue:
-                values |= self._validate(may_be_best=validating)
-            if self.first and validation_overdue and "val_acceptance_length" in values:
+            if should_validate or vote.validate:
+                values |= self._validate(may_be_best=should_validate)
+            if self.is_first_rank and vote.validate and "val_acceptance_length" in values:
                 score = values["val_acceptance_length"]
                 self.context.note(f"Step {step}: validation acceptance length {score:.2f}.")
             if values:
-                self.history.append({"step": step, "values": values})
-                if self.first:
-                    self.context.log(step, values)
-            if stopping or save_overdue or saving:
+                self._log(step, values)
+            if should_save or vote.save or vote.stop:
                 self._checkpoint(trainer)
-        if stopping:
-            if self.first:
+        if vote.stop:
+            if self.is_first_rank:
                 self.context.note(f"Saved a checkpoint at step {step}.")
             trainer.strategy.barrier()
             raise Interrupted
 
-    def _vote(self) -> list[bool]:
-        """Whether to stop, save and validate. Clocks and signals differ between ranks."""
-        now, devices = time.monotonic(), self.devices
-        votes = [
-            self._stopping,
-            now - self._saved_at > 60 * devices.checkpoint_minutes,
-            now - self._validated_at > 60 * (devices.validate_minutes or math.inf),
-        ]
-        counts = summed(to_device(torch.tensor(votes).float(), self.module.device))
-        return [count > 0 for count in counts.tolist()]
+    def _read_reports(self) -> StepReport:
+        """Count the steps since the last reading, and return the report of the latest."""
+        reports = self.module.reports()
+        for report in reports:
+            self.meter.count(report.tokens)
+            self.trained_samples += report.samples
+            self.skipped_samples += report.skipped
+        return reports[-1]
+
+    def _step_values(self, report: StepReport) -> dict[str, float]:
+        return {
+            "loss": report.loss,
+            "accuracy": report.accuracy,
+            "grad_norm": report.grad_norm,
+            "lr": report.lr,
+            **self.meter.read(self.module.step),
+        }
+
+    def _log(self, step: int, values: dict[str, float]) -> None:
+        self.history.append({"step": step, "values": values})
+        if self.is_first_rank:
+            self.context.log(step, values)
+
+    def _vote(self) -> _Vote:
+        """Agree on what to do. Clocks and signals differ between ranks, which must act as one."""
+        now = time.monotonic()
+        vote = _Vote(
+            stop=self._stop_requested,
+            save=now - self._saved_at > 60 * self.settings.checkpoint_minutes,
+            validate=now - self._validated_at > 60 * (self.settings.validate_minutes or math.inf),
+        )
+        counts = summed(to_device(torch.tensor(vote).float(), self.module.device))
+        return _Vote(*(count > 0 for count in counts.tolist()))
 
     def _check_skipped(self) -> None:
-        seen = self.samples + self.skipped
-        epochs = 1 + sum(end < self.module.step for end in self.data_module.epoch_ends)
-        if self.skipped > max(_ALWAYS_TOLERATED * epochs, MAX_NOT_FINITE * seen) or (
-            self.module.step == self.data_module.steps and not self.samples
-        ):
+        """Stop the run if too many samples had hidden states that are not finite."""
+        step, skipped = self.module.step, self.skipped_samples
+        seen = self.trained_samples + skipped
+        epochs_begun = 1 + sum(end < step for end in self.data_module.epoch_ends)
+        tolerated = max(_MAX_SKIPPED_PER_EPOCH * epochs_begun, _MAX_SKIPPED_SHARE * seen)
+        trained_on_nothing = step == self.data_module.steps and not self.trained_samples
+        if skipped > tolerated or trained_on_nothing:
             raise UserError(
-                f"{self.skipped} of {seen} samples have NaN or infinite hidden states. The target "
+                f"{skipped} of {seen} samples have NaN or infinite hidden states. The target "
                 "probably overflows: set target.dtype to bfloat16 or float32."
             )
 
     def _validate(self, may_be_best: bool) -> dict[str, float]:
-        """Only validations at set steps pick the best draft, so that speed cannot change it."""
-        loss, found = predict(
+        """Score the draft on the validation split, and save it if it is the best so far.
+
+        `may_be_best` is false when the clock asked for the validation, so that the machine's speed
+        cannot change which draft a run ends with.
+        """
+        loss, predictions = predict(
             self.module.distillation,
             self.data_module.in_order("validation"),
             depth=DRAFT_TOKENS,
-            limit=self.measured_tokens,
+            measured_tokens=self.measured_tokens,
             bf16=self.module.bf16,
         )
         self._validated_at = time.monotonic()
-        score = predicted_acceptance(found)["acceptance_length"]
-        if may_be_best and score >= self.best["score"]:  # with no rows, the latest wins
+        score = predicted_acceptance(predictions)["acceptance_length"]
+        # Without validation rows all the scores are equal, and the latest draft wins.
+        if may_be_best and score >= self.best["score"]:
             self.best = {"score": score, "step": self.module.step}
-            tensors = checkpoints.collect(self.module.distillation.draft, None, self.first)
-            if self.first:
+            draft = self.module.distillation.draft
+            tensors = checkpoints.gather_state(draft, optimizer=None, keep=self.is_first_rank)
+            if self.is_first_rank:
                 save_tensors(self.best_file, tensors, self.best)
-        return {"val_loss": loss, "val_acceptance_length": score} if found else {}
+        return {"val_loss": loss, "val_acceptance_length": score} if predictions else {}
 
     def _checkpoint(self, trainer: Trainer) -> None:
-        tensors = checkpoints.collect(
-            self.module.distillation.draft, trainer.optimizers[0], self.first
-        )
-        about = {"history": self.history, "samples": self.samples, "skipped": self.skipped}
-        if self.first:
-            checkpoints.save_checkpoint(self.folder, tensors, about | {"step": self.module.step})
+        draft = self.module.distillation.draft
+        tensors = checkpoints.gather_state(draft, trainer.optimizers[0], keep=self.is_first_rank)
+        if self.is_first_rank:
+            progress = {
+                "step": self.module.step,
+                "history": self.history,
+                "samples": self.trained_samples,
+                "skipped": self.skipped_samples,
+            }
+            checkpoints.save_checkpoint(self.folder, tensors, progress)
         self._saved_at = time.monotonic()
 
     def best_weights(self) -> Path:
-        """The file of the best weights; the last checkpoint, if that file is lost."""
+        """Return the file with the best weights, or the last checkpoint if that file is lost."""
         if read_metadata(self.best_file):
             return self.best_file
         latest, _ = checkpoints.latest_checkpoint(self.folder)
@@ -183,5 +236,5 @@ class TrainingCallback(Callback):
         return latest
 
 
-def _due(step: int, every: int | None) -> bool:
+def _is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0

@@ -1,4 +1,9 @@
-"""Checkpoints: safetensors files of whole tensors, so that any number of ranks can resume one."""
+"""Save and restore training checkpoints.
+
+A checkpoint is a safetensors file of unsharded tensors, so any number of ranks can resume from it.
+The tensors are named `draft/PARAMETER` and `optimizer/PARAMETER/KEY`. The header holds the step and
+the rest of the run's progress.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -11,52 +16,64 @@ from torch.optim import Optimizer
 from specflow.states.files import read_metadata, save_tensors
 from specflow.training.sharding import like, whole
 
-_KEPT = 2  # the one before the latest is the way on if the latest is damaged
+_KEPT_CHECKPOINTS = 2  # if the latest is damaged, the run resumes from the one before
 
 
-def collect(draft: nn.Module, optimizer: Optimizer | None, keep: bool) -> dict[str, Tensor]:
-    """Every rank must call this; only one with `keep` gets the tensors."""
+def gather_state(draft: nn.Module, optimizer: Optimizer | None, keep: bool) -> dict[str, Tensor]:
+    """Gather the draft's tensors, and the optimizer's if there is one, whole and on the CPU.
+
+    Every rank must call this. A rank without `keep` sends its shards, and gets an empty dict.
+    """
     tensors = {f"draft/{name}": tensor for name, tensor in draft.state_dict().items()}
-    for name, parameter in draft.named_parameters() if optimizer else ():
-        assert optimizer
-        for key, tensor in sorted(optimizer.state.get(parameter, {}).items()):
-            tensors[f"optimizer/{name}/{key}"] = tensor
-    gathered = ((name, whole(tensor)) for name, tensor in tensors.items())
-    return {name: tensor.detach().cpu().contiguous() for name, tensor in gathered if keep}
+    if optimizer:
+        for name, parameter in draft.named_parameters():
+            for key, tensor in sorted(optimizer.state.get(parameter, {}).items()):
+                tensors[f"optimizer/{name}/{key}"] = tensor
+    state = {}
+    for name, tensor in tensors.items():
+        full_tensor = whole(tensor)
+        if keep:
+            state[name] = full_tensor.detach().cpu().contiguous()
+    return state
 
 
 @torch.no_grad()
 def restore_draft(path: Path, draft: nn.Module) -> None:
-    """Into a draft that is not sharded."""
+    """Load a checkpoint's weights into a draft, which must not be sharded."""
     with safe_open(path, "pt") as file:
         for name, tensor in draft.state_dict().items():
             tensor.copy_(file.get_tensor(f"draft/{name}"))
 
 
 def restore_optimizer(path: Path, draft: nn.Module, optimizer: Optimizer) -> None:
+    """Load a checkpoint's optimizer state, placed and sharded as the draft's parameters are."""
     parameters = dict(draft.named_parameters())
     with safe_open(path, "pt") as file:
-        names = file.keys()
-        for full_name in names:
-            if full_name.startswith("optimizer/"):
-                _, name, key = full_name.split("/")
-                value = file.get_tensor(full_name).clone()
-                state = optimizer.state[parameters[name]]
-                state[key] = like(value, parameters[name]) if value.ndim else value
+        tensor_names = file.keys()
+        for tensor_name in tensor_names:
+            if not tensor_name.startswith("optimizer/"):
+                continue
+            _, parameter_name, key = tensor_name.split("/")
+            parameter = parameters[parameter_name]
+            value = file.get_tensor(tensor_name).clone()
+            # A scalar, such as AdamW's step count, stays on the CPU.
+            optimizer.state[parameter][key] = like(value, parameter) if value.ndim else value
 
 
-def save_checkpoint(folder: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
-    save_tensors(folder / f"step-{about['step']:08d}.ckpt", tensors, about)
-    keep_latest(folder, _KEPT)
+def save_checkpoint(folder: Path, tensors: dict[str, Tensor], progress: dict[str, Any]) -> None:
+    """Write the checkpoint for `progress["step"]`, and delete old ones."""
+    save_tensors(folder / f"step-{progress['step']:08d}.ckpt", tensors, progress)
+    keep_latest(folder, _KEPT_CHECKPOINTS)
 
 
 def keep_latest(folder: Path, count: int) -> None:
-    for old in sorted(folder.glob("step-*.ckpt"))[:-count]:
-        old.unlink()
+    """Delete all but the newest `count` checkpoints."""
+    for path in sorted(folder.glob("step-*.ckpt"))[:-count]:
+        path.unlink()
 
 
 def latest_checkpoint(folder: Path) -> tuple[Path | None, list[Path]]:
-    """The newest whole checkpoint, and the damaged ones that are newer still."""
+    """Return the newest readable checkpoint, and the damaged ones that are newer still."""
     damaged: list[Path] = []
     for path in sorted(folder.glob("step-*.ckpt"), reverse=True):
         if read_metadata(path):

@@ -1,4 +1,4 @@
-"""What is trained, and on what devices. Imports no torch."""
+"""The `train` and `trainer` settings: how a draft is trained, and on what. Imports no torch."""
 
 import inspect
 import math
@@ -12,11 +12,11 @@ from specflow.base.settings import Settings, locate, source_digests
 from specflow.flow.nodes import Node
 
 LOSSES = ("kl", "ce", "soft_ce", "tv", "lk", "lk_hybrid")  # in losses.py
-PASS_TOKENS = 8192  # enough to keep a GPU busy, and to hold several samples
+PASS_TOKENS = 8192  # in one forward pass: enough to keep a GPU busy, and to hold several samples
 
 
 class Training(Settings):
-    """The `train` settings, which decide the result."""
+    """The `train` settings. They decide the trained weights, so they enter the stage's key."""
 
     epochs: PositiveInt = 3
     max_steps: PositiveInt | None = None  # shortens the run, and its schedule with it
@@ -37,33 +37,43 @@ class Training(Settings):
 
     @field_validator("loss")
     @classmethod
-    def _known(cls, loss: str | dict[str, float]) -> str | dict[str, float]:
-        for name in [loss] if isinstance(loss, str) else loss or [""]:
-            if name not in LOSSES and not ("." in name and inspect.isfunction(locate(name))):
+    def _loss_exists(cls, loss: str | dict[str, float]) -> str | dict[str, float]:
+        names = [loss] if isinstance(loss, str) else list(loss)
+        for name in names or [""]:  # an empty mapping is refused like an unknown name
+            is_user_function = "." in name and inspect.isfunction(locate(name))
+            if name not in LOSSES and not is_user_function:
                 raise ValueError(f"train.loss: there is no '{name}'. {suggest(name, LOSSES)}")
         return loss
 
     def peak_lr(self, hidden_size: int, new: bool) -> float:
-        """Muon's update has the same RMS at any width, so a wider draft needs a lower rate."""
+        """Resolve `train.lr`. `new` is false when a trained draft is being fine-tuned."""
         if self.lr != "auto":
             return self.lr
-        return min(4 / hidden_size, 8e-3) if new and self.optimizer == "muon" else 1e-3
+        if new and self.optimizer == "muon":
+            # Muon's update has the same RMS at any width, so a wider draft needs a lower rate.
+            return min(4 / hidden_size, 8e-3)
+        return 1e-3
 
-    def _weights(self) -> dict[str, float]:
+    def _loss_weights(self) -> dict[str, float]:
         return {self.loss: 1.0} if isinstance(self.loss, str) else self.loss
 
     def loss_terms(self) -> list[tuple[Any, float]]:
-        """Each function, with its weight."""
-        ours = {name: f"specflow.training.losses.{name}" for name in LOSSES}
-        return [(locate(ours.get(k, k)), v) for k, v in sorted(self._weights().items())]
+        """Import the functions that `train.loss` names, and return each with its weight."""
+        terms = []
+        for name, weight in sorted(self._loss_weights().items()):
+            path = f"specflow.training.losses.{name}" if name in LOSSES else name
+            terms.append((locate(path), weight))
+        return terms
 
     def identity(self) -> dict[str, Any]:
-        users = [source_digests(locate(name)) for name in sorted(self._weights()) if "." in name]
-        return super().identity() | ({"loss_sources": users} if users else {})
+        """Add the source of the user's own losses, so that editing one trains the draft again."""
+        user_losses = [name for name in sorted(self._loss_weights()) if "." in name]
+        sources = [source_digests(locate(name)) for name in user_losses]
+        return super().identity() | ({"loss_sources": sources} if sources else {})
 
 
 class TrainerSettings(Settings):
-    """The `trainer` settings, which do not."""
+    """The `trainer` settings. They say where and how fast to train, and stay out of the key."""
 
     strategy: Literal["single", "ddp", "fsdp"] = "single"
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
@@ -76,6 +86,7 @@ class TrainerSettings(Settings):
     validate_minutes: PositiveFloat | None = 3.0  # for the curves; these never pick the best draft
 
     def passes(self, batch_tokens: int, world_size: int) -> int:
+        """Resolve `trainer.accumulate`: the forward passes that each rank makes in one step."""
         if self.accumulate != "auto":
             return self.accumulate
         return math.ceil(batch_tokens / world_size / PASS_TOKENS)
@@ -87,13 +98,15 @@ class TrainerSettings(Settings):
         return self.accelerator == "cuda" or (self.accelerator == "auto" and bool(gpus()))
 
     def ranks(self, free_gpus: int, node: Node) -> int:
-        """Training processes on this node, checked against what it has."""
+        """Return the number of training processes on this node, and check that it can run them."""
         if self.devices != "auto":
             count = self.devices
         elif node.processes > 1:  # torchrun's --nproc-per-node
             count = node.processes
+        elif self.on_gpu() and self.strategy != "single":
+            count = max(free_gpus, 1)
         else:
-            count = max(free_gpus, 1) if self.on_gpu() and self.strategy != "single" else 1
+            count = 1
         if self.strategy == "single" and count * node.count > 1:
             raise UserError(f"{count * node.count} devices need trainer=ddp or trainer=fsdp.")
         if self.on_gpu() and count > free_gpus:

@@ -1,4 +1,10 @@
-"""Lightning's data module: the same batches whatever the ranks, from any step on."""
+"""The Lightning data module, which turns stored samples into each rank's packs.
+
+An epoch is cut into batches, one for each optimizer step. A batch is shared out among the ranks,
+and a rank's share among its passes (the micro-batches of gradient accumulation). Each pass gets one
+pack. The batches depend only on the seed, so a run trains on the same data with any number of
+ranks, and can resume at any step.
+"""
 
 import time
 from collections import deque
@@ -19,28 +25,32 @@ from specflow.training.config import Training
 from specflow.training.constraints import Constraints
 from specflow.training.distributed import Rank
 
-_AHEAD = 2  # packs that are read, each in a thread of its own, while a pass runs
-_EXAMPLE_TOKENS = 16384
+_PREFETCHED_PACKS = 2  # are read while a pass runs, each in a thread of its own
+_EXAMPLE_TOKENS = 16384  # in the pack that a draft is initialised on
 
 
 @dataclass
 class Split:
+    """One split of the data (train, validation or held_out), with its source of hidden states."""
+
     corpus: Corpus
     states: States
-    width: tuple[int, int]  # of one token's states
+    width: tuple[int, int]  # the shape of one token's states: (layers + 1, H)
     constraints: Constraints | None = None
 
     def read(self, indices: Sequence[int], noise: float = 0.0, seed: object = None) -> "HostPack":
+        """Read samples into host memory. `noise` is `train.input_noise`; `seed` is the epoch's."""
         pack = pack_tokens([(index, *self.corpus.sample(index)) for index in indices])
         pack.seed = seed
         if self.constraints:
             pack = self.constraints.add(pack, self.corpus)
-        return HostPack(self, pack, self.states.read(pack.indices) if pack.indices else {}, noise)
+        stored = self.states.read(pack.indices) if pack.indices else {}
+        return HostPack(split=self, pack=pack, stored=stored, noise=noise)
 
 
 @dataclass
 class HostPack:
-    """As much of a pack as can be made ahead of its step, without the device."""
+    """As much of a pack as a background thread can prepare without using the device."""
 
     split: Split
     pack: Pack  # with no hidden states yet
@@ -48,105 +58,134 @@ class HostPack:
     noise: float
 
     def to(self, device: torch.device) -> Pack:
+        """Move the pack to `device`, and complete it there with its hidden states."""
         pack = self.pack.to(device)
-        if not pack.indices:
+        if not pack.indices:  # a filler
             return pack.with_states(torch.zeros(len(pack.mask), *self.split.width, device=device))
         states = self.split.states.on_device(pack, self.stored)
         if self.noise:
             for index, document in zip(pack.indices, states.split(pack.lengths), strict=True):
+                # The last token has no states, and the last layer's are the teacher's input.
                 _add_noise(document[:-1, :-1], self.noise, seed=[pack.seed, index])
         return pack.with_states(states)
 
 
 def _add_noise(aux: Tensor, share: float, seed: object) -> None:
-    """Seeded by sample, so that it does not depend on the rank or on a resume."""
-    exact = aux.float()
-    rms = exact[1:].square().mean(0).sqrt()  # the first token's states are far larger than the rest
+    """Add Gaussian noise in place to one sample's states, at `share` of each channel's RMS.
+
+    The seed is the sample's, so the noise depends neither on the rank nor on a resume.
+    """
+    clean = aux.float()
+    rms = clean[1:].square().mean(0).sqrt()  # the first token's states are far larger than the rest
     noise = torch.randn(aux.shape, generator=seeded_generator(seed, aux.device), device=aux.device)
-    aux.copy_(exact + share * rms * noise)
+    aux.copy_(clean + share * rms * noise)
+
+
+@dataclass
+class _PackRequest:
+    """The arguments of one call to `Split.read`."""
+
+    indices: list[int]
+    noise: float = 0.0
+    seed: object = None
 
 
 class DraftDataModule(LightningDataModule):
+    """Gives one rank its packs. To Lightning, all the epochs of a run are one long epoch."""
+
     def __init__(
         self, splits: dict[str, Split], settings: Training, seed: int, rank: Rank, passes: int
     ) -> None:
         super().__init__()
-        self.splits, self.settings, self.seed = splits, settings, seed
-        self.rank, self.passes = rank, passes
-        self.epoch_ends = list(accumulate(len(self.epoch(e)) for e in range(settings.epochs)))
+        self.splits = splits
+        self.settings = settings
+        self.seed = seed
+        self.rank = rank
+        self.passes = passes  # in each optimizer step
+        steps_per_epoch = [len(self.epoch_batches(epoch)) for epoch in range(settings.epochs)]
+        self.epoch_ends = list(accumulate(steps_per_epoch))  # the step at which each epoch ends
         self.steps = min(self.epoch_ends[-1], settings.max_steps or self.epoch_ends[-1])
-        self.first_step = 0
-        self.waited = 0.0  # seconds so far, for packs that were not read in time
+        self.first_step = 0  # the callback raises this when the run resumes
+        self.waited_seconds = 0.0  # in all, for packs that were not read in time
 
-    def epoch(self, epoch: int) -> list[np.ndarray]:
-        """The samples of each step. They do not depend on the number of ranks."""
+    def epoch_batches(self, epoch: int) -> list[np.ndarray]:
+        """Return the indices of the samples for each of an epoch's steps."""
         lengths = self.splits["train"].corpus.lengths
         order = np.random.RandomState([self.seed, epoch]).permutation(len(lengths))
         return batches(order, lengths, self.settings.batch_tokens)
 
     def example(self, device: torch.device) -> Pack:
-        """Some training data on the CPU, to measure the inputs on. `device` is the rank's."""
+        """Return a pack of usable training samples on the CPU, to initialise a draft on.
+
+        `device` is the rank's, where the target may have to compute the pack's states.
+        """
         train = self.splits["train"]
         order = np.random.RandomState(0).permutation(len(train.corpus))
-        pack = train.read(batches(order, train.corpus.lengths, _EXAMPLE_TOKENS)[0].tolist()).to(
-            device
-        )
-        usable = list(compress(pack.indices, pack.usable_documents().tolist()))
-        if usable != pack.indices:
-            pack = train.read(usable).to(device)
+        indices = batches(order, train.corpus.lengths, _EXAMPLE_TOKENS)[0].tolist()
+        pack = train.read(indices).to(device)
+        usable_indices = list(compress(pack.indices, pack.usable_documents().tolist()))
+        if usable_indices != pack.indices:
+            pack = train.read(usable_indices).to(device)
         return pack.to(torch.device("cpu"))
 
     def shares(self, split: str, batch: np.ndarray) -> list[list[list[int]]]:
-        """The samples of a batch, by rank and then by pass."""
+        """Share a batch out, so that `shares[rank][pass]` lists the samples of one pack."""
         lengths = self.splits[split].corpus.lengths
         by_rank = balance_by_tokens(batch, lengths, self.rank.world_size)
         return [balance_by_tokens(share, lengths, self.passes) for share in by_rank]
 
     def train_dataloader(self) -> Iterable[HostPack]:
-        return _TrainingPacks(self)
+        return _TrainingLoader(self)
 
     def transfer_batch_to_device(self, batch: HostPack, device: torch.device, *_: object) -> Pack:
         return batch.to(device)
 
-    def training_work(self) -> Iterator[tuple[list[int], float, object]]:
-        for epoch, start in enumerate([0, *self.epoch_ends[:-1]]):
-            for batch in self.epoch(epoch)[max(self.first_step - start, 0) :]:
-                for share in self.shares("train", batch)[self.rank.index]:
-                    yield share, self.settings.input_noise, [self.seed, epoch]
+    def training_requests(self) -> Iterator[_PackRequest]:
+        """Yield what this rank has to read for each pass, from `first_step` on."""
+        for epoch, epoch_start in enumerate([0, *self.epoch_ends[:-1]]):
+            finished_steps = max(self.first_step - epoch_start, 0)
+            for batch in self.epoch_batches(epoch)[finished_steps:]:
+                for indices in self.shares("train", batch)[self.rank.index]:
+                    yield _PackRequest(indices, self.settings.input_noise, seed=[self.seed, epoch])
 
     def in_order(self, split: str) -> Iterator[Pack]:
-        """This rank's packs of a whole split, on its device. Every rank gets as many."""
+        """Yield this rank's packs of a whole split, unshuffled and on its device.
+
+        Every rank gets the same number of packs, some of which may be fillers.
+        """
         lengths = self.splits[split].corpus.lengths
-        work = (
-            (share, 0.0, None)
+        requests = (
+            _PackRequest(indices)
             for batch in batches(np.arange(len(lengths)), lengths, self.settings.batch_tokens)
-            for share in self.shares(split, batch)[self.rank.index]
+            for indices in self.shares(split, batch)[self.rank.index]
         )
-        return (pack.to(self.rank.device) for pack in _read_ahead(self.splits[split], work))
+        return (pack.to(self.rank.device) for pack in _prefetch(self.splits[split], requests))
 
 
 @dataclass
-class _TrainingPacks:
+class _TrainingLoader:
+    """What Lightning iterates over. Its length is where Lightning ends the run."""
+
     data_module: DraftDataModule
 
     def __len__(self) -> int:
         return (self.data_module.steps - self.data_module.first_step) * self.data_module.passes
 
     def __iter__(self) -> Iterator[HostPack]:
-        asked = time.monotonic()
-        for pack in _read_ahead(self.data_module.splits["train"], self.data_module.training_work()):
-            self.data_module.waited += time.monotonic() - asked
+        data_module = self.data_module
+        asked_at = time.monotonic()
+        for pack in _prefetch(data_module.splits["train"], data_module.training_requests()):
+            data_module.waited_seconds += time.monotonic() - asked_at
             yield pack
-            asked = time.monotonic()
+            asked_at = time.monotonic()
 
 
-def _read_ahead(
-    split: Split, work: Iterable[tuple[list[int], float, object]]
-) -> Iterator[HostPack]:
+def _prefetch(split: Split, requests: Iterable[_PackRequest]) -> Iterator[HostPack]:
+    """Yield the packs in order, while threads read the next few."""
     pending: deque[Future[HostPack]] = deque()
-    with ThreadPoolExecutor(_AHEAD) as readers:
-        for arguments in work:
-            pending.append(readers.submit(split.read, *arguments))
-            if len(pending) > _AHEAD:
+    with ThreadPoolExecutor(_PREFETCHED_PACKS) as readers:
+        for request in requests:
+            pending.append(readers.submit(split.read, request.indices, request.noise, request.seed))
+            if len(pending) > _PREFETCHED_PACKS:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)

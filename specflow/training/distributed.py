@@ -1,4 +1,4 @@
-"""The ranks of a training run, and how a distillation is shared out among them."""
+"""Set up the ranks of a training run, and shard the model among them with FSDP."""
 
 import os
 from dataclasses import dataclass
@@ -17,13 +17,13 @@ _TIMEOUT = timedelta(minutes=30)  # the other ranks wait while the first initial
 
 @dataclass(frozen=True)
 class Rank:
-    """This process's place in the run."""
+    """This process's device, and its place among the processes that train together."""
 
     device: torch.device
-    index: int = 0
+    index: int = 0  # the global rank
     world_size: int = 1
-    per_node: int = 1
-    in_group: bool = False  # torchrun started it, and so it has a process group
+    per_node: int = 1  # ranks on each node
+    has_process_group: bool = False  # true under torchrun, even with a single rank
 
     @property
     def is_first(self) -> bool:
@@ -31,7 +31,7 @@ class Rank:
 
 
 def join_ranks(on_gpu: bool, under_torchrun: bool) -> Rank:
-    """Take this rank's device and meet the others. Lightning then uses the same process group."""
+    """Select this rank's device and join the process group, which Lightning then uses too."""
     local_rank = int(os.environ["LOCAL_RANK"]) if under_torchrun else 0
     device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
     if on_gpu:
@@ -45,25 +45,24 @@ def join_ranks(on_gpu: bool, under_torchrun: bool) -> Rank:
         index=distributed.get_rank(),
         world_size=distributed.get_world_size(),
         per_node=int(os.environ["LOCAL_WORLD_SIZE"]),
-        in_group=True,
+        has_process_group=True,
     )
 
 
-def shard(distillation: Distillation, mesh: DeviceMesh, bf16: bool) -> None:
-    """Apply FSDP, with a unit for each of the draft's layers and one for the rest.
+def apply_fsdp(distillation: Distillation, mesh: DeviceMesh, bf16: bool) -> None:
+    """Shard the model in place, with an FSDP unit for each draft layer and one for the rest.
 
-    A draft calls its layers piece by piece, and again at each of its steps, so FSDP's hooks on them
-    never run. They are gathered as the distillation's pass starts, and FSDP reduces their gradients when
-    the backward pass ends.
+    A draft calls the parts of its layers and not their `forward`, and does so again for each draft
+    token, so FSDP's hooks on the layers never run. A hook here gathers them all as the forward pass
+    starts, and FSDP reduces their gradients when the backward pass ends.
     """
     # The weights that the optimizer holds stay in float32.
     policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, cast_forward_inputs=False)
     options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy, "reshard_after_forward": False}
-    layers: list[Any] = [
-        fully_shard(layer, **options) for layer in distillation.draft.sharded_layers()
-    ]
+    draft = distillation.draft
+    layers: list[Any] = [fully_shard(layer, **options) for layer in draft.sharded_layers()]
     # A frozen head never changes, so there is no reason to gather it again at every step.
-    frozen_head = {p for p in distillation.draft.lm_head.parameters() if not p.requires_grad}
+    frozen_head = {weight for weight in draft.lm_head.parameters() if not weight.requires_grad}
     fully_shard(distillation, ignored_params=frozen_head, **options)
 
     def gather_layers(*_: object) -> None:
@@ -82,7 +81,7 @@ def communicate_after_pass(distillation: nn.Module, is_last_pass: bool) -> None:
 
 
 def reshard(distillation: nn.Module) -> None:
-    """After passes without a backward pass, which is what otherwise does it."""
+    """Free the gathered weights after validation. In training, the backward pass frees them."""
     for module in distillation.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

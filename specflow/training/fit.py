@@ -1,4 +1,8 @@
-"""One rank's training run, from the hidden states to the best draft and its predicted figure."""
+"""Run one rank's training, from the hidden states to the best draft and its predicted acceptance.
+
+`fit` builds the data module, the Lightning module and the callback, and hands them to a `Trainer`.
+It then restores the weights that validated best, and scores them on the held-out rows.
+"""
 
 import copy
 from dataclasses import dataclass, replace
@@ -33,6 +37,8 @@ from specflow.training.validation import Prediction, predict, predicted_acceptan
 
 @dataclass
 class Trained:
+    """The result of a run: its best draft, and what the `train` stage reports about it."""
+
     architecture: dict[str, Any]
     weights: Weights
     predictions: list[Prediction]  # for the held-out rows
@@ -51,76 +57,111 @@ def fit(
     measured_tokens: int,
     context: Context,
 ) -> Trained | None:
-    """The result, on the first rank."""
+    """Train a draft, or resume training it. Every rank calls this; all but the first get None.
+
+    `measured_tokens` is how many tokens of each held-out reply an engine will be asked for.
+    """
     torch.manual_seed(seed)
     passes = devices.passes(settings.batch_tokens, rank.world_size)
     data_module = DraftDataModule(splits, settings, seed, rank, passes)
+    bf16 = _use_bf16(settings, devices)
+    use_fsdp = rank.has_process_group and devices.strategy == "fsdp"
+
     head = load_head(target)
     checkpoint, _ = checkpoints.latest_checkpoint(context.folder / CHECKPOINTS)
     draft = starting_draft(algorithm, target, head, data_module, rank, checkpoint)
+    draft.lm_head.requires_grad_(settings.train_head)
     constraints = Constraints(Grammars(target), draft.vocabulary.numpy())
     for split in splits.values():
         split.constraints = constraints
-    draft.lm_head.requires_grad_(settings.train_head)
-    bf16 = _use_bf16(settings, devices)
-    distillation = Distillation(
-        draft, head, mixed(settings.loss_terms()), settings.teacher_temperature, bf16
-    )
-    lr = settings.peak_lr(head.config.hidden_size, new=not algorithm.source(target))
-    del head
-    shard = rank.in_group and devices.strategy == "fsdp"
+    loss = mixed(settings.loss_terms())
+    distillation = Distillation(draft, head, loss, settings.teacher_temperature, bf16)
+    peak_lr = settings.peak_lr(head.config.hidden_size, new=not algorithm.source(target))
+    del head  # its tables are large, and the distillation has kept what it needs of them
+
     # FSDP computes in the precision of training, and the held-out rows need the engine's.
-    final = copy.deepcopy(distillation) if shard else distillation
+    unsharded = copy.deepcopy(distillation) if use_fsdp else distillation
     if devices.compiles():
         distillation.compile_parts()
-    module = DraftModule(distillation, settings, lr, data_module.steps, shard=shard, bf16=bf16)
+    module = DraftModule(
+        distillation,
+        settings,
+        peak_lr=peak_lr,
+        total_steps=data_module.steps,
+        use_fsdp=use_fsdp,
+        bf16=bf16,
+    )
     callback = TrainingCallback(module, data_module, devices, context, measured_tokens)
-    trainer = _trainer(devices, rank, passes, bf16, callback)
+    trainer = _make_trainer(devices, rank, passes, bf16, callback)
     trainer.fit(module, datamodule=data_module)
 
-    trainer.strategy.barrier()
-    checkpoints.restore_draft(callback.best_weights(), final.draft)
-    state = checkpoints.collect(final.draft, None, rank.is_first)
-    in_bf16 = bf16 and target.compute_dtype() != "float32"  # as an engine will run the draft
-    every = _predict_held_out(final.to(rank.device), data_module, measured_tokens, in_bf16)
-    found = [row for row in every if row.draft_tokens in (None, DRAFT_TOKENS)]
+    trainer.strategy.barrier()  # the first rank may still be writing the best weights
+    checkpoints.restore_draft(callback.best_weights(), unsharded.draft)
+    state = checkpoints.gather_state(unsharded.draft, optimizer=None, keep=rank.is_first)
+    served_in_bf16 = bf16 and target.compute_dtype() != "float32"
+    predictions = _predict_held_out(
+        unsharded.to(rank.device), data_module, measured_tokens, bf16=served_in_bf16
+    )
     trainer.strategy.barrier()
     if not rank.is_first:
         return None
-    if not found:
-        raise UserError("No held-out row has finite hidden states. Set target.dtype=float32.")
-    curve = [point["values"] for point in callback.history if "loss" in point["values"]]
-    metrics = predicted_acceptance(found) | {
-        "held_out_prompts": len(found),
-        "val_acceptance_length": callback.best["score"],
-        "best_step": callback.best["step"],
-        "steps": data_module.steps,
-        "loss": curve[-1]["loss"],
-        "skipped_samples": callback.skipped,
-        "precision": "bfloat16" if bf16 else "float32",
-        "world_size": rank.world_size,
-        "resumed_from_step": data_module.first_step,
-    }
-    weights = {name.removeprefix("draft/"): value for name, value in state.items()}
-    return Trained(draft.architecture, final.draft.export(weights), every, metrics)
+    metrics = _metrics(predictions, callback)
+    weights = {name.removeprefix("draft/"): tensor for name, tensor in state.items()}
+    return Trained(
+        architecture=draft.architecture,
+        weights=unsharded.draft.export(weights),
+        predictions=predictions,
+        metrics=metrics,
+    )
 
 
 def _predict_held_out(
-    distillation: Distillation, data_module: DraftDataModule, limit: int, bf16: bool
+    distillation: Distillation, data_module: DraftDataModule, measured_tokens: int, bf16: bool
 ) -> list[Prediction]:
-    def rows(depth: int) -> list[Prediction]:
-        return predict(distillation, data_module.in_order("held_out"), depth, limit, bf16)[1]
+    """Predict acceptance on the held-out rows, for the numbers of draft tokens an engine may use.
 
-    if (lengths := distillation.draft.predicted_lengths()) is None:
-        return rows(PREDICTED_DEPTH)
+    For most drafts, one deep prediction serves every smaller number too. A draft whose guesses
+    depend on how many it makes is run once for each number.
+    """
+
+    def predict_at(depth: int) -> list[Prediction]:
+        packs = data_module.in_order("held_out")
+        _, predictions = predict(distillation, packs, depth, measured_tokens, bf16)
+        return predictions
+
+    lengths = distillation.draft.predicted_lengths()
+    if lengths is None:
+        return predict_at(PREDICTED_DEPTH)
+    depths = {DRAFT_TOKENS} | {min(length, PREDICTED_DEPTH) for length in lengths}
     return [
-        replace(row, draft_tokens=length)
-        for length in sorted({DRAFT_TOKENS, *(min(n, PREDICTED_DEPTH) for n in lengths)})
-        for row in rows(length)
+        replace(prediction, draft_tokens=depth)
+        for depth in sorted(depths)
+        for prediction in predict_at(depth)
     ]
 
 
+def _metrics(predictions: list[Prediction], callback: TrainingCallback) -> dict[str, Any]:
+    """Return the `train` stage's metrics. Acceptance is for the default number of draft tokens."""
+    at_default = [row for row in predictions if row.draft_tokens in (None, DRAFT_TOKENS)]
+    if not at_default:
+        raise UserError("No held-out row has finite hidden states. Set target.dtype=float32.")
+    losses = [point["values"]["loss"] for point in callback.history if "loss" in point["values"]]
+    data_module = callback.data_module
+    return predicted_acceptance(at_default) | {
+        "held_out_prompts": len(at_default),
+        "val_acceptance_length": callback.best["score"],
+        "best_step": callback.best["step"],
+        "steps": data_module.steps,
+        "loss": losses[-1],
+        "skipped_samples": callback.skipped_samples,
+        "precision": "bfloat16" if callback.module.bf16 else "float32",
+        "world_size": data_module.rank.world_size,
+        "resumed_from_step": data_module.first_step,
+    }
+
+
 def _use_bf16(settings: Training, devices: TrainerSettings) -> bool:
+    """Resolve `train.precision`: `auto` is bfloat16 where the hardware computes in it natively."""
     if settings.precision != "auto":
         return settings.precision == "bfloat16"
     if devices.on_gpu():
@@ -129,25 +170,26 @@ def _use_bf16(settings: Training, devices: TrainerSettings) -> bool:
     return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
 
 
-def _trainer(
+def _make_trainer(
     devices: TrainerSettings, rank: Rank, passes: int, bf16: bool, callback: TrainingCallback
 ) -> Trainer:
+    """Make a `Trainer` that only runs the loop. Logging and checkpoints are the callback's job."""
     strategy: Any = "auto"
-    if callback.module.shard:
+    if callback.module.use_fsdp:
         strategy = ModelParallelStrategy(data_parallel_size=rank.world_size, tensor_parallel_size=1)
-    elif rank.in_group:
-        compress = bf16_compress_hook if bf16 and devices.on_gpu() else None
-        strategy = DDPStrategy(ddp_comm_hook=compress, broadcast_buffers=False)
+    elif rank.has_process_group:
+        comm_hook = bf16_compress_hook if bf16 and devices.on_gpu() else None
+        strategy = DDPStrategy(ddp_comm_hook=comm_hook, broadcast_buffers=False)
     trainer = Trainer(
         accelerator=rank.device.type,
         devices=rank.per_node,
         num_nodes=rank.world_size // rank.per_node,
         strategy=strategy,
-        # Named, or Lightning would take Slurm's variables for its own.
-        plugins=[TorchElasticEnvironment() if rank.in_group else LightningEnvironment()],
+        # Left to detect its environment, Lightning would take its ranks from Slurm's variables.
+        plugins=[TorchElasticEnvironment() if rank.has_process_group else LightningEnvironment()],
         precision="bf16-mixed" if bf16 else "32-true",
         accumulate_grad_batches=passes,
-        max_epochs=1,  # the data_module runs through ours, from the step that it resumes at
+        max_epochs=1,  # the data module joins all the epochs, from the step that it resumes at
         callbacks=[callback],
         default_root_dir=callback.folder,
         use_distributed_sampler=False,

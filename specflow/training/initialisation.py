@@ -1,4 +1,4 @@
-"""The draft that a run starts with: from a checkpoint, from a saved draft, or a new one."""
+"""Build the draft that a run starts with: from a checkpoint, from a saved draft, or a new one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,10 +26,15 @@ def starting_draft(
     rank: Rank,
     checkpoint: Path | None,
 ) -> Draft:
-    """The same draft on every rank, on the CPU. First weights are computed once, if at all."""
-    size, saved_weights = head.config.vocab_size, None
-    draft_vocab_size = min(algorithm.vocab_size or size, size)
-    if algorithm.source(target):
+    """Return the same draft on every rank, on the CPU.
+
+    Computing the first weights can be slow. If the draft's state dict holds all that comes of it,
+    only the first rank does so, and a resumed run does not do it at all.
+    """
+    vocab_size = head.config.vocab_size
+    draft_vocab_size = min(algorithm.vocab_size or vocab_size, vocab_size)
+    saved_weights = None
+    if algorithm.source(target):  # fine-tuning
         header, saved_weights = algorithm.read(target)
         draft = algorithm.build(header.architecture)
     else:
@@ -41,35 +46,35 @@ def starting_draft(
         if saved_weights is not None:
             draft.restore(saved_weights, example)
         else:
-            counts = data_module.splits["train"].corpus.token_counts(size)
-            draft.initialise(head, choose_vocabulary(counts, draft_vocab_size), example)
+            token_counts = data_module.splits["train"].corpus.token_counts(vocab_size)
+            draft.initialise(head, choose_vocabulary(token_counts, draft_vocab_size), example)
 
     if not draft.starts_from_state_dict:
         set_first_weights()
     elif checkpoint is None:
         if rank.is_first:
-            with _threads(min(cores(), torch.get_num_threads() * rank.per_node)):
+            # The node's other ranks are waiting, so this one can use their cores.
+            with _torch_threads(min(cores(), torch.get_num_threads() * rank.per_node)):
                 set_first_weights()
-        if rank.in_group:
-            _broadcast(draft, rank.device)
+        if rank.has_process_group:
+            _broadcast_from_first_rank(draft, rank.device)
     if checkpoint:
         restore_draft(checkpoint, draft)
     return draft
 
 
 @contextmanager
-def _threads(count: int) -> Iterator[None]:
-    """The first rank may use the cores of those that wait for it."""
-    before = torch.get_num_threads()
+def _torch_threads(count: int) -> Iterator[None]:
+    previous_count = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(previous_count)
 
 
-def _broadcast(draft: Draft, device: torch.device) -> None:
+def _broadcast_from_first_rank(draft: Draft, device: torch.device) -> None:
     for tensor in draft.state_dict().values():
-        shared = tensor.to(device)
-        distributed.broadcast(shared, src=0)
-        tensor.copy_(shared)
+        on_device = tensor.to(device)  # NCCL cannot send tensors that are on the CPU
+        distributed.broadcast(on_device, src=0)
+        tensor.copy_(on_device)

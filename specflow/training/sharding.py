@@ -1,4 +1,8 @@
-"""Move between whole tensors and those that FSDP shards. On plain tensors these do nothing."""
+"""Move tensors and values between ranks, in ways that work with FSDP, with DDP and with neither.
+
+FSDP keeps each parameter as a `DTensor`, of which a rank holds one shard. `whole`, `local` and
+`like` convert between those and plain tensors, and accept a plain tensor in their place.
+"""
 
 from typing import Any
 
@@ -7,17 +11,17 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Every rank must call this."""
+    """Gather a sharded tensor. Every rank must call this, and every rank gets the result."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part, to change in place."""
+    """Return this rank's shard, as a plain tensor that can be changed in place."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def like(tensor: Tensor, model: Tensor) -> Tensor:
-    """A whole tensor that every rank has, placed and sharded as `model` is."""
+    """Place and shard `tensor` as `model` is. Every rank must already have all of `tensor`."""
     tensor = tensor.to(model.device)
     if isinstance(model, DTensor):
         return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
@@ -25,12 +29,14 @@ def like(tensor: Tensor, model: Tensor) -> Tensor:
 
 
 def summed(values: Tensor) -> Tensor:
+    """Sum a tensor over all ranks, in place, and return it."""
     if distributed.is_initialized():
         distributed.all_reduce(values)
     return values
 
 
 def gathered(value: Any) -> list[Any]:
+    """Return every rank's `value`, in the order of the ranks. It must be picklable."""
     if not distributed.is_initialized():
         return [value]
     values = [None] * distributed.get_world_size()

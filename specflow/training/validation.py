@@ -1,8 +1,13 @@
-"""Predict the acceptance that an engine will measure, from teacher-forced guesses."""
+"""Predict the acceptance length that an engine will measure, without decoding anything.
+
+Validation and held-out replies are the target's greedy output. An engine at temperature 0 accepts a
+draft token exactly when it equals the reply's token and all earlier guesses were accepted too. One
+teacher-forced pass over a reply therefore shows how many would be accepted from each position.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, compress, repeat
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,48 +21,66 @@ from specflow.training.sharding import gathered
 
 @dataclass
 class Prediction:
-    index: int
-    prompt: str  # its `prompt_key`
-    runs: list[int]  # as `accepted_per_step` takes them
-    draft_tokens: int | None = None  # if the runs hold only for this many
+    """How the draft does on one reply. Its fields make a line of predictions.jsonl."""
+
+    index: int  # of the sample in its split
+    prompt: str  # its `prompt_key`, by which `evaluate` finds this prediction
+    runs: list[int]  # for each reply token, how many guesses in a row are right after it
+    draft_tokens: int | None = None  # set if `runs` holds only for this many draft tokens
 
 
 @torch.no_grad()
 def predict(
-    distillation: Distillation, packs: Iterable[Pack], depth: int, limit: int, bf16: bool
+    distillation: Distillation, packs: Iterable[Pack], depth: int, measured_tokens: int, bf16: bool
 ) -> tuple[float, list[Prediction]]:
-    """The mean loss and the predictions for a split. Every rank must call this.
+    """Return a split's mean loss and its predictions. Every rank calls this with its own packs.
 
-    `limit` is the number of a reply's tokens that an engine will be asked for.
+    `depth` is the number of draft tokens to guess from each position, and `measured_tokens` the
+    number of a reply's tokens that an engine will be asked for.
     """
-    loss, tokens = 0.0, 0
-    found: list[Prediction] = []
+    loss_sum, token_count = 0.0, 0
+    predictions: list[Prediction] = []
     for pack in packs:
         with torch.autocast(pack.tokens.device.type, torch.bfloat16, enabled=bf16):
-            outcome = distillation(pack, depth)
-        loss, tokens = loss + float(outcome.loss), tokens + int(outcome.tokens)
-        found += predictions(pack, outcome, depth, limit)
+            result = distillation(pack, depth)
+        loss_sum += float(result.loss)
+        token_count += int(result.tokens)
+        predictions += _pack_predictions(pack, result, depth, measured_tokens)
     reshard(distillation)
-    losses, counts, by_rank = zip(*gathered((loss, tokens, found)), strict=True)
-    everyone = sorted(chain(*by_rank), key=lambda row: row.index)
-    return sum(losses) / max(sum(counts), 1), everyone
+
+    by_rank = gathered((loss_sum, token_count, predictions))
+    loss_sums, token_counts, rank_predictions = zip(*by_rank, strict=True)
+    mean_loss = sum(loss_sums) / max(sum(token_counts), 1)
+    return mean_loss, sorted(chain(*rank_predictions), key=lambda prediction: prediction.index)
 
 
-def predictions(pack: Pack, outcome: PassResult, depth: int, limit: int) -> Iterator[Prediction]:
-    """One for each document, which is a prompt and the target's greedy reply."""
-    hits = torch.zeros(depth, len(pack.mask), dtype=torch.long)  # by depth and start
-    hits[outcome.depth, outcome.token - 1 - outcome.depth] = outcome.hit.cpu().long()
-    parts = (hits.cumprod(0).sum(0), pack.tokens.cpu(), pack.mask)
-    documents = zip(pack.indices, *(part.split(pack.lengths) for part in parts), strict=False)
-    grammars = chain(pack.grammars, repeat(None))
-    usable = pack.usable_documents().tolist()
-    for (index, runs, tokens, mask), grammar in compress(
-        zip(documents, grammars, strict=False), usable
-    ):
-        key = prompt_key(tokens[~mask].tolist(), grammar)
-        yield Prediction(index, key, runs[mask][:limit].tolist())
+def _pack_predictions(
+    pack: Pack, result: PassResult, depth: int, measured_tokens: int
+) -> Iterator[Prediction]:
+    """Yield a prediction for each usable document, which is a prompt and its greedy reply."""
+    # hits[d, t] says whether guess d is right when drafting starts after token t.
+    hits = torch.zeros(depth, len(pack.mask), dtype=torch.long)
+    starts = result.token - 1 - result.depth
+    hits[result.depth, starts] = result.hit.cpu().long()
+    run_lengths = hits.cumprod(0).sum(0)  # [T]; the first miss ends a run
+
+    runs = run_lengths.split(pack.lengths)
+    tokens = pack.tokens.cpu().split(pack.lengths)
+    reply_masks = pack.mask.split(pack.lengths)
+    is_usable = pack.usable_documents().tolist()
+    for document, index in enumerate(pack.indices):
+        if not is_usable[document]:
+            continue
+        is_reply = reply_masks[document]
+        grammar = pack.grammars[document] if pack.grammars else None
+        yield Prediction(
+            index=index,
+            prompt=prompt_key(tokens[document][~is_reply].tolist(), grammar),
+            runs=runs[document][is_reply][:measured_tokens].tolist(),
+        )
 
 
-def predicted_acceptance(found: list[Prediction]) -> dict[str, Any]:
-    steps = (accepted for row in found for accepted in accepted_per_step(row.runs, DRAFT_TOKENS))
-    return acceptance(steps, DRAFT_TOKENS)
+def predicted_acceptance(predictions: list[Prediction]) -> dict[str, Any]:
+    """Return the acceptance metrics of an engine that drafts the default number of tokens."""
+    accepted = [accepted_per_step(prediction.runs, DRAFT_TOKENS) for prediction in predictions]
+    return acceptance(chain.from_iterable(accepted), DRAFT_TOKENS)

@@ -48,7 +48,7 @@ def test_thirty_steps_never_wait_and_take_the_planned_memory(tmp_path):
             ended[step] = time.monotonic()
             graphs[step] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
         if step == STEPS:
-            timed_samples.extend(chain(*callback.data_module.epoch(0)[FIRST_TIMED:STEPS]))
+            timed_samples.extend(chain(*callback.data_module.epoch_batches(0)[FIRST_TIMED:STEPS]))
         yield
         if FIRST_TIMED <= step < STEPS:  # compiling waits, so the first steps may
             on_waits("error")

@@ -34,7 +34,7 @@ def load_cuda_guard(folder):
 def balance(data_module):
     """Over a whole epoch: the share of passes that are fillers, and the busiest rank's load."""
     lengths = data_module.splits["train"].corpus.lengths
-    steps = [data_module.shares("train", batch) for batch in data_module.epoch(0)]
+    steps = [data_module.shares("train", batch) for batch in data_module.epoch_batches(0)]
     passes = [samples for step in steps for rank in step for samples in rank]
     loads = [[sum(lengths[samples].sum() for samples in rank) for rank in step] for step in steps]
     return {

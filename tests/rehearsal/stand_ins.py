@@ -13,8 +13,7 @@ from specflow.drafts.mtp.config import Mtp
 from specflow.drafts.nn import flex
 from specflow.formats import native
 from specflow.runtime import attention
-from specflow.training import callback as callback
-from specflow.training import checkpoints, validation
+from specflow.training import callback, checkpoints, validation
 from specflow.training.callback import TrainingCallback
 
 

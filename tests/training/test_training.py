@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from specflow.training import callback as callback
+from specflow.training import callback
 from specflow.training.config import Training
 from specflow.training.module import DraftModule
 from specflow.training.optimizers import Muon, schedule
@@ -139,7 +139,7 @@ def test_figures_that_are_read_late_as_on_a_gpu_are_the_same(run, store, tmp_pat
     sparse = [*SHORT, "trainer.log_every=6"]
     other = shutil.copytree(store, tmp_path / "other")
     at_once, reads, reports = run(*sparse, f"store={other}").ok(), [], DraftModule.reports
-    monkeypatch.setattr(callback, "_LOOK_EVERY", {"cpu": 10})
+    monkeypatch.setattr(callback, "_READ_EVERY", {"cpu": 10})
     monkeypatch.setattr(DraftModule, "reports", lambda m: reads.append(m.step) or reports(m))
     late = run(*sparse).ok()
     assert {1, 6, 10, 12, 14} <= set(reads) and len(reads) < 9
