@@ -17,8 +17,7 @@ from hypothesis import strategies as st
 
 from specflow.base.errors import UserError
 from specflow.data.chat import Chat
-from specflow.data.readers import Source, json_files, read_chats
-from specflow.data.readers.encoding import HEAD
+from specflow.data.readers import Source, json_scanner, read_chats
 from specflow.data.readers.values import MAX_CHARACTERS
 from tests.data.support import assistant, jsonl, prompts, read, user, write
 
@@ -149,8 +148,42 @@ def test_damage_costs_only_its_own_row(tmp_path, name, content, expected):
 
 
 def test_an_accent_far_into_a_windows_file(tmp_path):
-    path = write(tmp_path / "a.txt", b"a" * HEAD + "\ncafé\n".encode("cp1252"))
+    path = write(tmp_path / "a.txt", b"a" * 2**20 + "\ncafé\n".encode("cp1252"))
     assert prompts(read(path))[1] == "café"
+
+
+@pytest.mark.parametrize(
+    ("name", "row"), [("a.txt", "%s\n"), ("a.jsonl", '{"prompt": "%s"}\n')], ids=["txt", "jsonl"]
+)
+def test_windows_1251_far_into_a_file_is_refused(tmp_path, name, row):
+    content = (row % ("word " * 200)) * 2000 + row % "Привет, как дела?"
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        read(write(tmp_path / name, content.encode("cp1251")))
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ({"examples": ["x", "y"], "prompt": "real"}, ["real"]),
+        ({"prompt": "real", "examples": ["x", "y"]}, ["real"]),
+        ({"examples": [{"input": "x", "output": "y"}], "prompt": "real"}, ["real"]),
+        ({"items": [], "data": [1, 2], "messages": [user("real")]}, ["real"]),
+        ({"examples": ["x", "y"], "version": 1}, ["x", "y"]),
+        ({"examples": ["x"], "data": [{"prompt": "y"}], "items": ["z"]}, ["x", "y", "z"]),
+        ({"examples": ["x"] * 1500}, ["x"] * 1500),
+    ],
+    ids=range(7),
+)
+def test_a_list_in_a_row_is_not_taken_for_the_rows(tmp_path, name, indent, value, expected):
+    assert prompts(read(write(tmp_path / name, dumps(value, indent=indent)))) == expected
+
+
+def test_a_prompt_beside_the_rows_is_left_out_with_a_warning(tmp_path, caplog):
+    path = write(tmp_path / "a.json", dumps({"rows": ROWS, "query": "SELECT * FROM chats"}))
+    assert read(path) == CHATS
+    assert "Reading only the list" in caplog.text
 
 
 NOISE = random.Random(0).randbytes(4000)
@@ -244,7 +277,8 @@ CELLS = st.text(",;\t\n\"'\\[]{}#/ a0é😀", min_size=1, max_size=8).filter(str
 @PROPERTY
 @given(pairs=st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4), chunk=st.integers(1, 40))
 def test_any_text_survives_any_file(tmp_path, monkeypatch, pairs, chunk):
-    monkeypatch.setattr(json_files, "_CHUNK", chunk)  # so that values straddle the buffer's end
+    # So that values straddle the buffer's end.
+    monkeypatch.setattr(json_scanner, "_CHUNK_CHARACTERS", chunk)
     rows = [{"id": -1.5e-7, "prompt": prompt, "response": reply} for prompt, reply in pairs]
     expected = [Chat([user(prompt), assistant(reply)]) for prompt, reply in pairs]
     files = {

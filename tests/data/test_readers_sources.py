@@ -42,6 +42,23 @@ def test_globs(folder, pattern, expected):
     assert prompts(read(pattern)) == list(expected)
 
 
+@pytest.mark.parametrize("path", ["data", "data/*"])
+@pytest.mark.parametrize("name", ["software-licenses", "legal_notice", "authors", "licenses"])
+def test_a_subfolder_is_read_whatever_its_name(tmp_path, path, name):
+    write(tmp_path / "data/a.txt", "a")
+    write(tmp_path / "data" / name / "b.jsonl", jsonl([{"prompt": "b"}]))
+    assert prompts(read(path)) == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", ["legal_notice.txt", "LICENSES/MIT.txt"])
+def test_a_file_that_is_left_out_for_its_name_is_reported(tmp_path, caplog, name):
+    write(tmp_path / "data/a.txt", "a")
+    left_out = write(tmp_path / "data" / name, "b")
+    assert prompts(read(tmp_path / "data")) == ["a"]
+    assert caplog.text.count(str(left_out)) == 1
+    assert prompts(read(left_out)) == ["b"]
+
+
 def test_a_file_that_is_named_is_read_whatever_its_name(tmp_path):
     for name in ("README.txt", "a[1].txt"):
         assert prompts(read(write(tmp_path / name, "a"))) == ["a"]

@@ -103,6 +103,14 @@ def test_grammars_as_editors_save_them(tmp_path, encoding, text):
     assert check_grammar(str(tmp_path / "g.txt"), "grammar") == text.strip()
 
 
+@pytest.mark.parametrize("offset", [4094, 4095, 4096])
+def test_an_accent_across_byte_4096(tmp_path, offset):
+    rule = '\nroot ::= "caf'
+    text = "#" * (offset - len(rule)) + rule + 'é"'
+    (tmp_path / "g.gbnf").write_text(text, "utf-8")
+    assert check_grammar(str(tmp_path / "g.gbnf"), "grammar") == text
+
+
 def test_rows_carry_their_own_grammar(tmp_path):
     wrapped = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}
     forms = [{"json_schema": SCHEMA}, {"Grammar": json.dumps(SCHEMA)}, {"response_format": wrapped}]

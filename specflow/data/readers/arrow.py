@@ -1,4 +1,4 @@
-"""Rows of Parquet files and of Arrow tables. Media columns are never decoded."""
+"""Reads the rows of Parquet files and of Arrow tables. Media columns are never decoded."""
 
 import gzip
 import shutil
@@ -25,7 +25,7 @@ def parquet_rows(stream: IO[bytes], name: str, layout: Layout) -> RawRows:
             stream = unpacked
         try:
             file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            columns = _used(file.schema_arrow.names, name, layout)
+            columns = _columns_to_read(file.schema_arrow.names, name, layout)
             batches = file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
             yield from table_rows(batches, name, layout)
         except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -38,22 +38,24 @@ def parquet_rows(stream: IO[bytes], name: str, layout: Layout) -> RawRows:
 def table_rows(tables: Iterable[pa.Table | pa.RecordBatch], name: str, layout: Layout) -> RawRows:
     number = 0
     for table in tables:
-        for row in _rows(table.select(_used(table.schema.names, name, layout))):
+        columns = _columns_to_read(table.schema.names, name, layout)
+        for row in _python_rows(table.select(columns)):
             number += 1
             yield f"{name}:row {number}", row
 
 
-def _used(columns: list[str], name: str, layout: Layout) -> list[str]:
-    if not layout.places(columns) or layout.missing(columns):
-        raise layout.unplaced(name, columns)
+def _columns_to_read(columns: list[str], name: str, layout: Layout) -> list[str]:
+    if not layout.finds_prompt(columns) or layout.missing_fields(columns):
+        raise layout.columns_error(name, columns)
     return [column for column in columns if layout.uses(column)]
 
 
-def _rows(table: pa.Table | pa.RecordBatch) -> Iterator[dict[str, Any] | RowError]:
-    kinds = {field.name: field.type for field in table.schema}
+def _python_rows(table: pa.Table | pa.RecordBatch) -> Iterator[dict[str, Any] | RowError]:
+    """Convert a table at once or, if a cell is broken, row by row, to lose only that row."""
+    types = {field.name: field.type for field in table.schema}
     try:
         rows = [
-            {column: _restore(cell, kinds[column]) for column, cell in row.items()}
+            {column: _original_value(cell, types[column]) for column, cell in row.items()}
             for row in table.to_pylist()
         ]
     except (ValueError, OverflowError, RowError) as error:
@@ -61,23 +63,26 @@ def _rows(table: pa.Table | pa.RecordBatch) -> Iterator[dict[str, Any] | RowErro
             yield RowError(f"a cell cannot be read: {first_line(error)}")
         else:
             for index in range(len(table)):
-                yield from _rows(table.slice(index, 1))
+                yield from _python_rows(table.slice(index, 1))
     else:
         yield from rows
 
 
-def _restore(value: Any, kind: pa.DataType) -> Any:
-    """The value as it was before it was fitted to a schema."""
+def _original_value(value: Any, arrow_type: pa.DataType) -> Any:
+    """Return a value as it was before it was fitted to the table's schema."""
     if isinstance(value, str):
-        return parse_json(value) if isinstance(kind, pa.JsonType) else value
-    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return parse_json(value) if isinstance(arrow_type, pa.JsonType) else value
+    if isinstance(value, dict) and pa.types.is_struct(arrow_type):
         # A struct has the keys of every row, and nulls for those that this row lacks.
-        filled = ((key, part) for key, part in value.items() if part is not None)
-        return {key: _restore(part, kind.field(key).type) for key, part in filled}
-    if isinstance(value, list) and pa.types.is_map(kind):
-        return {key: _restore(part, kind.item_type) for key, part in value}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_restore(part, kind.value_type) for part in value]
+        return {
+            key: _original_value(child, arrow_type.field(key).type)
+            for key, child in value.items()
+            if child is not None
+        }
+    if isinstance(value, list) and pa.types.is_map(arrow_type):
+        return {key: _original_value(child, arrow_type.item_type) for key, child in value}
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_original_value(child, arrow_type.value_type) for child in value]
     if isinstance(value, bytes):
         return value.decode("utf-8", "surrogateescape")
     return value

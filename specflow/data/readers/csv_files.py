@@ -1,4 +1,8 @@
-"""Tables with a header, in any usual delimiter. Every cell stays text."""
+"""Reads CSV and TSV files: a header, then rows in any usual delimiter. Every cell stays text.
+
+The delimiter is the one that splits the header into known column names. `csv.Sniffer` cannot
+stand in for that: it fails on a single column, and on rows of uneven length.
+"""
 
 import csv
 from collections.abc import Iterator
@@ -7,40 +11,53 @@ from itertools import chain, islice
 from typing import TextIO
 
 from specflow.base.errors import UserError
-from specflow.data.readers.encoding import numbered_lines
 from specflow.data.readers.layout import Layout, column_key
+from specflow.data.readers.lines import NumberedLines, numbered_lines
 from specflow.data.readers.values import MAX_CHARACTERS, TOO_LONG, RawRows, RowError
 
 _DELIMITERS = ",\t;|"
-_TITLE_LINES = 20  # how far down a header is looked for
+_MAX_HEADER_LINE = 20  # titles may stand above the header
+_MAX_HEADER_CHARACTERS = 100_000  # within the csv module's default limit on a cell
 
 
 @dataclass
 class Header:
-    line: int
+    """A table's line of column names, and how its cells are separated."""
+
+    line_number: int
     delimiter: str
     columns: list[str]
-    padded: bool  # whether a space follows each delimiter
+    space_after_delimiter: bool
 
 
-def headers(head: str) -> Iterator[Header]:
-    """Each way to read one of the first lines as a header, the likeliest first."""
-    for number, line in enumerate(head.split("\n", _TITLE_LINES)[:_TITLE_LINES], 1):
-        if line.strip(_DELIMITERS + ' "') and not line.lower().startswith("sep="):
-            line = line[:100_000]
-            for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                padded = 0 < line.count(delimiter) == line.count(delimiter + " ")
-                yield Header(number, delimiter, [cell.strip() for cell in cells], padded)
+def possible_headers(head: str) -> Iterator[Header]:
+    """Yield each of a file's first lines, split by each delimiter, the likeliest first."""
+    lines = head.split("\n", _MAX_HEADER_LINE)[:_MAX_HEADER_LINE]
+    for number, line in enumerate(lines, 1):
+        is_empty_row = not line.strip(_DELIMITERS + ' "')
+        is_excel_hint = line.lower().startswith("sep=")
+        if is_empty_row or is_excel_hint:
+            continue
+        line = line[:_MAX_HEADER_CHARACTERS]
+        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            yield Header(
+                line_number=number,
+                delimiter=delimiter,
+                columns=[cell.strip() for cell in cells],
+                space_after_delimiter=0 < line.count(delimiter) == line.count(delimiter + " "),
+            )
 
 
 def csv_rows(text: TextIO, name: str, header: Header, layout: Layout) -> RawRows:
     columns = header.columns
-    used = [column_key(column) for column in columns if layout.uses(column)]
-    if twice := [column for column in used if used.count(column) > 1]:
-        raise UserError(f"{name} has two columns named '{twice[0]}'. Rename or remove one.")
+    used_keys = [column_key(column) for column in columns if layout.uses(column)]
+    if duplicates := [key for key in used_keys if used_keys.count(key) > 1]:
+        raise UserError(f"{name} has two columns named '{duplicates[0]}'. Rename or remove one.")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    for number, cells in _records(islice(numbered_lines(text), header.line, None), header):
+
+    lines_below_header = islice(numbered_lines(text), header.line_number, None)
+    for number, cells in _records(lines_below_header, header):
         origin = f"{name}:{number}"
         if isinstance(cells, RowError):
             yield origin, cells
@@ -55,53 +72,65 @@ def csv_rows(text: TextIO, name: str, header: Header, layout: Layout) -> RawRows
             yield origin, dict(zip(columns, cells, strict=False))
 
 
-def _records(
-    lines: Iterator[tuple[int, str | RowError]], header: Header
-) -> Iterator[tuple[int, list[str] | RowError]]:
-    """Each record and its first line. A stray quote costs one row, and not those after it."""
-    held: list[tuple[int, str]] = []  # the lines of the record being read
+def _records(lines: NumberedLines, header: Header) -> Iterator[tuple[int, list[str] | RowError]]:
+    """Yield each record's first line number and its cells.
 
-    def feed(again: list[tuple[int, str]]) -> Iterator[str]:
-        size = 0
-        for number, line in chain(again, lines):
-            size = size if held else 0
-            held.append((number, line if isinstance(line, str) else ""))
-            if isinstance(line, RowError) or (size := size + len(line)) > MAX_CHARACTERS:
+    A quoted cell may span lines, so a stray quote swallows the rows after it. The lines of the
+    current record are therefore kept, and read again one by one if the record does not parse.
+    """
+    record_lines: list[tuple[int, str]] = []
+
+    def remember_lines(retried_lines: list[tuple[int, str]]) -> Iterator[str]:
+        record_size = 0
+        for number, line in chain(retried_lines, lines):
+            if not record_lines:
+                record_size = 0
+            if isinstance(line, RowError):
+                record_lines.append((number, ""))
+                raise line
+            record_lines.append((number, line))
+            record_size += len(line)
+            if record_size > MAX_CHARACTERS:
                 raise RowError(TOO_LONG)
             yield line
 
-    again: list[tuple[int, str]] = []
-    while True:
+    retried_lines: list[tuple[int, str]] = []
+    while True:  # a new csv.reader after each error
         try:
-            for cells in _reader(feed(again), header):
-                yield held[0][0], cells
-                held.clear()
+            for cells in _strict_reader(remember_lines(retried_lines), header):
+                first_number, _ = record_lines[0]
+                yield first_number, cells
+                record_lines.clear()
             return
         except RowError as error:
-            yield held[0][0], error
-            again = []
+            first_number, _ = record_lines[0]
+            yield first_number, error
+            retried_lines = []
         except csv.Error:
-            # The last line may start a good record; any before it are read one by one.
-            again = [held.pop()] if len(held) > 1 else []
-            for number, line in held:
-                yield number, _lone_line(line, header)
-        held.clear()
+            # The line that the parser failed on may be the start of a good record.
+            retried_lines = [record_lines.pop()] if len(record_lines) > 1 else []
+            for number, line in record_lines:
+                yield number, _parse_single_line(line, header)
+        record_lines.clear()
 
 
-def _reader(lines: Iterator[str], header: Header) -> Iterator[list[str]]:
+def _strict_reader(lines: Iterator[str], header: Header) -> Iterator[list[str]]:
     return csv.reader(
-        lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True
+        lines,
+        delimiter=header.delimiter,
+        skipinitialspace=header.space_after_delimiter,
+        strict=True,
     )
 
 
-def _lone_line(line: str, header: Header) -> list[str] | RowError:
-    problem = RowError("a quote is not closed, or not doubled inside a quoted cell")
+def _parse_single_line(line: str, header: Header) -> list[str] | RowError:
+    quote_error = RowError("a quote is not closed, or not doubled inside a quoted cell")
     try:
-        cells = next(_reader(iter([line]), header), [])
+        cells = next(_strict_reader(iter([line]), header), [])
     except csv.Error:
         # Tab-separated files and single columns are often written with no quoting at all.
         if header.delimiter != "\t" and len(header.columns) > 1:
-            return problem
+            return quote_error
         cells = line.rstrip("\n").split(header.delimiter)
-    fits = len(header.columns) in (1, len(cells))
-    return cells if fits or not cells else problem
+    fits_header = len(header.columns) in (1, len(cells))
+    return cells if fits_header or not cells else quote_error

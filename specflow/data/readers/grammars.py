@@ -1,37 +1,29 @@
-"""A row's own grammar: GBNF, a JSON schema, or OpenAI's `response_format`."""
+"""Reads the grammar that a row carries: GBNF, a JSON schema, or OpenAI's `response_format`."""
 
 from typing import Any
 
-from specflow.data.readers.values import RowError, as_text, structured
-
-_NULL_IS_A_VALUE = {"const", "default"}
+from specflow.data.readers.values import RowError, as_text, parse_if_text, without_null_padding
 
 
 def read_row_grammar(value: Any) -> str | None:
-    if isinstance(value, str) and not value.lstrip().startswith("{"):
+    """Return the grammar as text, or None if the row's reply is unconstrained."""
+    is_gbnf = isinstance(value, str) and not value.lstrip().startswith("{")
+    if is_gbnf:
         return value.strip()
-    schema = _without_padding(structured(value, "the grammar"))
+    schema = without_null_padding(parse_if_text(value, "the grammar"))
     if schema is None:
         return None
     if not isinstance(schema, dict):
         raise RowError(f"a grammar must be GBNF or a JSON schema, not {value!r:.40}")
+
+    # These three types belong to `response_format`. Any other is a JSON schema's.
     if schema.get("type") == "text":
         return None
     if schema.get("type") == "json_object":
         schema = {"type": "object"}
     elif schema.get("type") == "json_schema":
-        inner = schema.get("json_schema", schema)
-        schema = inner.get("schema") if isinstance(inner, dict) else None
+        wrapper = schema.get("json_schema", schema)
+        schema = wrapper.get("schema") if isinstance(wrapper, dict) else None
         if not isinstance(schema, dict):
             raise RowError("response_format has no json_schema.schema")
     return as_text(schema)
-
-
-def _without_padding(value: Any) -> Any:
-    """Parquet gives every row the keys of all rows, with nulls."""
-    if isinstance(value, list):
-        return list(map(_without_padding, value))
-    if isinstance(value, dict):
-        kept = (key for key in value if value[key] is not None or key in _NULL_IS_A_VALUE)
-        return {key: _without_padding(value[key]) for key in kept}
-    return value

@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face hub."""
+"""Pins a data set on the Hugging Face hub to a commit, and reads its rows."""
 
 from contextlib import suppress
 from functools import cache
@@ -21,20 +21,27 @@ if TYPE_CHECKING:
 
 
 def resolve_revision(name: str, revision: str | None) -> str:
-    """The commit that `revision` stands for, or last stood for when the hub could be reached."""
+    """Return the commit that `revision` stands for, or last stood for if the hub is down.
+
+    The commit used before is kept while the data is unchanged, so that an edit to the data set's
+    card does not invalidate cached stages.
+    """
     if revision and is_commit(revision):
         return revision
     _check_access(name, revision)
-    newest, error = newest_commit(name, revision, "dataset"), hub_error(name, revision, "dataset")
-    with suppress(OSError, ValueError):  # where version 0.1 noted it
-        noted = user_cache() / "revisions" / digest(["dataset", name, revision])
-        newest = newest or str(read_json(noted))
+    newest = newest_commit(name, revision, "dataset")
+    error = hub_error(name, revision, "dataset")
+    if not newest:
+        with suppress(OSError, ValueError):  # version 0.1 kept the last commit in this file
+            legacy_file = user_cache() / "revisions" / digest(["dataset", name, revision])
+            newest = str(read_json(legacy_file))
 
     def can_keep(earlier: str) -> bool:
         if error or not newest:
             return True
-        gone = hub_error(name, earlier, "dataset")  # as after a squash
-        return not gone and _content(name, earlier) == _content(name, newest)
+        if hub_error(name, earlier, "dataset"):  # the commit is gone, as after a squash
+            return False
+        return _data_fingerprint(name, earlier) == _data_fingerprint(name, newest)
 
     if commit := pinned_commit(name, revision, "dataset", newest, can_keep):
         return commit
@@ -45,23 +52,23 @@ def resolve_revision(name: str, revision: str | None) -> str:
     )
 
 
-def _content(name: str, commit: str) -> list[Any]:
-    """What decides the rows: the files, and those parts of the card that say how to read them."""
+def _data_fingerprint(name: str, commit: str) -> list[Any]:
+    """Return what decides the rows: the data files, and the card's notes on how to read them."""
     from huggingface_hub import RepoFile, hf_hub_download, list_repo_tree, metadata_load
 
-    place: dict[str, Any] = {"repo_type": "dataset", "revision": commit}
-    tree = list_repo_tree(name, recursive=True, **place)
+    tree = list_repo_tree(name, recursive=True, repo_type="dataset", revision=commit)
     files = {file.path: (file.size, file.blob_id) for file in tree if isinstance(file, RepoFile)}
-    card = (
-        metadata_load(hf_hub_download(name, "README.md", **place)) if "README.md" in files else {}
-    )
-    data = {path: content for path, content in files.items() if not is_documentation(path)}
-    return [data, *((card or {}).get(part) for part in ("configs", "dataset_info"))]
+    card: dict[str, Any] = {}
+    if "README.md" in files:
+        readme = hf_hub_download(name, "README.md", repo_type="dataset", revision=commit)
+        card = metadata_load(readme) or {}
+    data_files = {path: blob for path, blob in files.items() if not is_documentation(path)}
+    return [data_files, card.get("configs"), card.get("dataset_info")]
 
 
 @cache
 def _check_access(name: str, revision: str | None) -> None:
-    """Raises what the hub says against the data set. It may also be down, and say nothing."""
+    """Raise a `UserError` if the hub refuses the data set. A hub that is down is no error here."""
     from huggingface_hub import HfApi, errors
 
     api = HfApi()
@@ -96,7 +103,7 @@ def hub_rows(source: "Source", layout: Layout) -> RawRows:
     name = source.hub_name
     try:
         # As Arrow tables, images and sounds stay undecoded, so their addresses are not fetched.
-        tables = _load(source).with_format("arrow").iter(BATCH_ROWS)
+        tables = _load_dataset(source).with_format("arrow").iter(BATCH_ROWS)
         yield from table_rows(tables, name, layout)
     except UserError:
         raise
@@ -108,7 +115,7 @@ def hub_rows(source: "Source", layout: Layout) -> RawRows:
         ) from error
 
 
-def _load(source: "Source") -> Any:
+def _load_dataset(source: "Source") -> Any:
     import datasets
 
     name = source.hub_name
@@ -119,7 +126,7 @@ def _load(source: "Source") -> Any:
         configs = datasets.get_dataset_config_names(name, **options)
         if source.config in configs or (source.config is None and len(configs) == 1):
             raise
-        raise _wrong_choice(name, "config", source.config, configs) from error
+        raise _choice_error(name, "config", source.config, configs) from error
 
     # Without the hub, `datasets` takes whichever revision it downloaded last.
     if builder.name == "cache" and builder.hash != options["revision"]:
@@ -131,18 +138,18 @@ def _load(source: "Source") -> Any:
     splits = [str(split) for split in builder.config.data_files or builder.info.splits]
     split = source.split or (splits[0] if len(splits) == 1 else "train")
     if split not in splits:
-        raise _wrong_choice(name, "split", source.split, splits)
+        raise _choice_error(name, "split", source.split, splits)
 
     if builder.name == "csv":  # left to itself, pandas reads "007" as 7 and "NA" as missing
         sample = next(builder.as_streaming_dataset(split).with_format("arrow").iter(1))
-        strings = {column: datasets.Value("string") for column in sample.column_names}
-        options |= {"features": datasets.Features(strings), "na_filter": False}
+        string_columns = {column: datasets.Value("string") for column in sample.column_names}
+        options |= {"features": datasets.Features(string_columns), "na_filter": False}
     return datasets.load_dataset(
         name, builder.config.name, split=split, streaming=source.streaming, **options
     )
 
 
-def _wrong_choice(name: str, setting: str, given: str | None, choices: list[str]) -> UserError:
+def _choice_error(name: str, setting: str, given: str | None, choices: list[str]) -> UserError:
     problem = f"has no {setting} '{given}'" if given else f"has several {setting}s"
     return UserError(
         f"The hub data set '{name}' {problem}. Set data.{setting} to one of: {', '.join(choices)}."

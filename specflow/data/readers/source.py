@@ -1,4 +1,4 @@
-"""Where rows come from, and what identifies them."""
+"""Describes where rows come from, and identifies that data for cache keys."""
 
 from typing import Any
 
@@ -6,14 +6,14 @@ from pydantic import PositiveFloat
 
 from specflow.base.files import file_digest
 from specflow.base.settings import Settings
-from specflow.data.readers.encoding import refuse_empty
 from specflow.data.readers.hub import resolve_revision
-from specflow.data.readers.layout import Format, Layout
+from specflow.data.readers.layout import Layout, RowFormat
+from specflow.data.readers.local import refuse_empty
 from specflow.data.readers.paths import HUB_PREFIX, data_files, is_hub_name, kind_by_name
 
 
 class Source(Settings):
-    """A hub data set, a file, a folder or a glob."""
+    """A hub data set, a file, a folder or a glob, and how to read its rows."""
 
     path: str
     # These four are ignored for local files: an experiment may set them, and the user only `path`.
@@ -22,7 +22,7 @@ class Source(Settings):
     revision: str | None = None
     streaming: bool = True
 
-    format: Format = "auto"
+    format: RowFormat = "auto"
     columns: dict[str, str] = {}  # a field's name -> the column that holds it
     weight: PositiveFloat = 1.0  # its share of a mix
 
@@ -35,13 +35,24 @@ class Source(Settings):
         return self.path.removeprefix(HUB_PREFIX)
 
     def identity(self) -> dict[str, Any]:
-        """All that decides the rows, for a cache key. Refuses a source that cannot be read."""
+        """Return all that decides the rows, for a cache key. Raises if the source is unreadable.
+
+        Local files count by their content, so moving them changes no key.
+        """
         layout = Layout(self.format, self.columns)
-        settings = {"format": layout.format, "columns": layout.mapped, "weight": self.weight}
+        settings = {
+            "format": layout.format,
+            "columns": layout.mapped_columns,
+            "weight": self.weight,
+        }
         if self.is_hub:
-            revision = resolve_revision(self.hub_name, self.revision)
-            subset = {"config": self.config, "split": self.split}
-            return {"hub": self.hub_name, "revision": revision, **subset, **settings}
+            return {
+                "hub": self.hub_name,
+                "revision": resolve_revision(self.hub_name, self.revision),
+                "config": self.config,
+                "split": self.split,
+                **settings,
+            }
         files = data_files(self.path)
         for file in files:
             refuse_empty(file)

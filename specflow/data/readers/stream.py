@@ -1,7 +1,8 @@
-"""One stream of conversations from one source or a weighted mix."""
+"""Turns one source, or a weighted mix of sources, into one stream of chats."""
 
 import random
 from collections.abc import Iterator
+from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.data.chat import BadRow, Chat
@@ -12,17 +13,18 @@ from specflow.data.readers.paths import data_files
 from specflow.data.readers.source import Source
 from specflow.data.readers.values import RawRows, RowError
 
-_PATIENCE = 1000  # rows; a file with nothing recognisable in so many is refused
+_MAX_UNRECOGNISED_ROWS = 1000  # a file that shows no known column in so many rows is refused
 
 
 def read_chats(sources: list[Source], seed: int) -> Iterator[Chat | BadRow]:
-    """Every row once. Each source keeps its order, and gives the next row by its weight."""
-    generator = random.Random(seed)
+    """Yield every row once. Each next row comes from a source drawn by weight, in its order."""
+    rng = random.Random(seed)
     streams = [_source_chats(source) for source in sources]
     weights = [source.weight for source in sources]
     while len(streams) > 1:
-        (index,) = generator.choices(range(len(streams)), weights)
-        if (row := next(streams[index], None)) is None:
+        (index,) = rng.choices(range(len(streams)), weights)
+        row = next(streams[index], None)
+        if row is None:
             del streams[index], weights[index]
         else:
             yield row
@@ -32,50 +34,65 @@ def read_chats(sources: list[Source], seed: int) -> Iterator[Chat | BadRow]:
 
 def _source_chats(source: Source) -> Iterator[Chat | BadRow]:
     layout = Layout(source.format, source.columns)
-    parts = (
-        [(source.path, hub_rows(source, layout))]
-        if source.is_hub
-        else [(str(file), file_rows(file, layout)) for file in data_files(source.path)]
-    )
-    empty = True
-    for name, rows in parts:
-        for row in _chats(rows, name, layout):
-            empty = False
+    if source.is_hub:
+        named_rows = [(source.path, hub_rows(source, layout))]
+    else:
+        named_rows = [(str(file), file_rows(file, layout)) for file in data_files(source.path)]
+    is_empty = True
+    for name, raw_rows in named_rows:
+        for row in _file_chats(raw_rows, name, layout):
+            is_empty = False
             yield row
-    if empty:
+    if is_empty:
         raise UserError(f"{source.path} has no rows. Give data with at least one.")
 
 
-def _chats(rows: RawRows, name: str, layout: Layout) -> Iterator[Chat | BadRow]:
-    """The first rows are held back until they show that the file is of a known form."""
-    held: list[Chat | BadRow] | None = []
-    columns: dict[str, None] = {}
-    placed = False
-    for origin, raw in rows:
-        cells = {}
-        row: Chat | BadRow
-        try:
-            if isinstance(raw, RowError):
-                raise raw
-            cells = layout.as_columns(raw)
-            row = layout.chat(cells, origin)
-        except RowError as error:
-            row = BadRow(origin, str(error))
-        if held is None:
-            yield row
-            continue
-        held.append(row)
-        columns |= dict.fromkeys(cells)
-        placed = placed or layout.places(cells)
-        if placed and not layout.missing(columns):
-            yield from held
-            held = None
-        elif len(held) >= _PATIENCE:
+def _file_chats(raw_rows: RawRows, name: str, layout: Layout) -> Iterator[Chat | BadRow]:
+    """Convert the rows of one file or hub data set.
+
+    The first rows are held back until their columns fit the layout. A file of an unknown form
+    thus gives one error that lists its columns, instead of a bad row for each of its rows.
+    """
+    held_back: list[Chat | BadRow] = []
+    seen_columns: dict[str, None] = {}  # an ordered set
+    has_prompt = False
+    for origin, raw_row in raw_rows:
+        row, cells = _convert_row(raw_row, origin, layout)
+        held_back.append(row)
+        seen_columns |= dict.fromkeys(cells)
+        has_prompt = has_prompt or layout.finds_prompt(cells)
+        if has_prompt and not layout.missing_fields(seen_columns):
             break
-    if held and columns:
-        raise layout.unplaced(name, columns)
-    if held and isinstance(held[0], BadRow):
-        raise UserError(
-            f"No row of {name} can be read. {held[0].origin}: {held[0].reason}.\n"
-            "Write one JSON object per line, or use data.format=text for a prompt per line."
-        )
+        if len(held_back) >= _MAX_UNRECOGNISED_ROWS:
+            raise _unrecognised_error(name, seen_columns, held_back[0], layout)
+    else:
+        if held_back:
+            raise _unrecognised_error(name, seen_columns, held_back[0], layout)
+
+    yield from held_back
+    for origin, raw_row in raw_rows:
+        row, _ = _convert_row(raw_row, origin, layout)
+        yield row
+
+
+def _convert_row(raw_row: Any, origin: str, layout: Layout) -> tuple[Chat | BadRow, dict[str, Any]]:
+    """Return the chat or the reason why there is none, and the row's cells by column."""
+    if isinstance(raw_row, RowError):
+        return BadRow(origin, str(raw_row)), {}
+    cells = {}
+    try:
+        cells = layout.as_columns(raw_row)
+        return layout.chat(cells, origin), cells
+    except RowError as error:
+        return BadRow(origin, str(error)), cells
+
+
+def _unrecognised_error(
+    name: str, columns: dict[str, None], first_row: Chat | BadRow, layout: Layout
+) -> UserError:
+    if columns or isinstance(first_row, Chat):
+        return layout.columns_error(name, columns)
+    return UserError(
+        f"No row of {name} can be read. {first_row.origin}: {first_row.reason}.\n"
+        "Write one JSON object per line, or use data.format=text for a prompt per line."
+    )

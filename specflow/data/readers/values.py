@@ -1,4 +1,4 @@
-"""Raw rows, their limits, and the cleaning that makes any value safe to store as JSON."""
+"""Checks, cleans and unpacks the values in a raw row, so that they are safe to store as JSON."""
 
 import ast
 import json
@@ -15,52 +15,59 @@ TOO_LONG = f"the row has more than {MAX_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep"
 
 # Not strict, so that a raw tab or line break inside a string is kept.
-JSON = json.JSONDecoder(strict=False)
+JSON_DECODER = json.JSONDecoder(strict=False)
 
-_MAX_LITERAL = 1_000_000  # characters; Python's parser takes far more memory than JSON's
+_MAX_LITERAL_CHARACTERS = 1_000_000  # Python's parser takes far more memory than JSON's
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as the "surrogateescape" handler leaves it
+_MAY_BE_NULL = ("const", "default")  # the JSON schema keywords for which null is a real value
 
 
 class RowError(Exception):
-    """Why one row cannot be used."""
+    """One row cannot be used, for the reason in the message. The other rows are not affected."""
 
 
-# The origin of each row, and its parsed value or the RowError that parsing ended in.
+# Each row's origin, such as "chats.jsonl:12", and its parsed value or a RowError.
 RawRows = Iterator[tuple[str, Any]]
 
 
-def plain(value: Any) -> Any:
-    """`value` as strict JSON data whose strings encode as UTF-8, within the limits on a row."""
-    room = MAX_CHARACTERS
+def to_json_data(value: Any) -> Any:
+    """Convert a value to strict JSON data whose strings encode as UTF-8.
 
-    def clean(item: Any, depth: int) -> Any:
-        nonlocal room
-        room -= len(item) if isinstance(item, str | bytes) else 1
-        if room < 0:
+    Raises a `RowError` if it is longer or more deeply nested than a row may be.
+    """
+    characters_left = MAX_CHARACTERS
+
+    def convert(item: Any, depth: int) -> Any:
+        nonlocal characters_left
+        characters_left -= len(item) if isinstance(item, str | bytes) else 1
+        if characters_left < 0:
             raise RowError(TOO_LONG)
         if isinstance(item, str):
-            return item if item.isascii() else _encodable(item)
+            return item if item.isascii() else _without_surrogates(item)
         if depth > MAX_DEPTH:
             raise RowError(TOO_DEEP)
         if isinstance(item, dict):
-            return {clean(str(key), depth): clean(part, depth + 1) for key, part in item.items()}
+            return {
+                convert(str(key), depth): convert(child, depth + 1) for key, child in item.items()
+            }
         if isinstance(item, list | tuple):
-            return [clean(part, depth + 1) for part in item]
-        return _scalar(item)
+            return [convert(child, depth + 1) for child in item]
+        return _json_scalar(item)
 
-    return clean(value, 0)
+    return convert(value, depth=0)
 
 
-def _encodable(text: str) -> str:
+def _without_surrogates(text: str) -> str:
     if not _SURROGATE.search(text):
         return text
     if _UNDECODED_BYTE.search(text):
         raise RowError("the row has bytes that are not UTF-8")
+    # The trip through UTF-16 joins surrogate pairs, and turns half a pair into U+FFFD.
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _scalar(value: Any) -> Any:
+def _json_scalar(value: Any) -> Any:
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float | Decimal):
@@ -77,8 +84,9 @@ def is_blank(value: Any) -> bool:
 
 
 def parse_json(text: str) -> Any:
+    """Parse JSON, and raise a `RowError` for anything that is wrong with it."""
     try:
-        return JSON.decode(text)
+        return JSON_DECODER.decode(text)
     except RecursionError:
         raise RowError(TOO_DEEP) from None
     except json.JSONDecodeError as error:
@@ -87,49 +95,67 @@ def parse_json(text: str) -> Any:
         raise RowError("not valid JSON: a number has too many digits") from None
 
 
-def structured(value: Any, what: str) -> Any:
-    """A list or object, which tables and many data sets keep as a string."""
+def parse_if_text(value: Any, label: str) -> Any:
+    """Parse a list or an object that is kept as a string, as tables and many data sets do.
+
+    Here and below, `label` names the value in error messages.
+    """
     if not isinstance(value, str):
         return value
     if is_blank(value):
         return None
     try:
-        return plain(parse_json(value))
+        return to_json_data(parse_json(value))
     except RowError as error:
-        problem = RowError(f"{what}: {error}")
+        json_error = RowError(f"{label}: {error}")
     # pandas writes nested cells as Python literals. The trip through JSON refuses sets.
-    if len(value) <= _MAX_LITERAL:
+    if len(value) <= _MAX_LITERAL_CHARACTERS:
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return plain(json.loads(json.dumps(ast.literal_eval(value.strip()))))
-    raise problem
+            literal = ast.literal_eval(value.strip())
+            return to_json_data(json.loads(json.dumps(literal)))
+    raise json_error
 
 
-def record(value: Any, what: str) -> dict[str, Any]:
-    """An object's filled fields, by their lower-case names."""
-    value = structured(value, what)
+def as_object(value: Any, label: str) -> dict[str, Any]:
+    """Return an object's fields under their lower-case names, without those that are null."""
+    value = parse_if_text(value, label)
     if not isinstance(value, dict):
-        raise RowError(f"{what} must be an object, not {value!r:.40}")
-    return {key.strip().lower(): part for key, part in value.items() if part is not None}
+        raise RowError(f"{label} must be an object, not {value!r:.40}")
+    return {key.strip().lower(): child for key, child in value.items() if child is not None}
 
 
-def items(value: Any, what: str) -> list[Any]:
-    """A list, of which a lone object is the only item."""
-    value = structured(value, what)
+def as_list(value: Any, label: str) -> list[Any]:
+    """Return a list as it is, a lone object as a list of one, and nothing as an empty list."""
+    value = parse_if_text(value, label)
     if value is None or value == {}:
         return []
     if isinstance(value, dict):
         return [value]
     if not isinstance(value, list):
-        raise RowError(f"{what} must be a list, not {value!r:.40}")
+        raise RowError(f"{label} must be a list, not {value!r:.40}")
     return value
 
 
-def first(fields: dict[str, Any], *names: str) -> Any:
-    """The first of these fields that has something in it."""
-    return next((fields[name] for name in names if not is_blank(fields.get(name))), None)
-
-
 def as_text(value: Any) -> str:
+    """Return a string as it is, None as an empty string, and anything else as JSON."""
     if value is None:
         return ""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def first_filled(fields: dict[str, Any], *names: str) -> Any:
+    """Return the first of the named fields that is not blank, or None."""
+    return next((fields[name] for name in names if not is_blank(fields.get(name))), None)
+
+
+def without_null_padding(schema: Any) -> Any:
+    """Drop the nulls that a table adds to a JSON schema for the keys of other rows' schemas."""
+    if isinstance(schema, list):
+        return [without_null_padding(child) for child in schema]
+    if isinstance(schema, dict):
+        return {
+            key: without_null_padding(child)
+            for key, child in schema.items()
+            if child is not None or key in _MAY_BE_NULL
+        }
+    return schema
