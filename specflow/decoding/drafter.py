@@ -1,4 +1,19 @@
-"""Grow each sequence's draft from a proposer's guesses, n-gram lookup and the grammar."""
+"""Grow each sequence's draft from a proposer's guesses, n-gram lookup and the grammar.
+
+The draft is EAGLE-2's dynamic tree, and a chain is such a tree of width 1. Each round continues
+only the `tree_width` likeliest paths of the round before, the *frontier*. With a depth of 2, a
+width of 2 and `tree_tokens=4`, and with each path's probability beside it:
+
+           round 1         round 2
+    ROOT -+- a 0.6 * ---+- c 0.42 *
+          |             +- d 0.12
+          +- b 0.3 * ---+- e 0.15 *
+                        +- f 0.06
+
+The four likeliest guesses, marked *, go to the target. Two sources add tokens that need no model:
+wherever a grammar leaves no choice, its *forced* tokens are appended to the path, and n-gram lookup
+adds one more path from the start.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,130 +29,195 @@ from specflow.decoding.proposer import CacheLimits, Frontier, MakeProposer
 from specflow.decoding.tree import ROOT, Tree
 from specflow.grammars.state import GrammarState
 
-MAX_FORCED = 24  # tokens in one draft
+MAX_FORCED_TOKENS = 24  # in one draft
+
+Guess = tuple[int, int, float]  # a node, a token to follow it, and that token's log-probability
 
 
 @dataclass
 class DraftContext:
-    """What a draft has to continue."""
+    """What the drafter knows of one sequence at the start of a step."""
 
     request: Request
-    reply: list[int]
-    states: Tensor  # the target's, since the last draft
-    grammar: GrammarState | None  # the drafter's own copy
+    reply: list[int]  # the tokens so far
+    states: Tensor  # the target's hidden states that are new since the last draft
+    grammar: GrammarState | None  # a copy, so that drafting leaves the target's state alone
 
 
-def draft_cache_tokens(shape: Drafting) -> int:
+def draft_cache_tokens(drafting: Drafting) -> int:
     """The most tokens that a draft puts into a cache, the target's or the proposer's."""
-    return shape.guesses + shape.tokens * (shape.tree_width + 1) + MAX_FORCED
-
-
-class _Growth:
-    """One draft on its way: an EAGLE-2 tree, which keeps the likeliest paths."""
-
-    def __init__(self, context: DraftContext, shape: Drafting) -> None:
-        self.context, self.shape, self.tree = context, shape, Tree()
-        self._spare = MAX_FORCED
-        self._start = self._force(ROOT)
-        self._scores: dict[int, float] = {}  # of each guess: its path's log-probability
-        self._ends: dict[int, int] = {}  # of the run that a guess forces
-        self.frontier = {} if self._has_stopped(self._start) else {self._start: 0.0}
-
-    def allowed(self, node: int) -> np.ndarray | None:
-        grammar = self.context.grammar
-        return grammar.allowed(self._reply(node)) if grammar and self.shape.mask else None
-
-    def grow(self, guesses: list[tuple[int, int, float]]) -> None:
-        """From (node, token, log-probability)."""
-        if (grammar := self.context.grammar) and self.shape.mask:
-            # Should a mask be stale, the drafter's state must not take in what it cannot parse.
-            guesses = [own for own in guesses if grammar.accepts(self._reply(own[0]), [own[1]])]
-        new = {self.tree.extend(n, [token]): self.frontier[n] + p for n, token, p in guesses}
-        self._scores |= new
-        self.frontier = {}
-        for node in sorted(new, key=lambda node: -new[node])[: self.shape.tree_width]:
-            end = self._ends[node] = self._force(node)
-            if not self._has_stopped(end):
-                self.frontier[end] = new[node]
-
-    def finish(self) -> Tree:
-        best = sorted(self._scores, key=lambda node: -self._scores[node])[: self.shape.guesses]
-        paths = [self.tree.words(self._ends.get(node, node)) for node in [self._start, *best]]
-        found = self._look_up()
-        self.tree = Tree()  # likeliest first, so that the cache seldom has to move a path
-        for path in paths:
-            self.tree.extend(ROOT, path)
-        if found:
-            self._force(self.tree.extend(ROOT, paths[0] + found))
-        return self.tree
-
-    def _look_up(self) -> list[int]:
-        if not self.shape.lookup or self._has_stopped(self._start):
-            return []
-        reply, grammar = self._reply(self._start), self.context.grammar
-        tokens = self.context.request.prompt + reply
-        # Beside a proposer's guesses, filling would only make the verification longer.
-        found = look_up(tokens, self.shape.lookup, self.shape.tokens, fill=not self._scores)
-        stops = [at for at, token in enumerate(found) if token in self.context.request.stop_ids]
-        found = found[: stops[0] + 1] if stops else found
-        return found[: grammar.accepts(reply, found)] if grammar and self.shape.mask else found
-
-    def _force(self, node: int) -> int:
-        grammar = self.context.grammar if self.shape.force else None
-        while grammar and self._spare and not self._has_stopped(node):
-            reply, words = self.context.reply, self.tree.words(node)
-            if not self.shape.mask and grammar.accepts(reply, words) < len(words):
-                break
-            if not (forced := grammar.forced(reply + words)[: self._spare]):
-                break
-            self._spare -= len(forced)
-            node = self.tree.extend(node, forced)
-        return node
-
-    def _reply(self, node: int) -> list[int]:
-        return self.context.reply + self.tree.words(node)
-
-    def _has_stopped(self, node: int) -> bool:
-        return node != ROOT and self.tree.tokens[node] in self.context.request.stop_ids
+    return drafting.guesses + drafting.tokens * (drafting.tree_width + 1) + MAX_FORCED_TOKENS
 
 
 class Drafter:
-    def __init__(self, shape: Drafting, make: MakeProposer | None, room: CacheLimits) -> None:
-        self.shape = shape
-        self.proposer = make(room) if make else None
-        self._ids = self.proposer.vocabulary.cpu().numpy() if self.proposer else np.empty(0, int)
+    """Drafts a tree for every running sequence, with one call to the proposer for each depth."""
+
+    def __init__(
+        self, drafting: Drafting, make_proposer: MakeProposer | None, limits: CacheLimits
+    ) -> None:
+        self.drafting = drafting
+        self.proposer = make_proposer(limits) if make_proposer else None
+        self._target_ids = (  # for each of the proposer's logits
+            self.proposer.vocabulary.cpu().numpy() if self.proposer else np.empty(0, int)
+        )
 
     def move(self, source: int, destination: int) -> None:
+        """Follow a sequence that the decoder has moved to another slot."""
         if self.proposer:
             self.proposer.move(source, destination)
 
     def draft(self, contexts: Sequence[DraftContext]) -> list[Tree]:
-        growths = [_Growth(context, self.shape) for context in contexts]
+        """A tree for each sequence. `contexts` are in the order of their slots."""
+        builders = [_TreeBuilder(context, self.drafting) for context in contexts]
         if self.proposer:
             sequences = [context.request.prompt + context.reply for context in contexts]
             self.proposer.read(sequences, [context.states for context in contexts])
-            for _ in range(self.shape.tokens):
-                asked = [(slot, node) for slot, g in enumerate(growths) for node in g.frontier]
-                if asked:
-                    logits = self.proposer.logits([growth.tree for growth in growths], asked)
-                    self._grow(growths, asked, self._masked(growths, asked, logits.float()))
-        return [growth.finish() for growth in growths]
+            for _ in range(self.drafting.tokens):
+                frontier = [
+                    (slot, node)
+                    for slot, builder in enumerate(builders)
+                    for node in builder.frontier
+                ]
+                if not frontier:
+                    break
+                trees = [builder.tree for builder in builders]
+                logits = self.proposer.logits(trees, frontier).float()
+                self._mask_by_grammar(builders, frontier, logits)
+                self._add_best_guesses(builders, frontier, logits)
+        return [builder.finish() for builder in builders]
 
-    def _masked(self, growths: list[_Growth], asked: Frontier, logits: Tensor) -> Tensor:
-        for row, (slot, node) in enumerate(asked):
-            if (allowed := growths[slot].allowed(node)) is not None:
-                banned = torch.from_numpy(~allowed[self._ids]).to(logits.device)
+    def _mask_by_grammar(
+        self, builders: list["_TreeBuilder"], frontier: Frontier, logits: Tensor
+    ) -> None:
+        """Set the logits of the tokens that a grammar forbids to -inf, in place."""
+        for row, (slot, node) in enumerate(frontier):
+            allowed = builders[slot].allowed_after(node)
+            if allowed is not None:
+                banned = torch.from_numpy(~allowed[self._target_ids]).to(logits.device)
                 logits[row].masked_fill_(banned, -inf)
-        return logits
 
-    def _grow(self, growths: list[_Growth], asked: Frontier, logits: Tensor) -> None:
-        width, lead = self.shape.tree_width, log(self.shape.min_lead or 1)
+    def _add_best_guesses(
+        self, builders: list["_TreeBuilder"], frontier: Frontier, logits: Tensor
+    ) -> None:
+        """Give each node of the frontier its `tree_width` likeliest tokens as children."""
+        width = self.drafting.tree_width
+        min_log_lead = log(self.drafting.min_lead or 1)
+        # Even a chain needs the second-best token, to tell the lead of the best.
         top = logits.log_softmax(-1).topk(min(max(width, 2), logits.shape[1]))
-        tokens = self._ids[top.indices.cpu().numpy()].tolist()
-        guesses: list[list[tuple[int, int, float]]] = [[] for _ in growths]
-        for (slot, node), own, scores in zip(asked, tokens, top.values.tolist(), strict=True):
-            if scores[0] - [*scores, -inf][1] >= lead:  # false for NaN, where nothing is allowed
-                best = zip(own[:width], scores, strict=False)
-                guesses[slot] += [(node, token, score) for token, score in best if score > -inf]
-        for growth, own_guesses in zip(growths, guesses, strict=True):
-            growth.grow(own_guesses)
+        top_tokens = self._target_ids[top.indices.cpu().numpy()].tolist()
+        top_log_probs = top.values.tolist()
+
+        guesses_by_slot: list[list[Guess]] = [[] for _ in builders]
+        for (slot, node), tokens, log_probs in zip(
+            frontier, top_tokens, top_log_probs, strict=True
+        ):
+            runner_up = log_probs[1] if len(log_probs) > 1 else -inf
+            # Where nothing is allowed, the log-probabilities are NaN, and this is false.
+            if log_probs[0] - runner_up >= min_log_lead:
+                guesses_by_slot[slot] += [
+                    (node, token, log_prob)
+                    for token, log_prob in zip(tokens[:width], log_probs, strict=False)
+                    if log_prob > -inf
+                ]
+        for builder, guesses in zip(builders, guesses_by_slot, strict=True):
+            builder.grow(guesses)
+
+
+class _TreeBuilder:
+    """Builds one sequence's draft: call `grow` once for each depth, and then `finish`."""
+
+    def __init__(self, context: DraftContext, drafting: Drafting) -> None:
+        self.context = context
+        self.drafting = drafting
+        self.tree = Tree()
+        self._masking_grammar = context.grammar if drafting.mask else None
+        self._forced_tokens_left = MAX_FORCED_TOKENS
+        self._path_log_probs: dict[int, float] = {}  # by guessed node
+        self._forced_ends: dict[int, int] = {}  # guessed node -> the last node that it forces
+        self._start = self._add_forced_tokens(ROOT)  # the node where guessing starts
+        # The nodes to continue in the next round, with the log-probabilities of their paths.
+        self.frontier = {} if self._is_stop(self._start) else {self._start: 0.0}
+
+    def allowed_after(self, node: int) -> np.ndarray | None:
+        """[V], true for the tokens that may be guessed after `node`. None if all may."""
+        grammar = self._masking_grammar
+        return grammar.allowed(self._reply_up_to(node)) if grammar else None
+
+    def grow(self, guesses: list[Guess]) -> None:
+        """Add one round of guesses, and make the likeliest of them the next frontier."""
+        grammar = self._masking_grammar
+        new_log_probs: dict[int, float] = {}
+        for parent, token, log_prob in guesses:
+            # Should a mask be stale, the grammar's state must not take in what it cannot parse.
+            if grammar and not grammar.accepts(self._reply_up_to(parent), [token]):
+                continue
+            node = self.tree.extend(parent, [token])
+            new_log_probs[node] = self.frontier[parent] + log_prob
+        self._path_log_probs |= new_log_probs
+
+        self.frontier = {}
+        for node in _likeliest(new_log_probs, self.drafting.tree_width):
+            end = self._forced_ends[node] = self._add_forced_tokens(node)
+            if not self._is_stop(end):
+                self.frontier[end] = new_log_probs[node]
+
+    def finish(self) -> Tree:
+        """The tree to verify: the likeliest guesses, what they force, and the looked-up path."""
+        kept_nodes = [self._start, *_likeliest(self._path_log_probs, self.drafting.guesses)]
+        paths = [self.tree.words(self._forced_ends.get(node, node)) for node in kept_nodes]
+        looked_up = self._look_up()
+
+        # The likeliest paths go in first, so that the cache seldom has to move the accepted one.
+        self.tree = Tree()
+        for path in paths:
+            self.tree.extend(ROOT, path)
+        if looked_up:
+            forced_at_start = paths[0]
+            self._add_forced_tokens(self.tree.extend(ROOT, forced_at_start + looked_up))
+        return self.tree
+
+    def _look_up(self) -> list[int]:
+        """What n-gram lookup offers after the start, up to a stop token or a grammar's veto."""
+        if not self.drafting.lookup or self._is_stop(self._start):
+            return []
+        request, reply = self.context.request, self._reply_up_to(self._start)
+        tokens = look_up(
+            request.prompt + reply,
+            sizes=self.drafting.lookup,
+            count=self.drafting.tokens,
+            # Beside a proposer's guesses, filling would only make the verification longer.
+            fill=not self._path_log_probs,
+        )
+        for index, token in enumerate(tokens):
+            if token in request.stop_ids:
+                tokens = tokens[: index + 1]
+                break
+        grammar = self._masking_grammar
+        return tokens[: grammar.accepts(reply, tokens)] if grammar else tokens
+
+    def _add_forced_tokens(self, node: int) -> int:
+        """Append the tokens that the grammar forces after `node`. Returns the path's new end."""
+        grammar = self.context.grammar if self.drafting.force else None
+        while grammar and self._forced_tokens_left and not self._is_stop(node):
+            reply, path_tokens = self.context.reply, self.tree.words(node)
+            # Guesses that were not masked may have broken the grammar already.
+            if not self.drafting.mask and grammar.accepts(reply, path_tokens) < len(path_tokens):
+                break
+            forced = grammar.forced(reply + path_tokens)[: self._forced_tokens_left]
+            if not forced:
+                break
+            self._forced_tokens_left -= len(forced)
+            node = self.tree.extend(node, forced)
+        return node
+
+    def _reply_up_to(self, node: int) -> list[int]:
+        """The reply as it would be if the path to `node` were accepted."""
+        return self.context.reply + self.tree.words(node)
+
+    def _is_stop(self, node: int) -> bool:
+        return node != ROOT and self.tree.tokens[node] in self.context.request.stop_ids
+
+
+def _likeliest(log_probs: dict[int, float], count: int) -> list[int]:
+    """The `count` likeliest nodes, best first. In a tie, the older node wins."""
+    return sorted(log_probs, key=lambda node: -log_probs[node])[:count]

@@ -1,4 +1,16 @@
-"""One decoding loop, with continuous batching, for plain and speculative decoding alike."""
+"""One decoding loop, with continuous batching, for plain and speculative decoding alike.
+
+Between steps, the target's cache holds all of a sequence but its last token, which has been chosen
+and not yet read. A speculative step for the text "a b c" goes like this:
+
+    1. draft      the drafter offers "x y"            cache: a b
+    2. score      the target reads "c x y" at once    cache: a b c x y
+    3. accept     it chooses x after c, q after x     text:  a b c x q
+    4. roll back  y is dropped                        cache: a b c x
+
+Plain decoding reads only "c", and chooses one token. Either way, every token of a reply is the
+target's choice, so a draft changes the speed and not the text.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -20,15 +32,17 @@ from specflow.runtime.runner import TargetRunner
 
 @dataclass
 class RunningRequest:
-    """One request on its way."""
+    """A request with its reply so far, and the state that decoding keeps for it."""
 
-    index: int
+    index: int  # in the list of requests
     request: Request
     reply: Reply = field(default_factory=lambda: Reply([]))
-    new_states: Tensor = field(default_factory=lambda: torch.empty(0))  # since the last draft
-    states: list[Tensor] = field(default_factory=list)  # so far, if they are kept
+    # The target's hidden states: those of the latest pass, which the drafter reads next, and with
+    # `Decoder.keep_states` those of every pass.
+    new_states: Tensor = field(default_factory=lambda: torch.empty(0))
+    states: list[Tensor] = field(default_factory=list)
     grammar: GrammarState | None = None
-    draft_grammar: GrammarState | None = None
+    draft_grammar: GrammarState | None = None  # the drafter's copy
 
     @property
     def finished(self) -> bool:
@@ -38,20 +52,23 @@ class RunningRequest:
         )
 
     def next_token(self) -> NextToken:
+        """What the sampler needs to choose this reply's next token."""
         return next_token(self.request, self.reply.tokens, self.grammar)
 
-    def context(self) -> DraftContext:
+    def draft_context(self) -> DraftContext:
         return DraftContext(self.request, self.reply.tokens, self.new_states, self.draft_grammar)
 
 
 @dataclass
 class Decoder:
+    """Writes replies with the target. It keeps no cache between calls, so calls can overlap."""
+
     runner: TargetRunner
-    batch_size: int = 1
-    drafting: Drafting | None = None
-    proposer: MakeProposer | None = None  # without one, only lookup and the grammar draft
-    keep_states: bool = False
-    grammars: Grammars | None = None  # give it to keep compiled grammars from decoder to decoder
+    batch_size: int = 1  # the most requests that run at a time
+    drafting: Drafting | None = None  # None means plain decoding
+    proposer: MakeProposer | None = None  # without one, drafts come from lookup and the grammar
+    keep_states: bool = False  # whether `decode` fills in `Reply.states`
+    grammars: Grammars | None = None  # pass one in to share compiled grammars between decoders
 
     def __post_init__(self) -> None:
         self.grammars = self.grammars or Grammars(self.runner.target)
@@ -59,14 +76,15 @@ class Decoder:
     def decode(
         self, requests: Sequence[Request], on_reply: Callable[[], None] = lambda: None
     ) -> list[Reply]:
-        done = {}
-        for item in self.steps(requests):
-            if item.finished:
+        """The replies, in the order of the requests. `on_reply` is called as each is finished."""
+        replies = {}
+        for running in self.steps(requests):
+            if running.finished:
                 if self.keep_states:
-                    item.reply.states = torch.cat(item.states).cpu()
-                done[item.index] = item.reply
+                    running.reply.states = torch.cat(running.states).cpu()
+                replies[running.index] = running.reply
                 on_reply()
-        return [done[index] for index in range(len(requests))]
+        return [replies[index] for index in range(len(requests))]
 
     @torch.inference_mode()
     def steps(self, requests: Sequence[Request]) -> Iterator[RunningRequest]:
@@ -76,111 +94,154 @@ class Decoder:
         batch = _Batch(self, requests)
         waiting = deque(RunningRequest(index, request) for index, request in enumerate(requests))
         while waiting or batch.active:
-            # Each pass reads all the weights, so rows join a large batch several at a time.
-            free = min(batch.slots - len(batch.active), len(waiting))
-            if free and free >= min(batch.slots // 8, len(waiting)):
-                yield from batch.admit([waiting.popleft() for _ in range(free)])
+            can_join = min(batch.slots - len(batch.active), len(waiting))
+            # A prefill reads all the weights, so requests join a large batch several at a time.
+            worth_a_prefill = can_join >= min(batch.slots // 8, len(waiting))
+            if can_join and worth_a_prefill:
+                yield from batch.admit([waiting.popleft() for _ in range(can_join)])
             else:
                 yield from batch.step()
-            batch.release()
+            batch.release_finished()
 
 
 class _Batch:
-    """The caches and sequences of one run."""
+    """The running requests of one call to the decoder, with the target's cache and the drafter."""
 
     def __init__(self, decoder: Decoder, requests: Sequence[Request]) -> None:
-        self.runner, self.keep_states, shape = decoder.runner, decoder.keep_states, decoder.drafting
         assert decoder.grammars
         self.grammars = decoder.grammars
+        self.runner = decoder.runner
+        self.keep_states = decoder.keep_states
         self.slots = min(decoder.batch_size, len(requests))
-        self.active: list[RunningRequest] = []  # the place in this list is the slot
-        capacity = max(len(r.prompt) + r.max_new_tokens for r in requests)
+        self.active: list[RunningRequest] = []  # a request's index here is its slot in the caches
+
+        capacity = max(len(request.prompt) + request.max_new_tokens for request in requests)
         self.drafter = None
-        if shape:
-            capacity += draft_cache_tokens(shape)
-            self.drafter = Drafter(
-                shape, decoder.proposer, CacheLimits(self.slots, capacity, shape.tokens)
-            )
+        if drafting := decoder.drafting:
+            capacity += draft_cache_tokens(drafting)
+            limits = CacheLimits(slots=self.slots, capacity=capacity, depth=drafting.tokens)
+            self.drafter = Drafter(drafting, decoder.proposer, limits)
+
         # What all prompts start with, usually a system message, is computed once, in a spare slot.
-        shared = list(commonprefix([r.prompt[:-1] for r in requests])) * (len(requests) > 1)
-        self.cache = self.runner.new_cache(self.slots + bool(shared), capacity)
-        self.shared = len(shared)
-        self.prefix = self.runner.prefill(self.cache, [self.slots], [shared])[0] if shared else []
+        prefix = _shared_prefix(requests)
+        self.prefix_length = len(prefix)
+        self.prefix_slot = self.slots
+        self.prefix_states: list[Tensor] = []  # one tensor, if there is a prefix
+        self.cache = self.runner.new_cache(self.slots + 1 if prefix else self.slots, capacity)
+        if prefix:
+            self.prefix_states, _ = self.runner.prefill(self.cache, [self.prefix_slot], [prefix])
 
     def admit(self, joining: list[RunningRequest]) -> list[RunningRequest]:
+        """Prefill these requests into the free slots, and give each its first token."""
         slots = range(len(self.active), len(self.active) + len(joining))
         for slot in slots:
-            self.cache.copy(self.slots if self.shared else slot, slot, self.shared)
-        rests = [item.request.prompt[self.shared :] for item in joining]
-        states, output = self.runner.prefill(self.cache, slots, rests)
-        for item, prompt_states in zip(joining, states, strict=True):
-            if item.request.grammar:
-                item.grammar = self.grammars.start(item.request.grammar)
-                item.draft_grammar = item.grammar.copy() if self.drafter else None
-            self._record(item, torch.cat([*self.prefix, prompt_states]))
-        self._add_one_token(joining, output)
+            if self.prefix_length:
+                self.cache.copy(self.prefix_slot, slot, self.prefix_length)
+            else:
+                self.cache.keep(slot, 0)
+        suffixes = [running.request.prompt[self.prefix_length :] for running in joining]
+        states, output = self.runner.prefill(self.cache, slots, suffixes)
+        for running, suffix_states in zip(joining, states, strict=True):
+            if running.request.grammar:
+                running.grammar = self.grammars.start(running.request.grammar)
+                running.draft_grammar = running.grammar.copy() if self.drafter else None
+            self._record_states(running, torch.cat([*self.prefix_states, suffix_states]))
+        self._sample_one_token(joining, output)
         self.active += joining
         return joining
 
-    def _add_one_token(self, items: list[RunningRequest], output: Tensor) -> None:
-        choose = Sampler(self.runner.logits(output))
-        tokens = choose.for_all_rows([item.next_token() for item in items])
-        for item, token in zip(items, tokens, strict=True):
-            item.reply.tokens.append(token)
-
     def step(self) -> list[RunningRequest]:
-        """One pass, which adds at least one token to every sequence."""
+        """Run the target once, which adds at least one token to every active request."""
         if self.drafter:
-            return self._verify(self.drafter.draft([item.context() for item in self.active]))
-        fed = [item.reply.tokens[-1:] for item in self.active]
-        states, output = self.runner.feed(self.cache, range(len(fed)), fed)
-        for item, token_states in zip(self.active, states.split(1), strict=True):
-            self._record(item, token_states)
-        self._add_one_token(self.active, output)
+            self._speculative_step(self.drafter)
+        else:
+            self._plain_step()
         return self.active
 
-    def _verify(self, trees: list[Tree]) -> list[RunningRequest]:
-        active, roots = self.active, self.cache.lengths[: len(self.active)]
-        fed, parents = [], []
-        for item, tree, root in zip(active, trees, roots, strict=True):
-            fed.append([item.reply.tokens[-1], *tree.tokens])
-            parents += [root - 1, *(root + 1 + parent for parent in tree.parents)]
-        states, output = self.runner.feed(self.cache, range(len(active)), fed, parents)
-        choose, first, kept_rows = Sampler(self.runner.logits(output)), 0, []
-        for slot, (item, tree, root) in enumerate(zip(active, trees, roots, strict=True)):
-            nodes = self._accept(item, tree, choose, first)
-            self.cache.keep(slot, root + 1, [root + 1 + node for node in nodes])
-            kept_rows.append([first, *(first + 1 + node for node in nodes)])
-            first += 1 + len(tree)
-        for item, rows in zip(active, lists_to_device(kept_rows, states.device), strict=True):
-            self._record(item, states[rows])
-        return active
-
-    def _accept(self, item: RunningRequest, tree: Tree, choose: Sampler, first: int) -> list[int]:
-        """Extend the reply. Returns the nodes that stay in the cache."""
-        request, reply = item.request, item.reply.tokens
-        nodes, tokens = verify(
-            tree,
-            lambda node, new: choose(first + 1 + node, request, reply + new, item.grammar),
-            request.stop_ids,
-        )
-        item.reply.accepted.append(len(nodes))  # also past the limit, as vLLM counts
-        tokens = tokens[: request.max_new_tokens - len(reply)]
-        reply += tokens
-        return nodes[: len(tokens) - 1]
-
-    def _record(self, item: RunningRequest, states: Tensor) -> None:
-        item.new_states = states
-        if self.keep_states:
-            item.states.append(states)
-
-    def release(self) -> None:
-        """Fill finished slots from the end, so that those in use stay in a row."""
+    def release_finished(self) -> None:
+        """Drop finished requests. The last one fills each gap, to keep the slots consecutive."""
         for slot in reversed(range(len(self.active))):
             if self.active[slot].finished:
-                last = len(self.active) - 1
-                self.cache.copy(last, slot, self.cache.lengths[last])
+                last_slot = len(self.active) - 1
+                self.cache.copy(last_slot, slot, self.cache.lengths[last_slot])
                 if self.drafter:
-                    self.drafter.move(last, slot)
-                self.active[slot] = self.active[last]
+                    self.drafter.move(last_slot, slot)
+                self.active[slot] = self.active[last_slot]
                 self.active.pop()
+
+    def _plain_step(self) -> None:
+        last_tokens = [running.reply.tokens[-1:] for running in self.active]
+        states, output = self.runner.feed(self.cache, range(len(self.active)), last_tokens)
+        for running, token_states in zip(self.active, states.split(1), strict=True):
+            self._record_states(running, token_states)
+        self._sample_one_token(self.active, output)
+
+    def _speculative_step(self, drafter: Drafter) -> None:
+        # 1. Draft.
+        trees = drafter.draft([running.draft_context() for running in self.active])
+
+        # 2. Score. A sequence feeds its last token, the tree's root, and then the nodes in order.
+        # So node n lies n + 1 after the root, both in the cache and in the rows of the output.
+        # That holds for ROOT too, which is -1.
+        root_places = self.cache.lengths[: len(self.active)]
+        tokens, parent_places = [], []
+        for running, tree, root_place in zip(self.active, trees, root_places, strict=True):
+            tokens.append([running.reply.tokens[-1], *tree.tokens])
+            parent_places.append(root_place - 1)
+            parent_places += [root_place + 1 + parent for parent in tree.parents]
+        states, output = self.runner.feed(self.cache, range(len(tokens)), tokens, parent_places)
+        sampler = Sampler(self.runner.logits(output))
+
+        # 3. Accept, and 4. roll back to the root and the accepted nodes.
+        kept_rows = []  # by slot
+        root_row = 0
+        for slot, running in enumerate(self.active):
+            tree, first_node_place = trees[slot], root_places[slot] + 1
+            nodes = self._accept(running, tree, sampler, root_row)
+            self.cache.keep(slot, first_node_place, [first_node_place + node for node in nodes])
+            kept_rows.append([root_row, *(root_row + 1 + node for node in nodes)])
+            root_row += 1 + len(tree)
+
+        # The next draft starts from the hidden states of the tokens that were kept.
+        row_indices = lists_to_device(kept_rows, states.device)
+        for running, rows in zip(self.active, row_indices, strict=True):
+            self._record_states(running, states[rows])
+
+    def _accept(
+        self, running: RunningRequest, tree: Tree, sampler: Sampler, root_row: int
+    ) -> list[int]:
+        """Extend the reply with the target's choices. Returns the nodes that stay in the cache."""
+        request, reply = running.request, running.reply
+
+        def choose_after(node: int, new_tokens: list[int]) -> int:
+            row = root_row + 1 + node
+            return sampler(row, request, reply.tokens + new_tokens, running.grammar)
+
+        accepted_nodes, new_tokens = verify(tree, choose_after, request.stop_ids)
+        # Like vLLM, count accepted tokens even if they lie past `max_new_tokens`.
+        reply.accepted.append(len(accepted_nodes))
+        new_tokens = new_tokens[: request.max_new_tokens - len(reply.tokens)]
+        reply.tokens += new_tokens
+        return accepted_nodes[: len(new_tokens) - 1]  # the last token is never in the cache
+
+    def _sample_one_token(self, requests: list[RunningRequest], output: Tensor) -> None:
+        """Add a token to each reply, from the target's `output` [len(requests), H]."""
+        sampler = Sampler(self.runner.logits(output))
+        tokens = sampler.for_all_rows([running.next_token() for running in requests])
+        for running, token in zip(requests, tokens, strict=True):
+            running.reply.tokens.append(token)
+
+    def _record_states(self, running: RunningRequest, states: Tensor) -> None:
+        running.new_states = states
+        if self.keep_states:
+            running.states.append(states)
+
+
+def _shared_prefix(requests: Sequence[Request]) -> list[int]:
+    """The tokens that all of several prompts start with.
+
+    A prompt's last token is left out, as its own prefill needs at least one to get logits from.
+    """
+    if len(requests) == 1:
+        return []
+    return list(commonprefix([request.prompt[:-1] for request in requests]))

@@ -1,4 +1,16 @@
-"""The interface between the decoder and a model that guesses tokens for it."""
+"""The interface between the decoder and a model that guesses tokens for it.
+
+A proposer only gives logits; the `Drafter` turns them into trees. For one sequence and a chain of
+three draft tokens, a step of the decoder makes these calls:
+
+    proposer.read([tokens], [states])       # drop the last step's guesses, take in what was kept
+    proposer.logits([tree], [(0, ROOT)])    # the drafter picks a token from them, as node 0
+    proposer.logits([tree], [(0, 0)])       # node 1
+    proposer.logits([tree], [(0, 1)])       # node 2
+
+A draft that guesses a whole block at once can do all its work in `read`. One that needs a forward
+pass for each guess, such as EAGLE-3 or a smaller LLM, subclasses `StepwiseProposer`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,23 +23,24 @@ from torch import Tensor
 from specflow.decoding.tree import ROOT, Tree
 from specflow.runtime.cache import KVCache
 
-Frontier = Sequence[tuple[int, int]]  # slots, in rising order, each with a node of its tree
+# The nodes to be continued next, as (slot, node of that slot's tree), in rising order of slots.
+Frontier = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class CacheLimits:
-    """What one run of the decoder needs."""
+    """The most that a proposer's KV cache has to hold during one run of the decoder."""
 
-    slots: int
-    capacity: int  # tokens of a sequence with its tree
+    slots: int  # sequences that are decoded at a time
+    capacity: int  # tokens of one sequence, with its tree
     depth: int  # guesses in a row
 
 
 class Proposer(ABC):
-    """Scores continuations of the sequences in the decoder's slots."""
+    """Scores continuations of the decoder's sequences. Its cache uses the decoder's slots."""
 
     cache: KVCache
-    vocabulary: Tensor  # the target id of each of its logits
+    vocabulary: Tensor  # [draft vocabulary], the target's token id for each of its logits
 
     @abstractmethod
     def read(self, tokens: Sequence[list[int]], states: Sequence[Tensor]) -> None:
@@ -42,28 +55,35 @@ class Proposer(ABC):
         """[len(asked), draft vocabulary], for the token after each node; -inf for no guess."""
 
     def move(self, source: int, destination: int) -> None:
+        """Follow a sequence that the decoder has moved to another slot."""
         self.cache.copy(source, destination, self.cache.lengths[source])
 
     def rewind(self, tokens: Sequence[list[int]], states: Sequence[Tensor]) -> list[int]:
         """Cut the cache back to where the new `states` begin. Returns how many each slot has."""
-        for slot, (sequence, new) in enumerate(zip(tokens, states, strict=True)):
-            self.cache.keep(slot, len(sequence) - 1 - len(new))
-        return [len(new) for new in states]
+        for slot, (sequence, new_states) in enumerate(zip(tokens, states, strict=True)):
+            self.cache.keep(slot, len(sequence) - 1 - len(new_states))
+        return [len(new_states) for new_states in states]
 
 
+# A draft's weights are loaded once; each run of the decoder makes a proposer with a fresh cache.
 MakeProposer = Callable[[CacheLimits], Proposer]
 
 
-class _Row(NamedTuple):
-    place: int  # in the cache
-    features: Tensor
-    state: Tensor
+class _NodeOutput(NamedTuple):
+    """What a stepwise proposer computed when it read one node."""
+
+    place: int  # of the node in the proposer's cache
+    features: Tensor  # the head's input, for the token after the node
+    state: Tensor  # what `step` is given for the node's children
 
 
 class StepwiseProposer(Proposer):
-    """A proposer that reads each guess before it makes the next."""
+    """A proposer that reads each guess before it makes the next.
 
-    recurrent = True  # a node needs its parent's output, so they cannot share a pass
+    It keeps track of which nodes the model has read. A subclass supplies the forward passes.
+    """
+
+    recurrent = True  # a node needs its parent's state, so the two cannot share a forward pass
 
     @abstractmethod
     def catch_up(
@@ -75,36 +95,55 @@ class StepwiseProposer(Proposer):
     def step(
         self, rows: dict[int, list[int]], parents: list[int], states: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The same for each token of `rows` (by slot), given its parent's place and state."""
+        """Read draft tokens. Returns each one's input to the head, and its state for the next step.
+
+        `rows` has the tokens by slot. For each token in that order, `parents` has its parent's
+        place in the cache, and `states` its parent's state.
+        """
 
     @abstractmethod
-    def head(self, features: Tensor) -> Tensor: ...
+    def head(self, features: Tensor) -> Tensor:
+        """[rows, draft vocabulary]: the logits, from features of `catch_up` or `step`."""
 
     def read(self, tokens: Sequence[list[int]], states: Sequence[Tensor]) -> None:
-        outputs = enumerate(zip(*self.catch_up(tokens, states), strict=True))
-        self._rows = [{ROOT: _Row(self.cache.lengths[slot] - 1, *own)} for slot, own in outputs]
+        root_features, root_states = self.catch_up(tokens, states)
+        self._node_outputs = [  # by slot and node
+            {ROOT: _NodeOutput(self.cache.lengths[slot] - 1, features, state)}
+            for slot, (features, state) in enumerate(zip(root_features, root_states, strict=True))
+        ]
 
     def logits(self, trees: Sequence[Tree], asked: Frontier) -> Tensor:
-        while wave := self._unread(trees, asked):
-            self._feed(trees, wave)
-        return self.head(torch.stack([self._rows[slot][node].features for slot, node in asked]))
+        # One pass is usual. Tokens that a grammar forced put several unread nodes on one path.
+        while nodes := self._next_nodes_to_read(trees, asked):
+            self._read_nodes(trees, nodes)
+        features = [self._node_outputs[slot][node].features for slot, node in asked]
+        return self.head(torch.stack(features))
 
-    def _unread(self, trees: Sequence[Tree], asked: Frontier) -> list[tuple[int, int]]:
-        wave: dict[tuple[int, int], None] = {}
-        for slot, last in asked:
-            unread = [(slot, n) for n in trees[slot].path(last) if n not in self._rows[slot]]
-            wave |= dict.fromkeys(unread[:1] if self.recurrent else unread)
-        return list(wave)
+    def _next_nodes_to_read(self, trees: Sequence[Tree], frontier: Frontier) -> Frontier:
+        """The unread nodes on the way to `frontier` that can share the next forward pass."""
+        nodes: dict[tuple[int, int], None] = {}  # an ordered set, as paths overlap
+        for slot, leaf in frontier:
+            outputs = self._node_outputs[slot]
+            unread = [(slot, node) for node in trees[slot].path(leaf) if node not in outputs]
+            nodes |= dict.fromkeys(unread[:1] if self.recurrent else unread)
+        return list(nodes)
 
-    def _feed(self, trees: Sequence[Tree], wave: list[tuple[int, int]]) -> None:
-        rows: dict[int, list[int]] = {}
+    def _read_nodes(self, trees: Sequence[Tree], nodes: Frontier) -> None:
+        """Run one forward pass over `nodes`, and record its output for each."""
+        tokens_by_slot: dict[int, list[int]] = {}
         parents = []
-        for slot, node in wave:
-            parent, own = self._rows[slot][trees[slot].parents[node]], rows.setdefault(slot, [])
-            self._rows[slot][node] = parent._replace(place=self.cache.lengths[slot] + len(own))
-            own.append(trees[slot].tokens[node])
+        for slot, node in nodes:
+            tree, outputs = trees[slot], self._node_outputs[slot]
+            slot_tokens = tokens_by_slot.setdefault(slot, [])
+            parent = outputs[tree.parents[node]]
+            # A child in this same pass needs the node's place. The rest is replaced below.
+            outputs[node] = parent._replace(place=self.cache.lengths[slot] + len(slot_tokens))
+            slot_tokens.append(tree.tokens[node])
             parents.append(parent)
-        states = torch.stack([parent.state for parent in parents])
-        outputs = self.step(rows, [parent.place for parent in parents], states)
-        for (slot, node), features, state in zip(wave, *outputs, strict=True):
-            self._rows[slot][node] = _Row(self._rows[slot][node].place, features, state)
+
+        parent_places = [parent.place for parent in parents]
+        parent_states = torch.stack([parent.state for parent in parents])
+        new_features, new_states = self.step(tokens_by_slot, parent_places, parent_states)
+        for (slot, node), features, state in zip(nodes, new_features, new_states, strict=True):
+            outputs = self._node_outputs[slot]
+            outputs[node] = _NodeOutput(outputs[node].place, features, state)

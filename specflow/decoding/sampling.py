@@ -23,54 +23,65 @@ class NextToken(NamedTuple):
 
     request: Request
     position: int  # in the reply
-    allowed: np.ndarray | None  # [V], if there is a grammar
+    allowed: np.ndarray | None  # [V], true for the tokens that a grammar allows
 
 
 def next_token(request: Request, reply: list[int], grammar: GrammarState | None) -> NextToken:
+    """Describe the choice of the token that follows `reply`."""
     return NextToken(request, len(reply), grammar.allowed(reply) if grammar else None)
 
 
 class Sampler:
-    """The target's choices for the rows of one pass."""
+    """Chooses tokens from the target's logits [rows, V] of one forward pass.
+
+    Plain decoding needs a token from every row. Verification calls it row by row, since which row
+    of a tree comes next depends on the token before.
+    """
 
     def __init__(self, logits: Tensor) -> None:
         self._logits = logits
 
     @cached_property
-    def _best(self) -> list[int]:
-        # On a CPU, NumPy's is several times as fast.
+    def _greedy_tokens(self) -> list[int]:
+        # On a CPU, NumPy's argmax is several times as fast as torch's.
         logits = self._logits.numpy() if self._logits.is_cpu else self._logits
         return logits.argmax(-1).tolist()
 
     def __call__(
         self, row: int, request: Request, reply: list[int], grammar: GrammarState | None = None
     ) -> int:
-        """The token that follows `reply`."""
-        wanted = next_token(request, reply, grammar)
-        if not request.temperature and (wanted.allowed is None or wanted.allowed[self._best[row]]):
-            return self._best[row]
-        return _choose(self._logits[row : row + 1], [wanted])[0]
+        """The token that follows `reply`, from the logits in `row`."""
+        choice = next_token(request, reply, grammar)
+        if not request.temperature:
+            greedy_token = self._greedy_tokens[row]
+            if choice.allowed is None or choice.allowed[greedy_token]:
+                return greedy_token
+        return _choose(self._logits[row : row + 1], [choice])[0]
 
     def for_all_rows(self, rows: Sequence[NextToken]) -> list[int]:
         """A token for each row, with a single read from the device."""
         if any(row.request.temperature or row.allowed is not None for row in rows):
             return _choose(self._logits, rows)
-        return self._best
+        return self._greedy_tokens
 
 
 def _choose(logits: Tensor, rows: Sequence[NextToken]) -> list[int]:
+    """A token for each row, under any mix of grammars and sampling settings."""
     device = logits.device
     if any(row.allowed is not None for row in rows):
         anything = np.ones(logits.shape[1], bool)
         allowed = np.stack([anything if row.allowed is None else row.allowed for row in rows])
         logits = logits.where(to_device(torch.from_numpy(allowed), device), -torch.inf)
-    by_settings: dict[tuple[float, int, float], list[int]] = {}
+
+    rows_by_settings: dict[tuple[float, int, float], list[int]] = {}
     for index, (request, _, _) in enumerate(rows):
         settings = (request.temperature, request.top_k, request.top_p)
-        by_settings.setdefault(settings, []).append(index)
+        rows_by_settings.setdefault(settings, []).append(index)
+    all_alike = len(rows_by_settings) == 1
+
     tokens = torch.empty(len(rows), dtype=torch.long, device=device)
-    for (temperature, top_k, top_p), indices in by_settings.items():
-        group = to_device(torch.tensor(indices), device) if len(by_settings) > 1 else slice(None)
+    for (temperature, top_k, top_p), indices in rows_by_settings.items():
+        group = slice(None) if all_alike else to_device(torch.tensor(indices), device)
         if not temperature:
             tokens[group] = logits[group].argmax(-1)
             continue
@@ -81,13 +92,17 @@ def _choose(logits: Tensor, rows: Sequence[NextToken]) -> list[int]:
 
 
 def _sample(logits: Tensor, draws: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
-    """[rows], from logits [rows, V] and a uniform draw for each row."""
-    ids = None
+    """Sample a token from each row of `logits`, by inverting the CDF at its uniform draw."""
+    sorted_ids = None
     if top_k or top_p < 1:
-        logits, ids = logits.topk(min(top_k or logits.shape[1], logits.shape[1]))
+        vocab_size = logits.shape[1]
+        logits, sorted_ids = logits.topk(min(top_k or vocab_size, vocab_size))
     probabilities = (logits / temperature).softmax(-1)
     if top_p < 1:
-        probabilities = probabilities * (probabilities.cumsum(-1) - probabilities < top_p)
+        mass_before = probabilities.cumsum(-1) - probabilities
+        probabilities = probabilities * (mass_before < top_p)
     cumulative = probabilities.double().cumsum(-1)
-    drawn = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])
-    return (drawn if ids is None else ids.gather(1, drawn))[:, 0]
+    # Scaling the draw by the mass that is left saves normalising again.
+    columns = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])  # [rows, 1]
+    tokens = columns if sorted_ids is None else sorted_ids.gather(1, columns)
+    return tokens[:, 0]

@@ -1,27 +1,39 @@
-"""Draft tokens as a tree, of which a chain is the simplest, and the rule that accepts them."""
+"""Draft tokens as a tree, of which a chain is the simplest, and the rule that accepts them.
+
+A draft that offers "x y", "x z" and "w" to follow the reply so far is this tree:
+
+    ROOT - x - y        node      0     1  2  3
+      |    |            tokens    x     y  z  w
+      |    + - z        parents   ROOT  0  0  ROOT
+      + - w
+
+If the target chooses x after ROOT, z after x, and q after z, then `verify` accepts the nodes
+[0, 2], and the step adds the tokens [x, z, q].
+"""
 
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
-ROOT = -1  # the last token of the reply so far
+ROOT = -1  # the node that stands for the last token of the reply so far
 
 
 @dataclass
 class Tree:
-    """Nodes are numbered as they are added, so a parent comes before its children."""
+    """One sequence's draft. Nodes are numbered as they are added, so parents come first."""
 
-    tokens: list[int] = field(default_factory=list)
-    parents: list[int] = field(default_factory=list)
-    _children: dict[tuple[int, int], int] = field(default_factory=dict)
+    tokens: list[int] = field(default_factory=list)  # by node
+    parents: list[int] = field(default_factory=list)  # by node
+    _children: dict[tuple[int, int], int] = field(default_factory=dict)  # (node, token) -> child
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def child(self, node: int, token: int) -> int | None:
+        """The child of `node` that holds `token`, if there is one."""
         return self._children.get((node, token))
 
     def extend(self, node: int, tokens: Iterable[int]) -> int:
-        """Hang a run of tokens on a node, unless it is there already. Returns its last node."""
+        """Add a chain of tokens below `node`, sharing nodes that exist. Returns its last node."""
         for token in tokens:
             if (node, token) not in self._children:
                 self._children[node, token] = len(self.tokens)
@@ -31,7 +43,7 @@ class Tree:
         return node
 
     def path(self, node: int) -> list[int]:
-        """The nodes after the root, down to this one."""
+        """The nodes from below the root down to `node`, inclusive."""
         nodes = []
         while node != ROOT:
             nodes.append(node)
@@ -39,25 +51,33 @@ class Tree:
         return nodes[::-1]
 
     def words(self, node: int) -> list[int]:
+        """The tokens along `path(node)`."""
         return [self.tokens[step] for step in self.path(node)]
 
 
 def verify(
     tree: Tree, choose: Callable[[int, list[int]], int], stop_ids: Container[int]
 ) -> tuple[list[int], list[int]]:
-    """The accepted nodes, and the tokens that the step adds.
+    """Follow the target's choices down the tree. Returns the accepted nodes and the new tokens.
 
-    `choose(node, tokens so far)` is the target's choice after a node. A draft token stands where
-    it is the token that the target chose anyway. For a draft that always offers its best guesses,
-    that is rejection sampling: x is accepted with probability p(x), and after a rejection the
-    token follows p without x.
+    `choose(node, new tokens so far)` is the token that the target picks after a node. A draft token
+    is accepted if it is that very token. For a draft that always offers its best guesses, this is
+    rejection sampling: x is accepted with probability p(x), and after a rejection the token
+    follows p without x.
+
+    The new tokens end with one that the draft did not offer, or with a stop token.
     """
-    nodes: list[int] = []
-    tokens: list[int] = []
+    accepted_nodes: list[int] = []
+    new_tokens: list[int] = []
     node = ROOT
-    while not (tokens and tokens[-1] in stop_ids):
-        tokens.append(choose(node, tokens))
-        if (child := tree.child(node, tokens[-1])) is None:
+    while True:
+        token = choose(node, new_tokens)
+        new_tokens.append(token)
+        child = tree.child(node, token)
+        if child is None:
             break
-        nodes.append(node := child)
-    return nodes, tokens
+        accepted_nodes.append(child)
+        if token in stop_ids:
+            break
+        node = child
+    return accepted_nodes, new_tokens

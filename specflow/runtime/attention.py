@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-_QUERY_BLOCK = 512  # queries at a time, where a mask or the scores have to be held
-# Not cuDNN's, which plans anew for every length, and takes longer over that than over the work.
+_QUERY_BLOCK = 512  # queries at a time, where a mask or the scores have to be held in memory
+# cuDNN's kernel is left out: it plans anew for every length, which takes longer than the work.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -17,30 +17,33 @@ BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 class AttentionOptions:
     """What a layer of the target asks of its attention."""
 
-    scale: float | None = None
-    window: int | None = None
-    sinks: Tensor | None = None  # [heads]
-    softcap: float | None = None
+    scale: float | None = None  # of the scores; by default 1 / sqrt(D)
+    window: int | None = None  # a token attends to this many positions, its own included
+    sinks: Tensor | None = None  # [heads], a score that joins the softmax and has no value
+    softcap: float | None = None  # tanh squeezes the scores to within this bound
 
 
 def attend_by_scores(
     queries: Tensor,  # [..., kv heads, groups * Q, D], with the heads that share keys end to end
     keys: Tensor,  # [..., kv heads, K, D]
-    values: Tensor,
+    values: Tensor,  # [..., kv heads, K, D]
     visible: Tensor,  # [..., groups * Q, K]
     options: AttentionOptions,
 ) -> Tensor:
-    """Attention with sinks or capped scores, which torch's fused kernels do not have."""
-    scores = (queries @ keys.mT).float() * (options.scale or queries.shape[-1] ** -0.5)
+    """Attention written out, for sinks and capped scores, which torch's fused kernels lack."""
+    scale = options.scale or queries.shape[-1] ** -0.5
+    scores = (queries @ keys.mT).float() * scale
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
     scores = scores.masked_fill(~visible, -torch.inf)
     log_total = scores.logsumexp(-1, keepdim=True)
     if options.sinks is not None:
         sinks = options.sinks.view(keys.shape[-3], -1)  # [kv heads, groups]
-        sinks = sinks.repeat_interleave(queries.shape[-2] // sinks.shape[1], dim=1)
+        queries_per_head = queries.shape[-2] // sinks.shape[1]
+        sinks = sinks.repeat_interleave(queries_per_head, dim=1)  # [kv heads, groups * Q]
         log_total = torch.logaddexp(log_total, sinks[..., None].float())
-    return (scores - log_total).exp().to(values.dtype) @ values
+    weights = (scores - log_total).exp()
+    return weights.to(values.dtype) @ values
 
 
 def attend_documents(
@@ -58,28 +61,44 @@ def attend_documents(
 def _attend_document(
     queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
 ) -> Tensor:
-    """Inputs and output are [(kv) heads, tokens, D]."""
-    heads, length, size = queries.shape
-    groups, window = heads // len(keys), min(options.window or length, length)
+    """Causal attention over one document. Inputs and output are [(kv) heads, tokens, D]."""
+    length = queries.shape[1]
+    window = min(options.window or length, length)
     if options.sinks is None and options.softcap is None and window == length:
-        if queries.is_cuda and queries.dtype == torch.float32:  # its fused kernel has no groups
-            keys, values = (part.repeat_interleave(groups, dim=0) for part in (keys, values))
-        with sdpa_kernel(BACKENDS):
-            return scaled_dot_product_attention(
-                queries[None],
-                keys[None],
-                values[None],
-                is_causal=True,
-                scale=options.scale,
-                enable_gqa=True,
-            )[0]
-    positions, blocks = torch.arange(length, device=queries.device), []
+        return _attend_fused(queries, keys, values, options.scale)
+    return _attend_in_blocks(queries, keys, values, window, options)
+
+
+def _attend_fused(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+    if queries.is_cuda and queries.dtype == torch.float32:
+        # The only fused kernel for float32 cannot share keys between heads.
+        groups = len(queries) // len(keys)
+        keys, values = (part.repeat_interleave(groups, dim=0) for part in (keys, values))
+    with sdpa_kernel(BACKENDS):
+        return scaled_dot_product_attention(
+            queries[None], keys[None], values[None], is_causal=True, scale=scale, enable_gqa=True
+        )[0]
+
+
+def _attend_in_blocks(
+    queries: Tensor, keys: Tensor, values: Tensor, window: int, options: AttentionOptions
+) -> Tensor:
+    """Take a block of queries at a time, so that no [tokens, tokens] matrix is ever held."""
+    heads, length, head_size = queries.shape
+    kv_heads = len(keys)
+    positions = torch.arange(length, device=queries.device)
+    outputs = []
     for start in range(0, length, _QUERY_BLOCK):
-        asking = slice(start, start + _QUERY_BLOCK)
-        in_reach = slice(max(start - window + 1, 0), asking.stop)
-        distance = positions[asking, None] - positions[in_reach]
-        visible = ((distance >= 0) & (distance < window)).repeat(groups, 1)
-        grouped = queries[:, asking].reshape(len(keys), -1, size)
-        output = attend_by_scores(grouped, keys[:, in_reach], values[:, in_reach], visible, options)
-        blocks.append(output.reshape(heads, -1, values.shape[-1]))
-    return torch.cat(blocks, dim=1)
+        query_span = slice(start, start + _QUERY_BLOCK)
+        key_span = slice(max(start - window + 1, 0), query_span.stop)
+        distance = positions[query_span, None] - positions[key_span]
+        visible = (distance >= 0) & (distance < window)
+        output = attend_by_scores(
+            queries=queries[:, query_span].reshape(kv_heads, -1, head_size),
+            keys=keys[:, key_span],
+            values=values[:, key_span],
+            visible=visible.repeat(heads // kv_heads, 1),
+            options=options,
+        )
+        outputs.append(output.reshape(heads, -1, values.shape[-1]))
+    return torch.cat(outputs, dim=1)

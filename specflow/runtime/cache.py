@@ -1,8 +1,33 @@
-"""A key-value cache for many sequences, each of which can roll back on its own."""
+"""A key-value cache for many sequences, each of which can roll back on its own.
+
+Each sequence has a *slot*, a row of the cache. A token's *place* is its index in that row, and its
+*position* is its index in the text. The two are the same on the *trunk*, where every token follows
+the one in the place before. A tree of draft tokens also has *branches*, where they differ.
+
+Here a slot holds the text "a b c", and a draft offers "x y", "x z" and "w" to follow it:
+
+    a - b - c - x - y        token      a  b  c  x  y  z  w
+            |   |            place      0  1  2  3  4  5  6
+            |   + - z        parent        0  1  2  3  3  2
+            + - w            position   0  1  2  3  4  4  3
+
+"a b c x y" is the trunk. z is on a branch and attends to places 0-3 and 5; w to 0-2 and 6.
+
+    step = cache.advance([slot], [4], parents=[2, 3, 3, 2])  # once per forward pass
+    cache.store(layer, step, key, value)                     # in each layer
+    output = cache.attend(layer, step, query)                # in each layer
+    cache.keep(slot, 3, path=[3, 5])                         # the target accepted "x z"
+
+`keep` moves z from place 5 to place 4, which leaves the plain sequence "a b c x z".
+
+In shapes, B counts the sequences of a pass, N its new tokens, and Q the most new tokens of any one
+sequence. D is the head size.
+"""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,134 +36,185 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from specflow.base.transfers import lists_to_device, to_device
 from specflow.runtime.attention import BACKENDS, AttentionOptions, attend_by_scores
-from specflow.runtime.cpu.ragged import Ragged
+from specflow.runtime.cpu.ragged import RaggedAttention
 
-_RAGGED_FROM = 16  # sequences in a pass
+_MIN_RAGGED_BATCH = 16  # the fewest sequences in a pass for which the sparse CPU kernel is used
 
-# What a token off the trunk sees: so many places of the trunk, and then these, ending in its own.
-Branch = tuple[int, tuple[int, ...]]
+
+class Branch(NamedTuple):
+    """What a token off the trunk attends to. For z above, that is `Branch(4, (5,))`."""
+
+    trunk_length: int  # it sees this many places from the start
+    places: tuple[int, ...]  # and then these, of which the last is its own
 
 
 @dataclass
 class Pass:
-    """Where the new tokens of one forward pass go. They lie end to end, with no padding."""
+    """Where the new tokens of one forward pass go in the cache, and what each may attend to.
 
-    slots: Tensor | slice  # [B]; a slice, which needs no copy of the cache, if they are in a row
+    The tokens lie end to end, with no padding. Only attention pads them, to [B, Q]. For two
+    sequences with 3 and 1 new tokens, `padded_tokens` is [[0, 1, 2], [3, 3, 3]] and `unpadded` is
+    [0, 1, 2, 3]. Masks are built on first use, and shared by all the layers.
+    """
+
+    slots: Tensor | slice  # [B]; consecutive slots are a slice, which reads the cache with no copy
     token_slots: Tensor  # [N]
-    places: Tensor  # [N], in the cache
-    positions: Tensor  # [N], in the sequence; on a branch, lower than the place
-    grid: Tensor  # [B, Q], token indices; a short row repeats its last
-    filled: Tensor  # [N], each token's place in the flattened grid
-    length: int  # of the longest sequence
-    branches: dict[int, Branch]  # by token
+    places: Tensor  # [N]
+    positions: Tensor  # [N]
+    padded_tokens: Tensor  # [B, Q], indices of tokens; a short row repeats its last one
+    unpadded: Tensor  # [N], each token's index in the flattened [B, Q]
+    length: int  # places in use in the fullest slot, the new tokens included
+    branches: dict[int, Branch]  # by token index, for the tokens that are off the trunk
     _masks: dict[object, Tensor] = field(default_factory=dict)
-    _ragged: dict[object, Ragged] = field(default_factory=dict)
+    _ragged: dict[object, RaggedAttention] = field(default_factory=dict)
 
     def tail(self, count: int) -> tuple[Tensor, "Pass"]:
-        """The last `count` tokens of each sequence, and a pass in which only they attend."""
-        steps = torch.arange(len(self.grid) * count, device=self.grid.device)
-        kept = (self.grid[:, -1:] + steps[:count] + 1 - count).flatten()
-        theirs = (self.token_slots[kept], self.places[kept], self.positions[kept])
-        return kept, Pass(self.slots, *theirs, steps.view(-1, count), steps, self.length, {})
+        """The indices of each sequence's last `count` tokens, and a pass with only those.
+
+        It serves a final layer, whose output is not needed for the other tokens.
+        """
+        indices = torch.arange(len(self.padded_tokens) * count, device=self.padded_tokens.device)
+        last_tokens = self.padded_tokens[:, -1:]  # [B, 1]
+        kept = (last_tokens + indices[:count] + 1 - count).flatten()  # [B * count]
+        return kept, Pass(
+            slots=self.slots,
+            token_slots=self.token_slots[kept],
+            places=self.places[kept],
+            positions=self.positions[kept],
+            padded_tokens=indices.view(-1, count),
+            unpadded=indices,
+            length=self.length,
+            branches={},
+        )
 
     def mask(self, window: int | None, causal: bool, groups: int, device: torch.device) -> Tensor:
-        """[B, 1, groups * Q, length]: which cached places each query sees."""
-        if (key := (window, causal, groups, device)) not in self._masks:
-            distance = self._distances().to(device)[self.grid.to(device)]
-            written = (distance if causal else distance[:, -1:]) >= 0
-            seen = written & (distance.abs() < (window or self.length))
-            self._masks[key] = seen.repeat(1, groups, 1)[:, None]
+        """[B, 1, groups * Q, length], true for the places that each query attends to.
+
+        `groups` query heads share each key head. Without `causal`, a token also sees the later new
+        tokens of its sequence.
+        """
+        key = (window, causal, groups, device)
+        if key not in self._masks:
+            distance = self._distances().to(device)[self.padded_tokens.to(device)]  # [B, Q, length]
+            in_sight = (distance if causal else distance[:, -1:]) >= 0
+            visible = in_sight & (distance.abs() < (window or self.length))
+            self._masks[key] = visible.repeat(1, groups, 1)[:, None]
         return self._masks[key]
 
     def bias(self, window: int | None, causal: bool, groups: int, keys: Tensor) -> Tensor:
-        """`mask` as numbers to add, which torch would otherwise make anew for every layer."""
-        if (key := (window, causal, groups, keys.device, keys.dtype)) not in self._masks:
-            seen = self.mask(window, causal, groups, keys.device)
-            self._masks[key] = keys.new_zeros(seen.shape).masked_fill_(~seen, -torch.inf)
+        """`mask` as 0 and -inf, a conversion that torch would otherwise repeat in every layer."""
+        key = (window, causal, groups, keys.device, keys.dtype)
+        if key not in self._masks:
+            visible = self.mask(window, causal, groups, keys.device)
+            self._masks[key] = keys.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
         return self._masks[key]
 
-    def ragged(self, window: int | None, heads: int, keys: Tensor) -> Ragged:
-        """For a pass of one token in each sequence."""
-        if (key := (window, heads, keys.shape)) not in self._ragged:
-            seen = self.mask(window, True, 1, keys.device)[:, 0, 0]
-            self._ragged[key] = Ragged(seen, self.token_slots, heads, keys.shape)
+    def ragged(self, window: int | None, heads: int, keys: Tensor) -> RaggedAttention:
+        """`mask` as a sparse kernel, for a pass with one token in each sequence."""
+        key = (window, heads, keys.shape)
+        if key not in self._ragged:
+            visible = self.mask(window, causal=True, groups=1, device=keys.device)[:, 0, 0]
+            self._ragged[key] = RaggedAttention(visible, self.token_slots, heads, keys.shape)
         return self._ragged[key]
 
     def _distances(self) -> Tensor:
-        """[N, length]: how far back each place is for each token; negative if out of sight."""
+        """[N, length]: how many positions back each place is from each token.
+
+        It is negative for a place that is later, or on another path of the tree. For z above, the
+        row is [4, 3, 2, 1, -1, 0, -1].
+        """
         places = torch.arange(self.length, device=self.positions.device)
         distance = self.positions[:, None] - places
-        if self.branches:
-            trunks = [self.branches.get(n, (self.length,))[0] for n in range(len(distance))]
-            seen = [
-                (token, place, back)
-                for token, (_, own) in self.branches.items()
-                for back, place in enumerate(reversed(own))
-            ]
-            ends, *indices, backs = lists_to_device(
-                [trunks, *zip(*seen, strict=True)], places.device
-            )
-            distance.masked_fill_(places >= ends[:, None], -1)
-            distance[tuple(indices)] = backs
+        if not self.branches:
+            return distance
+
+        # For a token on a branch, hide all that follows the fork, then show the branch itself.
+        trunk_lengths = [self.length] * len(distance)
+        branch_tokens, branch_places, steps_back = [], [], []
+        for token, branch in self.branches.items():
+            trunk_lengths[token] = branch.trunk_length
+            for back, place in enumerate(reversed(branch.places)):
+                branch_tokens.append(token)
+                branch_places.append(place)
+                steps_back.append(back)
+        forks, rows, columns, branch_distances = lists_to_device(
+            [trunk_lengths, branch_tokens, branch_places, steps_back], places.device
+        )
+        distance.masked_fill_(places >= forks[:, None], -1)
+        distance[rows, columns] = branch_distances
         return distance
 
 
 class KVCache:
-    """A slot holds a sequence, the trunk, and may hold a tree of guesses at its end."""
+    """The keys and values of `slots` sequences, of up to `capacity` tokens each.
+
+    Rolling back only lowers a slot's length: the masks hide whatever lies beyond it.
+    """
 
     def __init__(self, slots: int, capacity: int, device: torch.device) -> None:
-        self.lengths = [0] * slots
+        self.lengths = [0] * slots  # places in use, branches included
         self.capacity = capacity
         self.device = device
-        self._layers: dict[int, Tensor] = {}  # each [2, slots, kv heads, capacity, head size]
-        self._branches: list[dict[int, Branch]] = [{} for _ in range(slots)]  # by place
+        # Each is [2, slots, kv heads, capacity, D]. A layer's first `store` allocates it, on the
+        # device and in the dtype of that layer.
+        self._layers: dict[int, Tensor] = {}
+        self._branches: list[dict[int, Branch]] = [{} for _ in range(slots)]  # by slot and place
 
     def advance(
         self, slots: Sequence[int], counts: Sequence[int], parents: Sequence[int] | None = None
     ) -> Pass:
-        """Make room for `counts[i]` new tokens in `slots[i]`.
+        """Begin a forward pass, by taking the next `counts[i]` places of `slots[i]`.
 
         `parents` has the place that each new token follows; by default, the one before its own.
         """
         width = max(counts)
-        token_slots, places, grid, filled = [], [], [], []  # type: ignore[var-annotated]
+        token_slots: list[int] = []
+        places: list[int] = []
+        padded_tokens: list[int] = []
+        unpadded: list[int] = []
         for row, (slot, count) in enumerate(zip(slots, counts, strict=True)):
-            grid += [len(places) + min(i, count - 1) for i in range(width)]
-            filled += range(row * width, row * width + count)
+            first_token = len(places)
+            padded_tokens += [first_token + min(column, count - 1) for column in range(width)]
+            unpadded += range(row * width, row * width + count)
             token_slots += [slot] * count
             places += range(self.lengths[slot], self.lengths[slot] + count)
             self.lengths[slot] += count
-        positions, branches = list(places), {}
+
+        positions = list(places)
+        branches: dict[int, Branch] = {}
         for token, parent in enumerate(parents or ()):
-            known, place = self._branches[token_slots[token]], places[token]
-            if parent != place - 1 or parent in known:
-                trunk, own = known.get(parent, (parent + 1, ()))
-                branches[token] = known[place] = (trunk, (*own, place))
-                positions[token] = trunk + len(own)
+            slot_branches, place = self._branches[token_slots[token]], places[token]
+            leaves_trunk = parent != place - 1
+            if leaves_trunk or parent in slot_branches:
+                trunk_length, ancestors = slot_branches.get(parent, (parent + 1, ()))
+                branches[token] = slot_branches[place] = Branch(trunk_length, (*ancestors, place))
+                positions[token] = trunk_length + len(ancestors)
+
         lists = {
             "slots": slots,
             "token_slots": token_slots,
             "places": places,
             "positions": positions,
-            "grid": grid,
-            "filled": filled,
+            "padded_tokens": padded_tokens,
+            "unpadded": unpadded,
         }
-        sent = dict(zip(lists, lists_to_device(list(lists.values()), self.device), strict=True))
-        in_a_row = list(slots) == list(range(slots[0], slots[0] + len(slots)))
+        tensors = dict(zip(lists, lists_to_device(list(lists.values()), self.device), strict=True))
+        consecutive = list(slots) == list(range(slots[0], slots[0] + len(slots)))
         return Pass(
-            slots=slice(slots[0], slots[-1] + 1) if in_a_row else sent["slots"],
-            token_slots=sent["token_slots"],
-            places=sent["places"],
-            positions=sent["positions"],
-            grid=sent["grid"].view(-1, width),
-            filled=sent["filled"],
+            slots=slice(slots[0], slots[-1] + 1) if consecutive else tensors["slots"],
+            token_slots=tensors["token_slots"],
+            places=tensors["places"],
+            positions=tensors["positions"],
+            padded_tokens=tensors["padded_tokens"].view(-1, width),
+            unpadded=tensors["unpadded"],
             length=max(places) + 1,
             branches=branches,
         )
 
     def keep(self, slot: int, length: int, path: Sequence[int] = ()) -> None:
-        """Roll back to `length` places of the trunk, followed by the places of `path`."""
+        """Roll a slot back to its first `length` places, followed by the places of `path`."""
         end = length + len(path)
+        # A path's places rise, so if the last is where it belongs, all are.
         if path and path[-1] != end - 1:
             places = to_device(torch.tensor(path), self.device)
             for layer in self._layers.values():
@@ -147,23 +223,28 @@ class KVCache:
         self._branches[slot].clear()
 
     def copy(self, source: int, destination: int, length: int) -> None:
-        """Give `destination` the first `length` places of `source`."""
-        for layer in self._layers.values() if source != destination else ():
-            layer[:, destination, :, :length] = layer[:, source, :, :length]
+        """Replace what the slot `destination` holds with the first `length` places of `source`."""
+        if source != destination:
+            for layer in self._layers.values():
+                layer[:, destination, :, :length] = layer[:, source, :, :length]
         self.keep(destination, length)
 
     def store(self, layer: int, step: Pass, key: Tensor, value: Tensor) -> None:
-        """The new tokens' keys and values, each [N, kv heads, D]."""
+        """Write one layer's keys and values of the new tokens, each [N, kv heads, D]."""
         if layer not in self._layers:
-            shape = (2, len(self.lengths), key.shape[1], self.capacity, key.shape[2])
+            _, kv_heads, head_size = key.shape
+            shape = (2, len(self.lengths), kv_heads, self.capacity, head_size)
             self._layers[layer] = value.new_zeros(shape)
         keys, values = self._layers[layer]
-        if isinstance(step.slots, slice) and len(step.grid) == 1:  # slices are quicker than indices
-            run = (step.slots.start, slice(None), slice(step.length - len(key), step.length))
-            keys[run], values[run] = key.transpose(0, 1), value.transpose(0, 1)
-            return
-        where = (step.token_slots.to(key.device), slice(None), step.places.to(key.device))
-        keys[where], values[where] = key.to(keys.dtype), value
+        if isinstance(step.slots, slice) and len(step.padded_tokens) == 1:
+            # A single sequence can be written by slices, which are quicker than index tensors.
+            slot, start = step.slots.start, step.length - len(key)
+            keys[slot, :, start : step.length] = key.transpose(0, 1)
+            values[slot, :, start : step.length] = value.transpose(0, 1)
+        else:
+            slots, places = step.token_slots.to(key.device), step.places.to(key.device)
+            keys[slots, :, places] = key.to(keys.dtype)
+            values[slots, :, places] = value
 
     def attend(
         self,
@@ -176,30 +257,43 @@ class KVCache:
         softcap: float | None = None,
         causal: bool = True,
     ) -> Tensor:
-        """[N, heads, D], over what has been stored."""
-        device = query.device  # a target may span several
+        """[N, heads, D]: the new tokens' attention over one layer. Call `store` first."""
+        device = query.device  # a target's layers may be on several
         keys, values = self._layers[layer]
-        _, kv_heads, _, size = keys.shape
-        batch, width = step.grid.shape
-        scale, plain = scale or size**-0.5, sinks is None and softcap is None
-        in_float32 = self.device.type == "cpu" and keys.dtype == torch.float32
-        if plain and in_float32 and width == 1 and batch >= _RAGGED_FROM:
+        _, kv_heads, _, head_size = keys.shape
+        batch, width = step.padded_tokens.shape
+        scale = scale or head_size**-0.5
+        plain_softmax = sinks is None and softcap is None
+
+        # Many single tokens on a CPU have a kernel that needs no padding.
+        cpu_float32 = self.device.type == "cpu" and keys.dtype == torch.float32
+        if plain_softmax and cpu_float32 and width == 1 and batch >= _MIN_RAGGED_BATCH:
             return step.ragged(window, query.shape[1], keys).attend(query, keys, values, scale)
+
+        # 1. Take the part of the cache that is in use: [B, kv heads, length, D].
         slots = step.slots if isinstance(step.slots, slice) else step.slots.to(device)
         keys, values = keys[slots, :, : step.length], values[slots, :, : step.length]
 
-        # Heads that share keys go in as further queries, so that the cache is read once.
+        # 2. Pad the queries to [B, Q, heads, D]. Heads that share keys then go in as further
+        # queries, [B, kv heads, groups * Q, D], so that the cache is read once.
         groups = query.shape[1] // kv_heads
-        even = len(query) == batch * width  # then no row is padded
-        queries = query.unflatten(0, (batch, width)) if even else query[step.grid.to(device)]
-        queries = queries.transpose(1, 2).to(keys.dtype).reshape(batch, kv_heads, -1, size)
-        if plain:
+        needs_padding = len(query) != batch * width
+        if needs_padding:
+            queries = query[step.padded_tokens.to(device)]
+        else:
+            queries = query.unflatten(0, (batch, width))
+        queries = queries.transpose(1, 2).to(keys.dtype).reshape(batch, kv_heads, -1, head_size)
+
+        # 3. Attend.
+        if plain_softmax:
             bias = step.bias(window, causal, groups, keys)
             with sdpa_kernel(BACKENDS) if keys.is_cuda else nullcontext():
                 output = scaled_dot_product_attention(queries, keys, values, bias, scale=scale)
         else:
             visible = step.mask(window, causal, groups, device)
-            options = AttentionOptions(scale, window, sinks, softcap)
+            options = AttentionOptions(scale=scale, window=window, sinks=sinks, softcap=softcap)
             output = attend_by_scores(queries, keys, values, visible, options)
-        output = output.reshape(batch, -1, width, size).transpose(1, 2).flatten(0, 1)
-        return output if even else output[step.filled.to(device)]
+
+        # 4. Go back to [B * Q, heads, D], and drop the padding.
+        output = output.reshape(batch, -1, width, head_size).transpose(1, 2).flatten(0, 1)
+        return output[step.unpadded.to(device)] if needs_padding else output

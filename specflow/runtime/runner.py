@@ -1,4 +1,9 @@
-"""Run the target with Transformers' layers and our own attention, and tap its hidden states."""
+"""Run the target with Transformers' layers and specflow's attention, and capture hidden states.
+
+Transformers sees every pass as one sequence, [1, N], which is really several that lie end to end.
+Only attention has to tell them apart, so each pass hands it an `attend` function that does: over a
+`KVCache` when decoding, or over whole documents when training.
+"""
 
 import gc
 from collections import Counter
@@ -27,7 +32,7 @@ _CACHE_SHARE = 0.7  # of a GPU's free memory; the rest is for activations, logit
 Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 
 
-def _attention(
+def _delegate_attention(
     module: Any,
     query: Tensor,  # [1, heads, N, D]
     key: Tensor,
@@ -41,22 +46,27 @@ def _attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """An attention implementation for Transformers, which calls the pass's `attend`."""
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    options = AttentionOptions(scaling, sliding_window, s_aux, softcap)
+    options = AttentionOptions(scale=scaling, window=sliding_window, sinks=s_aux, softcap=softcap)
     return attend(module.layer_idx, query, key, value, options)[None], None
 
 
-AttentionInterface.register("specflow", _attention)
+AttentionInterface.register("specflow", _delegate_attention)
 
 
 class TargetRunner:
-    """Hidden states are [tokens, len(layers) + 1, H]: the input of each of `layers`, and then the
-    last state, before the final norm."""
+    """A loaded target, which gives its hidden states and its logits.
+
+    *Hidden states* are [tokens, len(layers) + 1, H]: the input of each of `layers`, and then the
+    last state, before the final norm. The *output* is [tokens, H]: the last state after that norm,
+    which `logits` takes.
+    """
 
     def __init__(
         self, target: Target, layers: Sequence[int] = (), device: torch.device | None = None
     ) -> None:
-        """`device` puts all of the target there, whatever its settings say."""
+        """Load the target. With `device`, all of it goes there, whatever its settings say."""
         self.target = target
         self.recurrent = target.shape().recurrent  # then it cannot be fed through a cache
         self.model = _load(target, device)
@@ -66,52 +76,54 @@ class TargetRunner:
         self._softcap = getattr(self._decoder.config, "final_logit_softcapping", None)
         self._head_device = self.model.get_output_embeddings().weight.device
         pack_linears(self.model)
-        self._tapped: dict[int, Tensor] = {}
+        self._captured: dict[int, Tensor] = {}  # by index in the hidden states, during a pass
         self._hooks: list[Any] = []
         self.tap(layers)
 
     def tap(self, layers: Sequence[int]) -> None:
-        """Choose the layers anew."""
+        """Choose the layers whose inputs later passes return as hidden states."""
         for hook in self._hooks:
             hook.remove()
-        self._tapped.clear()
-        readers = [*self._decoder.layers, self._decoder.norm]  # of each state, the last too
-        modules = [readers[index] for index in [*layers, -1]]
+        self._captured.clear()
+        # State i is the input of module i, and the last state that of the final norm.
+        modules = [*self._decoder.layers, self._decoder.norm]
         self._hooks = [
-            module.register_forward_pre_hook(partial(self._tap, place))
-            for place, module in enumerate(modules)
+            modules[layer].register_forward_pre_hook(partial(self._capture_input, index))
+            for index, layer in enumerate([*layers, -1])
         ]
 
-    def _tap(self, place: int, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self._tapped[place] = inputs[0][0].to(self.device)
+    def _capture_input(self, index: int, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._captured[index] = inputs[0][0].to(self.device)  # [1, N, H] -> [N, H]
 
     def close(self) -> None:
-        """Give the target's memory back now: its hooks keep it in a reference cycle."""
+        """Free the target's memory at once, although its hooks keep it in a reference cycle."""
         del self.model, self._decoder, self.embedding
-        self._tapped.clear()
+        self._captured.clear()
         gc.collect()
         torch.cuda.empty_cache()
 
     def compile_parts(self) -> None:
-        """Fuse the norms and activations for `packed_states`. All layers share a few graphs."""
+        """Compile the norms and dense MLPs for `packed_states`. All layers share a few graphs."""
         for module in self._decoder.modules():
-            dense_mlp = type(module).__name__.endswith("MLP") and hasattr(module, "gate_proj")
-            if dense_mlp or type(module).__name__.endswith("RMSNorm"):
+            class_name = type(module).__name__
+            is_dense_mlp = class_name.endswith("MLP") and hasattr(module, "gate_proj")
+            if is_dense_mlp or class_name.endswith("RMSNorm"):
                 module.forward = _compiled_over_tokens(module)
 
     def cache_slots(self, capacity: int) -> int | None:
         """How many sequences of `capacity` tokens the GPUs have room for. None on a CPU."""
         shape = self.target.shape()
-        layer_bytes = 2 * shape.kv_heads * shape.head_dim * self.embedding.element_size() * capacity
-        layers = Counter(
+        values_per_token = 2 * shape.kv_heads * shape.head_dim  # a layer's keys and values
+        bytes_per_layer = values_per_token * self.embedding.element_size() * capacity
+        layers_by_device = Counter(
             next(layer.parameters(), self.embedding).device for layer in self._decoder.layers
         )
-        room = [
-            int(_CACHE_SHARE * _free_memory(device) / (count * layer_bytes))
-            for device, count in layers.items()
+        slots_by_gpu = [
+            int(_CACHE_SHARE * _free_memory(device) / (layer_count * bytes_per_layer))
+            for device, layer_count in layers_by_device.items()
             if device.type == "cuda"
         ]
-        return min(room, default=None)
+        return min(slots_by_gpu, default=None)
 
     def new_cache(self, slots: int, capacity: int) -> KVCache:
         return KVCache(slots, capacity, self.device)
@@ -124,7 +136,11 @@ class TargetRunner:
         tokens: Sequence[Sequence[int]],
         parents: Sequence[int] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """One pass. Returns the hidden states and the normed output of the tokens, end to end."""
+        """Run one forward pass that appends `tokens[i]` to `slots[i]` of the cache.
+
+        Returns the hidden states and the output of all the tokens, end to end. `parents` makes the
+        tokens a tree, as in `KVCache.advance`.
+        """
         step = cache.advance(slots, [len(row) for row in tokens], parents)
 
         def attend(
@@ -138,30 +154,37 @@ class TargetRunner:
 
     def _forward(self, ids: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
         output = self._decoder(input_ids=ids[None], use_cache=False, **arguments)
-        states = torch.stack([self._tapped.pop(place) for place in sorted(self._tapped)], dim=1)
-        return states, output.last_hidden_state[0].to(self.device)
+        captured = [self._captured.pop(index) for index in sorted(self._captured)]
+        return torch.stack(captured, dim=1), output.last_hidden_state[0].to(self.device)
 
     def prefill(
         self, cache: KVCache, slots: Sequence[int], tokens: Sequence[Sequence[int]]
     ) -> tuple[list[Tensor], Tensor]:
-        """Feed any number of tokens. Returns each row's hidden states and its last output."""
-        pieces: list[list[Tensor]] = [[] for _ in slots]
-        last: dict[int, Tensor] = {}
+        """Like `feed`, for any number of tokens, in as many passes as that takes.
+
+        Returns each row's hidden states, and the output of each row's last token, [rows, H].
+        """
+        state_chunks: list[list[Tensor]] = [[] for _ in slots]  # by row
+        last_outputs: dict[int, Tensor] = {}
         for start in range(0, max(map(len, tokens)), PASS_TOKENS):
-            chunks = {row: t[start : start + PASS_TOKENS] for row, t in enumerate(tokens)}
-            for rows in _groups({row: len(chunk) for row, chunk in chunks.items() if chunk}):
-                fed = [chunks[row] for row in rows]
-                states, output = self.feed(cache, [slots[row] for row in rows], fed)
-                sizes = [len(chunk) for chunk in fed]
-                for row, own, out in zip(
+            chunks = [sequence[start : start + PASS_TOKENS] for sequence in tokens]
+            lengths = {row: len(chunk) for row, chunk in enumerate(chunks) if chunk}
+            for rows in _group_into_passes(lengths):
+                states, output = self.feed(
+                    cache, slots=[slots[row] for row in rows], tokens=[chunks[row] for row in rows]
+                )
+                sizes = [lengths[row] for row in rows]
+                for row, row_states, row_output in zip(
                     rows, states.split(sizes), output.split(sizes), strict=True
                 ):
-                    pieces[row].append(own)
-                    last[row] = out[-1].clone()
-        return [torch.cat(own) for own in pieces], torch.stack([last[row] for row in sorted(last)])
+                    state_chunks[row].append(row_states)
+                    last_outputs[row] = row_output[-1].clone()  # a view would keep all of it alive
+        states_by_row = [torch.cat(row_chunks) for row_chunks in state_chunks]
+        return states_by_row, torch.stack([last_outputs[row] for row in sorted(last_outputs)])
 
     @torch.inference_mode()
     def logits(self, output: Tensor) -> Tensor:
+        """[tokens, V] in float32, from the output of a pass."""
         head = self.model.get_output_embeddings()
         logits: Tensor = head(output.to(self._head_device)).float().to(self.device)
         return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
@@ -170,8 +193,11 @@ class TargetRunner:
     def states(self, tokens: Sequence[int]) -> Tensor:
         """One sequence's hidden states. It runs alone, so that no batch changes their bits."""
         if self.recurrent:
-            return self._forward(to_device(torch.tensor(tokens), self.device))[0]
-        return self.prefill(self.new_cache(1, len(tokens)), [0], [tokens])[0][0]
+            states, _ = self._forward(to_device(torch.tensor(tokens), self.device))
+        else:
+            cache = self.new_cache(slots=1, capacity=len(tokens))
+            (states,), _ = self.prefill(cache, slots=[0], tokens=[tokens])
+        return states
 
     @torch.no_grad()  # not inference mode, as training saves the result for its backward pass
     def packed_states(self, tokens: Tensor, lengths: Sequence[int]) -> Tensor:
@@ -179,41 +205,41 @@ class TargetRunner:
         with torch.autocast(self.device.type, enabled=False):
             if self.recurrent:  # its state would carry over from one document to the next
                 return torch.cat([self._forward(ids)[0] for ids in tokens.split(list(lengths))])
-            positions = to_device(
-                torch.cat([torch.arange(length) for length in lengths]), self.device
-            )
-            return self._forward(
+            positions = torch.cat([torch.arange(length) for length in lengths])
+            states, _ = self._forward(
                 tokens,
-                position_ids=positions[None],
+                position_ids=to_device(positions, self.device)[None],
                 attend=lambda layer, *inputs: attend_documents(lengths, *inputs),
-            )[0]
+            )
+            return states
 
 
 def _compiled_over_tokens(module: nn.Module) -> Callable[..., Any]:
     """The module's `forward`, compiled for the usual input of [1, tokens, H]."""
-    plain, compiled = module.forward, compile_for_any_rows(_call_module, dim=1)
+    eager = module.forward
+    compiled = compile_for_any_rows(_call_module, dim=1)
 
-    def forward(x: Tensor, *others: Any, **named: Any) -> Any:
-        usual = x.ndim == 3 and len(x) == 1 and not (others or named)
-        return compiled(x, module) if usual else plain(x, *others, **named)
+    def forward(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_usual = x.ndim == 3 and len(x) == 1 and not (args or kwargs)
+        return compiled(x, module) if is_usual else eager(x, *args, **kwargs)
 
     return forward
 
 
 def _call_module(x: Tensor, module: nn.Module) -> Tensor:
-    return type(module).forward(module, x)
+    return type(module).forward(module, x)  # the class's, as the instance's has been replaced
 
 
 def _free_memory(device: torch.device) -> int:
-    """With what torch has reserved and is not using."""
+    """A GPU's free bytes, counting those that torch has reserved and is not using."""
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused
 
 
-def _groups(lengths: dict[int, int]) -> list[list[int]]:
-    """Runs of rows that fit one pass, were they padded to their longest."""
+def _group_into_passes(lengths: dict[int, int]) -> list[list[int]]:
+    """Split the rows, in order, into groups that have at most `PASS_TOKENS` once padded."""
     groups: list[list[int]] = []
-    longest = 0
+    longest = 0  # in the last group
     for row, length in lengths.items():
         longest = max(longest, length)
         if not groups or longest * (len(groups[-1]) + 1) > PASS_TOKENS:
@@ -224,6 +250,7 @@ def _groups(lengths: dict[int, int]) -> list[list[int]]:
 
 
 def _load(target: Target, device: torch.device | None) -> Any:
+    """The target as a frozen Transformers model."""
     options = target.loading_options()
     if target.quantisation() == "mxfp4":  # its kernels need particular GPUs
         options["quantization_config"] = Mxfp4Config(dequantize=True)

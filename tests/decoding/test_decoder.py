@@ -30,14 +30,14 @@ def test_plain_decoding_equals_transformers(tiny, drafting):
 
 
 def test_sampling_follows_the_truncated_distribution():
-    choose = Sampler(torch.tensor([[0.05, 0.5, 0.15, 0.3]]).log())
+    sampler = Sampler(torch.tensor([[0.05, 0.5, 0.15, 0.3]]).log())
     for options, expected in [
         ({}, [0.05, 0.5, 0.15, 0.3]),
         ({"top_k": 2}, [0, 0.625, 0, 0.375]),
         ({"top_p": 0.85}, [0, 0.526, 0.158, 0.316]),
     ]:
         request = Request([], 1, temperature=1.0, **options)
-        tokens = [choose(0, request, [0] * position) for position in range(3000)]
+        tokens = [sampler(0, request, [0] * position) for position in range(3000)]
         shares = (torch.tensor(tokens).bincount(minlength=4) / 3000).tolist()
         assert shares == pytest.approx(expected, abs=0.03)
 

@@ -23,8 +23,8 @@ def test_lookup_needs_no_training(run):
 def test_a_baseline_is_measured_on_the_replies_that_a_trained_draft_would_be(run):
     metrics = run("draft=ngram").ok().metrics("evaluate")
     assert (metrics["max_new_tokens"], metrics["constrained_prompts"]) == (24, 0)
-    own = ["generate.held_out_tokens=9", "generate.grammar={type:object}"]
-    metrics = run("draft=ngram", *own).ok().metrics("evaluate")
+    overrides = ["generate.held_out_tokens=9", "generate.grammar={type:object}"]
+    metrics = run("draft=ngram", *overrides).ok().metrics("evaluate")
     assert (metrics["max_new_tokens"], metrics["constrained_prompts"]) == (9, 12)
 
 
@@ -38,10 +38,10 @@ def test_untrained_drafts_accept_the_same_in_vllm(run, tiny, tmp_path, draft):
         folder = shutil.copytree(tiny.path, tmp_path / "draft")
         AutoModelForCausalLM.from_pretrained(tiny.path, num_hidden_layers=6).save_pretrained(folder)
         options.append(f"draft.path={folder}")
-    ours, served = (run(*options, f"engine={engine}").ok() for engine in ("torch", "vllm"))
+    built_in, served = (run(*options, f"engine={engine}").ok() for engine in ("torch", "vllm"))
     assert served.metrics("evaluate")["identical_outputs"] == 1
     assert served.metrics("evaluate")["acceptance_length"] > 1.1
-    assert steps_of(served) == steps_of(ours)
+    assert steps_of(served) == steps_of(built_in)
 
 
 def test_a_smaller_model_drafts_if_its_tokenizer_fits(run, smaller, tmp_path):
@@ -86,11 +86,11 @@ def test_the_api_equals_evaluate(debug_run, smaller):
 def test_streams_are_independent_and_keep_characters_whole(debug_run):
     model = specflow.load(draft=debug_run.path("convert") / "speculators")
     options = [{"grammar": {"const": "größe €"}}, {"max_new_tokens": 30, "temperature": 1.0}]
-    streams = [model.stream("Hello", **own) for own in options]
+    streams = [model.stream("Hello", **kwargs) for kwargs in options]
     firsts = [next(stream) for stream in streams]
-    for stream, first, own in zip(streams, firsts, options, strict=True):
+    for stream, first, kwargs in zip(streams, firsts, options, strict=True):
         pieces = [first, *stream]
-        assert "".join(piece.text for piece in pieces) == model.generate("Hello", **own).text
+        assert "".join(piece.text for piece in pieces) == model.generate("Hello", **kwargs).text
         assert {piece.drafted for piece in pieces} == {False, True}
     assert json.loads(streams[0].completion.text) == "größe €"
     with pytest.raises(specflow.UserError, match="top_p"):

@@ -37,13 +37,13 @@ def test_attention_in_training(monkeypatch, path, queries, keys, window, causal)
     monkeypatch.setattr(flex, "_kernel", lambda: flex_attention.flex_attention)
     monkeypatch.delenv("TORCHDYNAMO_DISABLE")
     inputs = runs(queries, keys)
-    found = []
+    results = []
     for attend in (attention.attend_runs, run_by_run):
         output = attend(*inputs, window, causal)
-        found.append(
+        results.append(
             [output, *torch.autograd.grad(output.sin().sum(), [inputs[i] for i in (0, 2, 3)])]
         )
-    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 def test_flex_lists_the_tiles_that_are_seen_and_those_that_are_full():
@@ -98,8 +98,10 @@ def test_the_chunked_head_and_loss(monkeypatch, name):
     logits = features @ head.T
     plain = loss(logits.log_softmax(-1), teacher[guesses.token]) @ guesses.weight
     assert best.equal(logits.argmax(-1))
-    found = [[own, *torch.autograd.grad(2 * own, [features, head])] for own in (fast, plain)]
-    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+    results = [
+        [value, *torch.autograd.grad(2 * value, [features, head])] for value in (fast, plain)
+    ]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("rank", [0, 3, 32])
@@ -112,6 +114,23 @@ def test_muon_by_eigenvalues(rank):
     )
 
 
+def test_the_example_in_the_caches_docstring():
+    kv_cache = cache.KVCache(1, 8, torch.device("cpu"))
+    keys = torch.arange(7.0).view(7, 1, 1)  # each token's key and value is its first place
+    kv_cache.store(0, kv_cache.advance([0], [3]), keys[:3], keys[:3])
+    step = kv_cache.advance([0], [4], parents=[2, 3, 3, 2])
+    kv_cache.store(0, step, keys[3:], keys[3:])
+    assert step.positions.tolist() == [3, 4, 4, 3]
+    visible = step.mask(None, True, 1, kv_cache.device)[0, 0]
+    assert [row.nonzero()[:, 0].tolist() for row in visible[2:]] == [[0, 1, 2, 3, 5], [0, 1, 2, 6]]
+
+    kv_cache.keep(0, 3, path=[3, 5])
+    step = kv_cache.advance([0], [1])
+    kv_cache.store(0, step, keys[:1], keys[:1])
+    mean_value = kv_cache.attend(0, step, query=torch.zeros(1, 1, 1))
+    assert mean_value.item() == pytest.approx((0 + 1 + 2 + 3 + 5 + 0) / 6)
+
+
 @pytest.mark.parametrize("window", [None, 5])
 def test_ragged_attention(monkeypatch, window):
     torch.manual_seed(0)
@@ -120,7 +139,7 @@ def test_ragged_attention(monkeypatch, window):
     step, query = kept.advance(slots, [1, 1, 1]), 30 * torch.randn(3, 6, 8)
     kept.store(0, step, *torch.randn(2, 3, 2, 8))
     padded = kept.attend(0, step, query, window=window)
-    monkeypatch.setattr(cache, "_RAGGED_FROM", 1)
+    monkeypatch.setattr(cache, "_MIN_RAGGED_BATCH", 1)
     monkeypatch.setattr(cache, "scaled_dot_product_attention", None)
     torch.testing.assert_close(kept.attend(0, step, query, window=window), padded)
 

@@ -1,11 +1,11 @@
-"""Linear layers with their weights packed for a CPU, where reading them is most of the work."""
+"""Repack linear layers' weights for a CPU, where reading them is most of a small pass's work."""
 
 import torch
 from torch import Tensor, nn
 
 
 class PackedLinear(nn.Module):
-    """In oneDNN's layout, which is quicker for few rows."""
+    """A linear layer with its weights in oneDNN's layout, which is quicker for few rows."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
@@ -17,7 +17,7 @@ class PackedLinear(nn.Module):
 
 
 class HalfLinear(nn.Module):
-    """FBGEMM keeps the weights in 16 bits, so half as much is read, and computes in float32."""
+    """A linear layer that reads float16 weights, half as many bytes, and computes in float32."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
@@ -27,29 +27,31 @@ class HalfLinear(nn.Module):
         return torch.ops.quantized.linear_dynamic_fp16(x, self.packed)
 
 
-def _fits_half(weight: Tensor) -> bool:
-    """Whether it loses no more than float32 rounds off its largest value, as 16-bit weights do."""
-    lost = (weight.half() - weight).abs_().max()
-    return bool(lost <= torch.finfo(torch.float32).eps * weight.abs().max())
+def pack_linears(model: nn.Module) -> None:
+    """Replace a model's float32 `nn.Linear` layers on a CPU, in place and for inference only."""
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            # Not a subclass, whose `forward` may do more.
+            if type(child) is not nn.Linear:
+                continue
+            if child.weight.dtype == torch.float32 and child.weight.is_cpu:
+                setattr(parent, name, _fastest_equivalent(child))
 
 
-def _packed(linear: nn.Linear) -> nn.Module:
-    has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
-    if (
-        has_fbgemm
-        and hasattr(torch.ops.quantized, "linear_prepack_fp16")
-        and _fits_half(linear.weight)
-    ):
+def _fastest_equivalent(linear: nn.Linear) -> nn.Module:
+    uses_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
+    has_half_kernel = uses_fbgemm and hasattr(torch.ops.quantized, "linear_prepack_fp16")
+    if has_half_kernel and _fits_half(linear.weight):
         return HalfLinear(linear)
     if torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
         return PackedLinear(linear)
     return linear
 
 
-def pack_linears(model: nn.Module) -> None:
-    """For inference only. Layers that are not plain float32 ones on a CPU are left as they are."""
-    for parent in model.modules():
-        for name, child in parent.named_children():
-            plain = type(child) is nn.Linear and child.weight.dtype == torch.float32
-            if plain and child.weight.is_cpu:
-                setattr(parent, name, _packed(child))  # type: ignore[arg-type]
+def _fits_half(weight: Tensor) -> bool:
+    """Whether float16 holds it to within float32's rounding of its largest value.
+
+    That is usual for weights that were saved in 16 bits.
+    """
+    largest_error = (weight.half() - weight).abs_().max()
+    return bool(largest_error <= torch.finfo(torch.float32).eps * weight.abs().max())

@@ -10,37 +10,45 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 
-class Ragged:
-    """The pairs of a query and a place in one pass. All the layers share them."""
+class RaggedAttention:
+    """Attention as a sparse matrix, built once for a forward pass and used by all its layers.
 
-    def __init__(self, seen: Tensor, slots: Tensor, heads: int, cache: torch.Size) -> None:
-        """`seen` is [B, places], for the sequences in `slots` [B]. `cache` is the keys' shape."""
-        _, kv_heads, capacity, _ = cache
-        sequence, head, place = seen[:, None].expand(-1, heads, -1).nonzero().T
-        self.queries = sequence * heads + head
-        self.places = (slots[sequence] * kv_heads + head // (heads // kv_heads)) * capacity + place
-        self.offsets = torch.searchsorted(self.queries, torch.arange(len(seen) * heads + 1))
-        with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+    The matrix has a row for each query (a sequence and a head), a column for each vector of a
+    layer's cache (a slot, a key head and a place), and an entry where the one attends to the other.
+    """
+
+    def __init__(self, visible: Tensor, slots: Tensor, heads: int, cache_shape: torch.Size) -> None:
+        """`visible` is [B, places], for the sequences in `slots` [B]."""
+        slot_count, kv_heads, capacity, _ = cache_shape
+        query_count = len(visible) * heads
+        sequence, head, place = visible[:, None].expand(-1, heads, -1).nonzero().T  # each [entries]
+        kv_head = head // (heads // kv_heads)
+        self.rows = sequence * heads + head
+        self.columns = (slots[sequence] * kv_heads + kv_head) * capacity + place
+        self.row_starts = torch.searchsorted(self.rows, torch.arange(query_count + 1))
+        with warnings.catch_warnings(action="ignore"):  # torch warns that sparse CSR is in beta
             self.pattern = torch.sparse_csr_tensor(
-                self.offsets,
-                self.places,
+                self.row_starts,
+                self.columns,
                 torch.zeros(len(place)),
-                (len(seen) * heads, cache[:3].numel()),
+                size=(query_count, slot_count * kv_heads * capacity),
                 check_invariants=False,
             )
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """[B, heads, D], from queries of that shape and a layer's whole cache."""
-        pairs = (self.pattern, query.flatten(0, 1), keys.flatten(0, 2).T)
-        scores = torch.sparse.sampled_addmm(*pairs, beta=0, alpha=scale).values()
-        top = torch.segment_reduce(scores, "max", offsets=self.offsets)
-        shares = (scores - top.index_select(0, self.queries)).exp_()
-        output = embedding_bag(
-            self.places,
+        scores = torch.sparse.sampled_addmm(
+            self.pattern, query.flatten(0, 1), keys.flatten(0, 2).T, beta=0, alpha=scale
+        ).values()  # [entries]
+        # A softmax over each row. `embedding_bag` sums the values with its weights.
+        row_max = torch.segment_reduce(scores, "max", offsets=self.row_starts)
+        weights = (scores - row_max.index_select(0, self.rows)).exp_()
+        weighted_sum = embedding_bag(
+            self.columns,
             values.flatten(0, 2),
-            self.offsets[:-1],
+            self.row_starts[:-1],
             mode="sum",
-            per_sample_weights=shares,
+            per_sample_weights=weights,
         )
-        total = torch.segment_reduce(shares, "sum", offsets=self.offsets)
-        return (output / total[:, None]).view(query.shape)
+        row_total = torch.segment_reduce(weights, "sum", offsets=self.row_starts)
+        return (weighted_sum / row_total[:, None]).view(query.shape)
