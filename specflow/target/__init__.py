@@ -1,1 +1,1 @@
-"""The target LLM: what it is, its embedding and head, and running it."""
+"""The target LLM: its config, family, tokenizer, embedding and head. `runtime` runs it."""

@@ -10,22 +10,22 @@ from specflow.base.files import free_bytes, human_size
 from specflow.base.hardware import gpus, is_another_machine
 from specflow.base.hub import Repository, find_repository
 from specflow.base.settings import Settings
-from specflow.target.families import Family, family_of
+from specflow.target.families import (
+    ATTENTION_LAYER_TYPES,
+    RECURRENT_CONFIG_KEYS,
+    Family,
+    family_of,
+)
 
-TINY = "builtin:tiny"
-MAX_CPU_PARAMETERS = 3e9
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
-
-# Keys of the Mamba, RWKV, Griffin and gated-delta families and their hybrids.
-_RECURRENT = {"state_size", "mamba_d_state", "ssm_state_size", "rescale_every", "lru_width"}
-_RECURRENT |= {"linear_conv_kernel_dim", "conv_L_cache"}
+TINY = "builtin:tiny"  # the `target.path` of the debug experiment's model
+MAX_CPU_PARAMETERS = 3e9  # a larger target runs on a CPU only with `target.device=cpu`
 
 
 @dataclass(frozen=True)
 class TargetShape:
     """The text model's sizes, from `config.json`."""
 
-    architecture: str
+    architecture: str  # the Transformers class, such as LlamaForCausalLM
     model_type: str
     layers: int
     hidden_size: int
@@ -47,6 +47,8 @@ class TargetShape:
 
 
 class Target(Settings):
+    """The `target` settings: which LLM to draft for, and how to load it."""
+
     path: str | None = None  # a hub name or a folder
     revision: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -61,6 +63,7 @@ class Target(Settings):
     unkeyed |= {"openvino_path"}
 
     def repository(self) -> Repository:
+        """Where its files are: a folder, or a commit on the hub."""
         if self.path is None:
             raise UserError(f"Name a target with target.path=HUB_NAME_OR_FOLDER.\n{DEMO_HINT}")
         if self.path == TINY:
@@ -70,8 +73,8 @@ class Target(Settings):
         return find_repository(self.path, self.revision, "target.path")
 
     def resolve(self) -> Self:
-        found = self.repository()
-        return self.model_copy(update={"path": found.name, "revision": found.commit})
+        repository = self.repository()
+        return self.model_copy(update={"path": repository.name, "revision": repository.commit})
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"model": self.repository().identity()}
@@ -88,14 +91,16 @@ class Target(Settings):
         return self.dtype if self.dtype != "auto" or self.on_gpu() else "float32"
 
     def bytes_per_value(self) -> int:
-        """Of its weights and hidden states, as it computes."""
+        """The size of one weight, or one value of a hidden state, while it computes."""
         dtype = self.compute_dtype()
-        return 4 if (self.saved_dtype() if dtype == "auto" else dtype) == "float32" else 2
+        if dtype == "auto":
+            dtype = self.saved_dtype()
+        return 4 if dtype == "float32" else 2
 
     def saved_dtype(self) -> str:
-        """That of its checkpoint, in which engines run it unless they are told otherwise."""
-        whole = self.read_file("config.json")
-        config = whole.get("text_config", {}) | whole
+        """The checkpoint's dtype, in which engines run it unless they are told otherwise."""
+        config = self.read_file("config.json")
+        config = config.get("text_config", {}) | config
         return str(config.get("dtype") or config.get("torch_dtype") or "bfloat16")
 
     def read_file(self, name: str) -> dict[str, Any]:
@@ -103,17 +108,18 @@ class Target(Settings):
         return self.repository().read(name)
 
     def quantisation(self) -> str | None:
-        """The name of the method, such as fp8 or awq."""
-        whole = self.read_file("config.json")
-        config = whole.get("quantization_config") or whole.get("text_config", {}).get(
-            "quantization_config"
-        )
-        return str(config.get("quant_method", "an unnamed method")) if config else None
+        """The method that its weights are quantised with, such as fp8 or awq, if any."""
+        config = self.read_file("config.json")
+        text_config = config.get("text_config", {})
+        settings = config.get("quantization_config") or text_config.get("quantization_config")
+        return str(settings.get("quant_method", "an unnamed method")) if settings else None
 
     def runs_in_transformers(self) -> bool:
+        """Whether specflow can load it with Transformers, which dequantises mxfp4."""
         return self.quantisation() in (None, "mxfp4")
 
     def check_transformers(self, alternative: str) -> None:
+        """Refuse a target that is too quantised for Transformers, and suggest `alternative`."""
         if not self.runs_in_transformers():
             raise UserError(
                 f"{self.path} is quantised ({self.quantisation()}), which specflow does not run "
@@ -121,60 +127,67 @@ class Target(Settings):
             )
 
     def check_rollback(self, alternative: str) -> None:
-        """For the built-in decoder."""
-        if (shape := self.shape()).recurrent:
+        """Refuse a target that the built-in decoder cannot run, and suggest `alternative`."""
+        shape = self.shape()
+        if shape.recurrent:
             raise UserError(
                 f"{self.path} ({shape.model_type}) has a recurrent state, which the built-in "
                 f"decoder cannot roll back. Use {alternative}."
             )
 
     def shape(self) -> TargetShape:
-        whole = self.read_file("config.json")
-        config = whole.get("text_config") or whole
-        hybrid = family_of(config.get("model_type")).recurrent
-        if _RECURRENT & config.keys() and not hybrid:
-            raise UserError(
-                f"target.path: '{self.path}' ({whole.get('model_type')}) has a recurrent state, "
-                "which cannot roll back. docs/targets.md lists the families that work."
-            )
-        if not {"num_hidden_layers", "hidden_size"} <= config.keys():
-            raise UserError(
-                f"target.path: '{self.path}' ({whole.get('model_type')}) is not a Llama-style "
-                "decoder. docs/targets.md lists the families that work."
-            )
-        if (other := set(config.get("layer_types") or []) - _ATTENTION_LAYERS) and not hybrid:
-            raise UserError(
-                f"target.path: '{self.path}' has {', '.join(sorted(other))} layers, whose state "
-                "cannot roll back. docs/targets.md lists the families that work."
-            )
+        """Its sizes. Raises `UserError` if it is not a kind of model that specflow can run."""
+        outer = self.read_file("config.json")
+        config = outer.get("text_config") or outer  # a multimodal model nests its text model's
+        self._check_architecture(config, outer.get("model_type"))
+
         layers, hidden = config["num_hidden_layers"], config["hidden_size"]
-        vocab = config.get("vocab_size") or self._default_vocab_size()
+        # Some configs leave this to their config class, at the cost of a slow import.
+        vocab_size = config.get("vocab_size") or int(self.text_config().vocab_size)
         heads = config.get("num_attention_heads") or max(hidden // 128, 1)
         kv_heads = config.get("num_key_value_heads") or heads
         head_dim = config.get("head_dim") or hidden // heads
         intermediate = config.get("intermediate_size") or 4 * hidden
+
+        # A dense MLP counts as one expert.
         experts = config.get("num_experts") or config.get("num_local_experts") or 1
-        attention = 2 * hidden * head_dim * (heads + kv_heads)
-        expert = 3 * hidden * (config.get("moe_intermediate_size") or intermediate)
-        tables = vocab * hidden * (1 if whole.get("tie_word_embeddings", True) else 2)
         experts_per_token = min(config.get("num_experts_per_tok") or 1, experts)
+        expert_weights = 3 * hidden * (config.get("moe_intermediate_size") or intermediate)
+        attention_weights = 2 * hidden * head_dim * (heads + kv_heads)
+        is_tied = outer.get("tie_word_embeddings", True)
+        embedding_and_head = vocab_size * hidden * (1 if is_tied else 2)
         return TargetShape(
-            architecture=(whole.get("architectures") or [""])[0],
+            architecture=(outer.get("architectures") or [""])[0],
             model_type=config.get("model_type", ""),
             layers=layers,
             hidden_size=hidden,
-            vocab_size=vocab,
+            vocab_size=vocab_size,
             intermediate_size=intermediate,
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            parameters=layers * (attention + experts * expert) + tables,
-            active_parameters=layers * (attention + experts_per_token * expert),
+            parameters=layers * (attention_weights + experts * expert_weights) + embedding_and_head,
+            active_parameters=layers * (attention_weights + experts_per_token * expert_weights),
         )
 
-    def _default_vocab_size(self) -> int:
-        """Some configs (Gemma 3's) leave it to the config class, at the cost of a slow import."""
-        return int(self.text_config().vocab_size)
+    def _check_architecture(self, text_config: dict[str, Any], model_type: str | None) -> None:
+        may_be_recurrent = family_of(text_config.get("model_type")).recurrent
+        if RECURRENT_CONFIG_KEYS & text_config.keys() and not may_be_recurrent:
+            raise UserError(
+                f"target.path: '{self.path}' ({model_type}) has a recurrent state, "
+                "which cannot roll back. docs/targets.md lists the families that work."
+            )
+        if not {"num_hidden_layers", "hidden_size"} <= text_config.keys():
+            raise UserError(
+                f"target.path: '{self.path}' ({model_type}) is not a Llama-style "
+                "decoder. docs/targets.md lists the families that work."
+            )
+        other_types = set(text_config.get("layer_types") or []) - ATTENTION_LAYER_TYPES
+        if other_types and not may_be_recurrent:
+            raise UserError(
+                f"target.path: '{self.path}' has {', '.join(sorted(other_types))} layers, whose "
+                "state cannot roll back. docs/targets.md lists the families that work."
+            )
 
     def text_config(self) -> Any:
         """Transformers' config of the text model, with every default filled in."""
@@ -186,44 +199,54 @@ class Target(Settings):
         return AutoConfig.from_pretrained(self.path, **self.loading_options()).get_text_config()
 
     def problems(self) -> list[str]:
-        """Why this machine cannot run the target."""
+        """The reasons why this machine cannot run the target, each with its fix."""
         if is_another_machine():
             return []
-        found = []
         parameters = self.shape().parameters
+        problems = [self._device_problem(parameters), self._weights_problem(parameters)]
+        return [problem for problem in problems if problem]
+
+    def _device_problem(self, parameters: float) -> str | None:
         if self.device == "cuda" and not gpus():
-            found.append("target.device=cuda, but no GPU is visible. Use target.device=auto.")
+            return "target.device=cuda, but no GPU is visible. Use target.device=auto."
         if self.device == "auto" and not gpus() and parameters > MAX_CPU_PARAMETERS:
-            found.append(
+            return (
                 f"{self.path} has about {parameters / 1e9:.0f}B parameters and no GPU is visible. "
                 "Run it on a GPU machine, or insist with target.device=cpu."
             )
-        if self.repository().commit:
-            from huggingface_hub import constants
+        return None
 
-            cache = Path(constants.HF_HUB_CACHE)
-            snapshot = (self.repository().file("config.json") or cache).parent
-            need, free = 2 * parameters, free_bytes(cache)
-            if need > free and not any(snapshot.glob("*.safetensors")):
-                found.append(
-                    f"{self.path} needs about {human_size(need)} of disk, and {cache} has "
-                    f"{human_size(free)} free. Free some space, or move it with HF_HOME."
-                )
-        elif not any(Path(self.repository().name).glob("*.safetensors")):
-            found.append(f"{self.path} has no .safetensors weights. Save the target with them.")
-        return found
+    def _weights_problem(self, parameters: float) -> str | None:
+        """A folder has to hold the weights, and a hub model needs the disk to download them."""
+        repository = self.repository()
+        if not repository.commit:
+            if any(Path(repository.name).glob("*.safetensors")):
+                return None
+            return f"{self.path} has no .safetensors weights. Save the target with them."
+
+        from huggingface_hub import constants
+
+        cache = Path(constants.HF_HUB_CACHE)
+        snapshot = (repository.file("config.json") or cache).parent
+        needed, free = 2 * parameters, free_bytes(cache)  # at 16 bits per weight
+        if needed <= free or any(snapshot.glob("*.safetensors")):
+            return None
+        return (
+            f"{self.path} needs about {human_size(needed)} of disk, and {cache} has "
+            f"{human_size(free)} free. Free some space, or move it with HF_HOME."
+        )
 
 
 def transformers_config(values: dict[str, Any]) -> Any:
-    """A config of the class that runs this family, which may be another family's."""
+    """Transformers' config for the values of a `config.json`, by its family's `runs_as`."""
     from transformers import AutoConfig
 
-    own = {key: value for key, value in values.items() if key not in ("model_type", "auto_map")}
-    kind = family_of(values["model_type"]).runs_as or values["model_type"]
-    return AutoConfig.for_model(kind, **deepcopy(own))
+    model_type = family_of(values["model_type"]).runs_as or values["model_type"]
+    options = {key: value for key, value in values.items() if key not in ("model_type", "auto_map")}
+    return AutoConfig.for_model(model_type, **deepcopy(options))
 
 
 def refuse(problems: list[str]) -> None:
-    """Stop if this machine cannot do the job, and name one that it can do."""
+    """Raise `UserError` if there are any problems, and point to the demo that runs anywhere."""
     if problems:
         raise UserError("\n".join([*problems, DEMO_HINT]))

@@ -1,7 +1,7 @@
 """What differs between model families. This is the only table of them.
 
 A family that is not listed is taken to be like Llama. To add one that is not, give it a row here,
-a case in `tests/target/families.py`, and a line in the docs.
+a case in `tests/target/families.py`, and a line in `docs/targets.md`.
 """
 
 from dataclasses import dataclass
@@ -22,15 +22,17 @@ class MtpHead:
 
 @dataclass(frozen=True)
 class Family:
+    """How a family differs from Llama, and which engines can serve it with a draft."""
+
     name: str = "this family"  # for messages
-    # Some layers have a recurrent state, which cannot roll back. Such a target runs in Transformers'
-    # own cache, and not in the built-in decoder. Recurrent families that are not listed are refused.
+    # Whether some layers have a recurrent state, which cannot roll back. Such a target runs with
+    # Transformers' cache, and not in the built-in decoder.
     recurrent: bool = False
     norm_adds_one: bool = False  # its RMS norms multiply by 1 + weight
     runs_as: str | None = None  # the `model_type` whose classes Transformers is to run it with
     vllm_gives_states: bool = True  # whether vLLM hands its inner hidden states to a draft
     exports_to_openvino: bool = False  # whether specflow's own export has been tested on it
-    mtp: MtpHead | None = None
+    mtp: MtpHead | None = None  # if its checkpoints come with a multi-token prediction head
 
 
 def _qwen_hybrid(name: str, mtp: MtpHead) -> Family:
@@ -61,5 +63,21 @@ FAMILIES = {
 }
 
 
+# A family with no row above is refused if its `config.json` shows a recurrent state: by one of
+# these keys (of Mamba, RWKV, Griffin, gated-delta layers and their hybrids), or by a layer type
+# that is not attention.
+RECURRENT_CONFIG_KEYS = {
+    "conv_L_cache",
+    "linear_conv_kernel_dim",
+    "lru_width",
+    "mamba_d_state",
+    "rescale_every",
+    "ssm_state_size",
+    "state_size",
+}
+ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
 def family_of(model_type: str | None) -> Family:
+    """The row for a `model_type`, or the defaults if it has none."""
     return FAMILIES.get((model_type or "").removesuffix("_text"), Family())

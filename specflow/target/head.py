@@ -13,6 +13,8 @@ from specflow.target.tensors import NAMES, find_tensors
 
 @dataclass(frozen=True)
 class TargetHead:
+    """The parts of the target that training needs: from tokens, and back to logits."""
+
     config: Any  # Transformers' config of the text model
     embedding: Tensor  # [V, H]
     norm: Tensor  # [H], float32, as the factor that it applies
@@ -20,6 +22,7 @@ class TargetHead:
 
     @property
     def softcap(self) -> float | None:
+        """The bound to which tanh squeezes the logits, if the target has one."""
         return getattr(self.config, "final_logit_softcapping", None)
 
     def logits(self, last_state: Tensor) -> Tensor:
@@ -31,20 +34,25 @@ class TargetHead:
 
 
 def load_head(target: Target) -> TargetHead:
-    """Reads, and for a hub target downloads, only the weight files that hold these three."""
-    config, embedding = target.text_config(), load_embedding(target)
-    tied = target.read_file("config.json").get("tie_word_embeddings", config.tie_word_embeddings)
-    head = _read(target, "lm_head", embedding if tied else None)
-    offset = float(target.shape().family.norm_adds_one)
-    return TargetHead(config, embedding, _read(target, "norm").float() + offset, head)
+    """Read the three tensors. Of a hub target, only the files that hold them are downloaded."""
+    config = target.text_config()
+    embedding = load_embedding(target)
+    is_tied = target.read_file("config.json").get("tie_word_embeddings", config.tie_word_embeddings)
+    head = _read_tensor(target, "lm_head", default=embedding if is_tied else None)
+    norm = _read_tensor(target, "norm").float()
+    if target.shape().family.norm_adds_one:
+        norm = norm + 1
+    return TargetHead(config=config, embedding=embedding, norm=norm, head=head)
 
 
 def load_embedding(target: Target) -> Tensor:
-    return _read(target, "embed_tokens")
+    return _read_tensor(target, "embed_tokens")
 
 
-def _read(target: Target, part: str, default: Tensor | None = None) -> Tensor:
-    tensor = next(iter(find_tensors(target.repository(), NAMES[part]).values()), default)
+def _read_tensor(target: Target, part: str, default: Tensor | None = None) -> Tensor:
+    matches = find_tensors(target.repository(), NAMES[part])
+    tensor = next(iter(matches.values()), default)
+    # Integers and 8-bit floats are quantised values, which mean nothing without their scales.
     if tensor is None or not tensor.is_floating_point() or tensor.element_size() == 1:
         raise UserError(
             f"{target.path} has no plain {part} tensor. Use a checkpoint in which embed_tokens, "

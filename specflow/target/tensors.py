@@ -12,8 +12,9 @@ from specflow.base.hub import Repository
 if TYPE_CHECKING:
     from torch import Tensor
 
+# Multimodal checkpoints put `language_model.` before or after `model.`.
 _TEXT_MODEL = r"(language_model\.)?model\.(language_model\.)?"
-NAMES = {
+NAMES = {  # the patterns of the tensors that drafts share with the target
     "embed_tokens": re.compile(rf"{_TEXT_MODEL}embed_tokens\.weight"),
     "norm": re.compile(rf"{_TEXT_MODEL}norm\.weight"),
     "lm_head": re.compile(r"(language_model\.)?lm_head\.weight"),
@@ -32,22 +33,30 @@ def _opened(path: Path, framework: str) -> Iterator[Any]:
 
 
 def weight_files(repository: Repository, pattern: re.Pattern[str]) -> list[Path]:
-    """Those with a tensor whose name matches."""
-    index = repository.read("model.safetensors.index.json").get("weight_map")
-    names = {index[key] for key in filter(pattern.fullmatch, index)} if index else None
-    found = []
-    for name in ["model.safetensors"] if names is None else sorted(names):
-        if (path := repository.file(name)) is None:
+    """The weight files that hold a tensor whose name matches `pattern`."""
+    file_by_tensor = repository.read("model.safetensors.index.json").get("weight_map")
+    if file_by_tensor:
+        tensor_names = filter(pattern.fullmatch, file_by_tensor)
+        file_names = sorted({file_by_tensor[name] for name in tensor_names})
+    else:
+        file_names = ["model.safetensors"]
+
+    paths = []
+    for name in file_names:
+        path = repository.file(name)
+        if path is None:
             raise UserError(f"{repository.name} lacks {name}. Download or copy it again.")
-        with _opened(path, "numpy") as file:
-            found += [path] * any(map(pattern.fullmatch, file.keys()))
-    return found
+        with _opened(path, "numpy") as file:  # "pt" would import torch
+            if any(map(pattern.fullmatch, file.keys())):
+                paths.append(path)
+    return paths
 
 
 def find_tensors(repository: Repository, pattern: re.Pattern[str]) -> dict[str, "Tensor"]:
-    found: dict[str, Tensor] = {}
+    """The tensors whose names match `pattern`, by name."""
+    tensors: dict[str, Tensor] = {}
     for path in weight_files(repository, pattern):
         with _opened(path, "pt") as file:
-            names = filter(pattern.fullmatch, file.keys())
-            found |= {name: file.get_tensor(name).clone() for name in names}
-    return found
+            for name in filter(pattern.fullmatch, file.keys()):
+                tensors[name] = file.get_tensor(name).clone()
+    return tensors

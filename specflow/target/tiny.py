@@ -1,4 +1,8 @@
-"""A tiny seeded Llama for the debug experiment, written without torch or a network."""
+"""A tiny seeded Llama for the debug experiment, written without torch or a network.
+
+Its files are hashed into artifact keys, so they have to stay the same bit for bit. Even the order
+in which the random matrices are drawn matters.
+"""
 
 import shutil
 import tempfile
@@ -13,7 +17,12 @@ _TEMPLATE = (
     "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_LAYERS, _HIDDEN, _WIDTH, _HEADS, _HEAD_DIM, _VOCAB = 8, 64, 128, 2, 32, 320
+_LAYERS = 8
+_HIDDEN = 64
+_INTERMEDIATE = 128
+_HEADS = 2
+_HEAD_DIM = 32
+_VOCAB = 320  # more than the tokenizer has, as with real targets
 
 
 def tiny_target() -> Path:
@@ -21,22 +30,24 @@ def tiny_target() -> Path:
     folder = user_cache() / _FOLDER
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder.parent))
-        printable = _write_tokenizer(draft)
-        _write_model(draft, printable)
+        unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
+        printable_ids = _write_tokenizer(unfinished)
+        _write_weights(unfinished, printable_ids)
+        _write_config(unfinished)
         try:
-            draft.rename(folder)
+            unfinished.rename(folder)
         except OSError:  # another process was quicker
-            shutil.rmtree(draft)
+            shutil.rmtree(unfinished)
     return folder
 
 
 def _write_tokenizer(folder: Path) -> list[int]:
-    """A token per byte, so that any text fits. Returns the ids of letters and the space."""
+    """Write a token per byte, so that any text fits. Returns the ids of printable ASCII."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     symbols = [*_SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
+    vocabulary = {symbol: token_id for token_id, symbol in enumerate(symbols)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(_SPECIAL)
@@ -49,10 +60,11 @@ def _write_tokenizer(folder: Path) -> list[int]:
         "chat_template": _TEMPLATE,
     }
     write_json(folder / "tokenizer_config.json", config)
-    return list(tokenizer.encode("".join(map(chr, range(32, 127)))).ids)
+    printable_ascii = "".join(map(chr, range(32, 127)))
+    return list(tokenizer.encode(printable_ascii).ids)
 
 
-def _write_model(folder: Path, printable: list[int]) -> None:
+def _write_weights(folder: Path, printable_ids: list[int]) -> None:
     import numpy as np
     from safetensors.numpy import save_file
 
@@ -64,10 +76,10 @@ def _write_model(folder: Path, printable: list[int]) -> None:
     # Only printable tokens can win, so that replies are text. Layers add enough to the residual
     # that the next token depends on context, and little enough that a draft learns it in seconds.
     head = np.zeros((_VOCAB, _HIDDEN), np.float32)
-    head[printable] = matrix(len(printable), _HIDDEN, 6.0)
+    head[printable_ids] = matrix(len(printable_ids), _HIDDEN, gain=6.0)
     ones = np.ones(_HIDDEN, np.float32)
     weights = {
-        "model.embed_tokens.weight": matrix(_VOCAB, _HIDDEN, _HIDDEN**0.5),
+        "model.embed_tokens.weight": matrix(_VOCAB, _HIDDEN, gain=_HIDDEN**0.5),
         "model.norm.weight": 1 + 0.1 * random.standard_normal(_HIDDEN).astype(np.float32),
         "lm_head.weight": head,
     }
@@ -78,19 +90,22 @@ def _write_model(folder: Path, printable: list[int]) -> None:
             "self_attn.q_proj": matrix(_HEADS * _HEAD_DIM, _HIDDEN),
             "self_attn.k_proj": matrix(_HEAD_DIM, _HIDDEN),
             "self_attn.v_proj": matrix(_HEAD_DIM, _HIDDEN),
-            "self_attn.o_proj": matrix(_HIDDEN, _HEADS * _HEAD_DIM, 0.3),
-            "mlp.gate_proj": matrix(_WIDTH, _HIDDEN),
-            "mlp.up_proj": matrix(_WIDTH, _HIDDEN),
-            "mlp.down_proj": matrix(_HIDDEN, _WIDTH, 0.5),
+            "self_attn.o_proj": matrix(_HIDDEN, _HEADS * _HEAD_DIM, gain=0.3),
+            "mlp.gate_proj": matrix(_INTERMEDIATE, _HIDDEN),
+            "mlp.up_proj": matrix(_INTERMEDIATE, _HIDDEN),
+            "mlp.down_proj": matrix(_HIDDEN, _INTERMEDIATE, gain=0.5),
         }
         weights |= {f"model.layers.{index}.{name}.weight": value for name, value in layer.items()}
     save_file(weights, str(folder / "model.safetensors"), metadata={"format": "pt"})
+
+
+def _write_config(folder: Path) -> None:
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "num_hidden_layers": _LAYERS,
         "hidden_size": _HIDDEN,
-        "intermediate_size": _WIDTH,
+        "intermediate_size": _INTERMEDIATE,
         "num_attention_heads": _HEADS,
         "num_key_value_heads": 1,
         "head_dim": _HEAD_DIM,
