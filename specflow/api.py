@@ -1,11 +1,11 @@
-"""The built-in decoder from Python: load a target and a draft, then generate or stream."""
+"""The Python interface to the built-in decoder: load a target and a draft, then generate."""
 
 import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specflow.base.acceptance import DRAFT_TOKENS, acceptance
 from specflow.base.errors import UserError
@@ -25,24 +25,31 @@ from specflow.evaluation.prompts import DEFAULT_NEW_TOKENS
 from specflow.grammars.source import GrammarSetting, check_grammar
 from specflow.target.config import Target, refuse
 
+if TYPE_CHECKING:
+    from specflow.decoding.loop import RunningRequest
+
 Prompt = str | Sequence[Message]
 PathName = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
 class Completion:
+    """A reply, with how well the draft did on it."""
+
     text: str
     tokens: list[int]  # with the stop token, if one ended it
-    acceptance_length: float
-    tokens_per_second: float  # the prompt's pass included
+    acceptance_length: float  # tokens per verification step
+    tokens_per_second: float  # the prefill's time included
 
 
 class Stream:
-    """Iterate it for the reply's pieces. `completion` is the reply so far."""
+    """A reply that is written as you iterate over its pieces. `completion` is the reply so far."""
 
-    def __init__(self, steps: Iterator[Any], template: ChatTemplate) -> None:
-        self._template, self._reply, self._seconds = template, Reply([]), 0.0
-        self._pieces = self._split(steps)
+    def __init__(self, steps: Iterator["RunningRequest"], template: ChatTemplate) -> None:
+        self._template = template
+        self._reply = Reply([])
+        self._seconds = 0.0  # spent decoding, and not in the caller's loop
+        self._pieces = self._split_into_pieces(steps)
 
     def __iter__(self) -> Iterator[Piece]:
         return self
@@ -54,20 +61,20 @@ class Stream:
         finally:
             self._seconds += time.perf_counter() - started
 
-    def _split(self, steps: Iterator[Any]) -> Iterator[Piece]:
+    def _split_into_pieces(self, steps: Iterator["RunningRequest"]) -> Iterator[Piece]:
         splitter = PieceSplitter(self._template, special=False)
-        for item in steps:
-            self._reply = item.reply
-            yield from splitter.new_pieces(item.reply, item.finished)
+        for running in steps:
+            self._reply = running.reply
+            yield from splitter.new_pieces(running.reply, running.finished)
 
     @property
     def completion(self) -> Completion:
         tokens = list(self._reply.tokens)
         return Completion(
-            self._template.decode(tokens, special=False),
-            tokens,
-            acceptance(self._reply.accepted, 0)["acceptance_length"],
-            len(tokens) / self._seconds if tokens else 0.0,
+            text=self._template.decode(tokens, special=False),
+            tokens=tokens,
+            acceptance_length=acceptance(self._reply.accepted, 0)["acceptance_length"],
+            tokens_per_second=len(tokens) / self._seconds if tokens else 0.0,
         )
 
 
@@ -76,7 +83,7 @@ class Speculator:
 
     def __init__(self, target: Target, speculation: Speculation | None) -> None:
         self._template = ChatTemplate(target)
-        self._decoder = make_decoder(target, speculation, 1)
+        self._decoder = make_decoder(target, speculation, batch_size=1)
 
     def stream(
         self,
@@ -89,29 +96,31 @@ class Speculator:
         seed: int = 0,
         grammar: PathName | dict[str, Any] | None = None,
     ) -> Stream:
-        """Answer a user's message, or a list of messages."""
-        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        checked = parse(Evaluation, sampling)
+        """Answer a user's message, or a list of messages, piece by piece.
+
+        `grammar` is a `.gbnf` or JSON-schema file, or a JSON schema as a dict.
+        """
+        sampling = parse(Evaluation, {"temperature": temperature, "top_k": top_k, "top_p": top_p})
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
             tokens = self._template.prompt(list(messages))
         except Rejected as error:
             raise UserError(f"The prompt cannot be used: {error}") from None
-        room = min(max_new_tokens, self._template.context - len(tokens))
-        if room < 1:
+        reply_limit = min(max_new_tokens, self._template.context - len(tokens))
+        if reply_limit < 1:
             raise UserError(
                 f"There is no room for a reply: the prompt has {len(tokens)} of "
                 f"{self._template.context} tokens, and max_new_tokens is {max_new_tokens}."
             )
-        source: GrammarSetting | None = (
+        grammar_setting: GrammarSetting | None = (
             os.fspath(grammar) if isinstance(grammar, os.PathLike) else grammar
         )
-        text = check_grammar(source, "grammar")
-        request = checked.request(tokens, room, self._template.stop_ids, seed, text)
+        grammar_text = check_grammar(grammar_setting, "grammar")
+        request = sampling.request(tokens, reply_limit, self._template.stop_ids, seed, grammar_text)
         return Stream(self._decoder.steps([request]), self._template)
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
-        """As `stream`, with the whole reply at once."""
+        """Return the whole reply at once. It takes the options of `stream`."""
         stream = self.stream(prompt, **options)
         for _ in stream:
             pass
@@ -137,31 +146,50 @@ def load(
     `draft` is a trained draft or a smaller LLM (a folder or hub name), "ngram", or None for plain
     decoding. The other arguments are those of the `eval` and `target` settings.
     """
-    shape = {"num_draft_tokens": num_draft_tokens, "mask_draft": mask_draft, "lookup": lookup}
-    tree = {"tree_width": tree_width, "tree_tokens": tree_tokens, "min_lead": min_lead}
-    settings = parse(Evaluation, shape | tree)
-    method, about = _method(os.fspath(draft)) if draft else (None, {})
-    if not (path := os.fspath(target) if target else about.get("target")):
+    settings = parse(
+        Evaluation,
+        {
+            "num_draft_tokens": num_draft_tokens,
+            "mask_draft": mask_draft,
+            "lookup": lookup,
+            "tree_width": tree_width,
+            "tree_tokens": tree_tokens,
+            "min_lead": min_lead,
+        },
+    )
+    method, about_draft = _identify_draft(os.fspath(draft)) if draft else (None, {})
+    target_path = os.fspath(target) if target else about_draft.get("target")
+    if not target_path:
         raise UserError("Name a target: only a trained draft knows its own.")
-    loading = {"dtype": dtype, "device": device, "trust_remote_code": trust_remote_code}
-    options = {"path": path, "template_options": about.get("template_options", {})}
-    model = parse(Target, loading | options).resolve()
-    model.check_rollback("vLLM")
-    refuse(model.problems())
-    model.check_transformers("engine=vllm")
+    target_settings = parse(
+        Target,
+        {
+            "path": target_path,
+            "dtype": dtype,
+            "device": device,
+            "trust_remote_code": trust_remote_code,
+            "template_options": about_draft.get("template_options", {}),
+        },
+    ).resolve()
+
+    target_settings.check_rollback("vLLM")
+    refuse(target_settings.problems())
+    target_settings.check_transformers("engine=vllm")
     if method is None:
-        return Speculator(model, None)
-    method.check(model)
-    Torch().check(model, method, settings)
-    return Speculator(model, Speculation(method, None, settings.drafting(method)))
+        return Speculator(target_settings, speculation=None)
+    method.check(target_settings)
+    Torch().check(target_settings, method, settings)
+    return Speculator(target_settings, Speculation(method, None, settings.drafting(method)))
 
 
-def _method(draft: str) -> tuple[Method, dict[str, Any]]:
+def _identify_draft(draft: str) -> tuple[Method, dict[str, Any]]:
+    """The settings for `load`'s `draft`, and what its checkpoint records about its training."""
     if draft == "ngram":
-        return METHODS[draft](), {}
+        return METHODS["ngram"](), {}
     with suppress(NotADraft):
         header = read_header(find_repository(draft, None, "draft"))
         if header.algorithm not in METHODS:
             raise UserError(f"{draft} is a {header.algorithm} draft, which is not built in.")
         return METHODS[header.algorithm](path=draft).resolve(), header.about
+    # Any other checkpoint is taken to be a smaller LLM.
     return METHODS["model"](path=draft).resolve(), {}

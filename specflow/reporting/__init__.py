@@ -1,1 +1,1 @@
-"""What the user sees: the terminal, results.json and the loggers."""
+"""What the user sees: the terminal, the HTML report, a sweep's ranking and the loggers."""

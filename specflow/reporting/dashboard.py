@@ -1,4 +1,4 @@
-"""`specflow dashboard`: a ready W&B workspace."""
+"""`specflow dashboard` creates a W&B workspace with panels for what specflow logs."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from specflow.reporting.wandb import Wandb, logged_in
 
 
 def workspace(entity: str, project: str) -> Any:
-    """Built offline; only saving it connects."""
+    """Build the workspace. Nothing connects to W&B until it is saved."""
     try:
         import wandb_workspaces.reports.v2 as panels
         import wandb_workspaces.workspaces as views
@@ -22,10 +22,8 @@ def workspace(entity: str, project: str) -> Any:
 
     served = panels.SummaryMetric("evaluate/acceptance_length")
     predicted = panels.SummaryMetric("evaluate/predicted_acceptance_length")
-    axes: list[Any] = [
-        *map(panels.Config, ("train.lr", "train.epochs", "draft.vocab_size")),
-        served,
-    ]
+    swept_settings = map(panels.Config, ("train.lr", "train.epochs", "draft.vocab_size"))
+    axes: list[Any] = [*swept_settings, served]
     sections = {
         "Which draft to ship": [
             panels.BarPlot(title="Acceptance length in the engine", metrics=[served.name]),
@@ -60,13 +58,16 @@ def workspace(entity: str, project: str) -> Any:
         entity=entity,
         project=project,
         name="specflow",
-        sections=[views.Section(name, own, is_open=True) for name, own in sections.items()],
+        sections=[
+            views.Section(name, section_panels, is_open=True)
+            for name, section_panels in sections.items()
+        ],
     )
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("specflow dashboard", description="Create a W&B workspace.")
-    parser.add_argument("--entity", required=True, help="your W&B user or node_group")
+    parser.add_argument("--entity", required=True, help="your W&B user or team")
     parser.add_argument("--project", default=Wandb().project)
     parser.add_argument("--dry-run", action="store_true", help="list the panels, and save nothing")
     options = parser.parse_args(arguments)

@@ -1,11 +1,14 @@
-"""A stage's metrics in words, for the terminal and the report alike."""
+"""Put a stage's metrics into words and tables, for the terminal and the report alike."""
 
 from typing import Any
 
 from specflow.base.files import human_size
 from specflow.flow.stage import Metrics
 
-_GISTS = (
+Table = tuple[list[str], list[list[str]]]  # the header and the rows
+
+# Stages can have any name, so a stage gets the first of these whose metrics it has.
+_SUMMARIES = (
     "{samples} samples, {reply_tokens} reply tokens, {size}",
     "{rows} rows, {held_out_rows} held out, {skipped_rows} skipped",
     "{steps} steps, predicted acceptance length {acceptance_length:.3f}",
@@ -15,70 +18,92 @@ _GISTS = (
 
 
 def is_measurement(metrics: Metrics) -> bool:
+    """Whether they are those of an `evaluate` stage."""
     return {"engine", "acceptance_by_position", "speedup", "warnings"} <= metrics.keys()
 
 
 def is_tuning(metrics: Metrics) -> bool:
+    """Whether they are those of a `tune` stage."""
     return {"engine", "grid", "advice"} <= metrics.keys()
 
 
-def gist(metrics: Metrics) -> str:
-    size = {"size": human_size(metrics["bytes"])} if isinstance(metrics.get("bytes"), int) else {}
-    for phrase in _GISTS:
+def one_line_summary(metrics: Metrics) -> str:
+    """Any stage's result in one line. For an unknown kind of stage, its first few metrics."""
+    fields = dict(metrics)
+    if isinstance(metrics.get("bytes"), int):
+        fields["size"] = human_size(metrics["bytes"])
+    for summary in _SUMMARIES:
         try:
-            return phrase.format(**metrics | size)
+            return summary.format(**fields)
         except (KeyError, TypeError, ValueError):
             continue
-    shown = {name: value for name, value in metrics.items() if name != "serve_command"}
-    return ", ".join(f"{name} {_short(value)}" for name, value in list(shown.items())[:4])
+    names = [name for name in metrics if name != "serve_command"]
+    return ", ".join(f"{name} {_abbreviate(metrics[name])}" for name in names[:4])
 
 
-def _short(value: Any) -> str:
+def _abbreviate(value: Any) -> str:
     if isinstance(value, list):
-        return " ".join(map(_short, value[:8]))
+        return " ".join(map(_abbreviate, value[:8]))
     return f"{value:.4g}" if isinstance(value, float) else str(value)[:40]
 
 
-def setting(m: Metrics) -> str:
+def measurement_conditions(metrics: Metrics) -> str:
     return (
-        f"{m['engine']} {m['engine_version']}, {m['prompts']} prompts, "
-        f"{m['num_draft_tokens']} draft tokens, concurrency {m['concurrency']}"
+        f"{metrics['engine']} {metrics['engine_version']}, {metrics['prompts']} prompts, "
+        f"{metrics['num_draft_tokens']} draft tokens, concurrency {metrics['concurrency']}"
     )
 
 
-def facts(m: Metrics) -> list[tuple[str, str]]:
-    """Of a measurement."""
-    lines = [("acceptance length", f"{m['acceptance_length']:.3f}")]
-    if "comparable" in m:
-        caveat = "" if m["comparable"] else f" (not comparable: {m['not_comparable_because']})"
-        lines.append(("predicted in training", f"{m['predicted_acceptance_length']:.3f}{caveat}"))
-    lines.append(("by position", "  ".join(f"{x:.3f}" for x in m["acceptance_by_position"])))
-    if len(categories := m.get("acceptance_by_category", {})) > 1:
-        lines += [
+def measurement_facts(metrics: Metrics) -> list[tuple[str, str]]:
+    """A measurement's results, as (label, text)."""
+    return [*_acceptance_facts(metrics), *_speed_facts(metrics), *_output_facts(metrics)]
+
+
+def _acceptance_facts(metrics: Metrics) -> list[tuple[str, str]]:
+    facts = [("acceptance length", f"{metrics['acceptance_length']:.3f}")]
+    if "comparable" in metrics:
+        predicted = f"{metrics['predicted_acceptance_length']:.3f}"
+        if not metrics["comparable"]:
+            predicted += f" (not comparable: {metrics['not_comparable_because']})"
+        facts.append(("predicted in training", predicted))
+    by_position = "  ".join(f"{share:.3f}" for share in metrics["acceptance_by_position"])
+    facts.append(("by position", by_position))
+    categories = metrics.get("acceptance_by_category", {})
+    if len(categories) > 1:
+        facts += [
             (f"in {name[:30]}", f"{group['acceptance_length']:.3f} ({group['prompts']} prompts)")
             for name, group in list(categories.items())[:20]
         ]
-    if "repeated_ngrams" in m:
-        lines.append(("repeated 4-grams", f"{m['repeated_ngrams']:.1%}"))
-    speed = f"{m['tokens_per_second']:.1f}"
-    if m["speedup"] is not None:
-        speed += f", against {m['baseline_tokens_per_second']:.1f} without the draft"
-        speed += f": {m['speedup']:.2f}x"
-    lines.append(("tokens/s", speed))
+    if "repeated_ngrams" in metrics:
+        facts.append(("repeated 4-grams", f"{metrics['repeated_ngrams']:.1%}"))
+    return facts
+
+
+def _speed_facts(metrics: Metrics) -> list[tuple[str, str]]:
+    speed = f"{metrics['tokens_per_second']:.1f}"
+    if metrics["speedup"] is not None:
+        speed += f", against {metrics['baseline_tokens_per_second']:.1f} without the draft"
+        speed += f": {metrics['speedup']:.2f}x"
+    facts = [("tokens/s", speed)]
     for name in ("time_to_first_token", "inter_token_latency"):
-        if times := m.get(f"{name}_ms"):
-            text = "{median:.1f} ms median, {p95:.1f} ms at p95".format(**times)
-            lines.append((name.replace("_", " "), text))
-    if m["identical_outputs"] is not None:
-        lines.append(("identical outputs", f"{m['identical_outputs']:.1%}"))
-    if first := m.get("first_divergence"):
-        text = "prompt {prompt}, token {token}, logit margin {logit_margin:.2g}".format(**first)
-        lines.append(("first divergence", text))
-    return lines
+        if latency := metrics.get(f"{name}_ms"):
+            text = "{median:.1f} ms median, {p95:.1f} ms at p95".format(**latency)
+            facts.append((name.replace("_", " "), text))
+    return facts
 
 
-def side_by_side(stages: dict[str, Metrics]) -> tuple[list[str], list[list[str]]] | None:
-    """A table of a job's measurements, if it has several."""
+def _output_facts(metrics: Metrics) -> list[tuple[str, str]]:
+    facts = []
+    if metrics["identical_outputs"] is not None:
+        facts.append(("identical outputs", f"{metrics['identical_outputs']:.1%}"))
+    if divergence := metrics.get("first_divergence"):
+        text = "prompt {prompt}, token {token}, logit margin {logit_margin:.2g}"
+        facts.append(("first divergence", text.format(**divergence)))
+    return facts
+
+
+def engines_table(stage_metrics: list[Metrics]) -> Table | None:
+    """A job's measurements side by side, if it has several."""
     columns = {
         "acceptance": ("acceptance_length", "{:.3f}"),
         "predicted": ("predicted_acceptance_length", "{:.3f}"),
@@ -87,15 +112,19 @@ def side_by_side(stages: dict[str, Metrics]) -> tuple[list[str], list[list[str]]
         "identical": ("identical_outputs", "{:.0%}"),
     }
     rows = []
-    for m in filter(is_measurement, stages.values()):
-        shown = m if m.get("comparable") else m | {"predicted_acceptance_length": None}
-        cells = ["" if shown[key] is None else f.format(shown[key]) for key, f in columns.values()]
-        rows.append([f"{m['engine']} {m['engine_version']}", *cells])
+    for metrics in filter(is_measurement, stage_metrics):
+        if not metrics.get("comparable"):
+            metrics = metrics | {"predicted_acceptance_length": None}
+        cells = [
+            "" if metrics[name] is None else pattern.format(metrics[name])
+            for name, pattern in columns.values()
+        ]
+        rows.append([f"{metrics['engine']} {metrics['engine_version']}", *cells])
     return (["engine", *columns], rows) if len(rows) > 1 else None
 
 
-def grid(metrics: Metrics) -> tuple[list[str], list[list[str]]]:
-    """Of a tuning."""
+def tuning_table(metrics: Metrics) -> Table:
+    """A row for each concurrency and number of draft tokens that `tune` tried."""
     columns = {
         "concurrency": "{concurrency}",
         "draft tokens": "{draft_tokens}",
@@ -105,4 +134,5 @@ def grid(metrics: Metrics) -> tuple[list[str], list[list[str]]]:
         "speed-up": "{speedup:.2f}x",
         "range": "{speedup_min:.2f}-{speedup_max:.2f}",
     }
-    return list(columns), [[c.format(**cell) for c in columns.values()] for cell in metrics["grid"]]
+    rows = [[pattern.format(**cell) for pattern in columns.values()] for cell in metrics["grid"]]
+    return list(columns), rows

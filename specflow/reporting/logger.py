@@ -16,17 +16,21 @@ from specflow.flow.stage import Event
 
 @dataclass
 class Job:
+    """What a logger is told about one run of a pipeline, alone or in a sweep."""
+
     folder: Path
-    results: Results
-    config: dict[str, Any] = field(default_factory=dict)  # resolved
-    sweep: Path | None = None  # its folder
+    results: Results  # filled in as the stages finish
+    config: dict[str, Any] = field(default_factory=dict)  # Hydra's, resolved
+    sweep: Path | None = None  # the sweep's folder, if the job is part of one
     parallel: bool = False  # whether other jobs share this machine and terminal
 
 
 class Logger(Plugin):
+    """The `logger` settings. A subclass sends a job's events to one experiment tracker."""
+
     @abstractmethod
     def open(self, job: Job) -> AbstractContextManager[Observer]:
-        """Something to tell every event of every stage of one job."""
+        """A context that lasts for one job, and gives the function to call with each event."""
 
 
 class Csv(Logger):
@@ -34,24 +38,20 @@ class Csv(Logger):
 
     @contextmanager
     def open(self, job: Job) -> Iterator[Observer]:
-        def write(rows: list[list[object]]) -> None:
+        def append(rows: list[list[object]]) -> None:
             path = job.folder / "metrics.csv"
             with suppress(OSError), path.open("a", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows(rows)
 
-        # A name starts with its stage's, which cannot start a spreadsheet's formula.
         def observe(stage: str, event: Event) -> None:
             if event["kind"] == "curve":
-                write(
-                    [
-                        [name, event["step"], x]
-                        for name, x in numbers(event["values"], stage).items()
-                    ]
-                )
+                step, values = event["step"], event["values"]
             elif event["kind"] == "finish":
-                write(
-                    [[name, "", x] for name, x in numbers(event["result"].metrics, stage).items()]
-                )
+                step, values = "", event["result"].metrics
+            else:
+                return
+            # Each name starts with its stage's, so no spreadsheet takes it for a formula.
+            append([[name, step, value] for name, value in numbers(values, stage).items()])
 
-        write([["name", "step", "value"]])
+        append([["name", "step", "value"]])
         yield observe

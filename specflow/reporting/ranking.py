@@ -1,4 +1,4 @@
-"""A sweep's jobs, ranked by their objective."""
+"""Rank a sweep's jobs by their objective."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -6,18 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from specflow.flow.results import FILE, Results
+from specflow.reporting.figures import Table
 
-_ALSO_SHOWN = {"predicted": "train.acceptance_length", "speed-up": "evaluate.speedup"}
+_EXTRA_COLUMNS = {"predicted": "train.acceptance_length", "speed-up": "evaluate.speedup"}
 
 
 @dataclass
 class RankedJob:
+    """One job of a sweep, with what set it apart from the others."""
+
     job: str  # its folder, within the sweep's
     results: Results
     settings: dict[str, str]  # only those that varied
 
     @property
     def score(self) -> float | None:
+        """Its objective's value, unless it failed or has none."""
         objective = self.results.objective
         return objective["value"] if objective and self.results.status == "ok" else None
 
@@ -28,6 +32,8 @@ class RankedJob:
 
 @dataclass
 class Ranking:
+    """A sweep's outcome, for the terminal, the report and `ranking.json`."""
+
     entries: list[RankedJob]  # the best first, failed jobs last
 
     @property
@@ -36,6 +42,7 @@ class Ranking:
 
     @property
     def objective(self) -> str:
+        """The name of the metric that the jobs are ranked by."""
         objective = self.winner.results.objective if self.winner else None
         return objective["name"] if objective else "objective"
 
@@ -43,63 +50,82 @@ class Ranking:
     def failed(self) -> list[RankedJob]:
         return [entry for entry in self.entries if entry.results.status != "ok"]
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
-        extra = {
-            title: name
-            for title, name in _ALSO_SHOWN.items()
-            if name != self.objective and any(e.results.metric(name) for e in self.entries)
+    def table(self) -> Table:
+        extra_columns = {
+            title: metric
+            for title, metric in _EXTRA_COLUMNS.items()
+            if metric != self.objective
+            and any(entry.results.metric(metric) for entry in self.entries)
         }
+        header = ["rank", "job", *self.entries[0].settings, self.objective, *extra_columns]
         rows = [
             [
                 "" if entry.score is None else str(rank),
                 entry.job,
                 *map(shorten, entry.settings.values()),
                 _number(entry.score) if entry.results.status == "ok" else "failed",
-                *(_number(entry.results.metric(name)) for name in extra.values()),
+                *(_number(entry.results.metric(metric)) for metric in extra_columns.values()),
             ]
             for rank, entry in enumerate(self.entries, 1)
         ]
-        return ["rank", "job", *self.entries[0].settings, self.objective, *extra], rows
+        return header, rows
 
     def as_json(self) -> dict[str, Any]:
         jobs = [
-            {"job": e.job, "status": e.results.status, "settings": e.settings, "objective": e.score}
-            for e in self.entries
+            {
+                "job": entry.job,
+                "status": entry.results.status,
+                "settings": entry.settings,
+                "objective": entry.score,
+            }
+            for entry in self.entries
         ]
         command = self.winner.results.serve_command() if self.winner else None
         return {"format": 1, "objective": self.objective, "serve_command": command, "jobs": jobs}
 
 
 def rank(sweep: Path, invocation: str) -> Ranking:
-    """The jobs that this invocation ran; its folder may also hold those of an earlier one."""
+    """Rank the jobs that this invocation ran. The folder may also hold those of an earlier one."""
     jobs: dict[str, Results] = {}
     for path in sweep.rglob(FILE):
         with suppress(ValueError, TypeError, KeyError):  # some other program's file
-            if (results := Results.load(path.parent)).invocation == invocation:
+            results = Results.load(path.parent)
+            if results.invocation == invocation:
                 jobs[str(path.parent.relative_to(sweep))] = results
-    settings = {job: dict(map(_split, results.overrides)) for job, results in jobs.items()}
-    keys = dict.fromkeys(key for own in settings.values() for key in own)
-    varied = [key for key in keys if len({own.get(key) for own in settings.values()}) > 1]
+    overrides = {job: dict(map(_key_and_value, results.overrides)) for job, results in jobs.items()}
+    varied = _varied_keys(list(overrides.values()))
     entries = [
-        RankedJob(job, results, {key: settings[job].get(key, "") for key in varied})
+        RankedJob(job, results, settings={key: overrides[job].get(key, "") for key in varied})
         for job, results in jobs.items()
     ]
-    return Ranking(sorted(entries, key=_order))
+    return Ranking(sorted(entries, key=_sort_key))
 
 
-def _order(entry: RankedJob) -> tuple[Any, ...]:
+def _varied_keys(overrides_by_job: list[dict[str, str]]) -> list[str]:
+    """The keys whose value is not the same in all jobs, in the order in which they appear."""
+    keys = dict.fromkeys(key for overrides in overrides_by_job for key in overrides)
+    return [key for key in keys if len({overrides.get(key) for overrides in overrides_by_job}) > 1]
+
+
+def _sort_key(entry: RankedJob) -> tuple[Any, ...]:
     goal = (entry.results.objective or {}).get("goal")
-    score = (entry.score or 0) * (1 if goal == "minimize" else -1)
-    return entry.results.status != "ok", entry.score is None, score, len(entry.job), entry.job
+    score = entry.score or 0
+    return (
+        entry.results.status != "ok",
+        entry.score is None,
+        score if goal == "minimize" else -score,
+        len(entry.job),  # so that job 2 comes before job 10
+        entry.job,
+    )
 
 
-def _split(override: str) -> tuple[str, str]:
+def _key_and_value(override: str) -> tuple[str, str]:
     key, _, value = override.partition("=")
     return key.lstrip("+~"), value
 
 
 def shorten(value: str) -> str:
-    """A sampled float has 17 digits; `ranking.json` keeps them."""
+    """Round a float for display, as a sampled one has 17 digits. `ranking.json` keeps them all."""
     with suppress(ValueError):
         if "." in value:
             return f"{float(value):.4g}"

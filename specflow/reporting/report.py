@@ -1,4 +1,4 @@
-"""`report.html`: one file, with no script and nothing to fetch."""
+"""Write `report.html` for a run or a sweep: one file, with no script and nothing to fetch."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,18 +14,21 @@ from specflow.reporting import charts, figures
 from specflow.reporting.ranking import RankedJob, Ranking
 
 FILE = "report.html"
-_MOST_CURVES = 8
-_MOST_BARS = 30
-_MOST_POINTS = 500
-_TITLES = {"loss": "Loss", "val_acceptance_length": "Predicted acceptance length (validation)"}
+_MAX_CURVES = 8
+_MAX_BARS = 30
+_MAX_POINTS = 500  # of one curve
+# The curves to show, with their titles. A stage that has none of them shows its first few.
+_MAIN_CURVES = {"loss": "Loss", "val_acceptance_length": "Predicted acceptance length (validation)"}
 
 
 @dataclass
 class Section:
+    """One part of the page. `report.html.jinja` shows the fields that are set, in this order."""
+
     title: str
     note: str = ""
-    table: tuple[list[str], list[list[str]]] | None = None
-    links: dict[str, str] = field(default_factory=dict)  # for the table's second column
+    table: figures.Table | None = None
+    links: dict[str, str] = field(default_factory=dict)  # text in the table's second column -> URL
     facts: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     command: str | None = None
@@ -34,127 +37,185 @@ class Section:
 
 
 def write_run_report(folder: Path, results: Results) -> Path:
-    outcome = Section("", warnings=[results.error] if results.error else [])
-    outcome.command = results.serve_command()
-    sections = [outcome, *_job_sections(results)]
-    return _write(folder, f"specflow run: {results.status}", " ".join(results.overrides), sections)
+    outcome = Section(
+        title="", warnings=[results.error] if results.error else [], command=results.serve_command()
+    )
+    return _write_page(
+        folder,
+        title=f"specflow run: {results.status}",
+        subtitle=" ".join(results.overrides),
+        sections=[outcome, *_job_sections(results)],
+    )
 
 
 def write_sweep_report(folder: Path, ranking: Ranking) -> Path:
-    scored = [entry for entry in ranking.entries if entry.score is not None]
-    section = Section("Ranking", table=ranking.table())
-    section.links = {entry.job: f"./{quote(entry.job)}/{FILE}" for entry in ranking.entries}
-    section.warnings = [f"Job {e.job} failed: {e.results.error}" for e in ranking.failed]
-    sections = [section]
+    """The ranking, which links to each job's report, and then the winner's sections."""
+    overview = Section(
+        title="Ranking",
+        table=ranking.table(),
+        links={entry.job: f"./{quote(entry.job)}/{FILE}" for entry in ranking.entries},
+        warnings=[f"Job {entry.job} failed: {entry.results.error}" for entry in ranking.failed],
+    )
+    sections = [overview]
     if winner := ranking.winner:
-        section.command = winner.results.serve_command()
-        section.charts = _comparisons(ranking.objective, scored)
-        sections += _job_sections(winner.results, f"The winner, job {winner.job}: ")
-    shared = [
+        scored = [entry for entry in ranking.entries if entry.score is not None]
+        overview.command = winner.results.serve_command()
+        overview.charts = _score_charts(ranking.objective, scored) | _training_charts(scored)
+        sections += _job_sections(winner.results, prefix=f"The winner, job {winner.job}: ")
+    shared_overrides = [
         override
         for override in ranking.entries[0].results.overrides
         if all(override in entry.results.overrides for entry in ranking.entries)
     ]
-    return _write(
-        folder, f"specflow sweep: {len(ranking.entries)} jobs", " ".join(shared), sections
+    return _write_page(
+        folder,
+        title=f"specflow sweep: {len(ranking.entries)} jobs",
+        subtitle=" ".join(shared_overrides),
+        sections=sections,
     )
 
 
-def _comparisons(objective: str, scored: list[RankedJob]) -> dict[str, str]:
-    labels = [f"{entry.job}: {entry.label}" for entry in scored]
-    scores = {objective: [entry.score or 0.0 for entry in scored[:_MOST_BARS]]}
-    drawn = {objective: charts.bars(objective, labels[:_MOST_BARS], scores, 3)}
-    names = ("evaluate.predicted_acceptance_length", "evaluate.acceptance_length")
+def _job_label(entry: RankedJob) -> str:
+    return f"{entry.job}: {entry.label}"
+
+
+def _score_charts(objective: str, entries: list[RankedJob]) -> dict[str, str]:
+    """Compare a sweep's jobs by their objective, and by how well training predicted each."""
+    best = entries[:_MAX_BARS]
+    scores = {objective: [entry.score or 0.0 for entry in best]}
+    pictures = {objective: charts.bars(objective, list(map(_job_label, best)), scores, digits=3)}
     points: dict[str, Any] = {
-        entry.job: tuple(map(entry.results.metric, names))
-        for entry in scored
+        entry.job: (
+            entry.results.metric("evaluate.predicted_acceptance_length"),
+            entry.results.metric("evaluate.acceptance_length"),
+        )
+        for entry in entries
         if entry.results.metric("evaluate.comparable")
     }
     if points:
-        drawn["Served against predicted"] = charts.agreement(points)
-    trainings: dict[object, tuple[str, Any]] = {}  # jobs that share one get one curve
-    for label, entry in zip(labels, scored, strict=True):
+        pictures["Served against predicted"] = charts.served_against_predicted(points)
+    return pictures
+
+
+def _training_charts(entries: list[RankedJob]) -> dict[str, str]:
+    """Compare the training curves of a sweep's jobs. Jobs that share a training get one curve."""
+    trainings: dict[str | None, tuple[str, StageResult]] = {}  # by key
+    for entry in entries:
         if stage := entry.results.stages.get("train"):
-            trainings.setdefault(stage.key, (label, stage))
-    curves = {label: _curves(stage) for label, stage in list(trainings.values())[:_MOST_CURVES]}
-    for name, title in _TITLES.items():
-        if series := {label: own[name] for label, own in curves.items() if name in own}:
-            drawn[f"{title} by job"] = charts.lines(title, "step", series)  # type: ignore[arg-type]
-    return drawn
+            trainings.setdefault(stage.key, (_job_label(entry), stage))
+    best = list(trainings.values())[:_MAX_CURVES]
+    curves_by_job = {label: _read_curves(stage) for label, stage in best}
+
+    pictures = {}
+    for metric, title in _MAIN_CURVES.items():
+        series: charts.Series = {
+            label: curves[metric] for label, curves in curves_by_job.items() if metric in curves
+        }
+        if series:
+            pictures[f"{title} by job"] = charts.lines(title, "step", series)
+    return pictures
 
 
 def _job_sections(results: Results, prefix: str = "") -> list[Section]:
+    """An overview of one job's stages, and a section for each that has something to show."""
     sections = []
     if results.stages:
-        boxes = {name: (s.status, _time(s), s.needs) for name, s in results.stages.items()}
-        rows = [
-            [name, stage.status + _time(stage), figures.gist(stage.metrics), stage.key or ""]
-            for name, stage in results.stages.items()
-        ]
-        section = Section(f"{prefix}stages", table=(["stage", "status", "result", "key"], rows))
-        section.charts["The graph of stages"] = charts.graph(boxes)
-        sections.append(section)
-    if compared := figures.side_by_side({n: s.metrics for n, s in results.stages.items()}):
-        sections.append(Section(f"{prefix}engines", table=compared))
+        sections.append(_stages_overview(f"{prefix}stages", results.stages))
+    if engines := figures.engines_table([stage.metrics for stage in results.stages.values()]):
+        sections.append(Section(f"{prefix}engines", table=engines))
     for name, stage in results.stages.items():
-        section = Section(f"{prefix}{name}")
-        curves = _curves(stage)
-        for metric in [own for own in _TITLES if own in curves] or list(curves)[:_MOST_CURVES]:
-            title = _TITLES.get(metric, metric)
-            section.charts[title] = charts.lines(title, "step", {metric: curves[metric]})
-        if figures.is_measurement(stage.metrics):
-            _add_measurement(section, stage)
-        if figures.is_tuning(stage.metrics):
-            section.note, section.table = stage.metrics["advice"], figures.grid(stage.metrics)
-            section.charts["Speed-up"] = charts.speedups(stage.metrics["grid"])
-        if section != Section(section.title):
+        section = _stage_section(f"{prefix}{name}", stage)
+        is_empty = section == Section(section.title)
+        if not is_empty:
             sections.append(section)
     return sections
 
 
-def _time(stage: StageResult) -> str:
-    """For a cached stage, the time that it once took."""
-    seconds = stage.seconds
+def _stages_overview(title: str, stages: dict[str, StageResult]) -> Section:
+    rows, boxes = [], {}
+    for name, stage in stages.items():
+        duration = _duration(stage)
+        summary = figures.one_line_summary(stage.metrics)
+        rows.append([name, stage.status + duration, summary, stage.key or ""])
+        boxes[name] = charts.StageBox(stage.status, duration, stage.needs)
+    return Section(
+        title,
+        table=(["stage", "status", "result", "key"], rows),
+        charts={"The graph of stages": charts.stage_graph(boxes)},
+    )
+
+
+def _stage_section(title: str, stage: StageResult) -> Section:
+    section = Section(title)
+    curves = _read_curves(stage)
+    main_metrics = [metric for metric in _MAIN_CURVES if metric in curves]
+    for metric in main_metrics or list(curves)[:_MAX_CURVES]:
+        chart_title = _MAIN_CURVES.get(metric, metric)
+        section.charts[chart_title] = charts.lines(chart_title, "step", {metric: curves[metric]})
+    if figures.is_measurement(stage.metrics):
+        _add_measurement(section, stage)
+    if figures.is_tuning(stage.metrics):
+        section.note = stage.metrics["advice"]
+        section.table = figures.tuning_table(stage.metrics)
+        section.charts["Speed-up"] = charts.speedups(stage.metrics["grid"])
+    return section
+
+
+def _duration(stage: StageResult) -> str:
+    """The words that follow a stage's status. For a cached one, the time that it first took."""
     if stage.status == "cached":
         with suppress(OSError, ValueError):
-            return f" (took {read_json(Path(stage.path or '') / 'manifest.json')['seconds']:.0f} s)"
-    return f" in {seconds:.0f} s" if stage.status in ("ran", "failed") else ""
+            manifest = read_json(Path(stage.path or "") / "manifest.json")
+            return f" (took {manifest['seconds']:.0f} s)"
+    return f" in {stage.seconds:.0f} s" if stage.status in ("ran", "failed") else ""
 
 
-def _curves(stage: StageResult) -> dict[str, list[tuple[float, float]]]:
+def _read_curves(stage: StageResult) -> dict[str, list[tuple[float, float]]]:
+    """Each metric that the stage logged, as (step, value), thinned out if it is long."""
+    if not stage.path:
+        return {}
     curves: dict[str, list[tuple[float, float]]] = {}
-    for point in read_history(Path(stage.path)) if stage.path else []:
+    for point in read_history(Path(stage.path)):
         for name, value in point["values"].items():
             if isinstance(value, int | float):
                 curves.setdefault(name, []).append((point["step"], value))
-    return {name: points[:: len(points) // _MOST_POINTS + 1] for name, points in curves.items()}
+    return {name: points[:: len(points) // _MAX_POINTS + 1] for name, points in curves.items()}
 
 
 def _add_measurement(section: Section, stage: StageResult) -> None:
+    """Fill in the section of an `evaluate` stage."""
     metrics = stage.metrics
-    section.note, section.facts = figures.setting(metrics), figures.facts(metrics)
+    section.note = figures.measurement_conditions(metrics)
+    section.facts = figures.measurement_facts(metrics)
     section.warnings = metrics["warnings"]
+
     shares = {"served": metrics["acceptance_by_position"]}
     if predicted := metrics.get("predicted_acceptance_by_position"):
         shares["predicted"] = predicted
     title = "Share of steps that accept each draft token"
     positions = [f"token {index + 1}" for index in range(len(shares["served"]))]
     section.charts[title] = charts.bars(title, positions, shares)
+
     if metrics["speedup"] is not None:
         title = f"Tokens per second: {metrics['speedup']:.2f}x"
         speeds = {"": [metrics["tokens_per_second"], metrics["baseline_tokens_per_second"]]}
-        section.charts[title] = charts.bars(title, ["with the draft", "without"], speeds, 1)
-    for kind in ("category", "prompt length"):
-        if groups := list(metrics.get(f"acceptance_by_{kind.replace(' ', '_')}", {}).items()):
-            title = f"Acceptance length by {kind} (prompts)"
-            names = [f"{name[:34]} ({own['prompts']})" for name, own in groups[:_MOST_BARS]]
-            lengths = {"": [own["acceptance_length"] for _, own in groups[:_MOST_BARS]]}
+        section.charts[title] = charts.bars(title, ["with the draft", "without"], speeds, digits=1)
+
+    for metric, grouped_by in [
+        ("acceptance_by_category", "category"),
+        ("acceptance_by_prompt_length", "prompt length"),
+    ]:
+        if groups := list(metrics.get(metric, {}).items())[:_MAX_BARS]:
+            title = f"Acceptance length by {grouped_by} (prompts)"
+            names = [f"{name[:34]} ({group['prompts']})" for name, group in groups]
+            lengths = {"": [group["acceptance_length"] for _, group in groups]}
             section.charts[title] = charts.bars(title, names, lengths)
+
     with suppress(FileNotFoundError):
         section.samples = read_json(Path(stage.path or "") / "samples.json")
 
 
-def _write(folder: Path, title: str, subtitle: str, sections: list[Section]) -> Path:
+def _write_page(folder: Path, title: str, subtitle: str, sections: list[Section]) -> Path:
     from jinja2 import Environment, StrictUndefined
 
     source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")

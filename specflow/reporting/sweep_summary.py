@@ -1,4 +1,4 @@
-"""The end of a sweep: the ranked table, the winner, and the report."""
+"""End a sweep by printing its ranking and its winner, and writing its report."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from specflow.reporting.terminal import print_table, say
 
 
 def close_sweep(folder: Path, invocation: str) -> bool:
-    """Whether every job that started succeeded."""
+    """Summarise the sweep in `folder`. Returns whether every job that started succeeded."""
     ranking = rank(folder, invocation)
     if not ranking.entries:
         return True
@@ -17,8 +17,9 @@ def close_sweep(folder: Path, invocation: str) -> bool:
     for entry in ranking.failed:
         reason = (entry.results.error or "").partition("\n")[0]
         say(f"Job {entry.job} failed: {reason}", "red", stderr=True)
-    if ranking.winner and (command := ranking.winner.results.serve_command()):
-        say(f"\nServe the winner, job {ranking.winner.job}: {command}")
+    winner = ranking.winner
+    if winner and (command := winner.results.serve_command()):
+        say(f"\nServe the winner, job {winner.job}: {command}")
     write_json(folder / "ranking.json", ranking.as_json())
     say(f"Report: {write_sweep_report(folder, ranking)}")
     return not ranking.failed

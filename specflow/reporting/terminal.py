@@ -1,4 +1,4 @@
-"""Progress bars, the plan and the closing summary. Users' text is never read as markup."""
+"""Print progress bars, the plan and the closing summary. Users' text is never read as markup."""
 
 import re
 import time
@@ -16,13 +16,14 @@ from specflow.flow.results import Results
 from specflow.flow.stage import Event
 from specflow.reporting import figures
 
-_PLAIN_PROGRESS_SECONDS = 30  # where the output is a file, and bars cannot move
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PROGRESS_LINE_SECONDS = 30  # between lines of progress, where the output cannot show bars
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOURS = {"ran": "green", "cached": "cyan", "failed": "red", "skipped": "dim"}
 
 
 def plain(value: object, style: str = "") -> Text:
-    return Text(_CONTROL.sub("?", str(value)), style)
+    """Text that is safe to print: it holds no markup, and no control codes for the terminal."""
+    return Text(_CONTROL_CHARACTERS.sub("?", str(value)), style)
 
 
 def say(text: object, style: str = "", stderr: bool = False) -> None:
@@ -30,22 +31,22 @@ def say(text: object, style: str = "", stderr: bool = False) -> None:
     Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
 
 
-def table(*columns: str) -> Table:
-    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+def _new_table(*columns: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column in columns:
-        result.add_column(plain(column), overflow="fold")
-    return result
+        table.add_column(plain(column), overflow="fold")
+    return table
 
 
 class ProgressBars:
-    """Shows the running stage's events."""
+    """Shows the running stage's events: as a bar if `live` and on a terminal, else as lines."""
 
     def __init__(self, live: bool) -> None:
         self._console = Console()
         self._live = live and self._console.is_terminal
-        columns = (TextColumn("{task.description}", markup=False), BarColumn())
         self._bars = Progress(
-            *columns,
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
             console=self._console,
@@ -71,7 +72,7 @@ class ProgressBars:
             self._bars.update(
                 self._task, description=label, completed=event["done"], total=event["total"]
             )
-            overdue = time.monotonic() - self._printed_at > _PLAIN_PROGRESS_SECONDS
+            overdue = time.monotonic() - self._printed_at > _PROGRESS_LINE_SECONDS
             if overdue and not self._live:
                 self._print(f"{label} {event['done']}/{event['total'] or '?'}")
         elif event["kind"] == "note":
@@ -87,38 +88,45 @@ class ProgressBars:
 
 
 def print_plan(plan: Plan) -> None:
-    rows = table("stage", "would", "key", "needs")
+    table = _new_table("stage", "would", "key", "needs")
     for step in plan.values():
         key = step.artifact.key if step.artifact else ""
         action = "be cached" if step.action == "cached" else step.action
-        rows.add_row(*map(plain, (step.name, action, key, ", ".join(step.needs.values()))))
-    Console().print(rows)
+        table.add_row(*map(plain, (step.name, action, key, ", ".join(step.needs.values()))))
+    Console().print(table)
 
 
 def print_table(header: list[str], rows: Iterable[Sequence[str]]) -> None:
-    shown = table(*header)
+    table = _new_table(*header)
     for row in rows:
-        shown.add_row(*map(plain, row))
+        table.add_row(*map(plain, row))
     Console().print()
-    Console().print(shown)
+    Console().print(table)
 
 
 def print_summary(results: Results) -> None:
-    rows = table("stage", "status", "seconds", "result")
+    """Print the end of a job: a line for each stage, what was measured, and how to serve it."""
+    table = _new_table("stage", "status", "seconds", "result")
     for name, stage in results.stages.items():
-        status, gist = plain(stage.status, _COLOURS[stage.status]), figures.gist(stage.metrics)
-        rows.add_row(plain(name), status, f"{stage.seconds:.0f}", plain(gist))
+        table.add_row(
+            plain(name),
+            plain(stage.status, _COLOURS[stage.status]),
+            f"{stage.seconds:.0f}",
+            plain(figures.one_line_summary(stage.metrics)),
+        )
     Console().print()
-    Console().print(rows)
+    Console().print(table)
+
     for name, stage in results.stages.items():
         if figures.is_measurement(stage.metrics):
-            print_table([name, figures.setting(stage.metrics)], figures.facts(stage.metrics))
+            header = [name, figures.measurement_conditions(stage.metrics)]
+            print_table(header, figures.measurement_facts(stage.metrics))
             for warning in stage.metrics["warnings"]:
                 say(f"Warning: {warning}", "yellow")
         if figures.is_tuning(stage.metrics):
-            print_table(*figures.grid(stage.metrics))
+            print_table(*figures.tuning_table(stage.metrics))
             say(f"\n{stage.metrics['advice']}", "bold")
-    if compared := figures.side_by_side({n: s.metrics for n, s in results.stages.items()}):
-        print_table(*compared)
+    if engines := figures.engines_table([stage.metrics for stage in results.stages.values()]):
+        print_table(*engines)
     if command := results.serve_command():
         say(f"\nServe it: {command}")

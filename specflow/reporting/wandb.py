@@ -1,4 +1,4 @@
-"""One W&B run for all the stages of a job. Nothing that goes wrong here fails the job."""
+"""Log all the stages of a job to one W&B run. Nothing that goes wrong here fails the job."""
 
 import netrc
 import os
@@ -25,6 +25,8 @@ from specflow.reporting.terminal import say
 
 
 class Wandb(Logger):
+    """The `logger=wandb` settings. If W&B cannot be reached, the run is kept offline."""
+
     project: str = "specflow"
     entity: str | None = None
     name: str | None = None
@@ -40,6 +42,7 @@ class Wandb(Logger):
         failures: list[str] = []
 
         def guarded(action: Callable[[], object]) -> None:
+            """Do something with the run, if there is one. Only the first failure is shown."""
             try:
                 if run:
                     action()
@@ -60,16 +63,15 @@ class Wandb(Logger):
             guarded(lambda: run.finish(exit_code=int(results.status != "ok")))
 
     def _start(self, job: Job) -> Any:
+        """Start the W&B run, offline if need be. Returns None if even that fails."""
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         mode: Any = os.environ.get("WANDB_MODE", "online") if self.mode == "auto" else self.mode
         if mode == "online" and not logged_in():
             mode = "offline"
-        name = f"{job.sweep.name}/{job.folder.name}" if job.sweep else job.folder.name
-        # Uploading weights takes as long as it takes.
-        limits = {"init_timeout": self.timeout, "finish_timeout": self.timeout}
-        limits["finish_timeout"] *= 60 if self.weights else 1
+        default_name = f"{job.sweep.name}/{job.folder.name}" if job.sweep else job.folder.name
+        finish_timeout = self.timeout * 60 if self.weights else self.timeout  # uploads are slow
         run_id = _slurm_run_id(job)
         attempts: list[Any] = [mode] if mode == "offline" else [mode, "offline"]
         for attempt in attempts:
@@ -77,7 +79,7 @@ class Wandb(Logger):
                 run = wandb.init(
                     project=self.project,
                     entity=self.entity,
-                    name=self.name or name,
+                    name=self.name or default_name,
                     group=self.group or (job.sweep.name if job.sweep else None),
                     tags=self.tags,
                     config=job.config,
@@ -86,7 +88,12 @@ class Wandb(Logger):
                     reinit="create_new",
                     id=run_id,
                     resume="allow" if run_id and attempt == "online" else None,
-                    settings=wandb.Settings(silent=True, console="off", **limits),
+                    settings=wandb.Settings(
+                        silent=True,
+                        console="off",
+                        init_timeout=self.timeout,
+                        finish_timeout=finish_timeout,
+                    ),
                 )
             except Exception as error:
                 say(f"W&B did not start {attempt}: {first_line(error)}", "yellow", stderr=True)
@@ -104,24 +111,23 @@ class Wandb(Logger):
             run.log({f"{stage}/step": event["step"], **numbers(event["values"], stage)})
         elif event["kind"] == "finish":
             result = event["result"]
-            facts = {f"{stage}/status": result.status, f"{stage}/seconds": result.seconds}
-            run.summary.update(facts | numbers(result.metrics, stage))
+            outcome = {f"{stage}/status": result.status, f"{stage}/seconds": result.seconds}
+            run.summary.update(outcome | numbers(result.metrics, stage))
             if tables := _tables(result.metrics):
                 run.log({f"{stage}/{name}": table for name, table in tables.items()})
             if result.path:
                 self._record_artifact(run, job, result)
 
     def _record_artifact(self, run: Any, job: Job, result: StageResult) -> None:
-        """What a job computed is its output, and what it found cached is its input."""
+        """Declare a stage's artifact as the run's output or, if it was cached, as its input."""
         import wandb
 
-        def name(stage: StageResult) -> str:
-            return f"{Path(stage.path or '').parent.name}-{stage.key}"
-
-        folder, stages = Path(result.path or ""), job.results.stages
-        inputs = [name(stages[need]) for need in result.needs if stages[need].path]
-        artifact = wandb.Artifact(name(result), folder.parent.name, metadata={"inputs": inputs})
-        if self.weights and folder.parent.name == "convert":
+        folder = Path(result.path or "")
+        kind = folder.parent.name  # the store has a folder for each kind of stage
+        needs = [job.results.stages[need] for need in result.needs]
+        inputs = [_artifact_name(need) for need in needs if need.path]
+        artifact = wandb.Artifact(_artifact_name(result), kind, metadata={"inputs": inputs})
+        if self.weights and kind == "convert":
             artifact.add_dir(str(folder), skip_cache=True, policy="immutable")
         else:
             artifact.add_file(str(folder / MANIFEST))
@@ -130,6 +136,10 @@ class Wandb(Logger):
             _call_within(self.timeout, partial(run.use_artifact, artifact))
         else:
             run.log_artifact(artifact)
+
+
+def _artifact_name(stage: StageResult) -> str:
+    return f"{Path(stage.path or '').parent.name}-{stage.key}"
 
 
 def _slurm_run_id(job: Job) -> str | None:
@@ -145,7 +155,7 @@ def _slurm_run_id(job: Job) -> str | None:
 
 
 def _call_within(seconds: float, action: Callable[[], object]) -> None:
-    """For calls that wait on W&B's server with no time limit."""
+    """Put a time limit on a call that would wait for W&B's server forever."""
     outcome: Future[object] = Future()
 
     def call() -> None:
@@ -154,7 +164,7 @@ def _call_within(seconds: float, action: Callable[[], object]) -> None:
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=call, daemon=True).start()  # an executor's would hold up the exit
+    threading.Thread(target=call, daemon=True).start()  # a pool's thread would hold up the exit
     try:
         outcome.result(seconds)
     except TimeoutError:
@@ -162,6 +172,7 @@ def _call_within(seconds: float, action: Callable[[], object]) -> None:
 
 
 def logged_in() -> bool:
+    """Whether W&B has credentials, found without the prompt that its own login may show."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     try:
@@ -174,6 +185,7 @@ def logged_in() -> bool:
 
 
 def _tables(metrics: Metrics) -> dict[str, Any]:
+    """W&B tables, by name, for those metrics of `evaluate` and `tune` that are not one number."""
     import wandb
 
     tables = {}
@@ -185,7 +197,8 @@ def _tables(metrics: Metrics) -> dict[str, Any]:
     for kind in ("category", "prompt_length"):
         if groups := metrics.get(f"acceptance_by_{kind}"):
             rows = [
-                [name, own["prompts"], own["acceptance_length"]] for name, own in groups.items()
+                [name, group["prompts"], group["acceptance_length"]]
+                for name, group in groups.items()
             ]
             tables[f"by_{kind}"] = wandb.Table([kind, "prompts", "acceptance_length"], rows)
     if "advice" in metrics and (grid := metrics.get("grid")):

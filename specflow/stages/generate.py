@@ -1,8 +1,7 @@
-"""Give the chats replies, and store the target's hidden states for them."""
+"""The second stage: give the chats replies, and store the target's hidden states for them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,12 +30,17 @@ from specflow.target.config import Target, refuse
 if TYPE_CHECKING:
     from specflow.generation.shards import Shard
 
-DESCRIPTION = "states.json"
-_PREVIEWED = 20  # samples
-_LEAST_SHARE = 0.25  # of the usual length, that replies have at least
+DESCRIPTION = "states.json"  # says which target, layers and mode the hidden states are for
+_PREVIEW_SAMPLES = 20
+_MIN_REPLY_SHARE = 0.25  # replies are assumed to have at least this share of their expected length
 
 
 class Generate(Stage):
+    """Works through the prepared chats in shards, which copies of the target claim one by one.
+
+    A finished shard survives an interruption.
+    """
+
     inputs = ("prepare",)
     resumable = True
     distributed = True
@@ -49,24 +53,26 @@ class Generate(Stage):
     unkeyed = {"draft", "data"}  # only the draft's layers count; the data is in prepare's key
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"layers": self.draft.trained().layers(self.target)}
+        return super().identity() | {"layers": self._layers()}
 
     def check(self, store: Path) -> None:
         settings = self.generate
         check_grammar(settings.grammar, "generate.grammar")
         refuse(self.target.problems())
         check_backend(self.target, settings)
-        generating_copies(self.target, settings)
+        generating_copies(self.target, settings)  # raises if the GPUs cannot be divided up
         if settings.server.url:
-            ServerWriter(settings.server, self.target).model(retries=0)
+            ServerWriter(settings.server, self.target).model(retries=0)  # is it there?
 
     def cautions(self) -> list[str]:
         return Installation.find().cautions() if self.generate.backend == "vllm" else []
 
     def bytes_per_token(self) -> int:
-        return disk.bytes_per_token(
-            self.target, self.generate, len(self.draft.trained().layers(self.target))
-        )
+        """The size of one token's stored hidden states."""
+        return disk.bytes_per_token(self.target, self.generate, len(self._layers()))
+
+    def _layers(self) -> list[int]:
+        return self.draft.trained().layers(self.target)
 
     def _shards(self, context: Context) -> list["Shard"]:
         from specflow.generation.shards import list_shards
@@ -74,114 +80,154 @@ class Generate(Stage):
         return list(list_shards(context.inputs["prepare"], self.generate.shard_rows))
 
     def run(self, context: Context) -> Metrics | None:
-        counts, shards = context.metrics_of("prepare"), self._shards(context)
-        if self.generate.replies == "data" and not counts["rows_with_replies"]:
+        prepared = context.metrics_of("prepare")
+        shards = self._shards(context)
+        if self.generate.replies == "data" and not prepared["rows_with_replies"]:
             raise UserError("The data has no replies to train on. Use generate.replies=target.")
         finished = sum(shard.is_finished(context.folder) for shard in shards)
         if finished:
             context.note(f"Resuming: {finished} of {len(shards)} shards are done.")
-        self._check_disk(context, counts, 1 - finished / len(shards))
-        copies = generating_copies(self.target, self.generate)
+        self._check_disk(context, rows=prepared["rows"], share_left=1 - finished / len(shards))
+
+        copies = generating_copies(self.target, self.generate)  # the environment of each
         if len(copies) == 1:
             with environment(copies[0] if self.target.on_gpu() else {}):
                 self.work(context)
         else:
-            run_workers(context, copies)
+            run_workers(context, copies)  # each calls `work`
         if context.node.rank > 0:
             return None
-        return self._describe(context, shards) | {"resumed_shards": finished}
+
+        metrics = self._count_and_check(context, shards)
+        self._write_preview(context, shards[0])
+        self._write_description(context.folder)
+        return metrics | {"resumed_shards": finished}
 
     def work(self, context: Context) -> None:
-        """Replies first and states after, so that the target is only ever loaded once at a time."""
+        """Be one copy of the target, and process shards until none is left.
+
+        All replies come before any states, so that only one backend holds the target at a time.
+        """
         from specflow.generation.shards import ShardMaker
 
-        settings, layers = self.generate, self.draft.trained().layers(self.target)
-        key = [context.inputs["prepare"].name, self.target.identity(), settings.reply_identity()]
+        settings, layers = self.generate, self._layers()
         shards = self._shards(context)
-        length = self.data.max_length + settings.held_out_length()
+        max_length = self.data.max_length + settings.held_out_length()
+        # Replies have a key of their own, so that a draft with other layers can reuse them.
+        replies_key = [
+            [context.inputs["prepare"].name, self.target.identity(), settings.reply_identity()],
+            self.version,
+            context.stamp,
+        ]
         with (
-            shared_folder(context.store, "replies", [key, self.version, context.stamp]) as replies,
-            Backends(self.target, settings, length) as backends,
+            shared_folder(context.store, "replies", replies_key) as replies_folder,
+            Backends(self.target, settings, max_length) as backends,
         ):
             template = ChatTemplate(self.target)
-            maker = ShardMaker(context.folder, replies, settings, self.data, template)
-            left = [shard for shard in shards if not maker.is_finished(shard)]
-            # Transformers has the states at hand as it writes, and one copy of it does both.
-            together = settings.writer() == "transformers" and settings.mode == "stored"
-            writer = backends.writer(layers if together else None)
-            for shard, tick in _shown(
-                context, "replies", shards, maker.claim(left, maker.has_replies)
-            ):
-                maker.write_replies(shard, writer, tick)
-                if together:
+            maker = ShardMaker(context.folder, replies_folder, settings, self.data, template)
+            unfinished = [shard for shard in shards if not maker.is_finished(shard)]
+
+            # Transformers has the states at hand as it writes, so one copy of it does both jobs.
+            writer_gives_states = settings.writer() == "transformers" and settings.mode == "stored"
+            writer = backends.writer(layers if writer_gives_states else None)
+            progress = _ShardProgress(context, "replies", shards)
+            for shard in maker.claim(unfinished, maker.has_replies):
+                progress.start(shard)
+                maker.write_replies(shard, writer, progress.add_row)
+                if writer_gives_states:
                     maker.finish(shard, writer)  # type: ignore[arg-type]
             backends.close()
+
             extractor = backends.extractor(layers)
-            for shard, _ in _shown(context, "states", shards, maker.claim(left, maker.is_finished)):
+            progress = _ShardProgress(context, "states", shards)
+            for shard in maker.claim(unfinished, maker.is_finished):
+                progress.start(shard)
                 maker.finish(shard, extractor)
 
-    def _check_disk(self, context: Context, counts: Metrics, share: float) -> None:
-        """The plan's estimate again, now that the rows have been counted."""
+    def _check_disk(self, context: Context, rows: int, share_left: float) -> None:
+        """Repeat the plan's estimate of the disk that is needed, with the true number of rows."""
         settings = self.generate
-        sample = sample_prepared(context.inputs["prepare"], counts["rows"])
+        sample = sample_prepared(context.inputs["prepare"], rows)
         workload = measure_workload(sample, self.target, self.data, settings)
-        most, free = workload.most.tokens * self.bytes_per_token(), free_bytes(context.store)
+        max_bytes = workload.most.tokens * self.bytes_per_token()
+        free = free_bytes(context.store)
         context.note(
             f"Hidden states ({settings.mode}): up to about "
-            f"{human_size(disk.on_disk(share * most, settings))} on disk, where "
+            f"{human_size(disk.on_disk(share_left * max_bytes, settings))} on disk, where "
             f"{human_size(free)} is free."
         )
-        # The plan's own guess at the replies is the user's to change, so only a clear case stops.
-        least = _LEAST_SHARE * workload.likely_tokens * self.bytes_per_token()
-        if disk.on_disk(share * least, settings) > free:
-            fix = disk.way_to_fit(settings, most / counts["rows"], free)
+        # The replies' length is only a guess, so stop only if even short ones would not fit.
+        min_bytes = _MIN_REPLY_SHARE * workload.likely_tokens * self.bytes_per_token()
+        if disk.on_disk(share_left * min_bytes, settings) > free:
+            fix = disk.way_to_fit(settings, max_bytes / rows, free)
+            alternative = f", or use {fix}" if fix else ""
             raise UserError(
                 f"The hidden states do not fit in {context.store}. Set store=DIR on a larger "
-                f"disk{f', or use {fix}' if fix else ''}."
+                f"disk{alternative}."
             )
 
-    def _describe(self, context: Context, shards: Sequence["Shard"]) -> Metrics:
-        from specflow.states.files import FORMAT, load_samples
-
-        folder = context.folder
+    def _count_and_check(self, context: Context, shards: Sequence["Shard"]) -> Metrics:
+        """Add up the shards' records, and refuse a result that has too little to train on."""
         totals: Counter[str] = Counter()
         skipped: list[BadRow] = []
         for shard in shards:
-            record = read_json(folder / shard.record_file)
+            record = read_json(context.folder / shard.record_file)
             skipped += [BadRow(*row) for row in record["skipped"]]
             totals.update({name: record[name] for name in ("rows", "samples", "tokens")})
             totals["bytes"] += sum(record["files"][name] for name, _ in record["states"])
-            totals["reply_tokens"] += record["reply_tokens"] * (shard.split == "train")
-        report = folder / "skipped.jsonl"
+            totals["reply_tokens"] += record["reply_tokens"] if shard.split == "train" else 0
+
+        report = context.folder / "skipped.jsonl"
         write_jsonl(report, map(vars, skipped))
         if not totals["reply_tokens"]:
             raise UserError(f"No training row has a supervised token. {report} has the reasons.")
         check_skipped(totals["rows"], len(skipped), self.data.max_skipped, skipped, report)
         if skipped:
             context.note(f"Skipped {len(skipped)} rows: see {context.destination / report.name}")
-        samples = load_samples(folder / shards[0].tokens_file)[:_PREVIEWED]
+        return {**totals, "skipped_rows": len(skipped)}
+
+    def _write_preview(self, context: Context, shard: "Shard") -> None:
+        from specflow.states.files import load_samples
+
+        samples = load_samples(context.folder / shard.tokens_file)[:_PREVIEW_SAMPLES]
         text = preview(samples, ChatTemplate(self.target))
-        (folder / "preview.txt").write_text(text, encoding="utf-8")
+        (context.folder / "preview.txt").write_text(text, encoding="utf-8")
         context.note(f"The loss masks, to check by eye: {context.destination / 'preview.txt'}")
+
+    def _write_description(self, folder: Path) -> None:
+        from specflow.states.files import FORMAT
+
         description = {
             "format": FORMAT,
             "target": self.target.identity()["model"],
-            "layers": self.draft.trained().layers(self.target),
+            "layers": self._layers(),
             "mode": self.generate.mode,
             "held_out_tokens": self.generate.measured_tokens(),
         }
         write_json(folder / DESCRIPTION, description)
-        return {**totals, "skipped_rows": len(skipped)}
 
 
-def _shown(
-    context: Context, label: str, shards: Sequence["Shard"], claimed: Iterator["Shard"]
-) -> Iterator[tuple["Shard", Callable[[], None]]]:
-    """Each claimed shard, with what to call for each of its rows. Shards are taken in order."""
-    starts, total = {}, 0
-    for shard in shards:
-        starts[shard], total = total, total + shard.rows
-    for shard in claimed:
-        rows, end = count(starts[shard] + 1), starts[shard] + shard.rows
-        context.progress(label, starts[shard], total)
-        yield shard, lambda rows=rows, end=end: context.progress(label, min(next(rows), end), total)  # type: ignore[misc]
+class _ShardProgress:
+    """A progress bar over the rows of all shards.
+
+    Shards are claimed in order, so those before the current one count as done, by any process.
+    """
+
+    def __init__(self, context: Context, label: str, shards: Sequence["Shard"]) -> None:
+        self._context = context
+        self._label = label
+        self._first_rows: dict[Shard, int] = {}
+        self._total = 0
+        for shard in shards:
+            self._first_rows[shard] = self._total
+            self._total += shard.rows
+        self._done = self._shard_end = 0
+
+    def start(self, shard: "Shard") -> None:
+        self._done = self._first_rows[shard]
+        self._shard_end = self._done + shard.rows
+        self._context.progress(self._label, self._done, self._total)
+
+    def add_row(self) -> None:
+        self._done = min(self._done + 1, self._shard_end)  # a row may have several replies
+        self._context.progress(self._label, self._done, self._total)

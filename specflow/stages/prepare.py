@@ -1,4 +1,4 @@
-"""Read the chats, skip those that cannot be used, and set some aside."""
+"""The first stage: read the chats, skip those that cannot be used, and split the rest."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -22,6 +22,8 @@ from specflow.target.config import Target, refuse
 
 
 class Prepare(Stage):
+    """Writes the train, validation and held-out chats. With no data, the target invents prompts."""
+
     target: Target
     data: Data
     generate: Generation = Field(default_factory=Generation)  # if the target writes the prompts
@@ -29,8 +31,9 @@ class Prepare(Stage):
     unkeyed = {"generate"}
 
     def identity(self) -> dict[str, Any]:
-        writer = {} if self.data.sources() else {"writer": self.generate.writer()}
-        return super().identity() | writer
+        if self.data.sources():
+            return super().identity()
+        return super().identity() | {"writer": self.generate.writer()}
 
     def check(self, store: Path) -> None:
         if sources := self.data.sources():
@@ -41,42 +44,52 @@ class Prepare(Stage):
 
     def run(self, context: Context) -> Metrics:
         data, template = self.data, ChatTemplate(self.target)
-        room = min(data.max_length, template.context) - 1
-        screen = RowFilter(template, room, data.max_skipped, context.folder / "skipped.jsonl")
+        max_prompt_tokens = min(data.max_length, template.context) - 1  # a reply needs one
+        report = context.folder / "skipped.jsonl"
+        row_filter = RowFilter(template, max_prompt_tokens, data.max_skipped, report)
 
-        def shown(chats: Iterable[Chat]) -> Iterator[Chat]:
+        def with_progress(chats: Iterable[Chat]) -> Iterator[Chat]:
             for chat in chats:
-                context.progress("rows", screen.rows, data.max_samples)
+                context.progress("rows", row_filter.rows, data.max_samples)
                 yield chat
 
-        usable = shown(screen.usable(self._rows(template, context), data.max_samples))
-        counts = write_splits(usable, context.folder, data.held_out, data.validation, data.seed)
-        if screen.skipped:
-            first = screen.examples[0]
+        usable = row_filter.usable(self._read_rows(template, context), data.max_samples)
+        rows_by_split = write_splits(
+            with_progress(usable), context.folder, data.held_out, data.validation, data.seed
+        )
+        if row_filter.skipped:
+            example = row_filter.examples[0]
             context.note(
-                f"Skipped {screen.skipped} rows, such as {first.origin}: {first.reason}. "
-                f"All are in {context.destination / screen.report.name}"
+                f"Skipped {row_filter.skipped} rows, such as {example.origin}: {example.reason}. "
+                f"All are in {context.destination / report.name}"
             )
-        if data.sources() and screen.rows == data.max_samples:
-            context.note(f"Took the first {screen.rows} usable rows (data.max_samples).")
+        if data.sources() and row_filter.rows == data.max_samples:
+            context.note(f"Took the first {row_filter.rows} usable rows (data.max_samples).")
         return {
-            "rows": screen.rows,
-            "skipped_rows": screen.skipped,
-            **{f"{split}_rows": number for split, number in counts.items()},
-            "rows_with_replies": screen.rows_with_replies,
-            "turns": screen.turns,
-            "prompt_tokens": screen.prompt_tokens,
-            "characters": screen.characters,
+            "rows": row_filter.rows,
+            "skipped_rows": row_filter.skipped,
+            **{f"{split}_rows": rows for split, rows in rows_by_split.items()},
+            "rows_with_replies": row_filter.rows_with_replies,
+            "turns": row_filter.turns,
+            "prompt_tokens": row_filter.prompt_tokens,
+            "characters": row_filter.characters,
         }
 
-    def _rows(self, template: ChatTemplate, context: Context) -> Iterable[Chat | BadRow]:
+    def _read_rows(self, template: ChatTemplate, context: Context) -> Iterable[Chat | BadRow]:
         if sources := self.data.sources():
             return read_chats(sources, self.data.seed)
-        wanted, done = self.data.max_samples or self.data.own_prompts, count(1)
+        return self._let_target_write_prompts(template, context)
 
-        def progress() -> None:
-            context.progress("writing prompts", min(next(done), wanted), wanted)
+    def _let_target_write_prompts(
+        self, template: ChatTemplate, context: Context
+    ) -> Iterable[Chat | BadRow]:
+        total = self.data.max_samples or self.data.own_prompts
+        written = count(1)
 
-        with Backends(self.target, self.generate, len(template.user_prefix()) + 64) as backends:
-            write = partial(backends.writer().write, on_reply=progress)
-            return list(own_prompts(template, write, wanted, self.data.seed))
+        def show_progress() -> None:
+            context.progress("writing prompts", min(next(written), total), total)
+
+        max_length = len(template.user_prefix()) + 64
+        with Backends(self.target, self.generate, max_length) as backends:
+            write = partial(backends.writer().write, on_reply=show_progress)
+            return list(own_prompts(template, write, total, self.data.seed))

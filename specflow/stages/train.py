@@ -1,8 +1,8 @@
-"""Train a draft on the hidden states, and predict its acceptance length."""
+"""The third stage: train a draft on the hidden states, and predict its acceptance length."""
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
@@ -31,13 +31,19 @@ if TYPE_CHECKING:
     from specflow.states.corpus import Corpus, States
     from specflow.training.distributed import Rank
 
-DRAFT = "draft"
-PREDICTIONS = "predictions.jsonl"
-_METRICS = "metrics.json"
+DRAFT = "draft"  # the folder with the trained checkpoint
+PREDICTIONS = "predictions.jsonl"  # for the held-out rows, which `evaluate` compares with
+_METRICS = "metrics.json"  # carries the metrics from rank 0 to the process that launched it
 _SPLITS = ("validation", "train", "held_out")  # in the order in which they are worth caching
 
 
 class Train(Stage):
+    """Trains the draft on one or more ranks.
+
+    `run` starts the processes. Each rank then calls `work`, and each process that runs the target
+    for them, if the hidden states are not stored, calls `serve_states`.
+    """
+
     version = 2
     inputs = ("generate",)
     resumable = True
@@ -50,14 +56,14 @@ class Train(Stage):
     trainer: TrainerSettings
     seed: int = Field(default=0, ge=0, lt=2**32)
 
-    unkeyed = {"trainer", "generate"}  # the second is in the input's key
+    unkeyed = {"trainer", "generate"}  # the `generate` settings are in the input's key
 
     def check(self, store: Path) -> None:
         if self.generate.mode != "stored":
             refuse(self.target.problems())
         if self.placement().servers:
             check_backend(self.target, self.generate)
-        self.ranks(this_node())
+        self.ranks(this_node())  # raises if the devices do not add up
         self.draft.check(self.target)
         if self.train.train_head and self.draft.in_target:
             raise UserError(
@@ -69,19 +75,20 @@ class Train(Stage):
         return self.draft.trained().cautions(self.target)
 
     def placement(self) -> Placement:
+        """How this node's GPUs are divided between the target and the trainer."""
         return place_target(self.target, self.generate, self.trainer.on_gpu())
 
     def ranks(self, node: Node) -> int:
-        """Training processes on this node."""
+        """The number of training processes on this node."""
         placement = self.placement()
         if self.trainer.on_gpu() and placement.servers and not placement.trainer_gpus:
             raise UserError(
                 f"generate.mode={self.generate.mode} gives all {len(gpus())} GPUs to the target, "
-                f"and leaves none for the trainer. {self._with_fewer_gpus()}"
+                f"and leaves none for the trainer. {self._advice_for_too_few_gpus()}"
             )
         return self.trainer.ranks(len(placement.trainer_gpus), node)
 
-    def _with_fewer_gpus(self) -> str:
+    def _advice_for_too_few_gpus(self) -> str:
         online = self.generate.model_copy(update={"mode": "online", "online_devices": "auto"})
         if place_target(self.target, online, trainer_on_gpu=True).colocated:
             return "Use generate.mode=online generate.online_devices=auto, to let them share."
@@ -104,16 +111,22 @@ class Train(Stage):
                 self.work(context)
             else:
                 launch_ranks(context, ranks)
-        return dict(read_json(context.folder / _METRICS)) if context.node.rank == 0 else None
+        if context.node.rank > 0:
+            return None
+        return dict(read_json(context.folder / _METRICS))
+
+    def _layers(self) -> list[int]:
+        return self.draft.trained().layers(self.target)
 
     def _check_states(self, folder: Path) -> None:
+        """Refuse hidden states that a pipeline generated with other settings."""
         stored = read_json(folder / DESCRIPTION)
-        wanted = {
+        expected = {
             "target": self.target.identity()["model"],
-            "layers": self.draft.trained().layers(self.target),
+            "layers": self._layers(),
             "mode": self.generate.mode,
         }
-        for name, value in wanted.items():
+        for name, value in expected.items():
             if stored[name] != value:
                 raise UserError(
                     f"The hidden states are for {name} {stored[name]}, and training is for "
@@ -126,53 +139,65 @@ class Train(Stage):
         return {split: Corpus(context.inputs["generate"], split) for split in _SPLITS}
 
     def serve_states(self, context: Context) -> None:
+        """Be a state server: load the target, and compute hidden states as the ranks ask."""
         from specflow.generation.online import serve
 
-        longest = max(int(c.lengths.max(initial=0)) for c in self._corpora(context).values())
-        with Backends(self.target, self.generate, longest) as backends:
-            serve(backends.extractor(self.draft.trained().layers(self.target)))
+        corpora = self._corpora(context).values()
+        max_length = max(int(corpus.lengths.max(initial=0)) for corpus in corpora)
+        with Backends(self.target, self.generate, max_length) as backends:
+            serve(backends.extractor(self._layers()))
 
-    def _states(
+    def _open_states(
         self, corpora: dict[str, "Corpus"], rank: "Rank", context: Context, stack: ExitStack
     ) -> dict[str, "States"]:
+        """Where this rank gets each split's hidden states from. `stack` closes what it opens."""
         from specflow.generation.colocated import ColocatedStates
         from specflow.generation.hybrid import HybridStates, admitted
         from specflow.generation.online import OnlineStates, has_servers
         from specflow.runtime.runner import TargetRunner
         from specflow.states.corpus import StoredStates
 
-        layers = self.draft.trained().layers(self.target)
+        layers = self._layers()
         if self.generate.mode == "stored":
             return {split: StoredStates(corpus) for split, corpus in corpora.items()}
-        if not has_servers():
+
+        if not has_servers():  # the rank runs the target on its own device
             runner = TargetRunner(self.target, layers, rank.device)
             stack.callback(runner.close)
             if self.trainer.compiles() and rank.device.type == "cuda":
                 runner.compile_parts()
             return dict.fromkeys(corpora, ColocatedStates(runner, self.generate.storage))
+
         if self.generate.mode == "online":
             return {split: OnlineStates(corpus) for split, corpus in corpora.items()}
-        source = context.inputs["generate"]
-        # By its tokens too: an artifact that was pruned and made again may have other replies.
-        key = [source.name, *(corpus.digest() for corpus in corpora.values())]
-        folder = stack.enter_context(shared_folder(context.store, "cache", key))
-        size = disk.bytes_per_token(self.target, self.generate, len(layers))
-        counts = admitted(corpora, size, self.generate.cache_gb * 1e9)
-        return {split: HybridStates(c, folder, counts[split]) for split, c in corpora.items()}
+
+        # Hybrid mode. Its cache is keyed by the tokens too, as an artifact that was pruned and made
+        # again may have other replies.
+        digests = [corpus.digest() for corpus in corpora.values()]
+        cache_key = [context.inputs["generate"].name, *digests]
+        cache_folder = stack.enter_context(shared_folder(context.store, "cache", cache_key))
+        bytes_per_token = disk.bytes_per_token(self.target, self.generate, len(layers))
+        cached_samples = admitted(corpora, bytes_per_token, self.generate.cache_gb * 1e9)
+        return {
+            split: HybridStates(corpus, cache_folder, cached_samples[split])
+            for split, corpus in corpora.items()
+        }
 
     def work(self, context: Context) -> None:
+        """Be one training rank. Rank 0 then writes the draft, its predictions and the metrics."""
         from specflow.training.callback import CHECKPOINTS
         from specflow.training.checkpoints import keep_latest
         from specflow.training.data_module import Split
         from specflow.training.distributed import join_ranks
         from specflow.training.fit import fit
 
-        shape, corpora = self.target.shape(), self._corpora(context)
-        measured = read_json(context.inputs["generate"] / DESCRIPTION)["held_out_tokens"]
-        width = (len(self.draft.trained().layers(self.target)) + 1, shape.hidden_size)
+        corpora = self._corpora(context)
+        held_out_tokens = read_json(context.inputs["generate"] / DESCRIPTION)["held_out_tokens"]
+        state_shape = (len(self._layers()) + 1, self.target.shape().hidden_size)  # of one token
         rank = join_ranks(self.trainer.on_gpu(), under_torchrun=context.is_worker)
         with ExitStack() as stack:
-            states = self._states(corpora, rank, context, stack)
+            states = self._open_states(corpora, rank, context, stack)
+            splits = {name: Split(corpora[name], states[name], state_shape) for name in corpora}
             trained = fit(
                 target=self.target,
                 algorithm=self.draft.trained(),
@@ -180,28 +205,34 @@ class Train(Stage):
                 devices=self.trainer,
                 seed=self.seed,
                 rank=rank,
-                splits={
-                    name: Split(corpus, states[name], width) for name, corpus in corpora.items()
-                },
-                measured_tokens=measured,
+                splits=splits,
+                measured_tokens=held_out_tokens,
                 context=context,
             )
-        if trained is None:
+        if trained is None:  # on every rank but 0
             return
-        about = {
-            "target": self.target.path,
-            "target_revision": self.target.revision,
-            "architectures": [shape.architecture],
-            "template_options": self.target.template_options,
-            "trained_length": int(corpora["train"].lengths.max()),
-            "acceptance_length": round(trained.metrics["acceptance_length"], 3),
-            "held_out_tokens": measured,
-        }
-        if grammar := read_grammar(self.generate.grammar, "generate.grammar"):
-            about["grammar"] = grammar
+
+        about = self._about_draft(corpora["train"], trained.metrics, held_out_tokens)
         header = DraftHeader(self.draft.name, trained.architecture, about)
         export = Export(self.draft.trained(), header, trained.weights, self.target)
         NativeFormat().write(context.folder / DRAFT, export)
         write_jsonl(context.folder / PREDICTIONS, map(vars, trained.predictions))
         write_json(context.folder / _METRICS, trained.metrics)
         keep_latest(context.folder / CHECKPOINTS, 1)
+
+    def _about_draft(
+        self, train_corpus: "Corpus", metrics: Metrics, held_out_tokens: int
+    ) -> dict[str, Any]:
+        """What the checkpoint records about its training, for whoever loads it later."""
+        about = {
+            "target": self.target.path,
+            "target_revision": self.target.revision,
+            "architectures": [self.target.shape().architecture],
+            "template_options": self.target.template_options,
+            "trained_length": int(train_corpus.lengths.max()),
+            "acceptance_length": round(metrics["acceptance_length"], 3),
+            "held_out_tokens": held_out_tokens,
+        }
+        if grammar := read_grammar(self.generate.grammar, "generate.grammar"):
+            about["grammar"] = grammar
+        return about

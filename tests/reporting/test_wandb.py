@@ -39,9 +39,9 @@ def test_one_run_has_the_config_curves_figures_and_tables(logged, debug_run):
 
 
 def test_lineage_is_manifests_and_weights_go_on_request(logged, debug_run, tmp_path):
-    found = artifacts(logged)
-    assert [files(found[stage]) for stage in STAGES] == [{"manifest.json"}] * 5
-    assert found["generate"]["name"] in found["train"]["metadata"]
+    by_stage = artifacts(logged)
+    assert [files(by_stage[stage]) for stage in STAGES] == [{"manifest.json"}] * 5
+    assert by_stage["generate"]["name"] in by_stage["train"]["metadata"]
     run = cli(tmp_path, "+experiment=debug", f"store={debug_run.store}", "logger.weights=true").ok()
     assert "speculators/model.safetensors" in files(artifacts(OfflineRun(run.folder))["convert"])
 
@@ -155,10 +155,10 @@ def test_a_failure_inside_wandb_does_not_fail_the_job(run, monkeypatch, capsys):
 def test_a_token_in_the_settings_is_refused_before_it_is_saved(
     tmp_path, tmp_path_factory, overrides
 ):
-    own = tmp_path_factory.mktemp("own")
-    (own / "extra").mkdir()
-    (own / "extra" / "keys.yaml").write_text(f"api_key: {TOKEN}")
-    overrides = [override.replace("=own", f"={own}") for override in overrides]
+    config_dir = tmp_path_factory.mktemp("own")
+    (config_dir / "extra").mkdir()
+    (config_dir / "extra" / "keys.yaml").write_text(f"api_key: {TOKEN}")
+    overrides = [override.replace("=own", f"={config_dir}") for override in overrides]
     cli(tmp_path, *overrides, "+experiment=debug", env={"HF_TOKEN": TOKEN}).refused(
         "holds a secret"
     )
