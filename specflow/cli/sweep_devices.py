@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,57 +17,63 @@ from specflow.base.errors import UserError
 from specflow.base.hardware import cores, gpus
 from specflow.base.processes import environment
 from specflow.base.settings import parse
+from specflow.base.standalone.specflow_parent import watch_parent
 from specflow.generation.config import Generation
 from specflow.generation.placement import place_target
 from specflow.target.config import Target
 
 
 def gpus_needed(config: DictConfig) -> int:
-    """The fewest that a job can run on."""
-    with suppress(OmegaConfBaseException, TypeError, ValueError):  # the job names bad settings
-        target = int(config.target.vllm_args.get("tensor_parallel_size", 1))
-        trainer = 1 if config.trainer.devices == "auto" else int(config.trainer.devices)
-        if config.generate.mode == "stored":
-            return max(target, trainer)
-        online = config.generate.online_devices
-        if online == "auto":
-            online = 0 if config.generate.mode == "online" and _can_share_gpu(config) else target
-        return trainer + int(online)
+    """Return the fewest GPUs that a job can run on."""
+    # The settings are not validated yet. If they are bad, the job itself will say so.
+    with suppress(OmegaConfBaseException, TypeError, ValueError):
+        target_gpus = int(config.target.vllm_args.get("tensor_parallel_size", 1))
+        trainer_gpus = 1 if config.trainer.devices == "auto" else int(config.trainer.devices)
+        if config.generate.mode == "stored":  # the target and the trainer take turns
+            return max(target_gpus, trainer_gpus)
+        if config.generate.online_devices != "auto":
+            return trainer_gpus + int(config.generate.online_devices)
+        if config.generate.mode == "online" and _target_fits_beside_trainer(config):
+            return trainer_gpus
+        return trainer_gpus + target_gpus
     return 1
 
 
-def _can_share_gpu(config: DictConfig) -> bool:
+def _target_fits_beside_trainer(config: DictConfig) -> bool:
     with suppress(UserError):
         target = parse(Target, OmegaConf.to_container(config.target, resolve=True))
-        settings = parse(Generation, OmegaConf.to_container(config.generate, resolve=True))
-        return place_target(target, settings, config.trainer.accelerator != "cpu").colocated
+        generation = parse(Generation, OmegaConf.to_container(config.generate, resolve=True))
+        trainer_on_gpu = config.trainer.accelerator != "cpu"
+        return place_target(target, generation, trainer_on_gpu).colocated
     return False
 
 
 @contextmanager
-def reserve_devices(sweep: Path, jobs_at_once: int, at_least: int) -> Iterator[None]:
-    """Wait for a free share of the GPUs, and hide the others.
+def reserve_devices(sweep_folder: Path, jobs_at_once: int, min_gpus: int) -> Iterator[None]:
+    """Wait for a free share of the GPUs, and hide the others until the block ends.
 
-    `jobs_at_once` is 0 where the launcher sets no limit; `at_least` is the GPUs that a job needs.
-    Without GPUs, jobs share the cores.
+    `jobs_at_once` is 0 where the launcher sets no limit. Without GPUs, jobs share the cores.
     """
-    ids = [gpu.id for gpu in gpus()]
-    if not ids:
+    gpu_ids = [gpu.id for gpu in gpus()]
+    if not gpu_ids:
         threads = max(cores() // jobs_at_once, 1) if jobs_at_once else 1
         with environment({"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}):
             yield
         return
-    each = min(max(len(ids) // (jobs_at_once or len(ids)), at_least), len(ids))
-    for share in cycle(range(len(ids) // each)):
-        mine = ids[share * each : (share + 1) * each]
-        locks = [FileLock(sweep / ".devices" / str(ids.index(gpu))) for gpu in mine]
+    fair_share = len(gpu_ids) // jobs_at_once if jobs_at_once else 1
+    share_size = min(max(fair_share, min_gpus), len(gpu_ids))
+    share_starts = range(0, len(gpu_ids) - share_size + 1, share_size)
+    for start in cycle(share_starts):
+        share = gpu_ids[start : start + share_size]
+        # There is a lock for each GPU, not for each share, as jobs may differ in what they need.
+        locks = [FileLock(sweep_folder / ".devices" / str(gpu_ids.index(gpu))) for gpu in share]
         try:
-            for lock in locks:  # one for each GPU, as jobs may differ in how many they need
+            for lock in locks:
                 lock.acquire(blocking=False)
         except Timeout:
             time.sleep(0.05)
         else:
-            with environment({"CUDA_VISIBLE_DEVICES": ",".join(mine)}):
+            with environment({"CUDA_VISIBLE_DEVICES": ",".join(share)}):
                 yield
             return
         finally:
@@ -76,18 +81,18 @@ def reserve_devices(sweep: Path, jobs_at_once: int, at_least: int) -> Iterator[N
                 lock.release()
 
 
-@cache
-def stop_with(launcher: int) -> None:
-    """joblib's workers outlive a sweep that is killed. Make this one checkpoint and end."""
+@cache  # a worker runs many jobs, and needs one watcher
+def stop_with_launcher(launcher_pid: int) -> None:
+    """Make this joblib worker checkpoint and end if the sweep is killed, which it would outlive."""
+    if os.getppid() == launcher_pid:  # with n_jobs=1, the job runs in the launcher itself
+        watch_parent(launcher_pid, _stop_job_and_exit)
 
-    def watch() -> None:
-        while os.getppid() == launcher:
-            time.sleep(0.2)
-        os.kill(os.getpid(), signal.SIGTERM)
-        while True:  # once the job has ended, the worker would wait for another
-            time.sleep(0.2)
-            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-                os.kill(os.getpid(), signal.SIGTERM)
 
-    if os.getppid() == launcher:
-        threading.Thread(target=watch, daemon=True).start()
+def _stop_job_and_exit() -> None:
+    os.kill(os.getpid(), signal.SIGTERM)
+    # The job handles that signal. Once it has ended and taken its handler away, a second one ends
+    # the worker, which would otherwise wait for another job.
+    while True:
+        time.sleep(0.2)
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            os.kill(os.getpid(), signal.SIGTERM)

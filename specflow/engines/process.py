@@ -1,4 +1,8 @@
-"""An engine in a process of its own, which frees its GPUs for certain and cannot crash ours."""
+"""Run an engine in a process of its own, and call it from this one.
+
+Ending that process frees the engine's GPUs for certain, and a crash of the engine cannot take the
+stage down with it. The process may belong to another Python environment (`engine.python`).
+"""
 
 import json
 import os
@@ -13,42 +17,45 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import metadata
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import StageCrash, UserError, first_line
 from specflow.base.processes import spawn
 from specflow.base.requests import Reply, Request
+from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
 from specflow.engines.engine import Session
 
 WORKERS = Path(__file__).with_name("workers")
-_VERSIONS = (
+_PRINT_VERSIONS = (
     "import importlib.metadata as m, json;"
     "print(json.dumps({str(d.name).replace('_', '-'): d.version for d in m.distributions()}))"
 )
 
 
 def installed(distribution: str, python: str | None = None) -> str | None:
-    """A package's version, here or in the environment of another interpreter."""
+    """Return a package's version, here or in the environment of another interpreter."""
     if python:
-        return _packages(python).get(distribution)
+        return _package_versions(python).get(distribution)
     with suppress(metadata.PackageNotFoundError):
         return metadata.version(distribution)
     return None
 
 
 def find_program(name: str) -> str | None:
-    found = shutil.which(Path(name).expanduser() if "/" in name and name[0] == "~" else name)
-    return found and str(Path(found).absolute())  # not resolved: a venv's python is a link
+    """Return the absolute path of a program, given as a path or as a name on PATH."""
+    is_under_home = name.startswith("~") and "/" in name
+    path = shutil.which(Path(name).expanduser() if is_under_home else name)
+    # Links are not followed: a virtual environment's python is one, and its place matters.
+    return str(Path(path).absolute()) if path else None
 
 
 @cache
-def _packages(python: str) -> dict[str, str]:
+def _package_versions(python: str) -> dict[str, str]:
     try:
-        command = [find_program(python) or python, "-c", _VERSIONS]
-        done = subprocess.run(command, capture_output=True, timeout=120, check=True)
-        return dict(json.loads(done.stdout.splitlines()[-1]))
+        command = [find_program(python) or python, "-c", _PRINT_VERSIONS]
+        listing = subprocess.run(command, capture_output=True, timeout=120, check=True)
+        return dict(json.loads(listing.stdout.splitlines()[-1]))
     except (OSError, ValueError, IndexError, subprocess.SubprocessError) as error:
         reason = getattr(error, "strerror", None) or first_line(error)[-60:]
         raise UserError(
@@ -58,24 +65,29 @@ def _packages(python: str) -> dict[str, str]:
 
 
 class EngineProcess:
-    """Passes the engine's output on to the stage's log, and keeps its end."""
+    """A running engine. Its output goes to the stage's log, and its last lines into any error."""
 
     def __init__(self, name: str, process: subprocess.Popen[bytes], timeout: float | None) -> None:
-        self.name, self.process, self.timeout = name, process, timeout
-        self._tail: deque[str] = deque(maxlen=10)
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
+        self.name = name
+        self.process = process
+        self.timeout = timeout
+        self._last_lines: deque[str] = deque(maxlen=10)
+        self._forwarder = threading.Thread(target=self._forward_output, daemon=True)
+        self._forwarder.start()
 
-    def _read(self) -> None:
+    def _forward_output(self) -> None:
         assert self.process.stdout
         with self.process.stdout as output:
             for line in output:
-                self._tail.append(line.decode(errors="replace").rstrip()[-300:])
+                self._last_lines.append(line.decode(errors="replace").rstrip()[-300:])
                 with suppress(OSError):
                     os.write(1, line)
 
     def wait_for(self, ready: Callable[[], bool]) -> None:
-        """`ready` should block for a moment when the answer is no."""
+        """Call `ready` until it is true, and raise if the engine ends or times out first.
+
+        This loop does not sleep, so `ready` should block for a moment before it says no.
+        """
         deadline = time.monotonic() + (self.timeout or float("inf"))
         while not ready():
             if self.process.poll() is not None:
@@ -84,16 +96,19 @@ class EngineProcess:
                 raise self.hung()
 
     def ended(self) -> StageCrash:
+        """Return the error to raise when the engine has exited unasked."""
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(5)
         return self.failure(f"ended abruptly, with status {self.process.returncode}")
 
     def hung(self) -> StageCrash:
+        """Return the error to raise when the engine has not answered in time."""
         return self.failure(f"gave no answer in {self.timeout:g} s (engine.timeout)")
 
     def failure(self, what: str) -> StageCrash:
-        self._reader.join(0.5)
-        lines = [f"  {line}" for line in list(self._tail) if line]
+        """Return an error that says `what` the engine did, and quotes the end of its log."""
+        self._forwarder.join(0.5)
+        lines = [f"  {line}" for line in list(self._last_lines) if line]
         return StageCrash("\n".join([f"{self.name} {what}. Its log ends:", *lines]))
 
 
@@ -101,35 +116,39 @@ class EngineProcess:
 def run_engine(
     name: str, command: list[str], env: dict[str, str], timeout: float | None, **options: Any
 ) -> Iterator[EngineProcess]:
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with spawn(command, {"PYTHONUNBUFFERED": "1"} | env, **output, **options) as process:
+    """Run `command` until the block ends. `options` go to `subprocess.Popen`."""
+    env = {"PYTHONUNBUFFERED": "1"} | env
+    with spawn(
+        command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
+    ) as process:
         yield EngineProcess(name, process, timeout)
 
 
 def tethered(command: list[str]) -> list[str]:
-    """A command whose program ends with us, even if we are killed."""
-    return [sys.executable, str(WORKERS / "specflow_channel.py"), *command]
+    """Wrap a command so that its program ends with this process, even if this one is killed."""
+    return [sys.executable, str(WORKERS / "specflow_worker.py"), *command]
 
 
 class WorkerClient(Session):
-    """Our end of the line to a script in `workers`."""
+    """Calls the methods of a script in `workers`. `serve` there describes the messages."""
 
-    def __init__(self, engine: EngineProcess, connection: Connection) -> None:
-        self._engine, self._connection = engine, connection
+    def __init__(self, engine: EngineProcess, channel: Channel) -> None:
+        self._engine = engine
+        self._channel = channel
 
     def call(self, method: str, **arguments: Any) -> Iterator[Any]:
-        """Yield each answer to one call."""
+        """Call a method of the worker, and yield what it yields. Read the answers to the end."""
         try:
-            self._connection.send_bytes(json.dumps([method, arguments]).encode())
+            self._channel.send([method, arguments])
             while True:
-                self._engine.wait_for(lambda: self._connection.poll(0.5))
-                kind, value = json.loads(self._connection.recv_bytes())
+                self._engine.wait_for(lambda: self._channel.poll(0.5))
+                kind, value = self._channel.receive()
                 if kind == "done":
                     return
                 if kind == "error":
                     raise self._engine.failure(f"failed: {value.strip().rstrip('.')}")
                 yield value
-        except (EOFError, ConnectionError):
+        except ChannelClosed:
             raise self._engine.ended() from None
 
     def generate(
@@ -138,9 +157,13 @@ class WorkerClient(Session):
         on_reply: Callable[[], None] = lambda: None,
         concurrency: int | None = None,
     ) -> list[Reply]:
+        answers = self.call(
+            "generate",
+            requests=[vars(request) for request in requests],
+            concurrency=concurrency or len(requests),
+        )
         replies = {}
-        arguments = {"requests": list(map(vars, requests)), "at_once": concurrency or len(requests)}
-        for index, tokens, accepted in self.call("generate", **arguments):
+        for index, tokens, accepted in answers:  # in the order in which they finish
             replies[index] = Reply(tokens, accepted)
             on_reply()
         return [replies[index] for index in range(len(requests))]
@@ -154,15 +177,16 @@ class WorkerClient(Session):
 def start_worker(
     name: str, script: str, python: str | None, env: dict[str, str], timeout: float | None
 ) -> Iterator[WorkerClient]:
-    near, far = socket.socketpair()
+    """Run a script in `workers` until the block ends, with `python` or else our own interpreter."""
+    client_end, worker_end = socket.socketpair()
     interpreter = (python and find_program(python)) or sys.executable
-    command = [interpreter, str(WORKERS / script), str(far.fileno())]
+    command = [interpreter, str(WORKERS / script), str(worker_end.fileno())]
     with (
-        run_engine(name, command, env, timeout, pass_fds=[far.fileno()]) as engine,
-        Connection(near.detach()) as connection,
+        run_engine(name, command, env, timeout, pass_fds=[worker_end.fileno()]) as engine,
+        Channel(client_end) as channel,
     ):
-        far.close()
-        yield WorkerClient(engine, connection)
-        connection.close()
+        worker_end.close()
+        yield WorkerClient(engine, channel)
+        channel.close()  # which tells the worker to exit
         with suppress(subprocess.TimeoutExpired):
             engine.process.wait(30)  # for it to give its GPUs back

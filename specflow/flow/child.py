@@ -1,53 +1,48 @@
-"""A stage's process: `python -m specflow.flow.child JOB_FILE METHOD`."""
+"""This is the program that a stage's process runs: `python -m specflow.flow.child JOB_FILE METHOD`.
+
+It rebuilds the stage from the job file and calls one of its methods. `stage_process.py` is the
+parent's side.
+"""
 
 import json
 import os
-import signal
 import sys
-import threading
-import time
 import traceback
 from pathlib import Path
 
 from specflow.base.errors import Interrupted, StageCrash, describe, is_user_error
 from specflow.base.files import read_json
-from specflow.base.processes import PARENT_VARIABLE, interrupt, on_stop_signal
+from specflow.base.processes import interrupt, on_stop_signal
 from specflow.base.settings import parse
+from specflow.base.standalone.specflow_parent import die_with_parent
 from specflow.flow.nodes import Node
 from specflow.flow.stage import Context, Event, Stage
 from specflow.flow.stage_process import EVENT_MARK
 
 
-def die_with_parent() -> None:
-    """Kill this process group when the parent ends, even by SIGKILL."""
-    parent = int(os.environ[PARENT_VARIABLE])
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.05)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 def emit(event: Event) -> None:
-    def plain(value: object) -> object:  # tensors and NumPy values among a stage's metrics
-        return value.tolist() if hasattr(value, "tolist") else str(value)
+    """Send an event to the parent, as a marked line of standard output."""
+    unwritten = f"{EVENT_MARK}{json.dumps(event, default=_to_plain_data)}\n".encode()
+    while unwritten:
+        written = os.write(1, unwritten)
+        unwritten = unwritten[written:]
 
-    line = f"{EVENT_MARK}{json.dumps(event, default=plain)}\n".encode()
-    while line:
-        line = line[os.write(1, line) :]
+
+def _to_plain_data(value: object) -> object:
+    """Convert what JSON cannot hold, such as tensors and NumPy values among a stage's metrics."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def main(job_file: Path, method: str) -> int:
+    """Call the stage's `method`, tell the parent how it went, and return the exit status."""
     die_with_parent()
     job = read_json(job_file)
-    sys.path[:] = job["sys_path"]
+    sys.path[:] = job["sys_path"]  # so that the user's plug-ins are found here too
     for variable in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
         os.environ.setdefault(variable, "1")
     context = Context(
         folder=Path(job["folder"]),
-        inputs={name: Path(path) for name, path in job["inputs"].items()},
+        inputs={role: Path(path) for role, path in job["inputs"].items()},
         store=Path(job["store"]),
         stamp=job["stamp"],
         emit=emit,
@@ -58,15 +53,16 @@ def main(job_file: Path, method: str) -> int:
     try:
         with on_stop_signal(interrupt):
             stage = parse(Stage, job["stage"])  # type: ignore[type-abstract]
-            result = getattr(stage, method)(context)
+            metrics = getattr(stage, method)(context)
             if method == "run":
-                emit({"kind": "result", "metrics": result})
+                emit({"kind": "result", "metrics": metrics})
     except Interrupted:
         emit({"kind": "interrupted"})
         return 1
     except Exception as error:
         traceback.print_exc()
-        if not (isinstance(error, StageCrash) and not error.args):  # else a worker has said why
+        already_reported = isinstance(error, StageCrash) and not error.args  # by a worker
+        if not already_reported:
             emit({"kind": "error" if is_user_error(error) else "crash", "text": describe(error)})
         return 1
     return 0

@@ -1,140 +1,163 @@
-"""A job on several machines that share the store.
+"""Run one job on several machines that share the store.
 
-The first node plans, locks, publishes and reports. The others only join in its distributed stages.
+The first node leads: it plans, locks, publishes and reports. The others follow: they only join in
+its distributed stages. Each follower has a channel to the leader, with these kinds of message:
+
+    leader -> follower    stage (name, job)    run this stage
+                          stop                 kill it, because it has failed elsewhere
+                          end (succeeded)      the job is over
+    follower -> leader    done, or failed (reason): one answer to each `stage`
 """
 
-import json
 import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import Interrupted, StageCrash, UserError, describe
+from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
 from specflow.flow.nodes import Node, listening_address
 from specflow.flow.stage import Context, Event, Stage
-from specflow.flow.stage_process import job_of, run_child
+from specflow.flow.stage_process import describe_job, run_child
 
+Message = dict[str, Any]  # has a "kind"
 _SECONDS_TO_JOIN = 900
-_LOST = "its connection was lost"
-
-
-def _send(connection: Connection, *message: Any) -> None:
-    with suppress(OSError):  # the next receive finds that it is gone
-        connection.send_bytes(json.dumps(message, default=str).encode())
-
-
-def _receive(connection: Connection) -> list[Any]:
-    try:
-        return list(json.loads(connection.recv_bytes(1 << 24)))
-    except (EOFError, OSError, ValueError):
-        return ["failed", _LOST]
-
-
-def _connection(opened: socket.socket) -> Connection:
-    opened.setblocking(True)
-    opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # notices a node that lost power
-    return Connection(opened.detach())
+_MAX_MESSAGE_BYTES = 1 << 24
 
 
 class NodeGroup:
-    """The first node's hold on the others, of which there may be none."""
+    """Runs stages for the first node: distributed ones on all nodes, and the rest on it alone.
 
-    def __init__(self, node: Node, others: list[Connection]) -> None:
-        self.node, self._others = node, others
-        self.succeeded = False
+    A job on one machine is a group without followers.
+    """
+
+    def __init__(self, node: Node, followers: list[Channel]) -> None:
+        self.node = node
+        self._followers = followers
+        self.succeeded = False  # the caller sets this, and the followers are told at the end
 
     def run(self, stage: Stage, context: Context, logs: Path) -> Any:
-        """Run a stage in a child process, on every node if it is distributed."""
+        """Run a stage in a child process, and return its metrics."""
         if not stage.distributed:
-            return run_child(job_of(stage, context), logs, context.emit)
-        node = replace(self.node, port=_free_port(self.node) if self._others else 0)
-        job = job_of(stage, replace(context, node=node))
-        answers: dict[Connection, list[Any]] = {}
+            return run_child(describe_job(stage, context), logs, context.emit)
+        # This port is where the stage's own ranks meet.
+        node = replace(self.node, port=_free_port(self.node) if self._followers else 0)
+        job = describe_job(stage, replace(context, node=node))
+        answers: dict[Channel, Message] = {}
 
-        def failure() -> str | None:
-            for other in self._others:
-                if other not in answers and other.poll():
-                    answers[other] = _receive(other)
-            failed = [answer[1] for answer in answers.values() if answer[0] == "failed"]
-            return f"Another node failed: {failed[0]}" if failed else None
+        def follower_failure() -> str | None:
+            for follower in self._followers:
+                if follower not in answers and follower.poll():
+                    answers[follower] = _receive(follower)
+            for answer in answers.values():
+                if answer["kind"] == "failed":
+                    return f"Another node failed: {answer['reason']}"
+            return None
 
-        for other in self._others:
-            _send(other, "stage", logs.name, job)
+        self._broadcast("stage", name=logs.name, job=job)
         try:
-            result = run_child(job, logs, context.emit, failure)
+            metrics = run_child(job, logs, context.emit, abort_reason=follower_failure)
         except BaseException:
-            for other in self._others:
-                _send(other, "stop")
+            self._broadcast("stop")
             raise
         finally:  # no node may still be writing when the folder is published
-            answers |= {other: _receive(other) for other in self._others if other not in answers}
-        if reason := failure():
+            for follower in self._followers:
+                if follower not in answers:
+                    answers[follower] = _receive(follower)
+        if reason := follower_failure():
             raise StageCrash(reason)
-        return result
+        return metrics
+
+    def end(self) -> None:
+        """Tell the followers that the job is over, and how it went."""
+        self._broadcast("end", succeeded=self.succeeded)
+
+    def _broadcast(self, kind: str, **fields: Any) -> None:
+        for follower in self._followers:
+            _send(follower, kind, **fields)
 
 
 @contextmanager
 def lead(node: Node) -> Iterator[NodeGroup]:
-    """Wait for the other nodes, and tell them at the end how the job went."""
+    """Wait for the other nodes to join, and tell them at the end how the job went."""
     with ExitStack() as stack:
-        others: list[Connection] = []
+        followers: list[Channel] = []
         if node.count > 1:
             try:
                 with socket.create_server((listening_address(node), node.port)) as server:
                     server.settimeout(_SECONDS_TO_JOIN)
-                    while len(others) < node.count - 1:
-                        others.append(stack.enter_context(_connection(server.accept()[0])))
+                    while len(followers) < node.count - 1:
+                        connected, _ = server.accept()
+                        followers.append(stack.enter_context(_open_channel(connected)))
             except OSError as error:
-                raise _not_joined(node, error) from None
-        node_group = NodeGroup(node, others)
+                raise _join_error(node, error) from None
+        node_group = NodeGroup(node, followers)
         try:
             yield node_group
         finally:
-            for other in others:
-                _send(other, "end", node_group.succeeded)
+            node_group.end()
 
 
 def follow(node: Node, logs: Path, emit: Callable[[Event], None]) -> None:
-    """Run what the first node asks for, until its job ends."""
-    with _connect(node) as first:
+    """Run the stages that the first node asks for, until its job ends."""
+    with _connect_to_leader(node) as leader:
 
-        def called_off() -> str | None:
-            return "The first node stopped this stage." if first.poll() else None
+        def stopped_by_leader() -> str | None:
+            # During a stage, the leader sends nothing but `stop`.
+            return "The first node stopped this stage." if leader.poll() else None
 
-        while (message := _receive(first))[0] in ("stage", "stop"):
-            if message[0] == "stop":
-                continue
-            _, name, job = message
+        while (message := _receive(leader))["kind"] in ("stage", "stop"):
+            if message["kind"] == "stop":
+                continue  # that stage has already ended
+            job = message["job"]
             job["node"]["rank"] = node.rank
             try:
-                run_child(job, logs / name, emit, called_off)
+                run_child(job, logs / message["name"], emit, abort_reason=stopped_by_leader)
             except Interrupted:
-                _send(first, "failed", "it was interrupted")
+                _send(leader, "failed", reason="it was interrupted")
                 raise
             except Exception as error:
-                _send(first, "failed", f"node {node.rank}: {describe(error)}")
+                _send(leader, "failed", reason=f"node {node.rank}: {describe(error)}")
             else:
-                _send(first, "done")
-    if message != ["end", True]:
+                _send(leader, "done")
+    if not (message["kind"] == "end" and message["succeeded"]):
         raise UserError(f"The job failed. The first node ({node.address}) says why.")
 
 
-def _connect(node: Node) -> Connection:
+def _send(channel: Channel, kind: str, **fields: Any) -> None:
+    with suppress(ChannelClosed):  # the next `_receive` reports it
+        channel.send({"kind": kind, **fields})
+
+
+def _receive(channel: Channel) -> Message:
+    """Wait for a message. A lost connection reads as a failure of the other node."""
+    try:
+        return dict(channel.receive())
+    except ChannelClosed:
+        return {"kind": "failed", "reason": "its connection was lost"}
+
+
+def _open_channel(connected: socket.socket) -> Channel:
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # notices a loss of power
+    return Channel(connected, max_message_bytes=_MAX_MESSAGE_BYTES)
+
+
+def _connect_to_leader(node: Node) -> Channel:
+    """Keep trying, since the first node may start later than this one."""
     deadline = time.monotonic() + _SECONDS_TO_JOIN
     while True:
         try:
-            return _connection(socket.create_connection((node.address, node.port), timeout=10))
+            return _open_channel(socket.create_connection((node.address, node.port), timeout=10))
         except OSError as error:
             if time.monotonic() > deadline:
-                raise _not_joined(node, error) from None
+                raise _join_error(node, error) from None
             time.sleep(0.5)
 
 
-def _not_joined(node: Node, error: OSError) -> UserError:
+def _join_error(node: Node, error: OSError) -> UserError:
     return UserError(
         f"The {node.count} nodes did not meet at {node.address}:{node.port} ({error}). Start the "
         "same command on each, and set SPECFLOW_PORT if that port is taken or closed."

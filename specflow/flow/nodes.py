@@ -1,4 +1,4 @@
-"""Which of a job's machines this is, as torchrun or Slurm has said."""
+"""Find out which of a job's machines this is, from what torchrun or Slurm has set."""
 
 import json
 import os
@@ -7,54 +7,87 @@ import subprocess
 from dataclasses import dataclass
 from ipaddress import ip_address
 
-_REMEMBERED = "SPECFLOW_NODE"
-_TORCHRUN = (
-    *("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "ROLE_NAME", "MASTER_ADDR", "MASTER_PORT"),
-    *("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"),
-)
+_NODE_VARIABLE = "SPECFLOW_NODE"
+_TORCHRUN_VARIABLES = {
+    "GROUP_RANK",
+    "GROUP_WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "RANK",
+    "ROLE_NAME",
+    "ROLE_RANK",
+    "ROLE_WORLD_SIZE",
+    "WORLD_SIZE",
+}
 
 
 @dataclass(frozen=True)
 class Node:
-    rank: int = 0
-    count: int = 1
+    """This process's place in a job. The defaults describe a job on one machine."""
+
+    rank: int = 0  # of this machine
+    count: int = 1  # of machines
     address: str = "127.0.0.1"  # of the first node
-    port: int = 0
-    process: int = 0  # the launcher may start several on a node; only the first acts
-    processes: int = 1
+    port: int = 0  # where the first node listens
+    process: int = 0  # the launcher may start several on a node; only process 0 acts
+    processes: int = 1  # how many it started here
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is the one process that plans, publishes and reports."""
+        return self.rank == 0 and self.process == 0
 
 
 def this_node() -> Node:
-    """Takes torchrun's variables out of the environment, where they would mislead the children."""
+    """Return this process's place in the job.
+
+    This also takes torchrun's variables out of the environment, where they would mislead child
+    processes. The answer is kept there instead, for later calls and the next job of a sweep.
+    """
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        os.environ[_NODE_VARIABLE] = json.dumps(vars(_torchrun_node()))
+        for name in list(os.environ):
+            if name in _TORCHRUN_VARIABLES or name.startswith("TORCHELASTIC_"):
+                del os.environ[name]
+    if _NODE_VARIABLE in os.environ:
+        return Node(**json.loads(os.environ[_NODE_VARIABLE]))
+    return _slurm_node() or Node()
+
+
+def _torchrun_node() -> Node:
     env = os.environ
-    if "TORCHELASTIC_RUN_ID" in env:
-        node = Node(
-            int(env["GROUP_RANK"]),
-            int(env["GROUP_WORLD_SIZE"]),
-            env["MASTER_ADDR"],
-            int(env.get("SPECFLOW_PORT") or int(env["MASTER_PORT"]) + 1),
-            int(env["LOCAL_RANK"]),
-            int(env["LOCAL_WORLD_SIZE"]),
-        )
-        for name in [n for n in env if n in _TORCHRUN or n.startswith("TORCHELASTIC_")]:
-            del env[name]
-        env[_REMEMBERED] = json.dumps(vars(node))  # for the next job of a sweep
-    if _REMEMBERED in env:
-        return Node(**json.loads(env[_REMEMBERED]))
-    # An interactive step sees the whole allocation, though it runs on one node.
-    count = int(env.get("SLURM_STEP_NUM_NODES", 1))
-    if count > 1 and int(env.get("SLURM_STEP_NUM_TASKS", 1)) >= count:
-        listing = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
-        first = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split()[
-            0
-        ]
-        port = int(env.get("SPECFLOW_PORT") or 20000 + int(env["SLURM_JOB_ID"]) % 10000)
-        return Node(int(env["SLURM_NODEID"]), count, first, port, int(env["SLURM_LOCALID"]))
-    return Node()
+    return Node(
+        rank=int(env["GROUP_RANK"]),
+        count=int(env["GROUP_WORLD_SIZE"]),
+        address=env["MASTER_ADDR"],
+        port=int(env.get("SPECFLOW_PORT") or int(env["MASTER_PORT"]) + 1),
+        process=int(env["LOCAL_RANK"]),
+        processes=int(env["LOCAL_WORLD_SIZE"]),
+    )
+
+
+def _slurm_node() -> Node | None:
+    """Return None unless this is a Slurm step with a task on each of several nodes."""
+    env = os.environ
+    node_count = int(env.get("SLURM_STEP_NUM_NODES", 1))
+    # An interactive step sees the whole allocation, though its one task runs on one node.
+    if node_count <= 1 or int(env.get("SLURM_STEP_NUM_TASKS", 1)) < node_count:
+        return None
+    command = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
+    hostnames = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    return Node(
+        rank=int(env["SLURM_NODEID"]),
+        count=node_count,
+        address=hostnames[0],
+        port=int(env.get("SPECFLOW_PORT") or 20000 + int(env["SLURM_JOB_ID"]) % 10000),
+        process=int(env["SLURM_LOCALID"]),
+    )
 
 
 def listening_address(node: Node) -> str:
-    """Where the first node listens for the others.
+    """Return the address on which the first node listens for the others.
 
     Debian and Ubuntu resolve a machine's own name to 127.0.1.1, which no other machine reaches. In
     that case it listens on every interface, as torchrun does.

@@ -1,4 +1,7 @@
-"""Run a stage in a child process, and follow its events and its log."""
+"""Run a stage in a child process, and follow its events and its log.
+
+`child.py` is the program that the child runs.
+"""
 
 import json
 import signal
@@ -10,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from specflow.base.errors import Interrupted, StageCrash, UserError
 from specflow.base.files import write_json
@@ -19,32 +22,38 @@ from specflow.base.secrets import blank, known_secrets
 from specflow.base.settings import unparse
 from specflow.flow.stage import Context, Event, Stage
 
-# Events share the output pipe with whatever libraries print: unlike a file, it works on a full
-# disk, and unlike a further descriptor, ranks that torchrun starts inherit it.
+# Events share the output pipe with whatever libraries print, and this mark tells them apart. Unlike
+# a file, the pipe works on a full disk, and unlike a socket, the ranks of torchrun inherit it.
 EVENT_MARK = "\x1especflow "
 CHILD_MODULE = "specflow.flow.child"
+# The kinds of event that say how a process ended. An error is the user's; a crash is any other.
+_OUTCOMES = ("result", "error", "crash", "interrupted")
 _KILLED = "Its process was killed, most likely for lack of memory. Lower the batch size."
 
 
 def worker_command(context: Context, method: str = "work") -> list[str]:
-    """For a further process of the running stage, which calls one of its methods."""
+    """Return the command for a further process of the running stage, which calls `method` of it."""
     return [sys.executable, "-m", CHILD_MODULE, str(context.job_file), method]
 
 
 def run_workers(context: Context, environments: list[dict[str, str]]) -> None:
     """Call the stage's `work` in a process for each environment. One failure ends them all."""
     with ExitStack() as stack:
-        workers = [stack.enter_context(spawn(worker_command(context), e)) for e in environments]
-        while (codes := {worker.poll() for worker in workers}) != {0}:
-            if -signal.SIGKILL in codes:
+        command = worker_command(context)
+        workers = [stack.enter_context(spawn(command, env)) for env in environments]
+        while True:
+            statuses = {worker.poll() for worker in workers}  # None for one that is running
+            if statuses == {0}:
+                return
+            if -signal.SIGKILL in statuses:
                 raise StageCrash(_KILLED)
-            if codes - {0, None}:
-                raise StageCrash
+            if statuses - {0, None}:
+                raise StageCrash  # without a message: the worker has sent its own
             time.sleep(0.1)
 
 
-def job_of(stage: Stage, context: Context) -> dict[str, Any]:
-    """All that a child process needs, as plain data."""
+def describe_job(stage: Stage, context: Context) -> dict[str, Any]:
+    """Return all that a child process needs to run the stage, in a form that JSON can hold."""
     return {
         "stage": unparse(stage),
         "folder": context.folder,
@@ -56,43 +65,58 @@ def job_of(stage: Stage, context: Context) -> dict[str, Any]:
     }
 
 
+class _OutputReader:
+    """Sorts a child's output: text goes to the log, and events go to `emit` or into `outcomes`."""
+
+    def __init__(self, log: BinaryIO, emit: Callable[[Event], None]) -> None:
+        self.outcomes: dict[str, Event] = {}  # the first of each kind, since every rank may report
+        self.last_lines: deque[str] = deque(maxlen=12)
+        self._log = log
+        self._emit = emit
+        self._secrets = known_secrets()
+
+    def read_to_end(self, output: Iterable[bytes]) -> None:
+        for line in output:
+            text, event = _split_off_event(blank(line.decode(errors="replace"), self._secrets))
+            if text.strip():
+                self.last_lines.append(text.rstrip()[-300:])
+                with suppress(OSError):  # on a full disk, the child's own error says more
+                    self._log.write(text.encode())
+            if event and event["kind"] in _OUTCOMES:
+                self.outcomes.setdefault(event["kind"], event)
+            elif event:
+                self._emit(event)
+
+
 def run_child(
     job: dict[str, Any],
     logs: Path,
     emit: Callable[[Event], None],
-    called_off: Callable[[], str | None] = lambda: None,
+    abort_reason: Callable[[], str | None] = lambda: None,
 ) -> Any:
-    """Run a stage in a child process. It is killed if `called_off` gives a reason."""
+    """Run a stage in a child process, and return its metrics or raise its error.
+
+    `abort_reason` is polled meanwhile, and the child is killed as soon as it returns a reason.
+    """
     job_file, log_file = logs / "job.json", logs / "output.log"
     write_json(job_file, job)
     command = [sys.executable, "-u", "-m", CHILD_MODULE, str(job_file), "run"]
-    outcomes: dict[str, Event] = {}
-    tail: deque[str] = deque(maxlen=12)
-    stops, secrets = 0, known_secrets()
+    stop_requests = 0
+    aborted_because: str | None = None
 
     def stop() -> None:
-        nonlocal stops
-        stops += 1
-        process.send_signal(signal.SIGTERM if stops == 1 else signal.SIGKILL)
+        """The first Ctrl-C lets the stage save a checkpoint, and the second kills it."""
+        nonlocal stop_requests
+        stop_requests += 1
+        process.send_signal(signal.SIGTERM if stop_requests == 1 else signal.SIGKILL)
 
-    def watch() -> None:
+    def kill_if_aborted() -> None:
+        nonlocal aborted_because
         while process.poll() is None:
-            if reason := called_off():
-                outcomes.setdefault("called off", {"text": reason})
+            if reason := abort_reason():
+                aborted_because = aborted_because or reason
                 process.kill()
             time.sleep(0.1)
-
-    def read(output: Iterable[bytes]) -> None:
-        for raw in output:
-            text, event = _split(blank(raw.decode(errors="replace"), secrets))
-            if text.strip():
-                tail.append(text.rstrip()[-300:])
-                with suppress(OSError):  # on a full disk, the child's own error says more
-                    log.write(text.encode())
-            if event and event["kind"] in ("result", "error", "crash", "interrupted"):
-                outcomes.setdefault(event["kind"], event)
-            elif event:
-                emit(event)
 
     with (
         log_file.open("ab", buffering=0) as log,
@@ -100,36 +124,42 @@ def run_child(
         on_stop_signal(stop),
     ):
         assert process.stdout
-        watcher = threading.Thread(target=watch, daemon=True)
-        watcher.start()
+        reader = _OutputReader(log, emit)
+        aborter = threading.Thread(target=kill_if_aborted, daemon=True)
+        aborter.start()
         try:
-            read(process.stdout)
+            reader.read_to_end(process.stdout)
         except SystemExit:  # how submitit ends a job that it has requeued
             stop()
-            read(process.stdout)
+            reader.read_to_end(process.stdout)
             raise
-        code = process.wait()
+        status = process.wait()
         process.stdout.close()
-        watcher.join()
+        aborter.join()
 
-    if stops or ("interrupted" in outcomes and not outcomes.keys() & {"error", "crash"}):
+    outcomes = reader.outcomes
+    has_failed = "error" in outcomes or "crash" in outcomes
+    if stop_requests or ("interrupted" in outcomes and not has_failed):
         raise Interrupted
     if "error" in outcomes:
         raise UserError(outcomes["error"]["text"])
-    if code == 0 and "result" in outcomes:
+    if status == 0 and "result" in outcomes:
         return outcomes["result"]["metrics"]
-    if known := outcomes.get("called off") or outcomes.get("crash"):
-        cause = known["text"]
-    elif code == -signal.SIGKILL:
+    if aborted_because:
+        cause = aborted_because
+    elif "crash" in outcomes:
+        cause = outcomes["crash"]["text"]
+    elif status == -signal.SIGKILL:
         cause = _KILLED
     else:
-        cause = "\n".join([f"Its process ended with status {code}:", *tail])
+        cause = "\n".join([f"Its process ended with status {status}:", *reader.last_lines])
     raise StageCrash(f"{cause}\nThe full log is {log_file}")
 
 
-def _split(line: str) -> tuple[str, Event | None]:
+def _split_off_event(line: str) -> tuple[str, Event | None]:
+    """Return a line's text and its event, if any. A progress bar may have left text before it."""
     text, mark, payload = line.partition(EVENT_MARK)
-    with suppress(ValueError):
-        if mark:
+    if mark:
+        with suppress(ValueError):
             return text, json.loads(payload)
     return line, None

@@ -1,7 +1,11 @@
-"""State servers: copies of the target in processes of their own, which ranks ask in training.
+"""Compute hidden states during training, in state servers that the ranks ask.
 
-A request and its answer are small JSON messages on a Unix socket. The hidden states themselves go
-through memory that both ends of the connection share.
+A state server is a process that holds a copy of the target. Requests and answers are small messages
+on a Unix socket. The hidden states themselves go through memory that both ends share:
+
+    rank                                            server
+      | -- [token ids of each sample] ----------------> |  runs the target, and copies the states
+      | <- {"layouts": [where each sample's lie]} ----- |  into this connection's shared buffer
 """
 
 import json
@@ -14,13 +18,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count, islice
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from specflow.base.errors import StageCrash, UserError, describe, is_user_error
 from specflow.base.processes import environment, spawn
+from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
 from specflow.flow.stage import Context
 from specflow.flow.stage_process import worker_command
 from specflow.generation.backends import HiddenStateExtractor
@@ -29,50 +34,67 @@ from specflow.states.corpus import Corpus, States
 from specflow.states.files import StoredTensors, check_length, join_states
 from specflow.states.packing import balance_by_tokens
 
-_LISTENER = "SPECFLOW_STATES_LISTENER"
-_ADDRESSES = "SPECFLOW_STATES_ADDRESSES"
+_LISTENER_VARIABLE = "SPECFLOW_STATES_LISTENER"  # for a server: its listening socket's descriptor
+_ADDRESSES_VARIABLE = "SPECFLOW_STATES_ADDRESSES"  # for a rank: the servers' socket files
 
 
 @contextmanager
 def state_servers(context: Context, environments: list[dict[str, str]]) -> Iterator[None]:
-    """Start a copy of the target in each environment, for this process and its children to ask.
+    """Start a state server in each environment, for this process and its children to ask.
 
-    Each calls the stage's `serve_states`.
+    Each server calls the stage's `serve_states`.
     """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specflow-")))
         addresses = [str(folder / str(number)) for number in range(len(environments))]
         for address, variables in zip(addresses, environments, strict=True):
+            # The socket is opened here, so that ranks can connect while the server is loading.
             with socket.socket(socket.AF_UNIX) as listener:
                 listener.bind(address)
                 listener.listen(128)
-                env = variables | {_LISTENER: str(listener.fileno())}
+                env = variables | {_LISTENER_VARIABLE: str(listener.fileno())}
                 command = worker_command(context, "serve_states")
                 stack.enter_context(spawn(command, env, pass_fds=[listener.fileno()]))
-        with environment({_ADDRESSES: json.dumps(addresses)}):
+        with environment({_ADDRESSES_VARIABLE: json.dumps(addresses)}):
             yield
 
 
 def has_servers() -> bool:
-    """For ranks, which see only the trainer's GPUs and so cannot work the placement out."""
-    return _ADDRESSES in os.environ
+    """Return whether state servers were started for this process.
+
+    A rank sees only the trainer's GPUs, so it cannot work that out from the settings.
+    """
+    return _ADDRESSES_VARIABLE in os.environ
 
 
 @dataclass
-class _Channel:
+class _Connection:
     """One end of a connection between a rank and a server. It carries one request at a time."""
 
-    connection: Connection
+    channel: Channel
     buffer: SharedBuffer
 
-    def send(self, message: object) -> None:
-        self.connection.send_bytes(json.dumps(message).encode())
+    @classmethod
+    def accept(cls, listener: socket.socket) -> "_Connection":
+        """Make the server's end, and hand the rank a new shared buffer."""
+        connected, _ = listener.accept()
+        buffer = SharedBuffer(anonymous_file())
+        with suppress(OSError):  # a rank that is gone already is noticed at the next read
+            socket.send_fds(connected, [b"."], [buffer.descriptor])
+        return cls(Channel(connected), buffer)
 
-    def receive(self) -> Any:
-        return json.loads(self.connection.recv_bytes())
+    @classmethod
+    def connect(cls, address: str) -> "_Connection":
+        """Make a rank's end."""
+        connected = socket.socket(socket.AF_UNIX)
+        connected.connect(address)
+        _, descriptors, *_ = socket.recv_fds(connected, bufsize=1, maxfds=1)
+        if not descriptors:
+            raise ChannelClosed
+        return cls(Channel(connected), SharedBuffer(descriptors[0]))
 
     def close(self) -> None:
-        self.connection.close()
+        self.channel.close()
         self.buffer.close()
 
 
@@ -80,61 +102,62 @@ def serve(extractor: HiddenStateExtractor) -> None:
     """Answer the ranks until this process is killed. All waiting requests make one batch."""
     # Slurm signals every process of a job, and the ranks need this one until they have saved.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    channels: dict[Any, _Channel] = {}  # by connection
-    with socket.socket(fileno=int(os.environ[_LISTENER])) as listener:
+    connections: dict[Any, _Connection] = {}  # by their channels
+    with socket.socket(fileno=int(os.environ[_LISTENER_VARIABLE])) as listener:
         while True:
             requests = []
-            for ready in wait([listener, *channels]):
-                if ready is listener:
-                    channel = _accept(listener)
-                    channels[channel.connection] = channel
+            for readable in wait([listener, *connections]):
+                if readable is listener:
+                    connection = _Connection.accept(listener)
+                    connections[connection.channel] = connection
                     continue
+                connection = connections[readable]
                 try:
-                    requests.append((channels[ready], channels[ready].receive()))
-                except (EOFError, OSError):
-                    channels.pop(ready).close()
+                    requests.append((connection, connection.channel.receive()))
+                except ChannelClosed:
+                    connections.pop(readable).close()
             if requests:
                 _answer(requests, extractor)
 
 
-def _accept(listener: socket.socket) -> _Channel:
-    accepted, buffer = listener.accept()[0], SharedBuffer(anonymous_file())
-    with suppress(OSError):  # a rank that is gone already is noticed at the next read
-        socket.send_fds(accepted, [b"."], [buffer.descriptor])
-    return _Channel(Connection(accepted.detach()), buffer)
-
-
 def _answer(
-    requests: list[tuple[_Channel, list[list[int]]]], extractor: HiddenStateExtractor
+    requests: list[tuple[_Connection, list[list[int]]]], extractor: HiddenStateExtractor
 ) -> None:
-    """Each rank hears back as soon as its own sequences are done."""
+    """Run the requests as one batch, and answer each as soon as its own sequences are done."""
     answered = 0
     try:
-        made = extractor.states([tokens for _, sequences in requests for tokens in sequences])
-        for channel, sequences in requests:
-            channel.buffer.clear()
+        batch = [tokens for _, sequences in requests for tokens in sequences]
+        batch_states = extractor.states(batch)
+        for connection, sequences in requests:
+            connection.buffer.clear()
             layouts = []
-            for tokens, stored in zip(sequences, islice(made, len(sequences)), strict=True):
-                check_length(tokens, stored)
-                layouts.append(channel.buffer.append(stored))
-            with suppress(OSError):
-                channel.send({"layouts": layouts})
+            for tokens, states in zip(sequences, islice(batch_states, len(sequences)), strict=True):
+                check_length(tokens, states)
+                layouts.append(connection.buffer.append(states))
+            with suppress(ChannelClosed):
+                connection.channel.send({"layouts": layouts})
             answered += 1
-        next(made, None)  # so that the backend finishes its call
+        next(batch_states, None)  # so that the backend finishes its call
     except Exception as error:
         traceback.print_exc()
-        for channel, _ in requests[answered:]:
-            with suppress(OSError):
-                channel.send({"error": describe(error), "is_user_error": is_user_error(error)})
+        failure = {"error": describe(error), "is_user_error": is_user_error(error)}
+        for connection, _ in requests[answered:]:
+            with suppress(ChannelClosed):
+                connection.channel.send(failure)
 
 
 class OnlineStates(States):
-    """A rank's side. Every pack is shared out among all the servers on the node."""
+    """Reads hidden states for a rank. Every pack is shared out among all the node's servers.
+
+    Several threads may read at once, since each takes connections of its own.
+    """
 
     def __init__(self, corpus: Corpus) -> None:
         self.corpus = corpus
-        self._addresses: list[str] = json.loads(os.environ[_ADDRESSES])
-        self._idle: list[SimpleQueue[_Channel]] = [SimpleQueue() for _ in self._addresses]
+        self._addresses: list[str] = json.loads(os.environ[_ADDRESSES_VARIABLE])
+        self._idle_connections: list[SimpleQueue[_Connection]] = [
+            SimpleQueue() for _ in self._addresses
+        ]
         # Servers take turns at getting the longest sample, or the only one.
         self._turns = count(int(os.environ.get("LOCAL_RANK", 0)))
 
@@ -144,36 +167,46 @@ class OnlineStates(States):
 
     @contextmanager
     def fetch(self, indices: Sequence[int]) -> Iterator[dict[int, StoredTensors]]:
-        """Each sample's states, in shared memory that is theirs until the block ends."""
-        servers, turn = len(self._addresses), next(self._turns)
-        shares = balance_by_tokens(indices, self.corpus.lengths, servers)
-        asked = {(turn + place) % servers: share for place, share in enumerate(shares) if share}
+        """Yield each sample's states, as views of shared memory that last until the block ends."""
+        shares = self._share_out(indices)
         states: dict[int, StoredTensors] = {}
         try:
-            channels = {server: self._channel(server) for server in asked}
-            for server, share in asked.items():
-                channels[server].send([self.corpus.sample(i)[0][:-1].tolist() for i in share])
-            for server, share in asked.items():
-                layouts = _layouts(channels[server].receive())
-                states |= zip(share, map(channels[server].buffer.view, layouts), strict=True)
-        except (EOFError, OSError):
+            connections = {server: self._take_connection(server) for server in shares}
+            # All servers are asked before any is waited for, so that they work side by side.
+            for server, share in shares.items():
+                sequences = [self._input_tokens(index) for index in share]
+                connections[server].channel.send(sequences)
+            for server, share in shares.items():
+                connection = connections[server]
+                layouts = _layouts_or_raise(connection.channel.receive())
+                for index, layout in zip(share, layouts, strict=True):
+                    states[index] = connection.buffer.view(layout)
+        except OSError:
             raise StageCrash("The process that runs the target for training has ended.") from None
         yield states
-        for server, channel in channels.items():
-            self._idle[server].put(channel)
+        # After an error the connections are dropped instead, as an answer may still be on its way.
+        for server, connection in connections.items():
+            self._idle_connections[server].put(connection)
 
-    def _channel(self, server: int) -> _Channel:
+    def _share_out(self, indices: Sequence[int]) -> dict[int, Sequence[int]]:
+        """Return the samples to ask of each server, for the servers that get any."""
+        server_count = len(self._addresses)
+        shares = balance_by_tokens(indices, self.corpus.lengths, server_count)
+        numbered = enumerate(shares, start=next(self._turns))
+        return {number % server_count: share for number, share in numbered if share}
+
+    def _input_tokens(self, index: int) -> list[int]:
+        """Return a sample's tokens but the last, whose state predicts nothing in the sample."""
+        return self.corpus.sample(index)[0][:-1].tolist()
+
+    def _take_connection(self, server: int) -> _Connection:
         with suppress(Empty):
-            return self._idle[server].get_nowait()
-        opened = socket.socket(socket.AF_UNIX)
-        opened.connect(self._addresses[server])
-        _, descriptors, *_ = socket.recv_fds(opened, bufsize=1, maxfds=1)
-        if not descriptors:
-            raise EOFError
-        return _Channel(Connection(opened.detach()), SharedBuffer(descriptors[0]))
+            return self._idle_connections[server].get_nowait()
+        return _Connection.connect(self._addresses[server])
 
 
-def _layouts(answer: dict[str, Any]) -> list[Layout]:
+def _layouts_or_raise(answer: dict[str, Any]) -> list[Layout]:
     if "error" in answer:
-        raise (UserError if answer["is_user_error"] else StageCrash)(answer["error"])
+        error_class = UserError if answer["is_user_error"] else StageCrash
+        raise error_class(answer["error"])
     return list(answer["layouts"])

@@ -52,3 +52,19 @@ class Leak(Stage):
     def run(self, context):
         print("using", os.environ["HF_TOKEN"])
         raise ValueError(f"bad token {os.environ['HF_TOKEN']}")
+
+
+class OnEveryNode(Stage):
+    """Leaves a file for its node. If one rank fails, the others hang, as in a collective."""
+
+    distributed = True
+    failing_rank: int | None = None
+
+    def run(self, context):
+        rank = context.node.rank
+        (context.folder / f"node-{rank}").touch()
+        if rank == self.failing_rank:
+            raise UserError("told to fail")
+        if self.failing_rank is not None:
+            time.sleep(600)
+        return {"rank": rank}

@@ -1,6 +1,7 @@
-"""GuideLLM's command, for prompts that each hold a request's fields as JSON.
+"""Run GuideLLM's command line on prompts that each hold a whole request's fields as JSON.
 
-Its own data sets have no place for a grammar, and tools would make it force or forbid a call.
+GuideLLM's own data sets have no place for a grammar, and given tools it would force or forbid a
+call.
 """
 
 import json
@@ -11,17 +12,19 @@ from guidellm.backends.openai.request_handlers import (
     ChatCompletionsRequestHandler,
     OpenAIRequestHandlerFactory,
 )
-from specflow_channel import tie_to_parent
+from specflow_worker import tie_to_parent
 
 
 class WholeRequests(ChatCompletionsRequestHandler):
+    """Lays the fields that a prompt holds over the request body that GuideLLM has built."""
+
     def format(self, data: Any, history: Any = None, **options: Any) -> Any:
         arguments: Any = super().format(data, history, **options)
         arguments.body |= json.loads(data.columns["text_column"][0])
         return arguments
 
 
-# GuideLLM's worker processes import this file too.
+# This is outside the guard below because GuideLLM's worker processes import this file too.
 factory: Any = OpenAIRequestHandlerFactory
 factory.registry["/v1/chat/completions"] = WholeRequests
 

@@ -1,13 +1,15 @@
-"""The process that holds an OpenVINO GenAI pipeline."""
+"""This script holds an OpenVINO GenAI pipeline, and answers specflow's calls to it."""
 
 from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any
 
-from specflow_channel import serve
+from specflow_worker import serve
 
 
 class Worker:
+    """The methods that specflow can call. Each yields its answers; see `serve`."""
+
     def load(
         self,
         target: str,
@@ -17,80 +19,106 @@ class Worker:
         scheduling: dict[str, Any],
         drafting: dict[str, Any],
     ) -> Iterator[None]:
+        """Build the pipeline. `target` and `draft` are folders of OpenVINO IR.
+
+        `scheduling` has fields of `SchedulerConfig`, and `drafting` fields of `GenerationConfig`.
+        """
         import openvino_genai as genai
 
-        self.target, self.device, self.drafting = target, device, drafting
-        self.properties, self.ids = properties, count()
+        self.target = target
+        self.device = device
+        self.drafting = drafting
+        self.properties = properties
+        self.request_ids = count()
         scheduler = genai.SchedulerConfig()
         for name, value in scheduling.items():
             setattr(scheduler, name, value)
-        ours: dict[str, Any] = {"prompt_lookup": True} if "max_ngram_size" in drafting else {}
+        draft_properties: dict[str, Any] = {}
+        if "max_ngram_size" in drafting:
+            draft_properties["prompt_lookup"] = True
         if draft:
-            ours["draft_model"] = genai.draft_model(draft, device, **properties)
+            draft_properties["draft_model"] = genai.draft_model(draft, device, **properties)
         self.pipeline = genai.ContinuousBatchingPipeline(
-            target, scheduler, device, properties | ours
+            target, scheduler, device, properties | draft_properties
         )
         yield None
 
-    def generate(self, requests: list[dict[str, Any]], at_once: int) -> Iterator[Any]:
-        """Steps are counted by what each adds: the engine's own counter runs low."""
+    def generate(self, requests: list[dict[str, Any]], concurrency: int) -> Iterator[Any]:
+        """Yield each request's index, tokens and accepted draft tokens per step, as it finishes.
+
+        Acceptance is counted from the tokens that each step adds, since the engine's own counter
+        reports too little.
+        """
         import openvino_genai as genai
 
         waiting = enumerate(requests)
+        # By request: its handle, and the tokens that each step added.
         running: dict[int, tuple[Any, list[list[int]]]] = {}
         while True:
-            for index, request in islice(waiting, at_once - len(running)):
+            for index, request in islice(waiting, concurrency - len(running)):
                 running[index] = (self._submit(request), [])
             if not running:
                 return
             self.pipeline.step()
             for index, (handle, steps) in list(running.items()):
-                new = []
+                new_tokens = []
                 while handle.can_read():
-                    new += [t for output in handle.read().values() for t in output.generated_ids]
-                steps += [new] if new else []
+                    for output in handle.read().values():
+                        new_tokens += output.generated_ids
+                if new_tokens:
+                    steps.append(new_tokens)
                 status = handle.get_status()
                 if status == genai.GenerationStatus.IGNORED:
                     raise MemoryError("a request did not fit into the KV cache")
                 if status != genai.GenerationStatus.RUNNING:
                     del running[index]
+                    # The first step is the prompt's pass, and one token of each is the target's.
                     accepted = [len(step) - 1 for step in steps[1:]] if self.drafting else []
                     yield index, [token for step in steps for token in step], accepted
 
     def _submit(self, request: dict[str, Any]) -> Any:
+        """Add a request to the pipeline, and return its handle."""
         import numpy as np
         import openvino as ov
         import openvino_genai as genai
 
-        stops = request["stop_ids"]
-        options = {"max_new_tokens": request["max_new_tokens"], "ignore_eos": not stops}
-        options |= {"stop_token_ids": set(stops), "eos_token_id": stops[0]} if stops else {}
+        stop_ids = request["stop_ids"]
+        options = {"max_new_tokens": request["max_new_tokens"], "ignore_eos": not stop_ids}
+        if stop_ids:
+            options |= {"stop_token_ids": set(stop_ids), "eos_token_id": stop_ids[0]}
         if request["temperature"]:
-            options |= {name: request[name] for name in ("temperature", "top_p")}
-            options |= {"do_sample": True, "rng_seed": request["seed"]}
-            options |= {"top_k": request["top_k"]} if request["top_k"] else {}
+            options |= {
+                "temperature": request["temperature"],
+                "top_p": request["top_p"],
+                "do_sample": True,
+                "rng_seed": request["seed"],
+            }
+            if request["top_k"]:
+                options["top_k"] = request["top_k"]
         config = genai.GenerationConfig(**options, **self.drafting)
         if grammar := request["grammar"]:
-            form = {"json_schema" if grammar.startswith("{") else "grammar": grammar}
-            config.structured_output_config = genai.StructuredOutputConfig(**form)
+            grammar_kind = "json_schema" if grammar.startswith("{") else "grammar"
+            constraint = genai.StructuredOutputConfig(**{grammar_kind: grammar})
+            config.structured_output_config = constraint
         prompt = ov.Tensor(np.array([request["prompt"]], np.int64))
-        return self.pipeline.add_request(next(self.ids), prompt, config)
+        return self.pipeline.add_request(next(self.request_ids), prompt, config)
 
     def margin(self, tokens: list[int]) -> Iterator[float]:
+        """Yield the gap between the target's two highest logits after `tokens`."""
         import numpy as np
         import openvino as ov
 
-        file = f"{self.target}/openvino_model.xml"
-        model = ov.Core().compile_model(file, self.device, self.properties)
-        ids = np.array([tokens], np.int64)
+        model_file = f"{self.target}/openvino_model.xml"
+        model = ov.Core().compile_model(model_file, self.device, self.properties)
+        input_ids = np.array([tokens], np.int64)
         inputs = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
+            "input_ids": input_ids,
+            "attention_mask": np.ones_like(input_ids),
             "position_ids": np.arange(len(tokens))[None],
             "beam_idx": np.zeros(1, np.int32),
         }
-        second, first = np.sort(model(inputs)["logits"][0, -1])[-2:]
-        yield float(first - second)
+        runner_up, best = np.sort(model(inputs)["logits"][0, -1])[-2:]
+        yield float(best - runner_up)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""The process that holds a vLLM engine. It uses only what vLLM 0.32 to 0.35 have in common."""
+"""This script holds a vLLM engine, and answers specflow's calls to it.
+
+It uses only what vLLM 0.32 to 0.35 have in common.
+"""
 
 import time
 from collections.abc import Iterator
@@ -6,89 +9,98 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from specflow_channel import serve
+from specflow_worker import serve
 
 _SECONDS_TO_SAVE = 120
 
 
 class Worker:
+    """The methods that specflow can call. Each yields its answers; see `serve`."""
+
     def load(self, arguments: dict[str, Any]) -> Iterator[Any]:
+        """Start the engine with these arguments of `vllm.LLM`."""
         from vllm import LLM
         from vllm.config import KVTransferConfig
 
         if "kv_transfer_config" in arguments:
             arguments["kv_transfer_config"] = KVTransferConfig(**arguments["kv_transfer_config"])
         self.llm = LLM(**arguments)
-        self.calls, self.drafts = 0, "speculative_config" in arguments
+        self.has_draft = "speculative_config" in arguments
+        self.call_number = 0  # a request's id is "CALL_NUMBER.INDEX"
         yield None
 
-    def generate(self, requests: list[dict[str, Any]], at_once: int) -> Iterator[Any]:
+    def generate(self, requests: list[dict[str, Any]], concurrency: int) -> Iterator[Any]:
+        """Yield each request's index, tokens and accepted draft tokens per step, as it finishes."""
         engine = self.llm.llm_engine
-        self.calls += 1
+        self.call_number += 1
         waiting = enumerate(requests)
-        steps: dict[int, list[list[int]]] = {}  # by request, the tokens that each step added
+        steps_by_request: dict[int, list[list[int]]] = {}  # the tokens that each step added
 
-        def submit(index: int, request: dict[str, Any]) -> None:
-            prompt = {"prompt_token_ids": request["prompt"]}
-            engine.add_request(f"{self.calls}.{index}", prompt, sampling(request, self.drafts))
+        def submit_next(count: int) -> None:
+            for index, request in islice(waiting, count):
+                prompt = {"prompt_token_ids": request["prompt"]}
+                parameters = sampling_params(request, report_each_step=self.has_draft)
+                engine.add_request(f"{self.call_number}.{index}", prompt, parameters)
 
-        for item in islice(waiting, at_once):
-            submit(*item)
+        submit_next(concurrency)
         while engine.has_unfinished_requests():
             for output in engine.step():
-                index, (reply,) = int(output.request_id.split(".")[1]), output.outputs
+                index = int(output.request_id.split(".")[1])
+                (reply,) = output.outputs
                 if reply.token_ids:
-                    steps.setdefault(index, []).append(list(reply.token_ids))
+                    steps_by_request.setdefault(index, []).append(list(reply.token_ids))
                 if output.finished:
-                    for item in islice(waiting, 1):
-                        submit(*item)
-                    own = steps.pop(index)
-                    tokens = [token for step in own for token in step]
-                    yield index, tokens, accepted(own, reply.spec_decode_metrics)
+                    submit_next(1)
+                    steps = steps_by_request.pop(index)
+                    tokens = [token for step in steps for token in step]
+                    yield index, tokens, count_accepted(steps, reply.spec_decode_metrics)
 
     def states(self, sequences: list[list[int]]) -> Iterator[str]:
-        """Yields the file of each sequence's hidden states, in order, once it is written."""
+        """Yield the file of each sequence's hidden states, in order, once it is written."""
         from vllm import SamplingParams
 
         engine = self.llm.llm_engine
-        self.calls += 1
-        names = [f"{self.calls}.{index}" for index in range(len(sequences))]
-        for name, tokens in zip(names, sequences, strict=True):
+        self.call_number += 1
+        request_ids = [f"{self.call_number}.{index}" for index in range(len(sequences))]
+        for request_id, tokens in zip(request_ids, sequences, strict=True):
             parameters = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
-            engine.add_request(name, {"prompt_token_ids": tokens}, parameters)
+            engine.add_request(request_id, {"prompt_token_ids": tokens}, parameters)
         files: dict[str, Path] = {}
-        for name in names:
+        for request_id in request_ids:
             deadline = time.monotonic() + _SECONDS_TO_SAVE
-            # States are saved in the step after their request's last.
-            while not (name in files and files[name].exists()):
+            # States are saved in the step after their request's last, so even an idle engine steps.
+            while not (request_id in files and files[request_id].exists()):
                 if engine.has_unfinished_requests():
                     deadline = time.monotonic() + _SECONDS_TO_SAVE
                 elif time.monotonic() > deadline:
                     raise TimeoutError("the engine did not save the hidden states")
                 else:
-                    time.sleep(0.001)  # the threads that write need the interpreter
+                    time.sleep(0.001)  # the threads that write the files need the GIL
                 for output in engine.step():
                     if output.finished:
-                        files[output.request_id] = Path(
-                            output.kv_transfer_params["hidden_states_path"]
-                        )
-            yield str(files.pop(name))
+                        states_file = output.kv_transfer_params["hidden_states_path"]
+                        files[output.request_id] = Path(states_file)
+            yield str(files.pop(request_id))
 
     def margin(self, tokens: list[int]) -> Iterator[float]:
+        """Yield the gap between the target's two highest logits after `tokens`."""
         from vllm import SamplingParams
 
         parameters = SamplingParams(max_tokens=1, temperature=0, logprobs=2, detokenize=False)
         (output,) = self.llm.generate({"prompt_token_ids": tokens}, parameters, use_tqdm=False)
-        values = sorted(entry.logprob for entry in output.outputs[0].logprobs[0].values())
-        yield values[-1] - values[-2]
+        log_probs = sorted(entry.logprob for entry in output.outputs[0].logprobs[0].values())
+        yield log_probs[-1] - log_probs[-2]
 
 
-def sampling(request: dict[str, Any], by_step: bool) -> Any:
+def sampling_params(request: dict[str, Any], report_each_step: bool) -> Any:
+    """Translate the fields of a specflow `Request` into vLLM's `SamplingParams`."""
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
-    grammar = request["grammar"]
-    form = {"json" if grammar.startswith("{") else "grammar": grammar} if grammar else None
+    structured_outputs = None
+    if grammar := request["grammar"]:
+        grammar_kind = "json" if grammar.startswith("{") else "grammar"
+        structured_outputs = StructuredOutputsParams(**{grammar_kind: grammar})
     return SamplingParams(
         max_tokens=request["max_new_tokens"],
         stop_token_ids=request["stop_ids"],
@@ -97,21 +109,23 @@ def sampling(request: dict[str, Any], by_step: bool) -> Any:
         top_k=request["top_k"],
         top_p=request["top_p"],
         seed=request["seed"] if request["temperature"] else None,
-        structured_outputs=StructuredOutputsParams(**form) if form else None,
+        structured_outputs=structured_outputs,
         detokenize=False,
-        output_kind=RequestOutputKind.DELTA if by_step else RequestOutputKind.FINAL_ONLY,
+        output_kind=RequestOutputKind.DELTA if report_each_step else RequestOutputKind.FINAL_ONLY,
     )
 
 
-def accepted(steps: list[list[int]], counters: Any) -> list[int]:
-    """Draft tokens per step, from what each step added.
+def count_accepted(steps: list[list[int]], counters: Any) -> list[int]:
+    """Return how many draft tokens each verification step accepted, given the tokens it added.
 
     vLLM's counters leave out steps whose draft was empty or trimmed away by a grammar, which
-    inflates acceptance. Where they have every step, they also know what the length limit cut off.
+    inflates acceptance. So they are used only where they have every step: then they are the better
+    source, since they also count what the length limit cut off.
     """
-    seen = [len(step) - 1 for step in steps[1:]]
-    counted = list(counters.per_step_accepted) if counters else []
-    return counted if len(counted) == len(seen) else seen
+    # The first step is the prompt's pass, and one token of each later step is the target's own.
+    from_tokens = [len(step) - 1 for step in steps[1:]]
+    from_counters = list(counters.per_step_accepted) if counters else []
+    return from_counters if len(from_counters) == len(from_tokens) else from_tokens
 
 
 if __name__ == "__main__":
