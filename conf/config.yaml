@@ -1,6 +1,6 @@
 # Every setting and its default: `python -m specflow --cfg job`, and docs/configuration.md.
 defaults:
-  - defaults/config@_here_
+  - defaults/config@_here_  # not a file: specflow/cli/config.py makes /defaults from the classes
   - target: null
   - data: null
   - draft: eagle3
@@ -21,6 +21,8 @@ hydra:
   callbacks:
     before_saving:
       _target_: specflow.cli.BeforeSaving
+    quiet_failures:
+      _target_: specflow.cli.QuietFailures
   run:
     dir: outputs/runs/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:

@@ -1,9 +1,10 @@
-"""Errors that are shown as a few lines, without a traceback."""
+"""The errors that a user sees as a few lines without a traceback, and help in wording them."""
 
 import errno
 import os
 from collections.abc import Iterable
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
+from os.path import commonprefix
 
 DEMO_HINT = "For a demo that runs on any CPU, use +experiment=smollm2_eagle3."
 
@@ -13,14 +14,18 @@ class UserError(Exception):
 
 
 class Interrupted(BaseException):
-    """SIGTERM or Ctrl-C. Not an `Exception`, so that no library's handler swallows it."""
+    """The run got SIGTERM or Ctrl-C. It is no `Exception`, so that no library swallows it."""
 
 
 class StageCrash(Exception):
-    """A process of a stage ended abnormally. The message has what is known of the cause."""
+    """A process of a stage ended abnormally. The message has what is known of the cause.
+
+    It has no message where that process has already reported its own error.
+    """
 
 
 def is_full_disk(error: BaseException | None) -> bool:
+    """Return whether an error, or any that led to it, means that a disk or a quota is full."""
     while error:
         # safetensors reports the operating system's error only as text.
         if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
@@ -30,11 +35,12 @@ def is_full_disk(error: BaseException | None) -> bool:
 
 
 def is_user_error(error: BaseException) -> bool:
+    """Return whether the user can mend the cause, so that a traceback would not help."""
     return isinstance(error, UserError) or is_full_disk(error)
 
 
 def describe(error: BaseException) -> str:
-    """What to tell the user of any error."""
+    """Return what to tell the user of any error."""
     if isinstance(error, UserError | StageCrash):
         return str(error)
     if isinstance(error, Interrupted):
@@ -47,14 +53,27 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()[:1500]}"
 
 
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    """Return the choice that is spelt most like `word`, or None if none is near.
+
+    A tie goes to the one that starts like `word`: for "eagle", to "eagle3" and not "peagle".
+    """
+
+    def likeness(choice: str) -> tuple[float, int]:
+        return SequenceMatcher(a=choice, b=word).ratio(), len(commonprefix([choice, word]))
+
+    return max(get_close_matches(word, list(choices), n=10), key=likeness, default=None)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Name the likeliest intended choice, or list them all."""
-    known = sorted(choices)
-    close = get_close_matches(word, known, n=1)
-    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(known)}."
+    """Return a sentence that names the likeliest intended choice, or else lists them all."""
+    sorted_choices = sorted(choices)
+    if choice := closest(word, sorted_choices):
+        return f"Did you mean '{choice}'?"
+    return f"Choose from: {', '.join(sorted_choices)}."
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote."""
+    """Return a library's error, cut short enough to quote."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

@@ -1,6 +1,7 @@
-"""Typed settings: the base class, `_target_` plug-ins and readable validation errors."""
+"""Define typed settings and `_target_` plug-ins, and validate them with readable errors."""
 
 import inspect
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -17,9 +18,12 @@ from pydantic_core import to_jsonable_python
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import content_digest, file_digest
 
+# Code from these packages is left out of cache keys: a stage's `version` stands for it.
+_UNHASHED_PACKAGES = ("specflow", "pydantic", "abc", "builtins", "typing")
+
 
 class Settings(BaseModel):
-    """A group of settings. Unknown keys are refused."""
+    """A frozen group of settings. Unknown keys are refused."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -29,17 +33,22 @@ class Settings(BaseModel):
         defer_build=True,
     )
 
-    unkeyed: ClassVar[set[str]] = set()  # settings that change how work is done, not its result
+    # The fields that stay out of cache keys, since they change how work is done and not its result.
+    unkeyed: ClassVar[set[str]] = set()
 
     def resolve(self) -> Self:
-        """Pin what could drift during a run, such as a hub revision. Runs before any work."""
+        """Return a copy with anything that could drift during a run pinned, such as a hub revision.
+
+        This runs before any work.
+        """
         pinned = {name: value.resolve() for name, value in self if isinstance(value, Settings)}
         return self.model_copy(update=pinned)
 
     def identity(self) -> dict[str, Any]:
-        """What decides the result, as plain data. A `Path` stands for its content.
+        """Return what decides the result, as plain data to be hashed into a cache key.
 
-        Unset values are left out, so that a new optional setting keeps existing keys valid.
+        A `Path` stands for its content. Values that are None are left out, so that a new optional
+        setting keeps existing keys valid.
         """
         keyed = {name: value for name, value in self if name not in self.unkeyed}
         return {name: _identity(value) for name, value in keyed.items() if value is not None}
@@ -64,7 +73,7 @@ def _identity(value: Any) -> Any:
 
 
 class Plugin(Settings):
-    """Settings whose class is chosen by a `_target_` key, and which carry its behaviour."""
+    """Settings whose subclass is chosen by a `_target_` key, and whose methods do the work."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -73,21 +82,22 @@ class Plugin(Settings):
             return handler(value)
         fields = dict(value)
         name = fields.pop("_target_")
-        chosen = locate(name)
-        if not (isinstance(chosen, type) and issubclass(chosen, cls)):
+        subclass = locate(name)
+        if not (isinstance(subclass, type) and issubclass(subclass, cls)):
             raise UserError(f"_target_ '{name}' must be a subclass of specflow.{cls.__name__}.")
-        if inspect.isabstract(chosen):
-            missing = ", ".join(sorted(chosen.__abstractmethods__))
+        if inspect.isabstract(subclass):
+            missing = ", ".join(sorted(subclass.__abstractmethods__))
             raise UserError(f"_target_ '{name}' must define: {missing}.")
-        return chosen.model_validate(fields)
+        return subclass.model_validate(fields)
 
 
 def unparse(value: Any) -> Any:
-    """Settings as plain data, from which `parse` makes them again."""
+    """Turn settings into plain data, from which `parse` makes them again."""
+    if isinstance(value, Plugin):
+        class_path = f"{type(value).__module__}.{type(value).__name__}"
+        return {"_target_": class_path} | unparse(dict(value))
     if isinstance(value, BaseModel):
-        kind = type(value)
-        named = {"_target_": f"{kind.__module__}.{kind.__name__}"}
-        return (named if isinstance(value, Plugin) else {}) | unparse(dict(value))
+        return unparse(dict(value))
     if isinstance(value, dict):
         return {key: unparse(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -108,42 +118,59 @@ def locate(name: str) -> Any:
 
 
 def source_digests(code: Any) -> list[str]:
-    """Digests of the files outside specflow that define a class, its bases, or a function."""
-    parts = code.__mro__ if isinstance(code, type) else [code]
-    ours = ("specflow", "pydantic", "abc", "builtins", "typing")
-    foreign = [part for part in parts if part.__module__.partition(".")[0] not in ours]
-    return [file_digest(Path(inspect.getfile(part))) for part in foreign]
+    """Hash the user's files that define a function, or a class and its bases.
+
+    These go into cache keys, so that editing a plug-in runs it again.
+    """
+    definitions = code.__mro__ if isinstance(code, type) else [code]
+    return [
+        file_digest(Path(inspect.getfile(definition)))
+        for definition in definitions
+        if definition.__module__.partition(".")[0] not in _UNHASHED_PACKAGES
+    ]
 
 
-S = TypeVar("S", bound=Settings)
+SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
-def parse(kind: type[S], values: Any, where: str = "") -> S:
-    """Validate `values`, naming each faulty key as the user would type it."""
+def parse(
+    kind: type[SettingsT],
+    values: Any,
+    where: str = "",
+    guess_key: Callable[[str], str | None] = lambda key: None,
+) -> SettingsT:
+    """Validate `values` as the class `kind`, naming each faulty key as the user would type it.
+
+    `where` starts every line of the error. `guess_key` may say what an unknown key was meant to be.
+    """
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        problems: dict[str, str] = {}
+        messages: dict[str, str] = {}  # one for each key, though a union has one for each member
         for problem in error.errors():
-            key = _key(values, problem["loc"], problem["type"] == "missing")
-            problems.setdefault(key, _describe(key, problem))
-        raise UserError("\n".join(where + line for line in problems.values())) from None
+            key = _dotted_key(values, problem["loc"], is_missing=problem["type"] == "missing")
+            messages.setdefault(key, _describe_problem(key, problem, guess_key))
+        raise UserError("\n".join(where + message for message in messages.values())) from None
 
 
-def _key(values: Any, location: tuple[int | str, ...], missing: bool) -> str:
-    """The dotted key, without the names of union members that pydantic puts in between."""
+def _dotted_key(values: Any, location: tuple[int | str, ...], is_missing: bool) -> str:
+    """Join pydantic's `location` with dots, without the names of union members in between."""
     parts = []
     for part in location:
-        if (isinstance(values, dict) and part in values) or (
-            isinstance(values, list) and isinstance(part, int)
-        ):
-            values = values[part]  # type: ignore[index]
+        is_key = isinstance(values, dict) and part in values
+        is_index = isinstance(values, list) and isinstance(part, int)
+        if is_key or is_index:
+            values = values[part]
             parts.append(str(part))
-    return ".".join([*parts, str(location[-1])] if missing else parts)
+    if is_missing:  # then its last part is not in `values`
+        parts.append(str(location[-1]))
+    return ".".join(parts)
 
 
-def _describe(key: str, problem: Any) -> str:
+def _describe_problem(key: str, problem: Any, guess_key: Callable[[str], str | None]) -> str:
     if problem["type"] == "extra_forbidden":
+        if guess := guess_key(key):
+            return f"Unknown setting '{key}'. Did you mean '{guess}'?"
         return f"Unknown setting '{key}'. Remove it; --cfg job lists the settings."
     if problem["type"] == "missing":
         return f"Setting '{key}' is missing. Give it a value."
@@ -153,8 +180,10 @@ def _describe(key: str, problem: Any) -> str:
 
 
 def dotted(values: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one, with dotted keys."""
+    """Flatten nested mappings: `{"a": {"b": 1}}` gives `{"a.b": 1}`. An empty one is a value."""
     if not (isinstance(values, dict) and values):
-        return {prefix[:-1]: values}
-    nested = (dotted(value, f"{prefix}{name}.") for name, value in values.items())
-    return {key: value for part in nested for key, value in part.items()}
+        return {prefix.removesuffix("."): values}
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= dotted(value, f"{prefix}{name}.")
+    return flat

@@ -1,5 +1,6 @@
-"""The Hydra application and the subcommands."""
+"""The command line: the Hydra application and the subcommands."""
 
-from specflow.cli.application import BeforeSaving, main
+from specflow.cli.application import main
+from specflow.cli.callbacks import BeforeSaving, QuietFailures
 
-__all__ = ["BeforeSaving", "main"]
+__all__ = ["BeforeSaving", "QuietFailures", "main"]

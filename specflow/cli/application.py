@@ -1,4 +1,4 @@
-"""The Hydra application, and the commands beside it."""
+"""The entry point: it runs a subcommand, or hands the command line to Hydra to run jobs."""
 
 import logging
 import os
@@ -12,7 +12,6 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
-from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -22,75 +21,38 @@ from specflow.base.errors import Interrupted, UserError
 from specflow.base.processes import interrupt, on_stop_signal
 from specflow.base.secrets import refuse_secrets
 from specflow.base.versions import VERSION
+from specflow.cli.callbacks import BeforeSaving
 from specflow.cli.config import register_defaults, shipped
 from specflow.cli.job import run_job
-from specflow.cli.mistakes import reword
-from specflow.cli.sweep_devices import gpus_needed, reserve_devices, stop_with
+from specflow.cli.mistakes import reword, unknown_command
+from specflow.cli.sweep_devices import gpus_needed, reserve_devices, stop_with_launcher
 from specflow.flow.nodes import this_node
 from specflow.flow.results import Results
 from specflow.reporting.logger import Job
 from specflow.reporting.sweep_summary import close_sweep
 from specflow.reporting.terminal import say
 
+# Each subcommand's module, which has a `main(arguments)`.
 _COMMANDS = {
     "store": "specflow.cli.store_command",
     "stream": "specflow.cli.stream_command",
     "dashboard": "specflow.reporting.dashboard",
 }
-# In the environment, which launchers hand on to their jobs.
-_INVOCATION = "SPECFLOW_INVOCATION"
+# An invocation is one command line with all its jobs, named "PID-RANDOM". The name travels in the
+# environment, which launchers hand on to their jobs.
+_INVOCATION_VARIABLE = "SPECFLOW_INVOCATION"
 
 
 class JobFailed(Exception):
-    """The job has already said why."""
-
-
-class BeforeSaving(Callback):
-    """Hydra calls this before it writes anything to a run's or a sweep's folder."""
-
-    sweep: Path | None = None
-
-    def on_run_start(self, config: DictConfig, **_: Any) -> None:
-        values: Any = OmegaConf.to_container(config)
-        try:
-            refuse_secrets({name: value for name, value in values.items() if name != "hydra"})
-        except UserError as error:
-            sys.exit(f"Error: {error}")  # Hydra would turn an exception into a warning
-
-    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        self.on_run_start(config)
-        BeforeSaving.sweep = Path(config.hydra.sweep.dir).absolute()
-
-
-def _job(config: DictConfig) -> float | None:
-    """Returns the objective, for sweepers that search."""
-    for chatty in ("httpx", "httpx2"):  # Hydra's logging would show each request to the hub
-        logging.getLogger(chatty).setLevel(logging.WARNING)
-    state: Any = HydraConfig.get()
-    invocation = os.environ.get(_INVOCATION, "")
-    job = Job(Path(state.runtime.output_dir), Results(invocation=invocation))
-    typed: Any = OmegaConf.to_container(state.overrides.task)  # resolved, they could hold a secret
-    job.results.overrides = typed
-    with ExitStack() as stack:
-        if state.mode == RunMode.MULTIRUN:
-            job.sweep = Path(state.sweep.dir).absolute()
-            launcher = state.launcher._target_.rpartition(".")[2]
-            job.parallel = launcher in ("JoblibLauncher", "LocalLauncher")
-            if job.parallel:
-                at_once = max(state.launcher.get("n_jobs", 0), 0)
-                stack.enter_context(reserve_devices(job.sweep, at_once, gpus_needed(config)))
-            if launcher == "JoblibLauncher":
-                stop_with(int(invocation.partition("-")[0]))
-        run_job(config, job)
-    if job.results.status != "ok":
-        raise JobFailed(job.results.error)
-    return job.results.objective["value"] if job.results.objective else None
+    """Tells Hydra that a job has failed. The job has already told the user why."""
 
 
 def main() -> None:
+    """Run the command line, and exit with its status."""
     register_defaults()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises its errors, to be worded here
-    invocation = os.environ[_INVOCATION] = f"{os.getpid()}-{uuid.uuid4().hex[:12]}"
+    invocation = f"{os.getpid()}-{uuid.uuid4().hex[:12]}"
+    os.environ[_INVOCATION_VARIABLE] = invocation
     status = 0
     try:
         with on_stop_signal(interrupt):
@@ -102,11 +64,17 @@ def main() -> None:
     except (UserError, HydraException, OmegaConfBaseException, YAMLError, OSError) as error:
         say(f"Error: {reword(error)}", "red", stderr=True)
         status = 1
+    except ValueError as error:
+        # Optuna raises this when it looks for the best of trials that have all failed.
+        if not (BeforeSaving.sweep_folder and "No trials are completed" in str(error)):
+            raise
+        status = 1
     finally:
-        node = this_node()
-        if BeforeSaving.sweep and not (node.rank or node.process):
-            all_succeeded = close_sweep(BeforeSaving.sweep, invocation)
-            status = status or int(not all_succeeded)
+        is_leader = this_node().is_leader
+        if BeforeSaving.sweep_folder and is_leader:
+            all_succeeded = close_sweep(BeforeSaving.sweep_folder, invocation)
+            if status == 0 and not all_succeeded:
+                status = 1
     sys.exit(status)
 
 
@@ -117,6 +85,40 @@ def _dispatch(arguments: list[str]) -> None:
     if "--version" in arguments:  # Hydra would print its own
         say(f"specflow {VERSION}")
         return
-    pairs = (argument.partition("=") for argument in arguments)
-    refuse_secrets({key.lstrip("+"): value for key, is_set, value in pairs if is_set})
-    hydra.main(str(shipped("conf")), "config", version_base="1.3")(_job)()
+    if arguments and not _is_for_hydra(arguments[0]):
+        raise UserError(unknown_command(arguments[0], _COMMANDS))
+    # Hydra quotes a faulty override in its errors, so secrets are refused before it sees them.
+    overrides = [argument.split("=", 1) for argument in arguments if "=" in argument]
+    refuse_secrets({key.lstrip("+"): value for key, value in overrides})
+    hydra.main(str(shipped("conf")), "config", version_base="1.3")(_hydra_task)()
+
+
+def _is_for_hydra(argument: str) -> bool:
+    """Return whether an argument is an option (-m), an override (a=1) or a deletion (~a)."""
+    return "=" in argument or argument.startswith(("-", "+", "~"))
+
+
+def _hydra_task(config: DictConfig) -> float | None:
+    """Run one job, alone or in a sweep, and return its objective for sweepers that search."""
+    for library in ("httpx", "httpx2"):  # Hydra's logging would show each request to the hub
+        logging.getLogger(library).setLevel(logging.WARNING)
+    hydra_config: Any = HydraConfig.get()
+    invocation = os.environ.get(_INVOCATION_VARIABLE, "")
+    # The overrides are kept as they were typed: resolved, they could hold a secret.
+    overrides: Any = OmegaConf.to_container(hydra_config.overrides.task)
+    results = Results(invocation=invocation, overrides=overrides)
+    job = Job(Path(hydra_config.runtime.output_dir), results)
+    with ExitStack() as stack:
+        if hydra_config.mode == RunMode.MULTIRUN:
+            job.sweep = Path(hydra_config.sweep.dir).absolute()
+            launcher = hydra_config.launcher._target_.rpartition(".")[2]
+            job.parallel = launcher in ("JoblibLauncher", "LocalLauncher")
+            if job.parallel:
+                jobs_at_once = max(hydra_config.launcher.get("n_jobs", 0), 0)
+                stack.enter_context(reserve_devices(job.sweep, jobs_at_once, gpus_needed(config)))
+            if launcher == "JoblibLauncher":
+                stop_with_launcher(int(invocation.partition("-")[0]))
+        run_job(config, job)
+    if results.status != "ok":
+        raise JobFailed(results.error)
+    return results.objective["value"] if results.objective else None

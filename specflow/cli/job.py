@@ -1,4 +1,4 @@
-"""One job: check the configuration, plan, run, and report."""
+"""Run one job: check the configuration, plan, run the stages, and report."""
 
 import sys
 from contextlib import ExitStack, suppress
@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from specflow.base.errors import UserError, describe, first_line, is_user_error, suggest
+from specflow.base.errors import UserError, describe, first_line, is_user_error
 from specflow.base.files import write_json
 from specflow.base.processes import interrupt, on_stop_signal
 from specflow.base.revisions import pinned_revisions
@@ -16,8 +16,10 @@ from specflow.base.secrets import refuse_secrets
 from specflow.base.settings import parse
 from specflow.base.versions import versions
 from specflow.cli.config import Config, shipped
+from specflow.cli.mistakes import intended_setting
+from specflow.cli.objective import check_objective
 from specflow.flow.graph import Graph, build_graph, find_pipeline, read_pipeline
-from specflow.flow.node_group import follow, lead
+from specflow.flow.node_group import NodeGroup, follow, lead
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.plan import Plan, check_plan, make_plan, plan_warnings
 from specflow.flow.results import FILE
@@ -31,71 +33,87 @@ from specflow.reporting.report import write_run_report
 from specflow.reporting.terminal import ProgressBars, print_plan, print_summary, say
 
 
-def run_job(raw: DictConfig, job: Job) -> None:
-    """Run, and leave the outcome in `job.results`. Only a bug or a signal raises."""
+def run_job(raw_config: DictConfig, job: Job) -> None:
+    """Run a job, and leave its outcome in `job.results`. Only a bug or a signal raises."""
     node = this_node()
-    if node.rank or node.process:
-        return _assist(node, job)
+    if not node.is_leader:
+        _follow_leader(node, job)
+        return
     results = job.results
     results.versions = versions()
     results.save(job.folder)
-    errors: list[str] = []
-    with ExitStack() as logging:
+    job_error = None  # one that belongs to no stage
+    with ExitStack() as logger_stack:  # the logger closes last, so that it sees the outcome
         try:
             with on_stop_signal(interrupt), lead(node) as node_group:
-                job.config = _resolve(raw)
-                # In a sweep, a job that is refused has its run too; alone, it should fail fast.
-                log = _open_logger(job, logging) if job.sweep else None
-                config, graph = _read_pipeline(raw, job)
-                with config.plan.assumed():
-                    plan = _make_plan(config, graph, job)
-                    runner = Runner(plan, job.folder / "logs", node_group)
-                    results.stages = runner.results
-                    _check(config, plan, job)
-                if not config.dry_run:
-                    _run(runner, log or _open_logger(job, logging), job)
-                node_group.succeeded = not any(stage.error for stage in results.stages.values())
-                if node_group.succeeded and not config.dry_run:
-                    results.set_objective(config.objective, config.objective_goal)
+                _plan_and_run(raw_config, job, node_group, logger_stack)
         except BaseException as error:
             if not any(stage.error == describe(error) for stage in results.stages.values()):
-                errors.append(describe(error))
+                job_error = describe(error)
             if not (is_user_error(error) or isinstance(error, OSError)):
                 raise
         finally:
-            errors += [f"{name}: {s.error}" for name, s in results.stages.items() if s.error]
-            results.status, results.error = "failed" if errors else "ok", "\n".join(errors) or None
-            results.save(job.folder)
-            with suppress(OSError):
-                write_run_report(job.folder, results)
-            say(f"Results: {job.folder / FILE}, and report.html beside it")
-            for text in errors:
-                say(f"Error: {text}", "red", stderr=True)
-    return None
+            _report(job, job_error)
 
 
-def _assist(node: Node, job: Job) -> None:
-    """The part of every process but the first node's first, which alone reports."""
+def _plan_and_run(
+    raw_config: DictConfig, job: Job, node_group: NodeGroup, logger_stack: ExitStack
+) -> None:
+    job.config = _resolve(raw_config)
+    # In a sweep, even a job that is refused gets its run in the logger. A lone job opens the logger
+    # only after the checks, so that a mistake is reported fast.
+    log = _open_logger(job, logger_stack) if job.sweep else None
+    config, graph = _read_pipeline(raw_config, job)
+    with config.plan.assumed():
+        plan = _make_plan(config, graph, job)
+        runner = Runner(plan, job.folder / "logs", node_group)
+        job.results.stages = runner.results
+        _check(config, plan, job)
+    if not config.dry_run:
+        _run_stages(runner, log or _open_logger(job, logger_stack), job)
+    node_group.succeeded = not any(stage.error for stage in job.results.stages.values())
+    if node_group.succeeded and not config.dry_run:
+        job.results.set_objective(config.objective, config.objective_goal)
+
+
+def _report(job: Job, job_error: str | None) -> None:
+    """Settle the job's status, write its results and report, and print any errors."""
+    results = job.results
+    errors = [] if job_error is None else [job_error]
+    errors += [f"{name}: {stage.error}" for name, stage in results.stages.items() if stage.error]
+    results.status = "failed" if errors else "ok"
+    results.error = "\n".join(errors) or None
+    results.save(job.folder)
+    with suppress(OSError):
+        write_run_report(job.folder, results)
+    say(f"Results: {job.folder / FILE}, and report.html beside it")
+    for error in errors:
+        say(f"Error: {error}", "red", stderr=True)
+
+
+def _follow_leader(node: Node, job: Job) -> None:
+    """Join in the leader's distributed stages. A node's further processes have nothing to do."""
     try:
         if node.process == 0:
             with on_stop_signal(interrupt):
-                follow(node, job.folder / f"logs-node-{node.rank}", lambda event: None)
+                follow(node, job.folder / f"logs-node-{node.rank}", emit=lambda event: None)
         job.results.status = "ok"
     except UserError as error:
         say(f"Error: {error}", "red", stderr=True)
 
 
-def _resolve(raw: DictConfig) -> dict[str, Any]:
+def _resolve(raw_config: DictConfig) -> dict[str, Any]:
+    """Return the config as plain data, with its interpolations filled in."""
     try:
-        values: Any = OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
+        values: Any = OmegaConf.to_container(raw_config, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"Setting '{error.full_key}': {first_line(error)}") from None
     refuse_secrets(values)
-    _find_plugins_in(Path.cwd())
+    _allow_plugins_from(Path.cwd())
     return dict(values)
 
 
-def _find_plugins_in(folder: Path) -> None:
+def _allow_plugins_from(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 
@@ -107,13 +125,14 @@ def _open_logger(job: Job, stack: ExitStack) -> Observer | None:
     return stack.enter_context(logger.open(job))
 
 
-def _read_pipeline(raw: DictConfig, job: Job) -> tuple[Config, Graph]:
-    path = find_pipeline(str(raw.pipeline), shipped("pipelines"), Path.cwd())
-    _find_plugins_in(path.parent)
-    config = parse(Config, job.config)
-    graph = build_graph(read_pipeline(path, shipped("pipelines")), raw)
-    if config.objective and (stage := config.objective.partition(".")[0]) not in graph:
-        raise UserError(f"objective: there is no stage '{stage}'. {suggest(stage, graph)}")
+def _read_pipeline(raw_config: DictConfig, job: Job) -> tuple[Config, Graph]:
+    """Validate the settings, and build the pipeline's graph from them."""
+    path = find_pipeline(str(raw_config.pipeline), shipped("pipelines"), Path.cwd())
+    _allow_plugins_from(path.parent)
+    config = parse(Config, job.config, guess_key=intended_setting)
+    graph = build_graph(read_pipeline(path, shipped("pipelines")), raw_config)
+    if config.objective:
+        check_objective(config.objective, graph)
     return config, graph
 
 
@@ -139,7 +158,8 @@ def _check(config: Config, plan: Plan, job: Job) -> None:
     job.results.warnings += plan_warnings(plan)
     for warning in job.results.warnings:
         say(f"Warning: {warning}", "yellow")
-    if not (config.dry_run or any(step.action == "run" for step in plan.values())):
+    has_work = any(step.action == "run" for step in plan.values())
+    if not (config.dry_run or has_work):
         return
     budget = make_budget(plan, config.plan, store)
     write_json(job.folder / PLAN_FILE, budget.as_json(plan))
@@ -149,7 +169,7 @@ def _check(config: Config, plan: Plan, job: Job) -> None:
         raise UserError("\n".join(budget.problems))
 
 
-def _run(runner: Runner, log: Observer | None, job: Job) -> None:
+def _run_stages(runner: Runner, log: Observer | None, job: Job) -> None:
     with ProgressBars(live=not job.parallel) as bars:
 
         def observe(stage: str, event: Event) -> None:

@@ -92,7 +92,11 @@ def test_each_change_reruns_just_what_it_affects(tmp_path):
     ("override", "words"),
     [
         ("train.lrr=1", ["Unknown setting 'train.lrr'", "'train.lr'"]),
-        ("+train.lrr=1", ["Unknown setting 'train.lrr'"]),
+        ("+train.lrr=1", ["Unknown setting 'train.lrr'", "'train.lr'"]),
+        ("train.learning_rate=1", ["Did you mean 'train.lr'"]),
+        ("draft=eagle", ["Did you mean 'eagle3'"]),
+        ("objective=evaluate.acceptance_lenght", ["Did you mean 'evaluate.acceptance_length'"]),
+        ("store", ["'store' is not a setting"]),
         ("+trian.lr=1", ["Unknown setting 'trian'"]),
         ("train.lr=fast", ["train.lr='fast'"]),
         ("train.epochs=0", ["train.epochs=0"]),
@@ -114,6 +118,7 @@ def test_a_mistake_gets_a_few_lines_before_any_work(tmp_path, override, words):
     (tmp_path / "empty.jsonl").write_text("\n")
     run = cli(tmp_path, "+experiment=debug", override).refused(*words)
     assert len(run.output.splitlines()) <= 5
+    assert "Error executing job" not in run.output
     assert not (tmp_path / "outputs" / "store").exists()
 
 

@@ -7,8 +7,10 @@ import yaml
 
 from specflow.base.hardware import Gpu, gpus
 from specflow.cli import sweep_devices as devices
+from specflow.cli.objective import BUILT_IN_METRICS
+from specflow.flow.results import numbers
 from tests.reporting.offline_runs import OfflineRun
-from tests.support import Run, Started, assert_all_end, cli, family
+from tests.support import STAGES, Run, Started, assert_all_end, cli, family
 
 MODES = {
     "sequential": [],
@@ -73,7 +75,16 @@ def test_a_refused_job_has_its_run_and_the_objective_can_be_chosen(debug_run, tm
 
 def test_a_wrong_objective_is_named(run):
     assert run("objective=evalute.speedup").refused("Did you mean 'evaluate'").ran == []
-    run("objective=generate.token", "until=generate").refused("'generate.tokens'")
+    misspelt = run("objective=evaluate.acceptance_lenght")
+    assert misspelt.refused("Did you mean 'evaluate.acceptance_length'").ran == []
+    run("objective=generate.perplexity", "until=generate").refused("Choose", "generate.tokens")
+
+
+def test_the_early_check_knows_every_number_of_the_built_in_stages(debug_run):
+    for stage in STAGES:
+        paths = numbers(debug_run.metrics(stage), "")
+        metrics = {path.split("/")[1] for path in paths}
+        assert metrics <= BUILT_IN_METRICS.get(stage.title(), set()), stage
 
 
 def test_an_optuna_search(store, tmp_path):

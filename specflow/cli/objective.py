@@ -1,0 +1,96 @@
+"""Catch a misspelt `objective` before the stages run, instead of after hours of work."""
+
+from difflib import get_close_matches
+
+from specflow.base.errors import UserError, suggest
+from specflow.flow.graph import Graph
+
+# The metrics that are numbers or hold numbers, by the class of each built-in stage.
+BUILT_IN_METRICS = {
+    "Prepare": {
+        "characters",
+        "duplicate_rows",
+        "held_out_rows",
+        "prompt_tokens",
+        "rows",
+        "rows_with_replies",
+        "skipped_rows",
+        "train_rows",
+        "turns",
+        "validation_rows",
+    },
+    "Generate": {
+        "bytes",
+        "reply_tokens",
+        "resumed_shards",
+        "rows",
+        "samples",
+        "skipped_rows",
+        "tokens",
+    },
+    "Train": {
+        "acceptance_by_position",
+        "acceptance_length",
+        "best_step",
+        "held_out_prompts",
+        "loss",
+        "resumed_from_step",
+        "skipped_samples",
+        "steps",
+        "val_acceptance_length",
+        "world_size",
+    },
+    "Evaluate": {
+        "acceptance_by_category",
+        "acceptance_by_position",
+        "acceptance_by_prompt_length",
+        "acceptance_length",
+        "baseline_tokens_per_second",
+        "comparable",
+        "concurrency",
+        "constrained_prompts",
+        "first_divergence",
+        "identical_outputs",
+        "max_new_tokens",
+        "num_draft_tokens",
+        "predicted_acceptance_by_position",
+        "predicted_acceptance_length",
+        "prompts",
+        "repeated_ngrams",
+        "skipped_prompts",
+        "speedup",
+        "temperature",
+        "tokens_per_second",
+        # Only with eval.url:
+        "failed_requests",
+        "inter_token_latency_ms",
+        "time_to_first_token_ms",
+    },
+    "Tune": {"grid", "pays", "recommended", "speedup"},
+}
+_MIN_SIMILARITY = 0.7
+
+
+def check_objective(objective: str, graph: Graph) -> None:
+    """Refuse an objective, `STAGE.METRIC`, that names no stage or misspells a built-in metric.
+
+    Any other name might be right, since a user's stage can return what it likes. It is checked
+    once the job has its metrics.
+    """
+    stage_name, _, metric_path = objective.partition(".")
+    if stage_name not in graph:
+        raise UserError(
+            f"objective: there is no stage '{stage_name}'. {suggest(stage_name, graph)}"
+        )
+    stage_class = type(graph[stage_name].stage)
+    if not stage_class.__module__.startswith("specflow.stages."):
+        return
+    known = BUILT_IN_METRICS.get(stage_class.__name__, set())
+    metric, dot, subkey = metric_path.partition(".")  # as in acceptance_by_position.0
+    if metric in known:
+        return
+    if similar := get_close_matches(metric, sorted(known), n=1, cutoff=_MIN_SIMILARITY):
+        raise UserError(
+            f"objective: the stage '{stage_name}' has no number '{metric}'. "
+            f"Did you mean '{stage_name}.{similar[0]}{dot}{subkey}'?"
+        )
