@@ -1,9 +1,13 @@
-"""Bytes per second from two state servers to two ranks, against the first release's.
+"""Measure the bytes per second from two state servers to two ranks, against the first release.
 
     python benchmarks/state_servers.py
+    python benchmarks/state_servers.py --tokens 16 --repeats 1    # a toy size
 
 The states have an 8B target's width, and are ready-made on the servers' device, so this times
 everything between the target's last layer and a rank's reader: not the target, and not vLLM.
+
+The servers and ranks are this same file, started with --role under either version's package. So its
+top level imports nothing of specflow, whose modules have other names in the first release.
 """
 
 import argparse
@@ -15,56 +19,67 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
-
-from specflow.base.processes import ALLOCATOR
+from types import SimpleNamespace
 
 ROOT = Path(__file__).parent.parent
 FIRST_RELEASE = "081a037"
-TOKENS, WIDTH, SAMPLES_IN_PACK = 1320, (4, 4096), 6
-COPIES = RANKS = 2
-PACKS, REPEATS = 8, 3
+LAYERS, HIDDEN_SIZE = 4, 4096
+SAMPLES_IN_PACK = 6
+PACKS = 8  # that each rank reads in one timed round
+SERVERS = RANKS = 2
 
 
 def is_first_release() -> bool:
-    from specflow.generation import online
-
-    return not hasattr(online, "has_servers")
+    return find_spec("specflow.base") is None
 
 
-def server(storage: str, tally: str) -> None:
+def server(tokens: int, storage: str, tally: str) -> None:
+    """Serve the same states for every sample, and add a byte to the file `tally` for each."""
     import torch
 
     from specflow.generation.online import serve
-    from specflow.states.files import encode_states
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    states, old = torch.randn(TOKENS - 1, *WIDTH, device=device).bfloat16(), is_first_release()
+    states = torch.randn(tokens - 1, LAYERS, HIDDEN_SIZE, device=device).bfloat16()
 
-    class ReadyMade:
-        def states(self, sequences: list) -> object:
-            with Path(tally).open("a") as file:
-                file.write("." * len(sequences))
-            if old:
-                return [states.cpu() for _ in sequences]
+    def count(sequences: list) -> None:
+        with Path(tally).open("a") as file:
+            file.write("." * len(sequences))
+
+    if is_first_release():  # whose server encodes the states itself
+
+        def plain_states(sequences: list) -> list:
+            count(sequences)
+            return [states.cpu() for _ in sequences]
+
+        serve(SimpleNamespace(states=plain_states), storage)
+    else:
+        from specflow.states.files import encode_states
+
+        def encoded_states(sequences: list) -> Iterator:
+            count(sequences)
             return (encode_states(states, storage) for _ in sequences)
 
-    serve(ReadyMade(), storage) if old else serve(ReadyMade())
+        serve(SimpleNamespace(states=encoded_states))
 
 
-def rank() -> None:
-    """Reads some packs each time that it is told to, as training's readers do."""
+def rank(tokens: int) -> None:
+    """Read some packs, as training's readers do, for each line that arrives on stdin."""
     import numpy as np
     import torch
 
     from specflow.generation.online import OnlineStates
 
     class Corpus:
-        lengths = np.full(SAMPLES_IN_PACK, TOKENS)
+        lengths = np.full(SAMPLES_IN_PACK, tokens)
 
         def sample(self, index: int) -> tuple:
-            return torch.zeros(TOKENS, dtype=torch.long), None
+            return torch.zeros(tokens, dtype=torch.long), None
 
     if torch.cuda.is_available():
         torch.cuda.init()  # so that it reads into pinned memory
@@ -75,33 +90,37 @@ def rank() -> None:
             print("done", flush=True)
 
 
-class Side:
-    """One version's servers and ranks."""
+class Cluster:
+    """The running servers and ranks of one version."""
 
-    def __init__(self, checkout: Path, storage: str, folder: Path) -> None:
+    def __init__(self, checkout: Path, storage: str, tokens: int, folder: Path) -> None:
+        from specflow.base.processes import ALLOCATOR
+
         folder.mkdir()
-        self.tallies = [folder / f"{copy}.tally" for copy in range(COPIES)]
-        addresses = [str(folder / str(copy)) for copy in range(COPIES)]
+        self.tallies = [folder / f"{index}.tally" for index in range(SERVERS)]
+        addresses = [str(folder / str(index)) for index in range(SERVERS)]
         paths = os.pathsep.join([str(checkout), os.environ.get("PYTHONPATH", "")])
         env = ALLOCATOR | os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-        command, self.servers, self.ranks = [sys.executable, __file__, "--role"], [], []
+        command = [sys.executable, __file__, f"--tokens={tokens}", "--role"]
+        self.servers, self.ranks = [], []
         for address, tally in zip(addresses, self.tallies, strict=True):
             with socket.socket(socket.AF_UNIX) as listener:
                 listener.bind(address)
                 listener.listen()
-                started = subprocess.Popen(
+                process = subprocess.Popen(
                     [*command, "server", storage, tally],
                     env=env | {"SPECFLOW_STATES_LISTENER": str(listener.fileno())},
                     pass_fds=[listener.fileno()],
                 )
-                self.servers.append(started)
+                self.servers.append(process)
         env["SPECFLOW_STATES_ADDRESSES"] = json.dumps(addresses)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         for index in range(RANKS):
             variables = env | {"LOCAL_RANK": str(index)}
             self.ranks.append(subprocess.Popen([*command, "rank"], env=variables, **pipes))
 
-    def seconds(self) -> float:
+    def time_round(self) -> float:
+        """Return the seconds that the ranks take to read their packs, side by side."""
         started = time.perf_counter()
         for process in self.ranks:
             process.stdin.write("go\n")
@@ -115,18 +134,17 @@ class Side:
             process.wait()
 
 
-def compare(baseline: Path, storage: str, folder: Path) -> None:
-    checkouts = {"old": baseline, "new": ROOT}
-    sides = [Side(path, storage, folder / f"{name}-{storage}") for name, path in checkouts.items()]
-    try:
-        rounds = [[side.seconds() for side in sides] for _ in range(1 + REPEATS)][1:]
-    finally:
-        for side in sides:
-            side.close()
-    old, new = map(statistics.median, zip(*rounds, strict=True))
-    values = RANKS * PACKS * SAMPLES_IN_PACK * (TOKENS - 1) * WIDTH[0] * WIDTH[1]
+def compare(baseline: Path, storage: str, tokens: int, repeats: int, folder: Path) -> None:
+    """Time the two versions by turns, and print their medians."""
+    with (
+        closing(Cluster(baseline, storage, tokens, folder / f"old-{storage}")) as first_release,
+        closing(Cluster(ROOT, storage, tokens, folder / f"new-{storage}")) as current,
+    ):
+        rounds = [(first_release.time_round(), current.time_round()) for _ in range(1 + repeats)]
+    old, new = map(statistics.median, zip(*rounds[1:], strict=True))  # the first round warms up
+    values = RANKS * PACKS * SAMPLES_IN_PACK * (tokens - 1) * LAYERS * HIDDEN_SIZE
     gigabytes = values * (1 if storage == "fp8" else 2) / 1e9
-    served = " and ".join(str(tally.stat().st_size) for tally in sides[1].tallies)
+    served = " and ".join(str(tally.stat().st_size) for tally in current.tallies)
     print(
         f"{storage}: {gigabytes / new:.2f} GB/s against {gigabytes / old:.2f}: {old / new:.1f}x. "
         f"The copies served {served} samples."
@@ -137,17 +155,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--baseline", type=Path, help="the first release; default: from git")
     parser.add_argument("--storage", nargs="+", default=["bfloat16"], choices=["bfloat16", "fp8"])
+    parser.add_argument("--tokens", type=int, default=1320, help="in each sample")
+    parser.add_argument("--repeats", type=int, default=3, help="timed rounds, after a warm-up")
     parser.add_argument("--role", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.role:
-        return {"server": server, "rank": rank}[options.role[0]](*options.role[1:])
+        role, *arguments = options.role
+        {"server": server, "rank": rank}[role](options.tokens, *arguments)
+        return
     with tempfile.TemporaryDirectory() as folder:
         if not options.baseline:
             archive = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
             subprocess.run(["tar", "x", "-C", folder, "specflow"], input=archive, check=True)
+        baseline = (options.baseline or Path(folder)).absolute()
         for storage in options.storage:
-            compare((options.baseline or Path(folder)).absolute(), storage, Path(folder))
-    return None
+            compare(baseline, storage, options.tokens, options.repeats, Path(folder))
 
 
 if __name__ == "__main__":
