@@ -1,4 +1,4 @@
-"""Read a draft's checkpoint, whatever its format. Imports no torch.
+"""Reads a draft's checkpoint, whatever its format. Imports no torch.
 
 The formats themselves are in `specflow.formats`, which fills `READERS` when specflow is imported.
 """
@@ -17,17 +17,29 @@ _MAX_CONFIG_BYTES = 16 << 20
 
 
 class NotADraft(UserError):
-    """A model in none of the formats of drafts."""
+    """Raised for a model that no reader recognises as a draft, such as a plain LLM."""
 
 
 @dataclass
 class DraftHeader:
+    """Everything that a checkpoint says about its draft, except for the weights.
+
+    Attributes:
+        algorithm: The algorithm's name, such as "eagle3".
+        architecture: Its sizes and options, as `Algorithm.build` takes them.
+        about: Its target, and how it was trained.
+        reads_final_state: Set for an imported EAGLE-3 draft that has no `fc`, and reads the
+            target's output after the final norm. `Algorithm.header` turns that into an ordinary
+            architecture.
+        norm_output_is_ambiguous: Set for an imported draft with a `norm_output` that may be
+            SpecForge's key, which the engines read with another meaning.
+    """
+
     algorithm: str
     architecture: dict[str, Any]
-    about: dict[str, Any] = field(default_factory=dict)  # its target, and how it was trained
-    # Of some checkpoints from elsewhere. `Algorithm.header` turns these into an architecture.
-    reads_final_state: bool = False  # the target's output after its norm, with no `fc`
-    norm_output_is_ambiguous: bool = False  # SpecForge and the engines read that key differently
+    about: dict[str, Any] = field(default_factory=dict)
+    reads_final_state: bool = False
+    norm_output_is_ambiguous: bool = False
 
 
 class CheckpointReader(ABC):
@@ -38,16 +50,19 @@ class CheckpointReader(ABC):
         """Whether a `config.json` is of this layout."""
 
     @abstractmethod
-    def read_header(self, config: dict[str, Any], repository: Repository) -> DraftHeader: ...
+    def read_header(self, config: dict[str, Any], repository: Repository) -> DraftHeader:
+        """Translate the config. Just index into it: a missing key is reported to the user."""
 
     def read_weights(self, repository: Repository) -> Weights:
+        """Load the tensors under specflow's names. Override this if the layout has others."""
         return load_weights(repository)
 
 
 READERS: list[CheckpointReader] = []  # the first that recognises a config reads it
 
 
-def _detect(repository: Repository) -> tuple[CheckpointReader, dict[str, Any]]:
+def _find_reader(repository: Repository) -> tuple[CheckpointReader, dict[str, Any]]:
+    """Return the reader for this checkpoint, and its `config.json`."""
     try:
         file = repository.file("config.json") or Path()
         if file.stat().st_size > _MAX_CONFIG_BYTES:
@@ -65,16 +80,16 @@ def _detect(repository: Repository) -> tuple[CheckpointReader, dict[str, Any]]:
 
 
 def read_header(repository: Repository) -> DraftHeader:
-    """As the format has it. `Algorithm.header` checks it and drops what is not the algorithm's."""
-    reader, config = _detect(repository)
+    """Return the header as it was saved. `Algorithm.header` validates it, and drops other keys."""
+    reader, config = _find_reader(repository)
     try:
-        header = reader.read_header(config, repository)
+        return reader.read_header(config, repository)
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         fault = f"lacks {error}" if isinstance(error, KeyError) else f"is malformed ({error})"
         raise UserError(f"{repository.name}/config.json {fault}. Export it again.") from None
-    return header
 
 
 def read_weights(repository: Repository) -> Weights:
-    """Under our names, with any copies of the target's tensors."""
-    return _detect(repository)[0].read_weights(repository)
+    """Return the saved tensors under specflow's names, including any copies of the target's."""
+    reader, _ = _find_reader(repository)
+    return reader.read_weights(repository)

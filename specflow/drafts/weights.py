@@ -1,4 +1,9 @@
-"""A draft's tensors in files: reading, writing, and accounting for those that are not its own."""
+"""Loads and saves a draft's tensors, and reconciles saved ones with the target. Imports no torch.
+
+A draft's head covers only some of the target's tokens, and checkpoints record which in two forms.
+`d2t` holds offsets: draft token `i` is the target's token `i + d2t[i]`. `t2d` is a mask over the
+target's vocabulary. specflow keeps `d2t`, and derives `t2d` for the formats that want it.
+"""
 
 import pickle
 from pathlib import Path
@@ -14,26 +19,28 @@ if TYPE_CHECKING:
 
 Weights = dict[str, "Tensor"]
 WEIGHTS_FILE = "model.safetensors"
-_TEACHERS = ("verifier_norm.weight", "verifier_lm_head.weight")  # speculators' copies, for training
+# speculators saves these copies of the target's tensors, which only its training uses.
+_TARGET_COPIES = ("verifier_norm.weight", "verifier_lm_head.weight")
 
 
 def load_weights(repository: Repository) -> Weights:
+    """Load a checkpoint's tensors, from one file or from shards, preferring safetensors."""
     for name in (WEIGHTS_FILE, "pytorch_model.bin"):
         if path := repository.file(name):
-            return _load(path)
+            return _load_file(path)
         if index := repository.file(f"{name}.index.json"):
             weights: Weights = {}
             for shard in sorted(set(read_json(index)["weight_map"].values())):
                 if not (path := repository.file(Path(shard).name)):
                     raise UserError(f"{repository.name} lacks {shard}. Copy it again.")
-                weights |= _load(path)
+                weights |= _load_file(path)
             return weights
     raise UserError(
         f"{repository.name} has no {WEIGHTS_FILE} or pytorch_model.bin. Copy or export it again."
     )
 
 
-def _load(path: Path) -> Weights:
+def _load_file(path: Path) -> Weights:
     import torch
     from safetensors import SafetensorError
     from safetensors.torch import load_file
@@ -63,26 +70,34 @@ def save_weights(folder: Path, weights: Weights, name: str = WEIGHTS_FILE) -> No
 
 
 def target_ids(offsets: "Tensor") -> "Tensor":
+    """Turn `d2t` into the target's id of each token in the draft's vocabulary."""
     import torch
 
     return offsets + torch.arange(len(offsets))
 
 
 def draft_vocabulary_mask(offsets: "Tensor", vocab_size: int) -> "Tensor":
-    """`t2d`, from `d2t`."""
+    """Turn `d2t` into `t2d`, which is true for each of the target's tokens that the draft has."""
     import torch
 
     return torch.zeros(vocab_size, dtype=torch.bool).index_fill(0, target_ids(offsets), True)
 
 
 def draft_weights(saved: Weights, shape: dict[str, Any], target: Target, name: str) -> Weights:
-    """Check and drop what follows from other tensors, and add what is shared with the target."""
+    """Turn a checkpoint's tensors into exactly those that the draft module holds.
+
+    Tensors that follow from others are checked and dropped, and those that the checkpoint leaves to
+    the target are added. `shape` is the draft's architecture, and `name` is for error messages.
+    """
     import torch
 
     from specflow.target.head import load_embedding, load_head
 
-    derived = [key for key in saved if key in _TEACHERS or key.endswith("rotary_emb.inv_freq")]
-    weights = {key: tensor for key, tensor in saved.items() if key not in derived}
+    weights = {
+        key: tensor
+        for key, tensor in saved.items()
+        if key not in _TARGET_COPIES and not key.endswith("rotary_emb.inv_freq")
+    }
     embedding = weights.pop("embed_tokens.weight", weights.pop("embedding", None))
     has_targets_width = "target_hidden_size" not in shape
     if not has_targets_width:
@@ -92,32 +107,40 @@ def draft_weights(saved: Weights, shape: dict[str, Any], target: Target, name: s
                 "its own, and has none. Export it again with one."
             )
         weights["embedding"] = embedding
-    elif embedding is not None and not _alike(embedding, load_embedding(target)):
+    elif embedding is not None and not _nearly_equal(embedding, load_embedding(target)):
         raise UserError(
             f"{name}'s embed_tokens.weight is not that of {target.path}. It was made for another "
             "target, or with a trained embedding, which specflow does not run. Check target.path."
         )
+
     if shape["draft_vocab_size"] == shape["vocab_size"]:
         weights.setdefault("d2t", torch.zeros(shape["vocab_size"], dtype=torch.long))
         if "lm_head.weight" not in weights and has_targets_width:
             weights["lm_head.weight"] = load_head(target).head
-    mask = weights.pop("t2d", None)
-    if (offsets := weights.get("d2t")) is not None and offsets.ndim == 1 and len(offsets):
-        ids = target_ids(offsets.long())
-        fits = ids.min() >= 0 and ids.max() < shape["vocab_size"] and len(ids.unique()) == len(ids)
-        if not fits or not (
-            mask is None
-            or mask.bool().equal(draft_vocabulary_mask(offsets.long(), shape["vocab_size"]))
-        ):
-            raise UserError(
-                f"{name}'s d2t does not fit its t2d or the target's vocabulary. It has to hold "
-                "offsets (target id = i + d2t[i]), not absolute ids. Export the draft again."
-            )
+    mask, offsets = weights.pop("t2d", None), weights.get("d2t")
+    # A `d2t` that is missing or has the wrong shape is reported with the other tensors, later.
+    is_vector = offsets is not None and offsets.ndim == 1 and len(offsets) > 0
+    if is_vector and not _is_vocabulary_map(weights["d2t"].long(), mask, shape["vocab_size"]):
+        raise UserError(
+            f"{name}'s d2t does not fit its t2d or the target's vocabulary. It has to hold "
+            "offsets (target id = i + d2t[i]), not absolute ids. Export the draft again."
+        )
     return weights
 
 
+def _is_vocabulary_map(offsets: "Tensor", mask: "Tensor | None", vocab_size: int) -> bool:
+    """Whether `d2t` names distinct tokens of the target, and the same ones as any `t2d`."""
+    ids = target_ids(offsets)
+    if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) != len(ids):
+        return False
+    return mask is None or mask.bool().equal(draft_vocabulary_mask(offsets, vocab_size))
+
+
 def final_state_weights(target: Target) -> Weights:
-    """A norm and an `fc` that turn the target's last state into its output, and do no more."""
+    """Return the input weights of a draft that reads the target's output after its final norm.
+
+    specflow gives drafts the state before that norm. So they are the norm, and an identity `fc`.
+    """
     import torch
 
     from specflow.target.head import load_head
@@ -126,9 +149,12 @@ def final_state_weights(target: Target) -> Weights:
     return {"input_norm.weight": norm, "fc.weight": torch.eye(len(norm))}
 
 
-def _alike(ours: "Tensor", theirs: "Tensor") -> bool:
-    """Equal, but for a cast to half precision."""
-    if ours.shape != theirs.shape:
+def _nearly_equal(saved: "Tensor", reference: "Tensor") -> bool:
+    """Whether two tensors differ by no more than a cast to half precision would make them."""
+    if saved.shape != reference.shape:
         return False
-    blocks = zip(ours.split(4096), theirs.split(4096), strict=True)
-    return all(a.float().allclose(b.float(), rtol=2**-7, atol=1e-6) for a, b in blocks)
+    # In blocks of rows, since a whole embedding in float32 takes gigabytes.
+    blocks = zip(saved.split(4096), reference.split(4096), strict=True)
+    return all(
+        left.float().allclose(right.float(), rtol=2**-7, atol=1e-6) for left, right in blocks
+    )

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server: its settings, and requests to it that are retried."""
+"""A client for an OpenAI-compatible server, with retries, and the settings that describe one."""
 
 import json
 import os
@@ -17,13 +17,13 @@ from specflow.base.settings import Settings
 if TYPE_CHECKING:
     import httpx
 
-_BAD_REQUEST = {400, 413, 422}
-_SECONDS_TO_GET = 10
+_BAD_REQUEST_STATUSES = {400, 413, 422}
+_GET_TIMEOUT_SECONDS = 10
 _MAX_ANSWER_BYTES = 64 << 20
 
 
 class RequestRefused(UserError):
-    """The server works, and finds fault with this one request."""
+    """Raised when the server works but rejects this one request. `reason` has its words."""
 
     def __init__(self, message: str, reason: str) -> None:
         super().__init__(message)
@@ -31,6 +31,8 @@ class RequestRefused(UserError):
 
 
 class ServerSettings(Settings):
+    """Where a running server is, and how to talk to it."""
+
     url: str | None = None
     model: str | None = None  # null: the only one that it serves
     api_key_env: str = "SPECFLOW_API_KEY"  # the key itself stays out of saved configs
@@ -48,38 +50,52 @@ class ServerSettings(Settings):
         return self
 
     def identity(self) -> dict[str, Any]:
-        """Not its address, so that a run can go on against a server that has moved."""
+        """Leaves out the address, so that a run can go on against a server that has moved."""
         return {"model": self.model} if self.url else {}
 
 
 class Endpoint:
+    """Sends requests to one server, and turns its failures into `UserError`s.
+
+    Attributes:
+        url: The base of the OpenAI API, such as http://HOST:8000/v1.
+        root: The same without /v1, for vLLM's /metrics and /version.
+    """
+
     def __init__(self, server: ServerSettings) -> None:
         self.server = server
-        given = (server.url or "").rstrip("/")
-        self.url = given if urlsplit(given).path else f"{given}/v1"
+        url = (server.url or "").rstrip("/")
+        self.url = url if urlsplit(url).path else f"{url}/v1"
         self.root = self.url.removesuffix("/v1")
         self.given_up = threading.Event()  # set it to end all retries
 
     def key(self) -> str:
+        """The API key from the environment, or an empty string."""
         return os.environ.get(self.server.api_key_env, "").strip()
 
     def model(self, setting: str, retries: int, likely: str | None = None) -> str:
-        """The name to ask for, checked against what the server lists."""
+        """Return the model name to ask for, checked against those that the server lists.
+
+        It is the configured name, else the server's only model, else `likely`. `setting` is the
+        key that the error message tells the user to set.
+        """
         try:
             served = [entry["id"] for entry in self.ask("models", None, retries)["data"]]
         except (KeyError, TypeError):
             raise UserError(f"{self.url}/models is not a list of models. Check the URL.") from None
-        wanted = self.server.model or (served[0] if len(served) == 1 else likely)
-        if wanted not in served:
+        name = self.server.model or (served[0] if len(served) == 1 else likely)
+        if name not in served:
             raise UserError(f"{self.url} serves {served[:10]}. Set {setting} to one of them.")
-        return str(wanted)
+        return str(name)
 
     def version(self) -> str:
+        """vLLM's version, or words that can take its place in a message."""
         with suppress(UserError, ValueError, KeyError, TypeError):
             return str(json.loads(self.fetch(f"{self.root}/version"))["version"])
         return "of unknown version"
 
     def ask(self, path: str, body: dict[str, Any] | None, retries: int) -> Any:
+        """Call a path of the OpenAI API, and return its parsed JSON answer."""
         answer = self.fetch(f"{self.url}/{path}", body, retries)
         try:
             return json.loads(answer)
@@ -87,6 +103,7 @@ class Endpoint:
             raise UserError(f"{self.url}/{path} did not answer in JSON. Check the URL.") from None
 
     def fetch(self, url: str, body: dict[str, Any] | None = None, retries: int = 0) -> bytes:
+        """POST `body` to a full URL, or GET it if there is none. Errors never show the key."""
         import httpx
 
         from specflow.base.http import retrying
@@ -106,7 +123,9 @@ class Endpoint:
             f"The server at {self.url} failed ({reason}). "
             "Once it works, run the same command again: finished work is kept."
         )
-        raise RequestRefused(message, reason) if status in _BAD_REQUEST else UserError(message)
+        if status in _BAD_REQUEST_STATUSES:
+            raise RequestRefused(message, reason)
+        raise UserError(message)
 
     @cached_property
     def _client(self) -> "httpx.Client":
@@ -117,7 +136,7 @@ class Endpoint:
     def _request(self, url: str, body: dict[str, Any] | None) -> bytes:
         import httpx
 
-        method, timeout = ("POST", self.server.timeout) if body else ("GET", _SECONDS_TO_GET)
+        method, timeout = ("POST", self.server.timeout) if body else ("GET", _GET_TIMEOUT_SECONDS)
         answer = bytearray()
         with self._client.stream(method, url, json=body, timeout=timeout) as response:
             for chunk in response.iter_bytes():

@@ -1,4 +1,4 @@
-"""`engine=openvino`: OpenVINO GenAI's continuous-batching pipeline."""
+"""`engine=openvino` runs OpenVINO GenAI's continuous-batching pipeline in a worker process."""
 
 import shlex
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ class OpenVino(ExternalEngine):
     drafting_options = {"tree_width", "tree_tokens"}
     counts_past_limit = False
 
-    python: str | None = None
+    python: str | None = None  # the interpreter of GenAI's environment, if that is another one
     device: str = "CPU"
     weights: OpenVinoWeights = "fp16"  # of the LLMs that it exports
 
@@ -40,11 +40,10 @@ class OpenVino(ExternalEngine):
             raise UserError("OpenVINO GenAI is not installed. Install specflow's 'openvino' extra.")
         for model in filter(None, [target, method.language_model(target)]):
             ir.check_target(model)
-        trained = method.is_trained
-        if settings.drafting_options() and not trained:
+        if settings.drafting_options() and not method.is_trained:
             raise UserError("OpenVINO drafts trees only with EAGLE-3. Use engine=torch.")
         _check_trees(settings.tree_width, settings.concurrency)
-        if trained and settings.temperature > 0:
+        if method.is_trained and settings.temperature > 0:
             raise UserError(
                 "OpenVINO GenAI fails or garbles the text when it samples with EAGLE-3. Use "
                 "eval.temperature=0, or engine=torch."
@@ -53,27 +52,30 @@ class OpenVino(ExternalEngine):
             _check_grammars(method)
 
     @contextmanager
-    def _models(
+    def _model_folders(
         self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> Iterator[tuple[str, str | None]]:
+        """Yield the IR folders of the target and of any draft. LLMs are exported on first use."""
         with ExitStack() as stack:
 
             def exported(model: Target) -> str:
                 return str(stack.enter_context(ir.exported(model, self.weights, load.store)))
 
             if speculation and speculation.folder:
-                own = speculation.folder / ir.TARGET
-                yield str(own) if own.is_dir() else exported(target), str(own.with_name(ir.DRAFT))
-            elif speculation and (smaller := speculation.method.language_model(target)):
-                yield exported(target), exported(smaller)
+                # `convert` puts the target beside the draft, unless the user has their own export.
+                beside_draft = speculation.folder / ir.TARGET
+                target_folder = str(beside_draft) if beside_draft.is_dir() else exported(target)
+                yield target_folder, str(speculation.folder / ir.DRAFT)
+            elif speculation and (draft_llm := speculation.method.language_model(target)):
+                yield exported(target), exported(draft_llm)
             else:
                 yield exported(target), None
 
     def _properties(self, target: Target) -> dict[str, Any]:
-        """By default it keeps its cache in 8 bits, which changes the target's replies."""
-        exact = self.device == "CPU" and target.compute_dtype() == "float32"
-        precision = {"KV_CACHE_PRECISION": "f32", "INFERENCE_PRECISION_HINT": "f32"}
-        return (precision if exact else {}) | self.args
+        """GenAI's properties. Its default 8-bit cache would change the target's replies."""
+        if self.device == "CPU" and target.compute_dtype() == "float32":
+            return {"KV_CACHE_PRECISION": "f32", "INFERENCE_PRECISION_HINT": "f32"} | self.args
+        return dict(self.args)
 
     @contextmanager
     def open(
@@ -91,12 +93,21 @@ class OpenVino(ExternalEngine):
         }
         name = f"OpenVINO GenAI {self.version()}"
         with (
-            self._models(target, speculation, load) as (main, draft),
-            start_worker(name, "openvino_worker.py", self.python, ir.QUIET, self.timeout) as client,
+            self._model_folders(target, speculation, load) as (target_folder, draft_folder),
+            start_worker(
+                name, "openvino_worker.py", self.python, ir.NO_TELEMETRY, self.timeout
+            ) as client,
         ):
-            models = {"target": main, "draft": draft, "device": self.device}
-            options = {"properties": self._properties(target), "drafting": _drafting(speculation)}
-            list(client.call("load", **models, **options, scheduling=scheduling))
+            answers = client.call(
+                "load",
+                target=target_folder,
+                draft=draft_folder,
+                device=self.device,
+                properties=self._properties(target),
+                drafting=_drafting_config(speculation),
+                scheduling=scheduling,
+            )
+            list(answers)  # waits until it has loaded
             yield client
 
     def serve_command(
@@ -106,16 +117,23 @@ class OpenVino(ExternalEngine):
         load: EngineLoad,
         about: dict[str, Any],
     ) -> str:
-        drafting = _drafting(speculation)
-        with self._models(target, speculation, load) as (main, draft):
-            own = f", draft_model=g.draft_model({draft!r}, {self.device!r})" if draft else ""
-        own += ", prompt_lookup=True" * ("max_ngram_size" in drafting)
+        """GenAI has no server of its own, so this is a line of Python that writes one reply."""
+        drafting = _drafting_config(speculation)
+        with self._model_folders(target, speculation, load) as (target_folder, draft_folder):
+            arguments = [repr(target_folder), repr(self.device)]
+            if draft_folder:
+                arguments.append(f"draft_model=g.draft_model({draft_folder!r}, {self.device!r})")
+        if "max_ngram_size" in drafting:
+            arguments.append("prompt_lookup=True")
         options = "".join(f", {name}={value}" for name, value in drafting.items())
-        pipeline = f"g.LLMPipeline({main!r}, {self.device!r}{own})"
-        call = f"{pipeline}.generate('Hello', max_new_tokens=64{options})"
+        call = (
+            f"g.LLMPipeline({', '.join(arguments)}).generate('Hello', max_new_tokens=64{options})"
+        )
         code = f"import openvino_genai as g; print({call})"
-        plain = not set(code) & set('"$`\\!')
-        return f'python -c "{code}"' if plain else shlex.join(["python", "-c", code])
+        # Double quotes read better than shlex's escapes, where the shell leaves them alone.
+        if set(code).isdisjoint('"$`\\!'):
+            return f'python -c "{code}"'
+        return shlex.join(["python", "-c", code])
 
 
 def _check_grammars(method: Method) -> None:
@@ -134,13 +152,14 @@ def _check_trees(width: int, concurrency: int) -> None:
         )
 
 
-def _drafting(speculation: Speculation | None) -> dict[str, int]:
+def _drafting_config(speculation: Speculation | None) -> dict[str, int]:
+    """The fields of GenAI's `GenerationConfig` that say how to draft."""
     if speculation is None:
         return {}
-    shape = speculation.drafting
-    options = {"num_assistant_tokens": shape.guesses}
-    if shape.lookup:
-        options["max_ngram_size"] = shape.lookup[1]
-    if shape.tree_width > 1:
-        options |= {"branching_factor": shape.tree_width, "tree_depth": shape.tokens}
-    return options
+    drafting = speculation.drafting
+    config = {"num_assistant_tokens": drafting.guesses}
+    if drafting.lookup:
+        config["max_ngram_size"] = drafting.lookup[1]
+    if drafting.tree_width > 1:
+        config |= {"branching_factor": drafting.tree_width, "tree_depth": drafting.tokens}
+    return config

@@ -1,1 +1,1 @@
-"""Measuring a draft in an engine: the prompts, the figures, tuning and comparing."""
+"""Measures a draft in an engine: picks the prompts, times the replies and judges the figures."""

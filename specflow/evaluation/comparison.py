@@ -1,4 +1,4 @@
-"""The settings of `pipeline=compare`."""
+"""The settings of `pipeline=compare`, which measures one draft in several engines."""
 
 from typing import Any, Literal
 
@@ -11,10 +11,12 @@ from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.openvino import OpenVino
 from specflow.engines.vllm import Vllm
 
-_NAMES = ("torch", "vllm", "openvino", "llamacpp")
+_ENGINE_NAMES = ("torch", "vllm", "openvino", "llamacpp")
 
 
 class Comparison(Settings):
+    """Which engines to compare, and the settings of each."""
+
     engines: list[Literal["torch", "vllm", "openvino", "llamacpp"]] | None = Field(
         default=None, min_length=1
     )
@@ -24,9 +26,13 @@ class Comparison(Settings):
     llamacpp: LlamaCpp = Field(default_factory=LlamaCpp)
 
     def chosen(self) -> set[str]:
-        return set(self.engines or (name for name in _NAMES if getattr(self, name).is_installed()))
+        """Those in `engines` or, if that is not set, all that are installed."""
+        if self.engines:
+            return set(self.engines)
+        return {name for name in _ENGINE_NAMES if getattr(self, name).is_installed()}
 
 
 def compared(settings: Any, *names: str) -> bool:
-    """For pipelines: `${compared:${compare},NAME,...}` is whether any of these is compared."""
-    return not parse(Comparison, OmegaConf.to_object(settings)).chosen().isdisjoint(names)
+    """The resolver `${compared:${compare},NAME,...}`, true if any of these engines is compared."""
+    comparison = parse(Comparison, OmegaConf.to_object(settings))
+    return not comparison.chosen().isdisjoint(names)

@@ -1,4 +1,4 @@
-"""The `eval` settings. Imports no torch."""
+"""The `eval` settings, which say what a draft is measured on and how. Imports no torch."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +15,7 @@ from specflow.engines.options import DecodingOptions
 from specflow.flow.stage import Context
 from specflow.grammars.source import read_grammar
 
+# Benchmarks that `eval.prompts` takes by name.
 NAMED_SETS: dict[str, dict[str, Any]] = {
     "mtbench": {
         "path": "hf://datasets/HuggingFaceH4/mt_bench_prompts",
@@ -27,17 +28,20 @@ NAMED_SETS: dict[str, dict[str, Any]] = {
 
 
 class Evaluation(DecodingOptions):
+    """Adds the prompts, and any running server, to the settings that an engine is given."""
+
     prompts: Paths | None = None  # null: the held-out rows
     max_prompts: PositiveInt | None = None
     max_new_tokens: int | None = Field(default=None, ge=2)  # null: as the held-out replies had
     url: str | None = None  # of a running vLLM server, to measure that
     model: str | None = None  # its name for the model, if it serves several
 
-    unkeyed = {"prompts", "grammar"}
+    unkeyed = {"prompts", "grammar"}  # `identity` has their content instead
 
     def sources(self) -> list[Source]:
-        listed = [self.prompts] if isinstance(self.prompts, str) else self.prompts or []
-        return sources_of([_expand(entry) for entry in listed], "eval.prompts")
+        """Where the prompts come from. The list is empty if they are the held-out rows."""
+        entries = [self.prompts] if isinstance(self.prompts, str) else self.prompts or []
+        return sources_of([_expand_named_set(entry) for entry in entries], "eval.prompts")
 
     def resolve(self) -> Self:
         return self.model_copy(update={"prompts": pinned(self.sources()) or None})
@@ -49,13 +53,14 @@ class Evaluation(DecodingOptions):
         }
 
     def rows(self, context: Context, seed: int) -> Iterable[Chat | BadRow]:
+        """The chats of `prompts`, or else the held-out rows of the stage's input `prepare`."""
         if sources := self.sources():
             return read_chats(sources, seed)
         return read_split(context.inputs["prepare"], "held_out")
 
 
-def _expand(entry: str | dict[str, Any]) -> str | dict[str, Any]:
-    """A set's name, in any spelling, unless a file has that name."""
+def _expand_named_set(entry: str | dict[str, Any]) -> str | dict[str, Any]:
+    """Replace a benchmark's name, in any spelling, with its source, unless a file has that name."""
     if isinstance(entry, dict) or Path(entry).exists():
         return entry
     return NAMED_SETS.get(entry.lower().replace("-", "").replace("_", ""), entry)

@@ -1,4 +1,4 @@
-"""A running vLLM server's Prometheus counters of speculation."""
+"""Reads the Prometheus counters of speculative decoding from a running vLLM server."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -11,24 +11,27 @@ _PREFIX = "vllm:spec_decode_num_"
 
 @dataclass(frozen=True)
 class Counters:
-    requests: float
-    steps: float
-    accepted: float
-    by_position: list[float]
+    """Totals since the server started, or since an earlier reading."""
+
+    requests: float  # that it has finished
+    steps: float  # verification steps that had a draft
+    accepted: float  # draft tokens
+    by_position: list[float]  # accepted draft tokens, by their position in the draft
 
     def since(self, before: "Counters") -> "Counters":
         if self.steps < before.steps or len(self.by_position) != len(before.by_position):
             raise UserError("The server restarted while it was measured. Run the command again.")
+        positions = zip(self.by_position, before.by_position, strict=True)
         return Counters(
-            self.requests - before.requests,
-            self.steps - before.steps,
-            self.accepted - before.accepted,
-            [now - then for now, then in zip(self.by_position, before.by_position, strict=True)],
+            requests=self.requests - before.requests,
+            steps=self.steps - before.steps,
+            accepted=self.accepted - before.accepted,
+            by_position=[now - then for now, then in positions],
         )
 
 
 def read_counters(endpoint: Endpoint) -> Counters:
-    """Summed over the server's engines."""
+    """Fetch /metrics, and sum each counter over the server's data-parallel engines."""
     from prometheus_client.parser import text_string_to_metric_families
 
     totals: Counter[str] = Counter()
@@ -47,8 +50,8 @@ def read_counters(endpoint: Endpoint) -> Counters:
             "--speculative-config, and without --disable-log-stats."
         )
     return Counters(
-        totals["vllm:request_success_total"],
-        totals[f"{_PREFIX}drafts_total"],
-        totals[f"{_PREFIX}accepted_tokens_total"],
-        [positions[position] for position in sorted(positions)],
+        requests=totals["vllm:request_success_total"],
+        steps=totals[f"{_PREFIX}drafts_total"],
+        accepted=totals[f"{_PREFIX}accepted_tokens_total"],
+        by_position=[positions[position] for position in sorted(positions)],
     )

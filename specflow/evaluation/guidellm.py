@@ -1,4 +1,4 @@
-"""Put a server under load with GuideLLM, and read its latencies."""
+"""Puts a server under load with GuideLLM, and reads the throughput and latencies it reports."""
 
 import json
 import sys
@@ -21,12 +21,14 @@ def run_load(
     max_new_tokens: int,
     folder: Path,
 ) -> dict[str, Any]:
-    """Send each request once. A request is fields of the body of /chat/completions."""
-    from specflow.base.http import bypasses_proxy
+    """Send each request once, and return the metrics. GuideLLM's files are left in `folder`.
 
-    prompts, scenario, report = (
-        folder / n for n in ("prompts.jsonl", "load.json", "guidellm.json")
-    )
+    A request is a body for /chat/completions, without the model and the token limit.
+    """
+    prompts = folder / "prompts.jsonl"
+    scenario = folder / "load.json"
+    report = folder / "guidellm.json"
+    # GuideLLM's rows are plain prompts. `guidellm_worker.py` unpacks each into a request again.
     write_jsonl(prompts, ({"prompt": json.dumps(request)} for request in requests))
     backend = {
         "kind": "openai_http",
@@ -47,9 +49,16 @@ def run_load(
         "outputs": [{"kind": "json", "path": str(report)}],
     }
     write_json(scenario, {"spec": spec})
+    _run_guidellm(scenario, endpoint)
+    return _read_report(report, endpoint, len(requests))
+
+
+def _run_guidellm(scenario: Path, endpoint: Endpoint) -> None:
+    from specflow.base.http import bypasses_proxy
+
     # Each worker takes seconds to start, and a core that the server may need.
     env = {"GUIDELLM__MAX_WORKER_PROCESSES": str(min(max(cores() // 4, 1), 10))}
-    if key := endpoint.key():
+    if key := endpoint.key():  # in the environment, so that it is not saved with the scenario
         env |= {
             "GUIDELLM__SPEC__BACKEND__KIND": "openai_http",
             "GUIDELLM__SPEC__BACKEND__API_KEY": key,
@@ -61,6 +70,9 @@ def run_load(
     with spawn(command, env) as process:
         if status := process.wait():
             raise StageCrash(f"GuideLLM ended with status {status}.")
+
+
+def _read_report(report: Path, endpoint: Endpoint, request_count: int) -> dict[str, Any]:
     (benchmark,) = read_json(report)["benchmarks"]
     metrics = benchmark["metrics"]
     totals = metrics["request_totals"]
@@ -68,17 +80,17 @@ def run_load(
         reason = benchmark["requests"]["errored"][0]["info"]["error"] if totals["errored"] else ""
         raise UserError(f"Every request to {endpoint.root} failed: {reason:.300}. Check its log.")
 
-    def spread(name: str) -> dict[str, float]:
-        own = metrics[name]["successful"]
-        tails = {level: own["percentiles"][level] for level in ("p95", "p99")}
-        return {"mean": own["mean"], "median": own["median"], **tails}
+    def latency(name: str) -> dict[str, float]:
+        stats = metrics[name]["successful"]
+        tails = {level: stats["percentiles"][level] for level in ("p95", "p99")}
+        return {"mean": stats["mean"], "median": stats["median"], **tails}
 
     failed = totals["errored"] + totals["incomplete"]
     return {
         # Not its count of successes: it can shut down before it has recorded the last one.
-        "prompts": len(requests) - failed,
+        "prompts": request_count - failed,
         "failed_requests": failed,
         "tokens_per_second": metrics["output_tokens_per_second"]["successful"]["mean"],
-        "time_to_first_token_ms": spread("time_to_first_token_ms"),
-        "inter_token_latency_ms": spread("inter_token_latency_ms"),
+        "time_to_first_token_ms": latency("time_to_first_token_ms"),
+        "inter_token_latency_ms": latency("inter_token_latency_ms"),
     }

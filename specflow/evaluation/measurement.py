@@ -1,4 +1,4 @@
-"""Time an engine on prompts, and turn its replies into figures. Imports no torch."""
+"""Times an engine on prompts, and turns its replies into figures. Imports no torch."""
 
 import time
 from collections import defaultdict
@@ -16,7 +16,9 @@ _WARM_UP_TOKENS = 8
 
 
 @dataclass
-class Timed:
+class TimedReplies:
+    """The replies to a set of requests, and the wall-clock time that they took together."""
+
     replies: list[Reply]
     seconds: float
 
@@ -25,60 +27,75 @@ class Timed:
         return sum(len(reply.tokens) for reply in self.replies) / self.seconds
 
 
-def timed(
+def time_requests(
     session: Session,
     requests: Sequence[Request],
     concurrency: int,
     progress: Callable[[int], None] = lambda done: None,
-) -> Timed:
-    """Wall-clock time for all the requests, their prompts included, after a warm-up."""
-    short = [
+) -> TimedReplies:
+    """Warm the engine up, then time all the requests, including the passes over their prompts."""
+    warm_up = [
         replace(request, max_new_tokens=min(request.max_new_tokens, _WARM_UP_TOKENS))
         for request in requests[:concurrency]
     ]
-    session.generate(short, concurrency=concurrency)
+    session.generate(warm_up, concurrency=concurrency)
     done = count(1)
     started = time.perf_counter()
     replies = session.generate(requests, lambda: progress(next(done)), concurrency)
     seconds = time.perf_counter() - started
-    return Timed(session.complete_replies(requests, replies), seconds)
+    return TimedReplies(session.complete_replies(requests, replies), seconds)
 
 
 def accepted_in(replies: Sequence[Reply], draft_tokens: int) -> dict[str, Any]:
+    """The acceptance length over all steps, and the rate at each of `draft_tokens` positions."""
     return acceptance(chain(*(reply.accepted for reply in replies)), draft_tokens)
 
 
+def acceptance_length(replies: Sequence[Reply]) -> float:
+    return float(accepted_in(replies, draft_tokens=0)["acceptance_length"])
+
+
 def by_group(replies: Sequence[Reply], groups: Sequence[Any]) -> dict[Any, dict[str, Any]]:
-    members = defaultdict(list)
+    """The acceptance length in each group. `groups` has one label for each reply."""
+    replies_by_group = defaultdict(list)
     for reply, group in zip(replies, groups, strict=True):
-        members[group].append(reply)
+        replies_by_group[group].append(reply)
     return {
-        group: {"prompts": len(own), "acceptance_length": accepted_in(own, 0)["acceptance_length"]}
-        for group, own in sorted(members.items())
+        group: {"prompts": len(members), "acceptance_length": acceptance_length(members)}
+        for group, members in sorted(replies_by_group.items())
     }
 
 
 def by_prompt_length(replies: Sequence[Reply], prompts: Sequence[list[int]]) -> dict[str, Any]:
-    """In bands that double, by the prompt's tokens."""
-    floors = [1 << (len(prompt).bit_length() - 1) for prompt in prompts]
-    return {f"{low}-{2 * low - 1}": group for low, group in by_group(replies, floors).items()}
+    """The acceptance length in bands of prompt length that double: "32-63", "64-127" and so on."""
+    band_starts = [1 << (len(prompt).bit_length() - 1) for prompt in prompts]
+    bands = by_group(replies, band_starts)
+    return {f"{start}-{2 * start - 1}": figures for start, figures in bands.items()}
 
 
 def repeated_ngrams(replies: Sequence[Reply]) -> float:
+    """The share of n-grams that came earlier in the same reply, which is high if replies loop."""
     repeated, total = zip(*(repeated_share(reply.tokens) for reply in replies), strict=True)
     return float(sum(repeated) / max(sum(total), 1))
 
 
 def compare_outputs(
-    plain: Session, requests: Sequence[Request], expected: list[Reply], got: list[Reply]
+    baseline: Session, requests: Sequence[Request], expected: list[Reply], actual: list[Reply]
 ) -> dict[str, Any]:
-    """The share of identical outputs; if there are others, where the first parts, and how close
-    the target's choice was there."""
-    differing = [i for i, reply in enumerate(got) if reply.tokens != expected[i].tokens]
-    result: dict[str, Any] = {"identical_outputs": 1 - len(differing) / len(got)}
+    """Return the share of the `actual` replies that equal the baseline's `expected` ones.
+
+    If any differs, also say where the first one diverges, and how close the target's choice was.
+    """
+    differing = [
+        index for index, reply in enumerate(actual) if reply.tokens != expected[index].tokens
+    ]
+    metrics: dict[str, Any] = {"identical_outputs": 1 - len(differing) / len(actual)}
     if differing:
         index = differing[0]
-        shared = list(commonprefix([expected[index].tokens, got[index].tokens]))
-        margin = plain.margin(requests[index].prompt + shared)
-        result["first_divergence"] = {"prompt": index, "token": len(shared), "logit_margin": margin}
-    return result
+        shared_prefix = list(commonprefix([expected[index].tokens, actual[index].tokens]))
+        metrics["first_divergence"] = {
+            "prompt": index,
+            "token": len(shared_prefix),
+            "logit_margin": baseline.margin(requests[index].prompt + shared_prefix),
+        }
+    return metrics

@@ -1,4 +1,4 @@
-"""Set what an engine measured against what training predicted, and name what looks wrong."""
+"""Compares what an engine measured with what training predicted, and warns of what looks off."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,23 +7,36 @@ from specflow.base.acceptance import PREDICTED_DEPTH, acceptance, accepted_per_s
 from specflow.base.requests import Request
 from specflow.target.config import Target
 
-_MAX_GAP = 0.1  # of the predicted acceptance length above 1, and never under 0.1 itself
-_LOOPING = 0.3  # share of repeated n-grams
+# How far a measured acceptance length may be from the predicted one: this share of the part above
+# 1, and never less than this number itself.
+_MAX_GAP = 0.1
+_MAX_REPEATED_NGRAMS = 0.3  # above this share, the replies count as looping
 
 
-def predicted(
+def compare_with_prediction(
     predictions: Iterable[dict[str, Any]],
     requests: list[Request],
     measured: dict[str, Any],
     about: dict[str, Any],
-    options: set[str],
-    cut: bool,
+    engine_differences: set[str],
+    cut_at_limit: bool,
 ) -> dict[str, Any]:
-    """The prediction for just these prompts and settings, where there is one; else training's.
+    """Return the metrics with the predicted acceptance, and whether it is comparable.
 
-    `options` names what the engine did beyond drafting a plain chain. `cut` is as in `accepted_per_step`.
+    If training covered these prompts and settings, the prediction is worked out for exactly them.
+    Otherwise it is training's overall figure, with the reasons why that is not comparable.
+
+    Args:
+        predictions: Training's rows, each with the `runs` of one held-out prompt, as
+            `accepted_per_step` takes them.
+        requests: What the engine was given.
+        measured: The metrics of that measurement.
+        about: The draft's metadata.
+        engine_differences: Names for whatever the engine did beyond drafting a plain chain.
+        cut_at_limit: Whether the engine leaves out accepted tokens that the length limit cuts off.
     """
     tokens, limit = measured["num_draft_tokens"], measured["max_new_tokens"]
+    # Some drafts guess differently for each draft length, and their rows say which it was.
     rows = (row for row in predictions if row.get("draft_tokens") in (None, tokens))
     runs = {row["prompt"]: row["runs"] for row in rows}
     keys = [prompt_key(request.prompt, request.grammar) for request in requests]
@@ -33,17 +46,18 @@ def predicted(
         "longer replies": limit > about["held_out_tokens"],
         f"more than {PREDICTED_DEPTH} draft tokens": tokens > PREDICTED_DEPTH,
         "sampling": measured["temperature"] > 0,
-        **dict.fromkeys(sorted(options), True),
+        **dict.fromkeys(sorted(engine_differences), True),
     }
-    if found := [name for name, differs in differences.items() if differs]:
+    if reasons := [name for name, differs in differences.items() if differs]:
         return {
             "predicted_acceptance_length": about["acceptance_length"],
             "comparable": False,
-            "not_comparable_because": ", ".join(found),
+            "not_comparable_because": ", ".join(reasons),
         }
-    figures = acceptance(
-        (n for key in keys for n in accepted_per_step(runs[key], tokens, limit, cut)), tokens
-    )
+    accepted = []
+    for key in keys:
+        accepted += accepted_per_step(runs[key], tokens, limit, cut_at_limit)
+    figures = acceptance(accepted, tokens)
     return {f"predicted_{name}": value for name, value in figures.items()} | {"comparable": True}
 
 
@@ -54,34 +68,38 @@ def warnings(
     longest: int,
     has_weights: bool = True,
 ) -> list[str]:
-    """A draft without weights, such as a lookup, may well accept nothing."""
-    found = []
+    """Return a sentence for each thing about a measurement that the user should look into.
+
+    `longest` is the most tokens in a prompt and its reply. A draft without weights, such as a
+    lookup, may well have nothing accepted, so that is no fault.
+    """
+    messages = []
     engine = f"{metrics['engine']} {metrics['engine_version']}"
     served, expected = metrics["acceptance_length"], metrics.get("predicted_acceptance_length", 1)
     if served == 1 and has_weights:
-        found.append(
+        messages.append(
             f"FAULT: {engine} accepted no draft token at all. The draft is untrained, is for "
             "another target, or is misread by this version."
         )
     elif metrics.get("comparable") and abs(served - expected) > _MAX_GAP * max(expected - 1, 1):
-        found.append(
+        messages.append(
             f"{engine} measured {served:.2f} where training predicted {expected:.2f}. Check that "
             "it runs the target in the same precision, or compare with another engine."
         )
     trained_options = about.get("template_options", target.template_options)
     if trained_options != target.template_options:
-        found.append(
+        messages.append(
             f"The draft was trained with the template options {trained_options}, and is measured "
             f"with {target.template_options}. Set target.template_options to match."
         )
     if longest > 2 * about.get("trained_length", longest):
-        found.append(
+        messages.append(
             f"Sequences reach {longest} tokens, and the draft was trained on at most "
             f"{about['trained_length']}. Expect lower acceptance there."
         )
-    if metrics["repeated_ngrams"] > _LOOPING:
-        found.append(
+    if metrics["repeated_ngrams"] > _MAX_REPEATED_NGRAMS:
+        messages.append(
             f"{metrics['repeated_ngrams']:.0%} of the replies' 4-grams are repeats. Looping text "
             "inflates acceptance."
         )
-    return found
+    return messages

@@ -1,4 +1,4 @@
-"""The `convert` settings."""
+"""The `convert` settings, which say what to write a trained draft as."""
 
 from typing import Literal
 
@@ -8,5 +8,5 @@ OpenVinoWeights = Literal["fp16", "int8"]
 
 
 class Conversion(Settings):
-    formats: list[str] = ["speculators"]
+    formats: list[str] = ["speculators"]  # built-in names, or `module.Class` for the user's own
     openvino_weights: OpenVinoWeights = "fp16"

@@ -1,4 +1,8 @@
-"""An EAGLE-3 draft for llama.cpp. Its layer ids are ours, and its `d2t` holds absolute ids."""
+"""Writes an EAGLE-3 draft as a GGUF file for llama.cpp.
+
+llama.cpp numbers the target's layers as specflow does, but its `d2t` holds the target's token ids
+rather than offsets.
+"""
 
 import json
 from importlib.util import find_spec
@@ -13,7 +17,9 @@ from specflow.formats.layers import beyond_plain_eagle3
 from specflow.target.config import Target
 
 FILE = "draft.gguf"
-_NAMES = {
+_NORM_FLAGS = ("norm_before_residual", "norm_before_fc")  # the only ones that llama.cpp has
+# From the name of a weight's module to GGUF's name for it.
+_TENSOR_NAMES = {
     "fc": "fc",
     "norm": "output_norm",
     "input_norm": "enc.output_norm",
@@ -33,65 +39,72 @@ def require_package() -> None:
         raise UserError("GGUF needs the gguf package. Install specflow's 'gguf' extra.")
 
 
-def begin(path: Path, kind: str, shape: dict[str, Any], target: Target) -> Any:
-    """A writer with the keys of Llama-style layers, and the target's tokens."""
+def start_file(path: Path, model_type: str, sizes: dict[str, Any], target: Target) -> Any:
+    """Return a `GGUFWriter` that has the sizes of Llama-style layers and the target's tokens."""
     from gguf import GGUFWriter
 
-    writer = GGUFWriter(path, kind)
-    writer.add_block_count(shape["num_hidden_layers"])
-    writer.add_context_length(shape["max_position_embeddings"])
-    writer.add_embedding_length(shape["hidden_size"])
-    writer.add_feed_forward_length(shape["intermediate_size"])
-    writer.add_head_count(shape["num_attention_heads"])
-    writer.add_head_count_kv(shape["num_key_value_heads"])
-    writer.add_key_length(shape["head_dim"])
-    writer.add_value_length(shape["head_dim"])
-    writer.add_rope_dimension_count(shape["head_dim"])
-    writer.add_rope_freq_base(shape["rope_parameters"]["rope_theta"])
-    writer.add_layer_norm_rms_eps(shape["rms_norm_eps"])
-    writer.add_vocab_size(shape["vocab_size"])
-    _add_tokens(writer, target, shape["vocab_size"])
+    writer = GGUFWriter(path, model_type)
+    writer.add_block_count(sizes["num_hidden_layers"])
+    writer.add_context_length(sizes["max_position_embeddings"])
+    writer.add_embedding_length(sizes["hidden_size"])
+    writer.add_feed_forward_length(sizes["intermediate_size"])
+    writer.add_head_count(sizes["num_attention_heads"])
+    writer.add_head_count_kv(sizes["num_key_value_heads"])
+    writer.add_key_length(sizes["head_dim"])
+    writer.add_value_length(sizes["head_dim"])
+    writer.add_rope_dimension_count(sizes["head_dim"])
+    writer.add_rope_freq_base(sizes["rope_parameters"]["rope_theta"])
+    writer.add_layer_norm_rms_eps(sizes["rms_norm_eps"])
+    writer.add_vocab_size(sizes["vocab_size"])
+    _add_tokenizer(writer, target, sizes["vocab_size"])
     return writer
 
 
-def finish(writer: Any, weights: Weights, head_dim: int) -> None:
+def finish_file(writer: Any, weights: Weights, head_dim: int) -> None:
+    """Add the weights under GGUF's names, and write the file."""
     for name, tensor in weights.items():
-        parts = name.split(".")
-        if parts[-2] in ("q_proj", "k_proj"):  # llama.cpp rotates neighbours, and we halves
+        parts = name.split(".")  # such as layers.0.self_attn.q_proj.weight
+        module = parts[-2]
+        if module in ("q_proj", "k_proj"):
+            # RoPE pairs a head's channel i with i + head_dim / 2 here, and with i + 1 in llama.cpp.
             tensor = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
         block = f"blk.{parts[1]}." if parts[0] == "layers" else ""
-        writer.add_tensor(f"{block}{_NAMES[parts[-2]]}.weight", tensor.float().numpy())
+        writer.add_tensor(f"{block}{_TENSOR_NAMES[module]}.weight", tensor.float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _add_tokens(writer: Any, target: Target, size: int) -> None:
+def _add_tokenizer(writer: Any, target: Target, vocab_size: int) -> None:
     """llama.cpp wants a vocabulary in every model, though only the target's ever reads text."""
     from gguf import TokenType
 
     from specflow.data.template import ChatTemplate
 
     tokenizer = ChatTemplate(target).tokenizer
-    described = json.loads(tokenizer.backend_tokenizer.to_str())
-    known = {index: token for token, index in tokenizer.get_vocab().items()}
-    added = {entry["id"]: entry["special"] for entry in described["added_tokens"]}
-    kinds = dict.fromkeys(known, TokenType.NORMAL)
-    kinds |= {i: TokenType.CONTROL if on else TokenType.USER_DEFINED for i, on in added.items()}
-    writer.add_token_list([known.get(index, f"[PAD{index}]") for index in range(size)])
-    writer.add_token_types([int(kinds.get(index, TokenType.UNUSED)) for index in range(size)])
-    if "ByteLevel" in json.dumps(described["decoder"]):
-        pairs = described["model"].get("merges") or [["Ġ", "Ġ"]]  # an empty list cannot be stored
+    tokenizer_json = json.loads(tokenizer.backend_tokenizer.to_str())
+    tokens = {token_id: token for token, token_id in tokenizer.get_vocab().items()}
+    token_types = dict.fromkeys(tokens, TokenType.NORMAL)
+    for added in tokenizer_json["added_tokens"]:
+        token_types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    # An embedding often has more rows than its tokenizer has tokens.
+    ids = range(vocab_size)
+    writer.add_token_list([tokens.get(token_id, f"[PAD{token_id}]") for token_id in ids])
+    writer.add_token_types([int(token_types.get(token_id, TokenType.UNUSED)) for token_id in ids])
+    if "ByteLevel" in json.dumps(tokenizer_json["decoder"]):
+        merges = tokenizer_json["model"].get("merges") or [["Ġ", "Ġ"]]  # GGUF stores no empty list
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("default")
-        writer.add_token_merges([p if isinstance(p, str) else " ".join(p) for p in pairs])
+        writer.add_token_merges(
+            [pair if isinstance(pair, str) else " ".join(pair) for pair in merges]
+        )
     else:
         writer.add_tokenizer_model("llama")
-    ends = (tokenizer.bos_token_id, tokenizer.eos_token_id)
-    for add, token in zip((writer.add_bos_token_id, writer.add_eos_token_id), ends, strict=True):
-        if token is not None:
-            add(token)
+    if tokenizer.bos_token_id is not None:
+        writer.add_bos_token_id(tokenizer.bos_token_id)
+    if tokenizer.eos_token_id is not None:
+        writer.add_eos_token_id(tokenizer.eos_token_id)
 
 
 class GgufFormat(Format):
@@ -99,20 +112,23 @@ class GgufFormat(Format):
 
     def obstacles(self, header: DraftHeader, target: Target) -> list[str]:
         require_package()
-        found = beyond_plain_eagle3(header, "norm_before_residual", "norm_before_fc")
-        scaled = not found and header.architecture["rope_parameters"]["rope_type"] != "default"
-        reads_last = target.shape().layers in header.architecture["layer_ids"]
-        return found + ["RoPE scaling"] * scaled + ["the last state among its layers"] * reads_last
+        obstacles = beyond_plain_eagle3(header, supported=_NORM_FLAGS)
+        # Other algorithms may have no RoPE to ask about.
+        if not obstacles and header.architecture["rope_parameters"]["rope_type"] != "default":
+            obstacles.append("RoPE scaling")
+        if target.shape().layers in header.architecture["layer_ids"]:
+            obstacles.append("the last state among its layers")
+        return obstacles
 
     def write(self, folder: Path, export: Export) -> None:
-        shape, weights = export.header.architecture, dict(export.weights)
+        architecture, weights = export.header.architecture, dict(export.weights)
         folder.mkdir(parents=True, exist_ok=True)
-        writer = begin(folder / FILE, "eagle3", shape, export.target)
-        writer.add_array("eagle3.target_layers", shape["layer_ids"])
-        writer.add_uint32("eagle3.target_hidden_size", shape["hidden_size"])
-        for flag in ("norm_before_residual", "norm_before_fc"):
-            writer.add_bool(f"eagle3.{flag}", shape[flag])
+        writer = start_file(folder / FILE, "eagle3", architecture, export.target)
+        writer.add_array("eagle3.target_layers", architecture["layer_ids"])
+        writer.add_uint32("eagle3.target_hidden_size", architecture["hidden_size"])
+        for flag in _NORM_FLAGS:
+            writer.add_bool(f"eagle3.{flag}", architecture[flag])
         offsets = weights.pop("d2t")
-        if shape["draft_vocab_size"] < shape["vocab_size"]:
+        if architecture["draft_vocab_size"] < architecture["vocab_size"]:
             writer.add_tensor("d2t", target_ids(offsets).numpy())
-        finish(writer, weights, shape["head_dim"])
+        finish_file(writer, weights, architecture["head_dim"])

@@ -1,5 +1,9 @@
-"""A draft's layers as a Transformers config has them, and what sets a draft off from plain ones."""
+"""Translates a draft's decoder layers to and from a Transformers config, for several formats.
 
+It also names the features that formats made for plain EAGLE-3 cannot hold.
+"""
+
+from collections.abc import Collection
 from typing import Any
 
 from specflow.base.errors import UserError
@@ -7,70 +11,94 @@ from specflow.drafts.architecture import Layers
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.eagle3.config import NORM_FLAGS
 
-_OF_THE_WHOLE_DRAFT = ("draft_vocab_size", "layer_ids", "target_hidden_size", "windows")
-_SIZES = [name for name in Layers.model_fields if name not in _OF_THE_WHOLE_DRAFT]
+_SPECFLOW_KEYS = ("draft_vocab_size", "layer_ids", "target_hidden_size", "windows")
+# The fields of an architecture that a Transformers config has under the same names.
+_SHARED_KEYS = [name for name in Layers.model_fields if name not in _SPECFLOW_KEYS]
+_SUPPORTED_ROPE = ("default", "linear", "llama3", "yarn")
 
 
 def read_layers(config: dict[str, Any], name: str) -> dict[str, Any]:
-    scaling = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
-    rope = {"rope_type": scaling.pop("type", "default")}
-    rope |= {"rope_theta": config.get("rope_theta", 10000.0)} | scaling
-    rope["rope_theta"] = float(rope["rope_theta"])
-    size, heads = config["hidden_size"], config["num_attention_heads"]
+    """Turn a Transformers config into an architecture's fields. `name` is for error messages."""
+    rope = _read_rope(config)
+    hidden_size, heads = config["hidden_size"], config["num_attention_heads"]
     unsupported = {
         "partial rotary embeddings": (config | rope).get("partial_rotary_factor", 1) != 1,
-        f"{rope['rope_type']} RoPE": rope["rope_type"]
-        not in ("default", "linear", "llama3", "yarn"),
+        f"{rope['rope_type']} RoPE": rope["rope_type"] not in _SUPPORTED_ROPE,
         f"the activation {config.get('hidden_act')}": config.get("hidden_act", "silu") != "silu",
     }
-    if found := [feature for feature, present in unsupported.items() if present]:
-        raise UserError(f"{name} uses {found[0]}, which specflow does not run. Use another draft.")
-    target_size = config.get("target_hidden_size")
-    sliding = [kind == "sliding_attention" for kind in config.get("layer_types") or []]
-    windows = [config["sliding_window"] if slides else None for slides in sliding]
-    return {key: config[key] for key in [*_SIZES, "model_type"] if key in config} | {
+    for feature, is_used in unsupported.items():
+        if is_used:
+            raise UserError(
+                f"{name} uses {feature}, which specflow does not run. Use another draft."
+            )
+    target_hidden_size = config.get("target_hidden_size")
+    windows = [
+        config["sliding_window"] if layer_type == "sliding_attention" else None
+        for layer_type in config.get("layer_types") or []
+    ]
+    return {key: config[key] for key in [*_SHARED_KEYS, "model_type"] if key in config} | {
         "num_key_value_heads": config.get("num_key_value_heads") or heads,
-        "head_dim": config.get("head_dim") or size // heads,
+        "head_dim": config.get("head_dim") or hidden_size // heads,
         "rope_parameters": rope,
-        "target_hidden_size": None if target_size == size else target_size,
+        "target_hidden_size": None if target_hidden_size == hidden_size else target_hidden_size,
         "windows": windows if any(windows) else None,
     }
 
 
-def layer_config(shape: dict[str, Any]) -> dict[str, Any]:
+def _read_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """Return Transformers 5's `rope_parameters`, from a config of Transformers 4 or 5."""
+    scaling = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    rope = {"rope_type": scaling.pop("type", "default")}
+    rope |= {"rope_theta": config.get("rope_theta", 10000.0)} | scaling
+    rope["rope_theta"] = float(rope["rope_theta"])
+    return rope
+
+
+def layer_config(architecture: dict[str, Any]) -> dict[str, Any]:
+    """Turn an architecture into the Transformers config of its layers."""
     config = {"hidden_act": "silu", "attention_bias": False, "tie_word_embeddings": False}
-    config |= {name: shape[name] for name in ["model_type", *_SIZES]}
+    config |= {name: architecture[name] for name in ["model_type", *_SHARED_KEYS]}
     # Transformers 4 reads only these two, and would otherwise take theta to be 10,000.
-    scaling = dict(shape["rope_parameters"])
+    scaling = dict(architecture["rope_parameters"])
     config["rope_theta"] = scaling.pop("rope_theta")
     if scaling["rope_type"] != "default":
         config["rope_scaling"] = scaling
-    if windows := shape["windows"]:
-        kinds = ["sliding_attention" if window else "full_attention" for window in windows]
-        config |= {"layer_types": kinds, "use_sliding_window": True}
+    if windows := architecture["windows"]:
+        layer_types = ["sliding_attention" if window else "full_attention" for window in windows]
+        config |= {"layer_types": layer_types, "use_sliding_window": True}
         config["sliding_window"] = max(filter(None, windows))
     return config
 
 
-def width_config(shape: dict[str, Any]) -> dict[str, int]:
-    return {key: shape[key] for key in ["target_hidden_size"] if key in shape}
+def width_config(architecture: dict[str, Any]) -> dict[str, int]:
+    """The config key for a draft of another width than its target. Other drafts have none."""
+    if "target_hidden_size" not in architecture:
+        return {}
+    return {"target_hidden_size": architecture["target_hidden_size"]}
 
 
-def beyond_plain_eagle3(header: DraftHeader, *flags: str) -> list[str]:
-    """What a draft has beyond one full-attention EAGLE-3 layer on three states, and `flags`."""
+def beyond_plain_eagle3(header: DraftHeader, supported: Collection[str]) -> list[str]:
+    """Name what a draft has beyond one full-attention EAGLE-3 layer that reads three states.
+
+    `supported` lists the architecture's optional fields that the format can hold all the same.
+    """
     if header.algorithm != "eagle3":
         return [f"draft={header.algorithm}"]
-    shape = header.architecture
+    architecture = header.architecture
+    has_other_width = "target_hidden_size" in architecture
     features = {
-        **{f"draft.{flag}=true": shape[flag] for flag in NORM_FLAGS if flag not in flags},
-        "draft.num_layers above 1": shape["num_hidden_layers"] > 1,
-        "draft.sliding_window": shape["windows"],
-        "other than three draft.layer_ids": len(shape["layer_ids"]) != 3,
-        "another width than its target's": "target_hidden_size" in shape.keys() - flags,
+        **{
+            f"draft.{flag}=true": architecture[flag] for flag in NORM_FLAGS if flag not in supported
+        },
+        "draft.num_layers above 1": architecture["num_hidden_layers"] > 1,
+        "draft.sliding_window": architecture["windows"],
+        "other than three draft.layer_ids": len(architecture["layer_ids"]) != 3,
+        "another width than its target's": has_other_width
+        and "target_hidden_size" not in supported,
     }
-    return [feature for feature, present in features.items() if present]
+    return [feature for feature, is_used in features.items() if is_used]
 
 
-def first_layer_read(header: DraftHeader) -> list[str]:
-    """An obstacle to formats that name a state by the layer whose output it is."""
+def layer_zero_obstacle(header: DraftHeader) -> list[str]:
+    """A format that names states as the outputs of layers has no name for layer 0's input."""
     return ["0 among draft.layer_ids"] if 0 in header.architecture["layer_ids"] else []

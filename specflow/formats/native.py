@@ -1,4 +1,4 @@
-"""specflow's own format, which holds any algorithm. `train` writes it."""
+"""specflow's own format holds any algorithm, with nothing translated. `train` writes it."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
 from specflow.drafts.weights import save_weights
 from specflow.formats.format import Export, Format
 
-FORMAT = 1
+_FORMAT_VERSION = 1
 
 
 class NativeFormat(Format, CheckpointReader):
@@ -20,13 +20,16 @@ class NativeFormat(Format, CheckpointReader):
         return "specflow_format" in config
 
     def read_header(self, config: dict[str, Any], repository: Repository) -> DraftHeader:
-        if config["specflow_format"] > FORMAT:
+        if config["specflow_format"] > _FORMAT_VERSION:
             raise UserError(f"{repository.name} is from a newer specflow. Upgrade to read it.")
         return DraftHeader(config["algorithm"], config["architecture"], config["about"])
 
     def write(self, folder: Path, export: Export) -> None:
         save_weights(folder, export.weights)
-        fields = {
-            name: getattr(export.header, name) for name in ("algorithm", "architecture", "about")
+        config = {
+            "specflow_format": _FORMAT_VERSION,
+            "algorithm": export.header.algorithm,
+            "architecture": export.header.architecture,
+            "about": export.header.about,
         }
-        write_json(folder / "config.json", {"specflow_format": FORMAT, **fields})
+        write_json(folder / "config.json", config)

@@ -1,6 +1,7 @@
-"""The layout of the original EAGLE-3 code, which SpecForge writes and SGLang serves.
+"""Reads and writes the layout of the original EAGLE-3 code, which SpecForge and SGLang use.
 
-Its layer is called `midlayer`, and it names a state by the layer whose output it is.
+Its one layer is called `midlayer`. It names a hidden state by the layer whose output it is, so its
+layer ids are one less than specflow's.
 """
 
 from pathlib import Path
@@ -15,17 +16,17 @@ from specflow.formats.about import read_about, write_about
 from specflow.formats.format import Export, Format
 from specflow.formats.layers import (
     beyond_plain_eagle3,
-    first_layer_read,
     layer_config,
+    layer_zero_obstacle,
     read_layers,
     width_config,
 )
 from specflow.target.config import Target
 
-_IDS = "eagle_aux_hidden_state_layer_ids"
+_LAYER_IDS_KEY = "eagle_aux_hidden_state_layer_ids"
 
 
-def older_eagle(repository: Repository) -> UserError:
+def older_eagle_error(repository: Repository) -> UserError:
     return UserError(
         f"{repository.name} is an EAGLE-1 or EAGLE-2 checkpoint, and specflow reads EAGLE-3. "
         "Use an EAGLE-3 draft for this target, or train one."
@@ -36,38 +37,44 @@ def _is_eagle3(config: dict[str, Any]) -> bool:
     return "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()
 
 
+def _read_layer_ids(config: dict[str, Any], eagle_config: dict[str, Any]) -> list[int] | None:
+    """At the top of the config the key is vLLM's, which counts layers as specflow does."""
+    if layer_ids := config.get(_LAYER_IDS_KEY):
+        return layer_ids
+    return [output_id + 1 for output_id in eagle_config.get(_LAYER_IDS_KEY) or []] or None
+
+
 class SglangFormat(Format, CheckpointReader):
     name = "sglang"
 
     def recognises(self, config: dict[str, Any]) -> bool:
+        # One layer without EAGLE-3's keys is an older EAGLE, which `read_header` refuses by name.
         return _is_eagle3(config) or config.get("num_hidden_layers") == 1
 
     def read_header(self, config: dict[str, Any], repository: Repository) -> DraftHeader:
-        nested = config.get("eagle_config") or {}
         if not _is_eagle3(config):
-            raise older_eagle(repository)
-        shape = read_layers(config, repository.name) | {"model_type": "llama"}
-        shape["draft_vocab_size"] = config.get("draft_vocab_size") or config["vocab_size"]
-        # At the top of the config, the key is vLLM's, which counts as we do.
-        shape["layer_ids"] = (
-            config.get(_IDS) or [index + 1 for index in nested.get(_IDS) or []] or None
-        )
+            raise older_eagle_error(repository)
+        eagle_config = config.get("eagle_config") or {}
+        architecture = read_layers(config, repository.name) | {"model_type": "llama"}
+        architecture["draft_vocab_size"] = config.get("draft_vocab_size") or config["vocab_size"]
+        architecture["layer_ids"] = _read_layer_ids(config, eagle_config)
         for flag in ("norm_before_residual", "norm_before_fc", "fc_norm"):
-            shape[flag] = (config | nested).get(flag, False)
-        shape["norm_output"] = bool(config.get("norm_output"))
-        is_vllms_class = config.get("architectures") == ["Eagle3LlamaForCausalLM"]
-        if config.get("norm_output") is False and not is_vllms_class:
+            architecture[flag] = (config | eagle_config).get(flag, False)
+        architecture["norm_output"] = bool(config.get("norm_output"))
+        # SpecForge and vLLM both have a key `norm_output`, with different meanings.
+        is_vllm_class = config.get("architectures") == ["Eagle3LlamaForCausalLM"]
+        if config.get("norm_output") is False and not is_vllm_class:
             raise UserError(
-                f"{repository.name} has SpecForge's norm_output=false, a head without a norm before "
-                "it, which neither specflow nor an engine runs. If another tool trained it, remove "
-                "that key from its config.json."
+                f"{repository.name} has SpecForge's norm_output=false, a head without a norm "
+                "before it, which neither specflow nor an engine runs. If another tool trained it, "
+                "remove that key from its config.json."
             )
         return DraftHeader(
             "eagle3",
-            shape,
+            architecture,
             read_about(repository),
-            reads_final_state=nested.get("use_aux_hidden_state") is False,
-            norm_output_is_ambiguous=bool(shape["norm_output"]) and not is_vllms_class,
+            reads_final_state=eagle_config.get("use_aux_hidden_state") is False,
+            norm_output_is_ambiguous=bool(architecture["norm_output"]) and not is_vllm_class,
         )
 
     def read_weights(self, repository: Repository) -> Weights:
@@ -79,31 +86,30 @@ class SglangFormat(Format, CheckpointReader):
         return weights
 
     def obstacles(self, header: DraftHeader, target: Target) -> list[str]:
-        return beyond_plain_eagle3(header, "fc_norm", "target_hidden_size") + first_layer_read(
-            header
-        )
+        obstacles = beyond_plain_eagle3(header, supported=["fc_norm", "target_hidden_size"])
+        return obstacles + layer_zero_obstacle(header)
 
     def write(self, folder: Path, export: Export) -> None:
-        shape, weights = export.header.architecture, export.weights
-        tensors = {name.replace("layers.0.", "midlayer."): own for name, own in weights.items()}
+        architecture, target = export.header.architecture, export.target
+        tensors = {
+            name.replace("layers.0.", "midlayer."): tensor
+            for name, tensor in export.weights.items()
+        }
         if "embedding" in tensors:
             tensors["embed_tokens.weight"] = tensors.pop("embedding")
-        save_weights(
-            folder, tensors | {"t2d": draft_vocabulary_mask(weights["d2t"], shape["vocab_size"])}
-        )
-        dtype = (
-            export.target.saved_dtype() if export.target.dtype == "auto" else export.target.dtype
-        )
-        outputs = [index - 1 for index in shape["layer_ids"]]
-        config = layer_config(shape) | {
+        tensors["t2d"] = draft_vocabulary_mask(tensors["d2t"], architecture["vocab_size"])
+        save_weights(folder, tensors)
+
+        dtype = target.saved_dtype() if target.dtype == "auto" else target.dtype
+        output_ids = [layer_id - 1 for layer_id in architecture["layer_ids"]]
+        config = layer_config(architecture) | {
             "architectures": ["LlamaForCausalLMEagle3"],
-            "draft_vocab_size": shape["draft_vocab_size"],
-            "fc_norm": shape["fc_norm"],
-            "eagle_config": {_IDS: outputs, "use_aux_hidden_state": True},
-            # SGLang would load a draft that names none in float16. Transformers 4 has the second key.
-            "dtype": dtype,
-            "torch_dtype": dtype,
-            **width_config(shape),
+            "draft_vocab_size": architecture["draft_vocab_size"],
+            "fc_norm": architecture["fc_norm"],
+            "eagle_config": {_LAYER_IDS_KEY: output_ids, "use_aux_hidden_state": True},
+            "dtype": dtype,  # without one, SGLang would load the draft in float16
+            "torch_dtype": dtype,  # the same, for Transformers 4
+            **width_config(architecture),
         }
         config.setdefault("rope_scaling", None)
         del config["rope_parameters"]  # the original code reads RoPE as Transformers 4 had it

@@ -1,4 +1,7 @@
-"""The speculators format, which vLLM serves. Its layer ids and tensor names are also ours."""
+"""Reads and writes the speculators format, which vLLM serves.
+
+specflow uses this format's layer ids and tensor names, so only the config is translated.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ from specflow.drafts.weights import draft_vocabulary_mask, save_weights
 from specflow.formats.about import read_about, write_about
 from specflow.formats.format import Export, Format
 from specflow.formats.layers import layer_config, read_layers, width_config
-from specflow.formats.sglang import older_eagle
+from specflow.formats.sglang import older_eagle_error
 
 
 class SpeculatorsFormat(Format, CheckpointReader):
@@ -23,49 +26,54 @@ class SpeculatorsFormat(Format, CheckpointReader):
 
     def read_header(self, config: dict[str, Any], repository: Repository) -> DraftHeader:
         if config["speculators_model_type"] == "eagle":
-            raise older_eagle(repository)
+            raise older_eagle_error(repository)
         if config["speculators_model_type"] == "mtp":
             raise UserError(
-                f"{repository.name} is an MTP head outside its target. Stitch it in with speculators, "
-                "and give that folder."
+                f"{repository.name} is an MTP head outside its target. Stitch it in with "
+                "speculators, and give that folder."
             )
+        # The algorithm's own options are at the top level. `Algorithm.header` picks them out.
+        architecture = config | {"model_type": "llama"}
         width = {"target_hidden_size": config.get("target_hidden_size")}
-        shape = config | {"model_type": "llama"}
-        shape |= read_layers(config["transformer_layer_config"] | width, repository.name)
-        shape["draft_vocab_size"] = config.get("draft_vocab_size") or shape["vocab_size"]
-        ids = [value for key, value in config.items() if key.endswith("aux_hidden_state_layer_ids")]
-        shape["layer_ids"] = next(filter(None, ids), None)
+        architecture |= read_layers(config["transformer_layer_config"] | width, repository.name)
+        architecture["draft_vocab_size"] = (
+            config.get("draft_vocab_size") or architecture["vocab_size"]
+        )
+        # EAGLE-3 puts `eagle_` before this key, and DFlash does not.
+        id_lists = [
+            ids for key, ids in config.items() if key.endswith("aux_hidden_state_layer_ids")
+        ]
+        architecture["layer_ids"] = next(filter(None, id_lists), None)
         verifier = config["speculators_config"]["verifier"]
         about = {
             "target": verifier["name_or_path"],
             "architectures": verifier.get("architectures", []),
         }
-        return DraftHeader(config["speculators_model_type"], shape, about | read_about(repository))
+        about |= read_about(repository)
+        return DraftHeader(config["speculators_model_type"], architecture, about)
 
     def write(self, folder: Path, export: Export) -> None:
-        from specflow.target.head import load_embedding
-
-        header, shape = export.header, export.header.architecture
-        # vLLM would share the target's, but speculators would leave its own uninitialised.
+        header, architecture = export.header, export.header.architecture
         tensors = dict(export.weights)
-        has_own = "embedding" in tensors
-        tensors["embed_tokens.weight"] = (
-            tensors.pop("embedding") if has_own else load_embedding(export.target)
-        )
+        tensors.pop("embedding", None)
+        # vLLM would share the target's, but speculators would leave its own uninitialised.
+        tensors["embed_tokens.weight"] = export.embedding()
         offsets = tensors.pop("d2t")
-        if (
-            shape["draft_vocab_size"] < shape["vocab_size"]
-        ):  # vLLM refuses a map that it has no use for
-            tensors |= {"d2t": offsets, "t2d": draft_vocabulary_mask(offsets, shape["vocab_size"])}
+        # vLLM refuses a vocabulary map that it has no use for.
+        if architecture["draft_vocab_size"] < architecture["vocab_size"]:
+            tensors["d2t"] = offsets
+            tensors["t2d"] = draft_vocabulary_mask(offsets, architecture["vocab_size"])
         save_weights(folder, tensors)
-        layer = layer_config(shape) | {"num_aux_hidden_states": len(shape["layer_ids"])}
+
+        layers = layer_config(architecture)
+        layers["num_aux_hidden_states"] = len(architecture["layer_ids"])
         config = {
-            **export.algorithm.speculators_config(shape),
+            **export.algorithm.speculators_config(architecture),
             "speculators_model_type": header.algorithm,
-            "draft_vocab_size": shape["draft_vocab_size"],
-            **width_config(shape),
+            "draft_vocab_size": architecture["draft_vocab_size"],
+            **width_config(architecture),
             "tie_word_embeddings": False,
-            "transformer_layer_config": layer,
+            "transformer_layer_config": layers,
             "speculators_config": {
                 "algorithm": header.algorithm,
                 "default_proposal_method": "greedy",

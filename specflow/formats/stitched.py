@@ -1,4 +1,7 @@
-"""A target's whole checkpoint, with an MTP head inside it. Our names are Qwen's, less `mtp.`."""
+"""Reads and writes a target's whole checkpoint with an MTP head inside it, as vLLM serves it.
+
+specflow names the head's tensors as Qwen does, without the prefix `mtp.`. MiMo's are translated.
+"""
 
 import re
 from pathlib import Path
@@ -10,15 +13,17 @@ from specflow.base.files import link_file
 from specflow.base.hub import BESIDE_WEIGHTS, Repository
 from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
 from specflow.drafts.weights import Weights, save_weights
-from specflow.formats.about import FILE, read_about, write_about
+from specflow.formats.about import ABOUT_FILE, read_about, write_about
 from specflow.formats.format import Export, Format
 from specflow.target.config import Target
 from specflow.target.families import family_of
 from specflow.target.tensors import NAMES, find_tensors, weight_files
 
 _HEAD = re.compile(r"(mtp|model\.mtp_layers)\..+")
-_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
-_MIMO = {
+_EXPERT = re.compile(r"(?P<group>.+\.experts)\.(?P<index>\d+)\.(?P<part>gate|up|down)_proj\.weight")
+_MIMO_PREFIX = "model.mtp_layers.0."
+# MiMo keeps these modules inside its decoder layer, and Qwen beside it.
+_MIMO_MODULES = {
     "token_layernorm": "pre_fc_norm_embedding",
     "hidden_layernorm": "pre_fc_norm_hidden",
     "input_proj": "fc",
@@ -26,20 +31,43 @@ _MIMO = {
 }
 
 
-def _our_name(name: str) -> str:
-    if not name.startswith("model.mtp_layers.0."):
-        return name.removeprefix("mtp.")
-    part, _, rest = name.removeprefix("model.mtp_layers.0.").partition(".")
-    return f"{_MIMO.get(part, f'layers.0.{part}')}.{rest}"
+def _specflow_name(saved_name: str) -> str:
+    if not saved_name.startswith(_MIMO_PREFIX):
+        return saved_name.removeprefix("mtp.")
+    module, _, rest = saved_name.removeprefix(_MIMO_PREFIX).partition(".")
+    module = _MIMO_MODULES.get(module, f"layers.0.{module}")
+    return f"{module}.{rest}"
 
 
-def _as_saved(name: str, weights: Weights) -> Any:
-    if not (found := _EXPERT.fullmatch(ours := _our_name(name))):
-        return weights[ours]
-    group, index, part = found.groups()
-    if part == "down":
-        return weights[f"{group}.down_proj"][int(index)]
-    return weights[f"{group}.gate_up_proj"][int(index)].chunk(2)[part == "up"]
+def _stack_experts(weights: Weights) -> None:
+    """Replace experts that were saved one by one with the stacked tensors that Transformers holds.
+
+    Raises `KeyError` if an expert's tensor is missing.
+    """
+    import torch
+
+    experts = [match for name in weights if (match := _EXPERT.fullmatch(name))]
+    count = 1 + max((int(expert["index"]) for expert in experts), default=-1)
+    for group in {expert["group"] for expert in experts}:
+        stacked = {}
+        for part in ("gate", "up", "down"):
+            names = [f"{group}.{index}.{part}_proj.weight" for index in range(count)]
+            stacked[part] = torch.stack([weights.pop(name) for name in names])  # [experts, out, in]
+        weights[f"{group}.gate_up_proj"] = torch.cat([stacked["gate"], stacked["up"]], 1)
+        weights[f"{group}.down_proj"] = stacked["down"]
+
+
+def _tensor_to_save(saved_name: str, weights: Weights) -> Any:
+    """The trained tensor for a name in the target's files. This undoes `_stack_experts`."""
+    name = _specflow_name(saved_name)
+    expert = _EXPERT.fullmatch(name)
+    if not expert:
+        return weights[name]
+    group, index = expert["group"], int(expert["index"])
+    if expert["part"] == "down":
+        return weights[f"{group}.down_proj"][index]
+    gate, up = weights[f"{group}.gate_up_proj"][index].chunk(2)
+    return gate if expert["part"] == "gate" else up
 
 
 class StitchedFormat(Format, CheckpointReader):
@@ -54,35 +82,25 @@ class StitchedFormat(Format, CheckpointReader):
                 f"{repository.name} has no MTP head: it was saved without its mtp tensors. Use the "
                 "makers' own checkpoint, or draft=eagle3."
             )
-        text = config.get("text_config") or config
-        shape = {name: text[name] for name in ("hidden_size", "vocab_size")}
-        shape |= {"draft_vocab_size": text["vocab_size"], "layer_ids": [], "config": text}
-        return DraftHeader("mtp", shape, {"target": repository.name} | read_about(repository))
+        text_config = config.get("text_config") or config
+        architecture = {
+            "hidden_size": text_config["hidden_size"],
+            "vocab_size": text_config["vocab_size"],
+            "draft_vocab_size": text_config["vocab_size"],
+            "layer_ids": [],
+            "config": text_config,
+        }
+        about = {"target": repository.name} | read_about(repository)
+        return DraftHeader("mtp", architecture, about)
 
     def read_weights(self, repository: Repository) -> Weights:
-        """Experts that are saved one by one are stacked, as Transformers holds them."""
-        import torch
-
         saved = find_tensors(repository, _HEAD)
-        weights = {_our_name(name): tensor for name, tensor in saved.items()}
-        for group in {found[1] for name in weights if (found := _EXPERT.fullmatch(name))}:
-            count = 1 + max(int(found[2]) for name in weights if (found := _EXPERT.fullmatch(name)))
-            try:
-                gate, up, down = (
-                    torch.stack(
-                        [weights.pop(f"{group}.{i}.{part}_proj.weight") for i in range(count)]
-                    )
-                    for part in ("gate", "up", "down")
-                )
-            except KeyError as name:
-                raise UserError(
-                    f"{repository.name}'s MTP head lacks {name}. Copy it again."
-                ) from None
-            weights |= {
-                f"{group}.gate_up_proj": torch.cat([gate, up], 1),
-                f"{group}.down_proj": down,
-            }
-        if "mtp.fc.weight" in saved:
+        weights = {_specflow_name(name): tensor for name, tensor in saved.items()}
+        try:
+            _stack_experts(weights)
+        except KeyError as name:
+            raise UserError(f"{repository.name}'s MTP head lacks {name}. Copy it again.") from None
+        if "mtp.fc.weight" in saved:  # Qwen's head reads the target's state after its final norm
             for tensor in find_tensors(repository, NAMES["norm"]).values():
                 weights["target_norm.weight"] = tensor
         return weights
@@ -95,18 +113,17 @@ class StitchedFormat(Format, CheckpointReader):
         from safetensors.torch import load_file
 
         repository = export.target.repository()
-        changed = weight_files(repository, _HEAD)
+        head_files = weight_files(repository, _HEAD)
         folder.mkdir(parents=True)
         for file in filter(Path.is_file, repository.folder().iterdir()):
-            if file in changed:
+            if file in head_files:
                 tensors = load_file(file)
                 for name in filter(_HEAD.fullmatch, list(tensors)):
-                    tensors[name] = _as_saved(name, export.weights).to(
-                        tensors[name].dtype, copy=True
-                    )
+                    trained = _tensor_to_save(name, export.weights)
+                    tensors[name] = trained.to(tensors[name].dtype, copy=True)
                 save_weights(folder, tensors, file.name)
             elif file.suffix == ".safetensors":
                 link_file(file, folder / file.name)
-            elif file.suffix in BESIDE_WEIGHTS and file.name != FILE:
+            elif file.suffix in BESIDE_WEIGHTS and file.name != ABOUT_FILE:
                 copyfile(file, folder / file.name)
         write_about(folder, export.header.about)

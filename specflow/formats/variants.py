@@ -1,4 +1,7 @@
-"""Algorithms whose configs extend DFlash's. Read as DFlash, they would lose their own heads."""
+"""Refuses checkpoints of the algorithms that extend DFlash.
+
+Their configs look like DFlash's, and read as DFlash they would silently lose their own heads.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ from specflow.base.errors import UserError
 from specflow.base.hub import Repository
 from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
 
-# Each with the key that only it has, for a config that does not name it.
+# Each variant, with a key that only its configs have. That identifies one that does not name it.
 _VARIANTS = {
     "DSpark": "markov_rank",
     "DFlash2": "selector_rank",
@@ -19,20 +22,19 @@ _VARIANTS = {
 
 
 def _variant(config: dict[str, Any]) -> str | None:
-    nested = config.get("dflash_config")
-    values = config | (nested if isinstance(nested, dict) else {})
+    """The name of the variant that this config is of, if it is of one."""
+    dflash_config = config.get("dflash_config")
+    values = config | (dflash_config if isinstance(dflash_config, dict) else {})
     naming_keys = ("architectures", "speculators_model_type", "projector_type")
     names = " ".join(str(values.get(key) or "") for key in naming_keys).lower()
-    found = [
-        variant
-        for variant, key in _VARIANTS.items()
-        if variant.lower() in names or (key and values.get(key))
-    ]
-    return next(iter(found), values.get("projector_type"))
+    for variant, telltale_key in _VARIANTS.items():
+        if variant.lower() in names or (telltale_key and values.get(telltale_key)):
+            return variant
+    return values.get("projector_type")
 
 
 class DFlashVariants(CheckpointReader):
-    """Recognises them, only to refuse them by name."""
+    """Recognises the variants before another reader does, only to refuse them by name."""
 
     def recognises(self, config: dict[str, Any]) -> bool:
         return bool(_variant(config))

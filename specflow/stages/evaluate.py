@@ -1,4 +1,4 @@
-"""Measure the draft in an engine, against the same engine without it."""
+"""The `evaluate` stage, which measures the draft in an engine against that engine without it."""
 
 import uuid
 from collections.abc import Callable
@@ -28,12 +28,12 @@ from specflow.stages.live import EvaluateServer
 from specflow.stages.train import PREDICTIONS
 from specflow.target.config import Target, refuse
 
-_SAMPLES = 6
-_SHOWN_PROMPT = 600  # characters
+_SAMPLE_COUNT = 6  # replies that the report shows
+_MAX_SAMPLE_PROMPT = 600  # characters
 
 
 class EngineStage(Stage):
-    """What the stages that start an engine share."""
+    """The base of `Evaluate` and `Tune`, which both start an engine with a draft."""
 
     inputs = ("convert", "prepare")
 
@@ -56,7 +56,7 @@ class EngineStage(Stage):
         if self.draft.is_trained:
             del identity["draft"]  # it is in convert's key
         else:
-            identity["held_out"] = self._as_if_trained()
+            identity["held_out"] = self._untrained_about()
         return identity | {
             "engine_version": self.engine.version(),
             "engine_inputs": self.engine.input_digests(self.target),
@@ -70,6 +70,7 @@ class EngineStage(Stage):
         refuse(self.target.problems())
         self.draft.check(self.target)
         settings = self.eval
+        # Held-out rows are measured under the grammar that their replies were written with.
         if settings.grammar is None and not settings.sources() and self.generate:
             settings = settings.model_copy(update={"grammar": self.generate.grammar})
         self.engine.check(self.target, self.draft, settings)
@@ -86,27 +87,29 @@ class EngineStage(Stage):
             return "its serve command may lack the revision or arguments that were measured"
         return None
 
-    def _as_if_trained(self) -> dict[str, Any]:
-        """So that a baseline is measured on the same replies as a trained draft."""
+    def _untrained_about(self) -> dict[str, Any]:
+        """Metadata for an untrained draft, so that it is measured on a trained one's requests."""
         if self.generate is None:
             return {}
         grammar = read_grammar(self.generate.grammar, "generate.grammar")
         return {"held_out_tokens": self.generate.measured_tokens(), "grammar": grammar}
 
     def about(self, context: Context) -> dict[str, Any]:
-        """What a trained draft says of itself."""
+        """The draft's metadata, such as the length and grammar of its held-out replies."""
         if not self.uses("convert"):
-            return self._as_if_trained()
+            return self._untrained_about()
         return dict(read_json(context.inputs["convert"] / ABOUT))
 
     def speculation(self, context: Context, tokens: int) -> Speculation | None:
-        folder = context.inputs.get("convert")
-        folder = (
-            folder
-            and folder / find_format(self.draft.trained().format_for(self.engine.format)).name
-        )
+        """What to open the engine with for this many draft tokens. With 0, it is the baseline."""
+        if not tokens:
+            return None
+        folder = None
+        if converted := context.inputs.get("convert"):
+            format = find_format(self.draft.trained().format_for(self.engine.format))
+            folder = converted / format.name
         drafting = replace(self.eval.drafting(self.draft), tokens=tokens)
-        return Speculation(self.draft, folder, drafting) if tokens else None
+        return Speculation(self.draft, folder, drafting)
 
     def serve_command(self, context: Context, tokens: int, load: EngineLoad) -> str | None:
         speculation = self.speculation(context, tokens)
@@ -114,7 +117,11 @@ class EngineStage(Stage):
 
 
 class Evaluate(EngineStage):
-    """With `train` among its needs, it also compares its figure with the predicted one."""
+    """Decodes the prompts with the draft and without it, and reports acceptance and speed-up.
+
+    With `train` among its needs, it also compares its acceptance length with the predicted one.
+    With `eval.url`, it resolves to `EvaluateServer`.
+    """
 
     from_path: Literal[False, "if_set"] = False  # as in `Convert`
 
@@ -135,25 +142,27 @@ class Evaluate(EngineStage):
         about = self.about(context)
         prompt_set = make_prompt_set(settings, template, about, context, self.seed)
         requests = prompt_set.requests
-        load = EngineLoad(
-            settings.concurrency, prompt_set.max_length, prompt_set.constrained > 0, context.store
-        )
+        load = prompt_set.load(settings.concurrency, context.store)
         context.note(f"Measuring {len(requests)} prompts in {self.engine.name}.")
 
-        def bar(label: str) -> Callable[[int], None]:
+        def start_progress(label: str) -> Callable[[int], None]:
             context.progress(f"starting {label}", 0, len(requests))
             return partial(context.progress, label, total=len(requests))
 
         speculation = self.speculation(context, settings.num_draft_tokens)
-        progress = bar("with the draft")
+        progress = start_progress("with the draft")
         with self.engine.open(self.target, speculation, load) as session:
-            drafted = measurement.timed(session, requests, load.concurrency, progress)
-        replies, progress = drafted.replies, bar("without the draft")
+            drafted = measurement.time_requests(session, requests, load.concurrency, progress)
+        replies = drafted.replies
+
+        progress = start_progress("without the draft")
         with self.engine.open(self.target, None, load) as session:
-            plain = measurement.timed(session, requests, load.concurrency, progress)
-            same: Metrics = {"identical_outputs": None}  # sampled replies differ by design
+            baseline = measurement.time_requests(session, requests, load.concurrency, progress)
+            agreement: Metrics = {"identical_outputs": None}  # sampled replies differ by design
             if settings.temperature == 0:
-                same = measurement.compare_outputs(session, requests, plain.replies, replies)
+                agreement = measurement.compare_outputs(
+                    session, requests, baseline.replies, replies
+                )
 
         _save_outputs(context.folder, prompt_set, replies, template)
         prompts = [request.prompt for request in requests]
@@ -174,27 +183,39 @@ class Evaluate(EngineStage):
             "acceptance_by_prompt_length": measurement.by_prompt_length(replies, prompts),
             "repeated_ngrams": measurement.repeated_ngrams(replies),
             "tokens_per_second": drafted.tokens_per_second,
-            "baseline_tokens_per_second": plain.tokens_per_second,
-            "speedup": drafted.tokens_per_second / plain.tokens_per_second,
-            **same,
+            "baseline_tokens_per_second": baseline.tokens_per_second,
+            "speedup": drafted.tokens_per_second / baseline.tokens_per_second,
+            **agreement,
             "serve_command": self.serve_command(context, settings.num_draft_tokens, load),
         }
         if "train" in context.inputs:
-            predictions = read_jsonl(context.inputs["train"] / PREDICTIONS)
-            options = {f"eval.{name}" for name in settings.drafting_options()}
-            if load.grammars and (caveat := self.engine.grammar_caveat(settings)):
-                options.add(caveat)
-            cut = not self.engine.counts_past_limit
-            metrics |= verdict.predicted(predictions, requests, metrics, about, options, cut)
-        longest = max(len(p) + len(r.tokens) for p, r in zip(prompts, replies, strict=True))
+            metrics |= verdict.compare_with_prediction(
+                predictions=read_jsonl(context.inputs["train"] / PREDICTIONS),
+                requests=requests,
+                measured=metrics,
+                about=about,
+                engine_differences=self._differences_from_training(load),
+                cut_at_limit=not self.engine.counts_past_limit,
+            )
+        longest = max(
+            len(prompt) + len(reply.tokens) for prompt, reply in zip(prompts, replies, strict=True)
+        )
         has_weights = self.draft.lookup() is None
         warnings = verdict.warnings(metrics, about, self.target, longest, has_weights)
         return metrics | {"warnings": warnings}
+
+    def _differences_from_training(self, load: EngineLoad) -> set[str]:
+        """Name whatever the engine does that training's prediction does not model."""
+        differences = {f"eval.{name}" for name in self.eval.drafting_options()}
+        if load.grammars and (caveat := self.engine.grammar_caveat(self.eval)):
+            differences.add(caveat)
+        return differences
 
 
 def _save_outputs(
     folder: Path, prompt_set: PromptSet, replies: list[Reply], template: ChatTemplate
 ) -> None:
+    """Write every reply to outputs.jsonl, and a few, marked up for the report, to samples.json."""
     rows = list(zip(prompt_set.chats, prompt_set.requests, replies, strict=True))
     outputs = (
         {
@@ -207,12 +228,13 @@ def _save_outputs(
         for chat, request, reply in rows
     )
     write_jsonl(folder / "outputs.jsonl", outputs)
+    stride = max(len(rows) // _SAMPLE_COUNT, 1)
     samples = [
-        {"prompt": _cut(first_request(chat)[-1]["content"]), "pieces": pieces(reply, template)}
-        for chat, _, reply in rows[:: max(len(rows) // _SAMPLES, 1)][:_SAMPLES]
+        {"prompt": _shorten(first_request(chat)[-1]["content"]), "pieces": pieces(reply, template)}
+        for chat, _, reply in rows[::stride][:_SAMPLE_COUNT]
     ]
     write_json(folder / "samples.json", samples)
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _SHOWN_PROMPT else f"{text[:_SHOWN_PROMPT]}…"
+def _shorten(text: str) -> str:
+    return text if len(text) <= _MAX_SAMPLE_PROMPT else f"{text[:_MAX_SAMPLE_PROMPT]}…"

@@ -1,4 +1,4 @@
-"""Measure a vLLM server that is already running. `evaluate` becomes this if `eval.url` is set."""
+"""Measures a vLLM server that is already running. `evaluate` becomes this with `eval.url`."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +20,8 @@ from specflow.grammars.source import check_grammar, is_schema, read_grammar
 
 
 class EvaluateServer(Stage):
+    """GuideLLM sends the prompts and times them, and the server's counters give the acceptance."""
+
     eval: Evaluation
     seed: int
     run_id: str  # a server can change at any time, so no result of it is ever taken as cached
@@ -39,7 +41,10 @@ class EvaluateServer(Stage):
         read_counters(endpoint)
 
     def _request(self, chat: Chat, default_grammar: str | None, seed: int) -> dict[str, Any]:
-        """Every sampling setting is named, or the server would take it from the model's files."""
+        """Build the body of a chat completion.
+
+        It names every sampling setting, or the server would take that from the model's files.
+        """
         settings = self.eval
         request: dict[str, Any] = {
             "messages": first_request(chat),
@@ -56,19 +61,24 @@ class EvaluateServer(Stage):
             request["structured_outputs"] = {"json" if is_schema(grammar) else "grammar": grammar}
         return request
 
-    def run(self, context: Context) -> Metrics:
-        settings, endpoint = self.eval, self._endpoint()
-        model = endpoint.model("eval.model", retries=0)
-        grammar = read_grammar(settings.grammar, "eval.grammar")
+    def _requests(self, context: Context) -> tuple[list[dict[str, Any]], int]:
+        """Return a request for each usable row, and the number of rows that were skipped."""
+        grammar = read_grammar(self.eval.grammar, "eval.grammar")
         requests: list[dict[str, Any]] = []
         skipped = 0
-        for row in settings.rows(context, self.seed):
+        for row in self.eval.rows(context, self.seed):
             if isinstance(row, Chat):
                 requests.append(self._request(row, grammar, self.seed + len(requests)))
             else:
                 skipped += 1
-            if len(requests) == settings.max_prompts:
+            if len(requests) == self.eval.max_prompts:
                 break
+        return requests, skipped
+
+    def run(self, context: Context) -> Metrics:
+        settings, endpoint = self.eval, self._endpoint()
+        model = endpoint.model("eval.model", retries=0)
+        requests, skipped = self._requests(context)
         limit = settings.max_new_tokens or DEFAULT_NEW_TOKENS
         _warm_up(endpoint, model, requests)
         context.note(f"GuideLLM is sending {len(requests)} prompts to {endpoint.root}.")
@@ -76,6 +86,7 @@ class EvaluateServer(Stage):
         load = run_load(endpoint, model, requests, settings.concurrency, limit, context.folder)
         counted = read_counters(endpoint).since(before)
         version = endpoint.version()
+
         warnings = []
         if counted.requests > load["prompts"] + load["failed_requests"]:
             warnings.append(
@@ -86,8 +97,8 @@ class EvaluateServer(Stage):
             warnings.append(f"{load['failed_requests']} requests failed; see guidellm.json.")
         if not counted.accepted:
             warnings.append(f"FAULT: vllm {version} accepted no draft token at all.")
-        is_old = Installation(version, cpu_build=False).release < V1_RUNNER_REMOVED
-        if settings.temperature > 0 and is_old:
+        has_v1_runner = Installation(version, cpu_build=False).release < V1_RUNNER_REMOVED
+        if settings.temperature > 0 and has_v1_runner:
             warnings.append("If the server is a CPU build of vLLM, sampled speculation is wrong.")
         constrained = sum("structured_outputs" in request for request in requests)
         if constrained:
@@ -95,6 +106,7 @@ class EvaluateServer(Stage):
                 "The server's counters leave out drafts that a grammar trimmed away, so the "
                 "acceptance length may be too high. engine=vllm counts every step."
             )
+
         steps = max(counted.steps, 1)
         return {
             "engine": "vllm",
@@ -116,7 +128,7 @@ class EvaluateServer(Stage):
 
 
 def _warm_up(endpoint: Endpoint, model: str, requests: list[dict[str, Any]]) -> None:
-    """This also finds out whether the server takes tools as they are."""
+    """Send one short request. If the server refuses its tools, amend the requests in place."""
 
     def send(request: dict[str, Any]) -> None:
         endpoint.ask("chat/completions", request | {"model": model, "max_tokens": 4}, retries=0)

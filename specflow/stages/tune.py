@@ -1,4 +1,4 @@
-"""Measure the speed-up over draft length and concurrency, and recommend a setting."""
+"""The `tune` stage, which finds the draft length that is fastest at each concurrency."""
 
 from collections import defaultdict
 from itertools import cycle, islice
@@ -6,8 +6,7 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.data.template import ChatTemplate
-from specflow.engines.engine import EngineLoad
-from specflow.evaluation.measurement import accepted_in, timed
+from specflow.evaluation.measurement import acceptance_length, time_requests
 from specflow.evaluation.prompts import make_prompt_set
 from specflow.evaluation.tuning import Timings, Tuning, recommend, speedup_grid
 from specflow.flow.stage import Context, Metrics
@@ -15,6 +14,8 @@ from specflow.stages.evaluate import EngineStage
 
 
 class Tune(EngineStage):
+    """Opens the engine once for each draft length in each repeat, and times every concurrency."""
+
     tune: Tuning
 
     def identity(self) -> dict[str, Any]:
@@ -30,25 +31,24 @@ class Tune(EngineStage):
         prompt_set = make_prompt_set(
             self.eval, ChatTemplate(self.target), about, context, self.seed
         )
-        levels = sorted(set(self.tune.concurrency))
-        load = EngineLoad(
-            levels[-1], prompt_set.max_length, prompt_set.constrained > 0, context.store
-        )
-        order = [tokens for repeat in self.tune.rounds() for tokens in repeat]
+        concurrencies = sorted(set(self.tune.concurrency))
+        load = prompt_set.load(max(concurrencies), context.store)
+        draft_lengths = [tokens for repeat in self.tune.rounds() for tokens in repeat]
         timings: dict[tuple[int, int], Timings] = defaultdict(Timings)
-        for done, tokens in enumerate(order):
-            context.progress(f"{tokens} draft tokens", done, len(order))
+        for done, tokens in enumerate(draft_lengths):
+            context.progress(f"{tokens} draft tokens", done, len(draft_lengths))
             speculation = self.speculation(context, tokens)
             with self.engine.open(self.target, speculation, load) as session:
-                for level in levels:
-                    count = max(self.tune.prompts, 2 * level)
-                    result = timed(session, list(islice(cycle(prompt_set.requests), count)), level)
-                    own = timings[level, tokens]
-                    own.tokens_per_second.append(result.tokens_per_second)
-                    own.acceptance_length = accepted_in(result.replies, 0)["acceptance_length"]
+                for concurrency in concurrencies:
+                    count = max(self.tune.prompts, 2 * concurrency)
+                    requests = list(islice(cycle(prompt_set.requests), count))
+                    result = time_requests(session, requests, concurrency)
+                    timing = timings[concurrency, tokens]
+                    timing.tokens_per_second.append(result.tokens_per_second)
+                    timing.acceptance_length = acceptance_length(result.replies)
         grid = speedup_grid(timings)
         choices, advice = recommend(grid)
-        # For the lowest concurrency at which it pays.
+        # The serve command is for the lowest concurrency at which the draft pays.
         tokens = next((choice["draft_tokens"] for choice in choices if choice["draft_tokens"]), 0)
         return {
             "engine": self.engine.name,

@@ -40,8 +40,8 @@ def tiny_gguf(tiny, tmp_path_factory):
     """llama.cpp's converter knows no such tokenizer."""
     path = tmp_path_factory.mktemp("gguf") / "tiny.gguf"
     weights = load_file(Path(tiny.path, "model.safetensors"))
-    writer = gguf.begin(path, "llama", tiny.read_file("config.json"), tiny)
-    gguf.finish(writer, {k.removeprefix("model."): v for k, v in weights.items()}, 32)
+    writer = gguf.start_file(path, "llama", tiny.read_file("config.json"), tiny)
+    gguf.finish_file(writer, {k.removeprefix("model."): v for k, v in weights.items()}, 32)
     return path
 
 

@@ -1,4 +1,8 @@
-"""`engine=llamacpp`: the user's llama-server, on 127.0.0.1."""
+"""`engine=llamacpp` runs the user's llama-server on 127.0.0.1.
+
+`build.py` probes the program, `models.py` finds or makes the LLMs' GGUF files, and `server.py`
+starts the server and talks to it.
+"""
 
 import shlex
 from collections.abc import Iterator
@@ -34,12 +38,12 @@ class LlamaCpp(ExternalEngine):
         return bool(find_program(self.server) and (self.target_gguf or self._converter()))
 
     def _server(self) -> str:
-        if not (found := find_program(self.server)):
+        if not (program := find_program(self.server)):
             raise UserError(
                 f"engine.server: there is no program '{self.server}'. Install llama.cpp, and put "
                 "llama-server on PATH or give its path."
             )
-        return found
+        return program
 
     def _converter(self) -> Path | None:
         return models.find_converter(self.converter, find_program(self.server))
@@ -49,13 +53,18 @@ class LlamaCpp(ExternalEngine):
 
     def input_digests(self, target: Target) -> Any:
         files = {"target_gguf": self.target_gguf, "draft_gguf": self.draft_gguf}
-        return {k: content_digest(models.given(v, k)) for k, v in files.items() if v}
+        return {
+            setting: content_digest(models.existing_file(file, setting))
+            for setting, file in files.items()
+            if file
+        }
 
     def _llms(self, target: Target, method: Method | None) -> dict[str, tuple[Target, str | None]]:
-        found = {"target_gguf": (target, self.target_gguf)}
-        if smaller := method and method.language_model(target):
-            found["draft_gguf"] = (smaller, self.draft_gguf)
-        return found
+        """Each LLM to load and the user's GGUF file of it, if any, by that file's setting."""
+        llms = {"target_gguf": (target, self.target_gguf)}
+        if draft_llm := method and method.language_model(target):
+            llms["draft_gguf"] = (draft_llm, self.draft_gguf)
+        return llms
 
     def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
         super().check(target, method, settings)
@@ -77,27 +86,35 @@ class LlamaCpp(ExternalEngine):
     def _arguments(
         self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> Iterator[list[str]]:
+        """Yield llama-server's arguments for the models. LLMs are converted on first use."""
         with ExitStack() as stack:
-            tools = (self._converter(), self.python, load.store)
-            files = [
-                models.given(file, setting)
-                if file
-                else stack.enter_context(models.converted(model, *tools))
-                for setting, (model, file) in self._llms(
-                    target, speculation.method if speculation else None
-                ).items()
-            ]
-            options: dict[str, Any] = {"model": files[0]}
+            files = {}
+            llms = self._llms(target, speculation.method if speculation else None)
+            for setting, (model, file) in llms.items():
+                if file:
+                    files[setting] = models.existing_file(file, setting)
+                else:
+                    converted = models.converted(model, self._converter(), self.python, load.store)
+                    files[setting] = stack.enter_context(converted)
+
+            options: dict[str, Any] = {"model": files["target_gguf"]}
             if speculation:
-                trained = speculation.folder and speculation.folder / gguf.FILE
-                options["model-draft"] = trained or files[1]
-                options["spec-type"] = "draft-eagle3" if trained else "draft-simple"
+                if speculation.folder:
+                    options["model-draft"] = speculation.folder / gguf.FILE
+                    options["spec-type"] = "draft-eagle3"
+                else:
+                    options["model-draft"] = files["draft_gguf"]
+                    options["spec-type"] = "draft-simple"
+                # With no least probability it always drafts in full, as the other engines do.
                 options |= {"spec-draft-n-max": speculation.drafting.tokens, "spec-draft-p-min": 0}
             options |= {name.replace("_", "-"): value for name, value in self.args.items()}
+
             arguments = []
             for name, value in options.items():
-                if value is not False and value is not None:
-                    arguments += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+                if value is True:
+                    arguments.append(f"--{name}")
+                elif value is not False and value is not None:
+                    arguments += [f"--{name}", str(value)]
             yield arguments
 
     @contextmanager
@@ -109,7 +126,9 @@ class LlamaCpp(ExternalEngine):
         name = f"llama.cpp {self.version()}"
         with self._arguments(target, speculation, load) as arguments:
             command = [self._server(), *arguments]
-            with start_server(name, command, load, bool(speculation), self.timeout) as session:
+            with start_server(
+                name, command, load, has_draft=bool(speculation), timeout=self.timeout
+            ) as session:
                 yield session
 
     def serve_command(

@@ -1,4 +1,4 @@
-"""What a build of llama-server is, and can do."""
+"""Probes a llama-server program for its version, and for what it can run."""
 
 import logging
 import re
@@ -12,31 +12,36 @@ from specflow.base.errors import UserError, first_line
 
 
 def local_address() -> list[str]:
+    """The arguments that put llama-server on a free port of 127.0.0.1. The port comes last."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return ["--host", "127.0.0.1", "--port", str(probe.getsockname()[1])]
 
 
 def _output(server: str, *arguments: str) -> str:
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             [server, *arguments], capture_output=True, stdin=subprocess.DEVNULL, timeout=120
         )
     except (OSError, subprocess.SubprocessError) as error:
         raise UserError(f"engine.server: {server} does not run: {first_line(error)}") from None
-    return (done.stdout + done.stderr).decode(errors="replace")
+    return (process.stdout + process.stderr).decode(errors="replace")
 
 
 @cache
 def version(server: str) -> str:
     output = _output(server, "--version")
-    if not (found := re.search(r"^version: (.+)", output, re.MULTILINE)):
+    if not (match := re.search(r"^version: (.+)", output, re.MULTILINE)):
         raise UserError(f"engine.server: {server} is not a working llama-server: {output[-200:]}")
-    return found.group(1).strip()
+    return match.group(1).strip()
 
 
 @cache
 def has_eagle3(server: str) -> bool:
-    """Builds with the stub take the option, but do not know the architecture."""
+    """Whether this build implements EAGLE-3.
+
+    Some take its option but have only a stub. Those do not know the architecture, which shows when
+    they are given an empty model of it.
+    """
     from gguf import GGUFWriter
 
     logging.getLogger("gguf").setLevel(logging.WARNING)

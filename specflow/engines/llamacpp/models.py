@@ -1,4 +1,4 @@
-"""An LLM's GGUF file: the user's, or one from llama.cpp's converter."""
+"""Provides an LLM's GGUF file: the user's own, or one made by llama.cpp's converter."""
 
 import sys
 from collections.abc import Iterator
@@ -14,23 +14,25 @@ from specflow.target.config import Target
 _CONVERTER = "convert_hf_to_gguf.py"
 
 
-def given(file: str, setting: str) -> Path:
+def existing_file(file: str, setting: str) -> Path:
+    """The absolute path of the file that `engine.<setting>` names."""
     path = Path(file).expanduser().absolute()
     if not path.is_file():
         raise UserError(f"engine.{setting}: '{file}' is not a file. Give a .gguf file.")
     return path
 
 
-def find_converter(named: str | None, server: str | None) -> Path | None:
-    """The one that is named, on PATH, or in the source tree that the server was built in."""
-    if named:
-        return given(named, "converter")
+def find_converter(configured: str | None, server: str | None) -> Path | None:
+    """Look for the converter where configured, on PATH, then in the server's source tree."""
+    if configured:
+        return existing_file(configured, "converter")
     nearby = [folder / _CONVERTER for folder in Path(server).parents[:3]] if server else []
     candidates = [Path(find_program(_CONVERTER) or ""), *nearby]
     return next((path for path in candidates if path.is_file()), None)
 
 
 def check(model: Target, file: str | None, setting: str, converter: Path | None) -> None:
+    """Raise `UserError` unless `file` is this model's GGUF, or there is a converter to make one."""
     from gguf import GGUFReader
 
     if not file:
@@ -41,10 +43,10 @@ def check(model: Target, file: str | None, setting: str, converter: Path | None)
             )
         return
     try:
-        fields = GGUFReader(given(file, setting)).fields
-        kind = fields["general.architecture"].contents()
-        width = fields[f"{kind}.embedding_length"].contents()
-        layers = fields[f"{kind}.block_count"].contents()
+        fields = GGUFReader(existing_file(file, setting)).fields
+        model_type = fields["general.architecture"].contents()
+        width = fields[f"{model_type}.embedding_length"].contents()
+        layers = fields[f"{model_type}.block_count"].contents()
     except (ValueError, KeyError, IndexError) as error:
         raise UserError(
             f"engine.{setting}: {file} is not a model in GGUF ({first_line(error)})."
@@ -61,6 +63,7 @@ def check(model: Target, file: str | None, setting: str, converter: Path | None)
 def converted(
     model: Target, converter: Path | None, python: str | None, store: Path
 ) -> Iterator[Path]:
+    """Yield the model's GGUF file, which is converted once for each store."""
     assert converter
     precision = "f32" if model.compute_dtype() == "float32" else "auto"
 

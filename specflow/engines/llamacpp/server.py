@@ -1,4 +1,8 @@
-"""Start llama-server, and ask it for completions."""
+"""Starts llama-server, and asks it for completions.
+
+The server reports no acceptance for each step. So replies are streamed, and the steps are worked
+out from the running totals in the events.
+"""
 
 import json
 import math
@@ -23,27 +27,34 @@ UNSEEN = -1  # a token that ended inside a character: the server streams no even
 
 @contextmanager
 def start_server(
-    name: str, command: list[str], load: EngineLoad, drafts: bool, timeout: float
+    name: str, command: list[str], load: EngineLoad, has_draft: bool, timeout: float
 ) -> Iterator["LlamaServer"]:
-    context = (load.max_length + 256) * load.concurrency
-    ours = ["--parallel", str(load.concurrency), "--ctx-size", str(context), "--cache-ram", "0"]
-    address, key = local_address(), secrets.token_hex(16)  # other users of this machine stay out
-    whole = tethered([command[0], *ours, *command[1:], *address])
+    """Run `command`, which is the program and its model arguments, until the context ends."""
+    program, *model_arguments = command
+    context_size = (load.max_length + 256) * load.concurrency  # the slots share it out
+    # These come first, so that the user's `engine.args` override them.
+    defaults = ["--parallel", str(load.concurrency), "--ctx-size", str(context_size)]
+    defaults += ["--cache-ram", "0"]
+    address = local_address()
+    key = secrets.token_hex(16)  # so that other users of this machine stay out
+    full_command = tethered([program, *defaults, *model_arguments, *address])
     with (
-        run_engine(name, whole, {"LLAMA_API_KEY": key}, timeout) as engine,
+        run_engine(name, full_command, {"LLAMA_API_KEY": key}, timeout) as engine,
         open_client(f"http://127.0.0.1:{address[-1]}", key, timeout) as client,
     ):
-        server = LlamaServer(engine, client, load.concurrency, drafts)
+        server = LlamaServer(engine, client, load.concurrency, has_draft)
         engine.wait_for(server.is_ready)
         yield server
 
 
 class LlamaServer(Session):
+    """A running llama-server."""
+
     def __init__(
-        self, engine: EngineProcess, client: httpx.Client, concurrency: int, drafts: bool
+        self, engine: EngineProcess, client: httpx.Client, concurrency: int, has_draft: bool
     ) -> None:
         self._engine, self._client = engine, client
-        self._concurrency, self._drafts = concurrency, drafts
+        self._concurrency, self._has_draft = concurrency, has_draft
 
     def is_ready(self) -> bool:
         time.sleep(0.1)
@@ -52,11 +63,11 @@ class LlamaServer(Session):
         return False
 
     def _ask(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """The answer, or each event of a streamed one."""
+        """Post a completion request, and yield its answer, or each event of a streamed one."""
         try:
             with self._client.stream("POST", "/completion", json=body) as response:
                 for line in _lines(response):
-                    if (start := line.find("{")) >= 0:
+                    if (start := line.find("{")) >= 0:  # a stream puts "data: " before it
                         event = json.loads(line[start:])
                         if "error" in event:
                             raise self._engine.failure(f"failed: {event['error']!s:.300}")
@@ -69,15 +80,18 @@ class LlamaServer(Session):
             pass
         raise self._engine.ended()
 
-    def _answer(self, request: Request) -> Reply:
-        reply = Reply([])
+    def _stream_reply(self, request: Request) -> Reply:
+        tokens: list[int] = []
+        accepted: list[int] = []
         for event in self._ask(_body(request) | {"stream": True, "timings_per_token": True}):
-            count, own = event["tokens_predicted"], event["tokens"]
-            reply.tokens += [UNSEEN] * (count - len(reply.tokens) - len(own)) + own
-            if self._drafts:
-                _add_steps(reply.accepted, count, event["timings"].get("draft_n_accepted", 0))
-        stops = [at for at, token in enumerate(reply.tokens) if token in request.stop_ids]
-        return Reply(reply.tokens[: stops[0] + 1], reply.accepted) if stops else reply
+            total, new_tokens = event["tokens_predicted"], event["tokens"]
+            tokens += [UNSEEN] * (total - len(tokens) - len(new_tokens)) + new_tokens
+            if self._has_draft:
+                _add_steps(accepted, total, event["timings"].get("draft_n_accepted", 0))
+        for position, token in enumerate(tokens):
+            if token in request.stop_ids:
+                return Reply(tokens[: position + 1], accepted)
+        return Reply(tokens, accepted)
 
     def generate(
         self,
@@ -87,7 +101,7 @@ class LlamaServer(Session):
     ) -> list[Reply]:
         pool = ThreadPoolExecutor(concurrency or self._concurrency)
         try:
-            futures = [pool.submit(self._answer, request) for request in requests]
+            futures = [pool.submit(self._stream_reply, request) for request in requests]
             for future in as_completed(futures):
                 future.result()
                 on_reply()
@@ -96,7 +110,7 @@ class LlamaServer(Session):
         return [future.result() for future in futures]
 
     def complete_replies(self, requests: Sequence[Request], replies: list[Reply]) -> list[Reply]:
-        """Only an answer that is not streamed has every token, and only a stream has the steps."""
+        """Fill in `UNSEEN` tokens by asking again without streaming, which gives every token."""
         for request, reply in zip(requests, replies, strict=True):
             if UNSEEN in reply.tokens:
                 (answer,) = self._ask(_body(request))
@@ -107,8 +121,8 @@ class LlamaServer(Session):
         (answer,) = self._ask(_body(Request(tokens, 1)) | {"n_probs": 2})
         if not (choices := answer.get("completion_probabilities")):
             return math.nan  # as for the stream, the token ends inside a character
-        first, second = choices[0]["top_logprobs"]
-        return float(first["logprob"] - second["logprob"])
+        best, second_best = choices[0]["top_logprobs"]
+        return float(best["logprob"] - second_best["logprob"])
 
 
 def _lines(response: httpx.Response) -> Iterator[str]:
@@ -120,14 +134,20 @@ def _lines(response: httpx.Response) -> Iterator[str]:
     yield unfinished
 
 
-def _add_steps(steps: list[int], tokens: int, accepted: int) -> None:
-    """From an event's totals, which already count all that its step accepted."""
-    if tokens > 1 + len(steps) + sum(steps):
-        new = max(tokens - 1 - accepted - len(steps), 1)
-        steps += [0] * (new - 1) + [accepted - sum(steps)]
+def _add_steps(steps: list[int], total_tokens: int, total_accepted: int) -> None:
+    """Extend `steps`, the accepted draft tokens of each step so far, from an event's totals.
+
+    A reply is its first token and, for each step, the accepted tokens and one more. A step's first
+    event already counts all that the step accepted. A step without an event counts as 0.
+    """
+    explained_tokens = 1 + len(steps) + sum(steps)
+    if total_tokens > explained_tokens:
+        new_steps = max(total_tokens - 1 - total_accepted - len(steps), 1)
+        steps += [0] * (new_steps - 1) + [total_accepted - sum(steps)]
 
 
 def _body(request: Request) -> dict[str, Any]:
+    """The request as the JSON that /completion takes."""
     body = {
         "prompt": request.prompt,
         "n_predict": request.max_new_tokens,

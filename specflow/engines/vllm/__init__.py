@@ -1,4 +1,8 @@
-"""`engine=vllm`."""
+"""`engine=vllm` runs vLLM's offline engine in a worker process.
+
+`client.py` starts it, `serve.py` has the arguments for a draft, and `versions.py` knows what each
+release can do. `extraction.py` uses the same worker to get hidden states for training.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +21,13 @@ from specflow.target.config import Target
 class Vllm(ExternalEngine):
     name = "vllm"
 
-    python: str | None = None
+    python: str | None = None  # the interpreter of vLLM's environment, if that is another one
 
     def is_installed(self) -> bool:
         return bool(installed_version(self.python))
 
-    def grammar_caveat(self, settings: DecodingOptions) -> None:
+    def grammar_caveat(self, settings: DecodingOptions) -> str | None:
+        """There is none, since specflow has vLLM use llguidance, as training does."""
         return None
 
     def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
@@ -32,12 +37,12 @@ class Vllm(ExternalEngine):
             raise UserError(f"vLLM cannot run draft={method.name}. Use engine=torch.")
         if method.layers(target):
             check_states(target, "engine=torch")
-        if smaller := method.language_model(target):
-            sizes = [model.shape().vocab_size for model in (smaller, target)]
-            if sizes[0] != sizes[1]:
+        if draft_llm := method.language_model(target):
+            draft_size, target_size = draft_llm.shape().vocab_size, target.shape().vocab_size
+            if draft_size != target_size:
                 raise UserError(
-                    f"vLLM needs a draft model with the target's vocab_size, and {sizes[0]} is "
-                    f"not {sizes[1]}. Use engine=torch."
+                    f"vLLM needs a draft model with the target's vocab_size, and {draft_size} is "
+                    f"not {target_size}. Use engine=torch."
                 )
         installation = Installation.find(self.python)
         installation.check_draft(method.name)
@@ -55,12 +60,18 @@ class Vllm(ExternalEngine):
         self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> Iterator[Session]:
         # Without the prefix cache, a repeated prompt costs the same each time.
-        ours: dict[str, object] = {"enable_prefix_caching": False}
+        arguments: dict[str, object] = {"enable_prefix_caching": False}
         if speculation:
-            ours["per_request_spec_decode_metrics"] = "detailed"
-            ours["speculative_config"] = speculative_config(speculation)
-        target = served_model(target, speculation)
-        with start(target, load, ours, self.args, None, self.python, self.timeout) as client:
+            arguments["per_request_spec_decode_metrics"] = "detailed"
+            arguments["speculative_config"] = speculative_config(speculation)
+        with start(
+            served_model(target, speculation),
+            load,
+            arguments,
+            user_arguments=self.args,
+            python=self.python,
+            timeout=self.timeout,
+        ) as client:
             yield client
 
     def serve_command(

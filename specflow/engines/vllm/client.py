@@ -1,4 +1,4 @@
-"""Find vLLM, and start it."""
+"""Checks that vLLM can run a target here, and starts it in a worker process."""
 
 import os
 from collections.abc import Iterator
@@ -10,15 +10,17 @@ from specflow.base.errors import UserError
 from specflow.base.hardware import gpus, is_another_machine
 from specflow.engines.engine import EngineLoad
 from specflow.engines.process import WorkerClient, start_worker
-from specflow.engines.vllm.serve import GRAMMARS, with_users_arguments
+from specflow.engines.vllm.serve import GRAMMAR_ARGUMENTS, with_user_arguments
 from specflow.engines.vllm.versions import installed_version, is_cpu_build
 from specflow.target.config import Target
 
 # The KV cache on a CPU takes at most 8 times the float32 weights, or 512 MiB if that is more.
-_CPU_CACHE_IN_WEIGHTS, _LEAST_CPU_CACHE_LIMIT = 8, 512 << 20
+_CPU_CACHE_IN_WEIGHTS = 8
+_LEAST_CPU_CACHE_LIMIT = 512 << 20
 
 
 def check_usable(target: Target, alternative: str, python: str | None = None) -> None:
+    """Raise `UserError` unless vLLM can load the target. The message suggests `alternative`."""
     if is_another_machine():
         return
     if installed_version(python) is None:
@@ -26,6 +28,7 @@ def check_usable(target: Target, alternative: str, python: str | None = None) ->
             f"vLLM is not installed{f' for {python}' if python else ''}. Install specflow's "
             f"'vllm' extra, or use {alternative}."
         )
+    # /dev/kfd is the driver of AMD's GPUs.
     if not is_cpu_build(python) and not gpus() and not Path("/dev/kfd").exists():
         raise UserError(
             f"This vLLM is built for GPUs, and none is visible. Install a CPU build of vLLM "
@@ -39,6 +42,7 @@ def check_usable(target: Target, alternative: str, python: str | None = None) ->
 
 
 def check_states(target: Target, alternative: str) -> None:
+    """Raise `UserError` unless vLLM exposes the hidden states of the target's family."""
     family = target.shape().family
     if not family.vllm_gives_states:
         raise UserError(f"vLLM gives drafts no hidden states of {family.name}. Use {alternative}.")
@@ -48,26 +52,34 @@ def check_states(target: Target, alternative: str) -> None:
 def start(
     target: Target,
     load: EngineLoad,
-    ours: dict[str, Any],
-    users: dict[str, Any] | None = None,
+    arguments: dict[str, Any],
+    user_arguments: dict[str, Any] | None = None,
     env: dict[str, str] | None = None,
     python: str | None = None,
     timeout: float | None = None,
 ) -> Iterator[WorkerClient]:
-    """`ours` are the arguments that the caller needs; the user's own are laid over them."""
-    needed = _default_arguments(target, load, python) | ours
-    arguments = with_users_arguments(needed, target.vllm_args | (users or {}))
-    defaults = {"VLLM_NO_USAGE_STATS": "1"}
+    """Load the target in a worker, and yield the client that talks to it.
+
+    The arguments of `vllm.LLM` are specflow's defaults, then the caller's `arguments`, then
+    `target.vllm_args`, then `user_arguments`. A later one overrides an earlier one.
+    """
+    arguments = with_user_arguments(
+        _default_arguments(target, load, python) | arguments,
+        target.vllm_args | (user_arguments or {}),
+    )
+    default_env = {"VLLM_NO_USAGE_STATS": "1"}
     if is_cpu_build(python):
         # It starts sooner, and keeps all the cores.
-        defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    whole, name = defaults | dict(os.environ) | (env or {}), f"vLLM {installed_version(python)}"
-    with start_worker(name, "vllm_worker.py", python, whole, timeout) as client:
-        list(client.call("load", arguments=arguments))
+        default_env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    worker_env = default_env | dict(os.environ) | (env or {})
+    name = f"vLLM {installed_version(python)}"
+    with start_worker(name, "vllm_worker.py", python, worker_env, timeout) as client:
+        list(client.call("load", arguments=arguments))  # waits until it has loaded
         yield client
 
 
 def _default_arguments(target: Target, load: EngineLoad, python: str | None) -> dict[str, Any]:
+    """The arguments of `vllm.LLM` that fit the engine to this target and load."""
     config = target.text_config()
     length = min(max(load.max_length + 32, 256), config.max_position_embeddings)
     arguments = {
@@ -78,7 +90,7 @@ def _default_arguments(target: Target, load: EngineLoad, python: str | None) -> 
         "max_num_seqs": load.concurrency,
         "generation_config": "vllm",  # no sampling defaults from the model's own files
         **target.loading_options(),
-        **GRAMMARS,
+        **GRAMMAR_ARGUMENTS,
     }
     if is_cpu_build(python):  # which would otherwise take most of the machine's memory
         cache_bytes = _cpu_cache_bytes(target, length, load.concurrency)
@@ -87,9 +99,9 @@ def _default_arguments(target: Target, load: EngineLoad, python: str | None) -> 
 
 
 def _cpu_cache_bytes(target: Target, length: int, concurrency: int) -> int:
-    """Room for a full batch, up to a limit, and always for one sequence of the greatest length.
+    """Size the KV cache for a full batch, up to a limit, and always for one sequence of `length`.
 
-    Few sequences reach that length. If too many do, vLLM runs fewer at once.
+    Few sequences get that long. If too many do, vLLM runs fewer at once.
     """
     shape = target.shape()
     # In float32, twice the target's own keys and values, so that any draft has room beside them.

@@ -1,4 +1,7 @@
-"""Hidden states from vLLM, through its `extract_hidden_states` method."""
+"""Gets a target's hidden states from vLLM, through its `extract_hidden_states` method.
+
+vLLM treats the states as a KV cache, and `workers/specflow_connector.py` saves each request's.
+"""
 
 import os
 import tempfile
@@ -17,16 +20,21 @@ from specflow.target.config import Target
 if TYPE_CHECKING:
     from specflow.states.files import StoredTensors
 
-_MEMORY = Path("/dev/shm")
+_SHARED_MEMORY = Path("/dev/shm")
+_MIN_FREE_BYTES = 4 << 30  # below this, the files go to the usual temporary folder
 
 
 @contextmanager
 def start(
     target: Target, load: EngineLoad, layers: Sequence[int], storage: str
 ) -> Iterator[client.WorkerClient]:
-    """vLLM hands states over as files. They are in memory if there is room, until read."""
-    roomy = _MEMORY.is_dir() and free_bytes(_MEMORY) > 4 << 30
-    with tempfile.TemporaryDirectory(prefix="specflow-", dir=_MEMORY if roomy else None) as folder:
+    """Start vLLM so that it saves the inputs of `layers`, and the last state, as `storage` says.
+
+    It hands them over as files, which stay in shared memory until they are read, if there is room.
+    """
+    has_room = _SHARED_MEMORY.is_dir() and free_bytes(_SHARED_MEMORY) > _MIN_FREE_BYTES
+    parent = _SHARED_MEMORY if has_room else None
+    with tempfile.TemporaryDirectory(prefix="specflow-", dir=parent) as folder:
         last = target.shape().layers  # the id past the end is the last state
         ids = sorted({*layers, last})
         arguments = {
@@ -53,14 +61,14 @@ def start(
         # The connector imports specflow, which may be a checkout that was never installed.
         paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        with client.start(target, load, arguments, env=env) as started:
-            yield started
+        with client.start(target, load, arguments, env=env) as worker:
+            yield worker
 
 
 def states(
     engine: client.WorkerClient, sequences: Sequence[Sequence[int]]
 ) -> Iterator["StoredTensors"]:
-    """The engine goes on with later sequences while the caller deals with each."""
+    """Yield each sequence's states in order. vLLM works on later ones while the caller has each."""
     from specflow.states.files import load_stored
 
     files = engine.call("states", sequences=[list(tokens) for tokens in sequences])

@@ -1,4 +1,4 @@
-"""How vLLM is told about a draft: in its arguments, and on its command line."""
+"""Tells vLLM about a draft, both as engine arguments and as a `vllm serve` command."""
 
 import json
 import shlex
@@ -8,31 +8,37 @@ from specflow.engines.engine import Speculation
 from specflow.target.config import Target
 
 # The library that specflow's own decoder and training use, so that all mask the same tokens.
-GRAMMARS = {"structured_outputs_config": {"backend": "guidance"}}
+GRAMMAR_ARGUMENTS = {"structured_outputs_config": {"backend": "guidance"}}
 # Unlike vLLM's other switches, these are off by default and have no `--no-` form.
-_ON_ONLY = {"aggregate_engine_logging", "disable_log_stats", "hf_token"}
+_FLAGS_WITHOUT_NEGATION = {"aggregate_engine_logging", "disable_log_stats", "hf_token"}
 
 
 def speculative_config(speculation: Speculation) -> dict[str, Any]:
-    own = speculation.method.vllm_config(speculation.folder)
-    return (own or {}) | {"num_speculative_tokens": speculation.drafting.tokens}
+    draft_config = speculation.method.vllm_config(speculation.folder) or {}
+    return draft_config | {"num_speculative_tokens": speculation.drafting.tokens}
 
 
 def served_model(target: Target, speculation: Speculation | None) -> Target:
+    """The model that vLLM loads: the target, or its copy with a trained MTP head stitched in."""
     if speculation and speculation.method.in_target:
         return target.model_copy(update={"path": str(speculation.folder), "revision": None})
     return target
 
 
-def with_users_arguments(ours: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
-    """Theirs win, key by key within a mapping. They never give a baseline a draft."""
-    arguments = dict(ours)
-    for name, value in users.items():
-        if isinstance(value, dict) and isinstance(ours.get(name), dict):
-            arguments[name] = ours[name] | value
+def with_user_arguments(
+    arguments: dict[str, Any], user_arguments: dict[str, Any]
+) -> dict[str, Any]:
+    """Lay the user's arguments over specflow's. Where both are mappings, they merge key by key.
+
+    The user's `speculative_config` only amends an existing one, so a baseline never gets a draft.
+    """
+    merged = dict(arguments)
+    for name, value in user_arguments.items():
+        if isinstance(value, dict) and isinstance(arguments.get(name), dict):
+            merged[name] = arguments[name] | value
         elif name != "speculative_config":
-            arguments[name] = value
-    return arguments
+            merged[name] = value
+    return merged
 
 
 def serve_command(
@@ -42,9 +48,10 @@ def serve_command(
     grammars: bool = False,
     engine_args: dict[str, Any] | None = None,
 ) -> str | None:
-    """The engine that `evaluate` measures, as a server. `about` is what the draft says of itself.
+    """Return the `vllm serve` line for what `evaluate` measures, or None if vLLM lacks the draft.
 
-    What fits the engine to the benchmark is left out: its lengths, batch size and cache settings.
+    `about` is the draft's metadata. What only fits the engine to the benchmark is left out: its
+    lengths, batch size and cache settings.
     """
     if speculation and speculation.method.vllm_config(speculation.folder) is None:
         return None
@@ -53,22 +60,22 @@ def serve_command(
         "speculative_config": speculation and speculative_config(speculation),
         "revision": served.revision,
         "default_chat_template_kwargs": about.get("template_options", target.template_options),
-        "dtype": target.compute_dtype() != "auto" and target.compute_dtype(),
+        "dtype": None if target.compute_dtype() == "auto" else target.compute_dtype(),
         "trust_remote_code": target.trust_remote_code,
-        **(GRAMMARS if grammars else {}),
+        **(GRAMMAR_ARGUMENTS if grammars else {}),
     }
-    ours = {name: value for name, value in options.items() if value}
-    arguments = with_users_arguments(ours, target.vllm_args | (engine_args or {}))
+    arguments = {name: value for name, value in options.items() if value}
+    arguments = with_user_arguments(arguments, target.vllm_args | (engine_args or {}))
     command = ["vllm", "serve", str(arguments.pop("model", served.path))]
     for name, value in arguments.items():
-        command += _flag(name, value)
+        command += _command_line_words(name, value)
     return shlex.join(command)
 
 
-def _flag(name: str, value: Any) -> list[str]:
-    """An argument of `vllm.LLM`, as the words that `vllm serve` takes for it."""
+def _command_line_words(name: str, value: Any) -> list[str]:
+    """Turn an argument of `vllm.LLM` into the words that `vllm serve` takes for it."""
     flag = name.replace("_", "-")
-    if value is None or value == [] or (value is False and name in _ON_ONLY):
+    if value is None or value == [] or (value is False and name in _FLAGS_WITHOUT_NEGATION):
         return []
     if isinstance(value, bool):
         return [f"--{flag}" if value else f"--no-{flag}"]

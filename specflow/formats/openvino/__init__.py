@@ -1,4 +1,7 @@
-"""OpenVINO IR of a target and its EAGLE-3 draft, for GenAI's pipeline. Imports no torch."""
+"""Exports a target and its EAGLE-3 draft as OpenVINO IR, for OpenVINO GenAI. Imports no torch.
+
+`models.py` builds the two torch modules, and `tracing.py` turns each into a stateful model.
+"""
 
 import os
 from collections.abc import Iterator
@@ -13,13 +16,18 @@ from specflow.drafts.checkpoints import DraftHeader
 from specflow.flow.store import made_once
 from specflow.formats.config import OpenVinoWeights
 from specflow.formats.format import Export, Format
-from specflow.formats.layers import beyond_plain_eagle3, first_layer_read
+from specflow.formats.layers import beyond_plain_eagle3, layer_zero_obstacle
 from specflow.target.config import Target
 
-TARGET, DRAFT = "target", "draft"
-QUIET = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
-_VERSION = 1  # of the target's export
-_TOKENIZER = [f"openvino_{p}tokenizer.{kind}" for p in ("", "de") for kind in ("xml", "bin")]
+TARGET, DRAFT = "target", "draft"  # the export's subfolders
+NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
+_TARGET_EXPORT_VERSION = 1  # raise it when the same target comes to give another IR
+_TOKENIZER_FILES = [
+    "openvino_tokenizer.xml",
+    "openvino_tokenizer.bin",
+    "openvino_detokenizer.xml",
+    "openvino_detokenizer.bin",
+]
 
 
 def _require_packages() -> None:
@@ -27,11 +35,12 @@ def _require_packages() -> None:
         raise UserError("Exporting needs OpenVINO. Install specflow's 'openvino' extra.")
 
 
-def _given(target: Target) -> Path | None:
+def _users_export(target: Target) -> Path | None:
+    """The checked folder at `target.openvino_path`, if that is set."""
     if not target.openvino_path:
         return None
     folder = Path(target.openvino_path).expanduser().absolute()
-    for name in ["openvino_model.xml", "openvino_model.bin", *_TOKENIZER]:
+    for name in ["openvino_model.xml", "openvino_model.bin", *_TOKENIZER_FILES]:
         if not (folder / name).is_file():
             raise UserError(
                 f"target.openvino_path: {folder} has no {name}. Give the folder that "
@@ -41,52 +50,55 @@ def _given(target: Target) -> Path | None:
 
 
 def target_identity(target: Target) -> str | None:
-    folder = _given(target)
+    """A digest of the user's own export of the target, for cache keys."""
+    folder = _users_export(target)
     return content_digest(folder) if folder else None
 
 
 def check_target(target: Target) -> None:
-    """That it has been exported, or can be."""
+    """Raise `UserError` unless the user's export is of this target, or specflow can export it."""
     shape, config = target.shape(), target.read_file("config.json")
-    if folder := _given(target):
-        theirs = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if folder := _users_export(target):
+        config_file = folder / "config.json"
+        ir_config = read_json(config_file) if config_file.is_file() else {}
         for name in ("hidden_size", "num_hidden_layers", "vocab_size"):
-            if theirs.get(name, config.get(name)) != config.get(name):
+            if name in ir_config and ir_config[name] != config.get(name):
                 raise UserError(
-                    f"target.openvino_path: {folder} has {name} {theirs[name]}, and {target.path} "
-                    f"has {config.get(name)}. Give the export of that target."
+                    f"target.openvino_path: {folder} has {name} {ir_config[name]}, and "
+                    f"{target.path} has {config.get(name)}. Give the export of that target."
                 )
         return
     _require_packages()
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    beyond = {
+    has_window = config.get("sliding_window") and config.get("use_sliding_window", True)
+    unsupported = {
         f"of the family {shape.model_type}": not shape.family.exports_to_openvino,
-        "with a sliding window": config.get("sliding_window")
-        and config.get("use_sliding_window", 1),
+        "with a sliding window": has_window,
         "with dynamic RoPE": rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope"),
         "that is quantised": target.quantisation(),
     }
-    if found := [trait for trait, present in beyond.items() if present]:
-        raise UserError(
-            f"specflow does not export a model {found[0]} to OpenVINO. Export {target.path} with "
-            "optimum-intel, and set target.openvino_path."
-        )
+    for trait, is_present in unsupported.items():
+        if is_present:
+            raise UserError(
+                f"specflow does not export a model {trait} to OpenVINO. Export {target.path} with "
+                "optimum-intel, and set target.openvino_path."
+            )
 
 
 @contextmanager
 def exported(target: Target, weights: OpenVinoWeights, store: Path) -> Iterator[Path]:
-    """The target's IR: the user's, or one that all runs on this store share."""
+    """Yield the folder of an LLM's IR: the user's, or one that is exported once for each store."""
 
     def export(folder: Path) -> None:
-        os.environ.update(QUIET)
+        os.environ.update(NO_TELEMETRY)
         from specflow.formats.openvino.models import write_target
 
         write_target(folder, target, weights)
 
-    if folder := _given(target):
+    if folder := _users_export(target):
         yield folder
     else:
-        key: Any = ["openvino", _VERSION, target.repository().identity(), weights]
+        key: Any = ["openvino", _TARGET_EXPORT_VERSION, target.repository().identity(), weights]
         with made_once(store, "exports", key, export) as folder:
             yield folder
 
@@ -97,16 +109,17 @@ class OpenVinoFormat(Format):
     def obstacles(self, header: DraftHeader, target: Target) -> list[str]:
         _require_packages()
         check_target(target)
-        return beyond_plain_eagle3(header, "norm_before_residual") + first_layer_read(header)
+        obstacles = beyond_plain_eagle3(header, supported=["norm_before_residual"])
+        return obstacles + layer_zero_obstacle(header)
 
     def write(self, folder: Path, export: Export) -> None:
-        os.environ.update(QUIET)
+        os.environ.update(NO_TELEMETRY)
         from specflow.formats.openvino.models import write_draft
 
-        with exported(export.target, export.settings.openvino_weights, export.store) as source:
+        with exported(export.target, export.settings.openvino_weights, export.store) as target_ir:
             write_draft(folder / DRAFT, export)
-            for file in source.iterdir():
-                if file.name in [*_TOKENIZER, "generation_config.json"]:
+            for file in target_ir.iterdir():
+                if file.name in [*_TOKENIZER_FILES, "generation_config.json"]:
                     link_file(file, folder / DRAFT / file.name)
-                if not export.target.openvino_path:
+                if not export.target.openvino_path:  # the user's own export stays where it is
                     link_file(file, folder / TARGET / file.name)

@@ -1,7 +1,8 @@
-"""The target and the draft as modules that trace into the graphs that GenAI recognises.
+"""Wraps the target and the draft as modules that trace into the graphs that GenAI recognises.
 
-It finds states by the names of nodes: the MLP's residual addition under `layers.N` in the target,
-and under `midlayer` in the draft. It moves `fc` into the target, so nothing may come before it.
+GenAI finds hidden states by the names of nodes: the MLP's residual addition under `layers.N` in the
+target, and under `midlayer` in the draft. So the attribute names here matter. It also moves `fc`
+into the target, so no operation may come before `fc`.
 """
 
 import copy
@@ -22,18 +23,20 @@ from specflow.data.template import ChatTemplate
 from specflow.formats.config import OpenVinoWeights
 from specflow.formats.format import Export
 from specflow.formats.layers import layer_config
-from specflow.formats.openvino.tracing import ATTENTION, Past, save, trace
+from specflow.formats.openvino.tracing import ATTENTION, TracedCache, save, trace
 from specflow.target.config import Target
 from specflow.target.head import load_embedding
 
 
 class _Target(nn.Module):
+    """A Transformers LLM that takes its cache as flat tensors, and returns it after the logits."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model, self.lm_head = model.model, model.lm_head
 
     def forward(self, ids: Tensor, mask: Tensor, positions: Tensor, *cached: Tensor) -> Any:
-        past, state = Past(cached, mask, ids), self.model.embed_tokens(ids)
+        past, state = TracedCache(cached, mask, ids), self.model.embed_tokens(ids)
         angles = self.model.rotary_emb(state, positions)
         for layer in self.model.layers:
             state = layer(state, position_embeddings=angles, past=past)
@@ -41,19 +44,23 @@ class _Target(nn.Module):
 
 
 class _Midlayer(nn.Module):
+    """The draft's layer, with its projections moved into Transformers' attention, which traces."""
+
     def __init__(self, layer: Any, config: Any) -> None:
         super().__init__()
         self.layer, self.attention = layer, LlamaAttention(config, 0)
         for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
             setattr(self.attention, name, getattr(layer.self_attn, name))
 
-    def forward(self, embedded: Tensor, state: Tensor, angles: Any, past: Past) -> Tensor:
+    def forward(self, embedded: Tensor, state: Tensor, angles: Any, past: TracedCache) -> Tensor:
         joined, residual = self.layer.enter(embedded, state)
         state = residual + self.attention(joined, angles, None, past=past)[0]
         return state + self.layer.mlp(self.layer.post_attention_layernorm(state))
 
 
 class _Draft(nn.Module):
+    """The draft, called like `_Target` but also with the target's three hidden states, joined."""
+
     def __init__(self, draft: Any, embedding: Tensor, config: Any) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding.from_pretrained(embedding.float())
@@ -64,34 +71,41 @@ class _Draft(nn.Module):
     def forward(
         self, ids: Tensor, mask: Tensor, positions: Tensor, states: Tensor, *cached: Tensor
     ) -> Any:
-        past, embedded = Past(cached, mask, ids), self.embed_tokens(ids)
+        past, embedded = TracedCache(cached, mask, ids), self.embed_tokens(ids)
         state = self.midlayer(embedded, self.fc(states), self.rotary_emb(embedded, positions), past)
         return self.lm_head(self.norm(state)), *past.present
 
 
 def write_target(folder: Path, target: Target, weights: OpenVinoWeights) -> None:
+    """Export an LLM with its tokenizer, under the file names that optimum-intel uses."""
     options = {"dtype": "float32", "attn_implementation": ATTENTION, **target.loading_options()}
     model = AutoModelForCausalLM.from_pretrained(target.path, use_kernels=False, **options)
-    save(trace(_Target(model), model.config, {}), folder, weights)
+    save(trace(_Target(model), model.config, extra_inputs={}), folder, weights)
     template = ChatTemplate(target)
     model.config.save_pretrained(folder)
     GenerationConfig(eos_token_id=template.stop_ids).save_pretrained(folder)
-    parts = convert_tokenizer(copy.deepcopy(template.tokenizer), with_detokenizer=True)
-    for name, part in zip(("tokenizer", "detokenizer"), parts, strict=True):
-        ov.save_model(part, folder / f"openvino_{name}.xml")
+    tokenizer, detokenizer = convert_tokenizer(
+        copy.deepcopy(template.tokenizer), with_detokenizer=True
+    )
+    ov.save_model(tokenizer, folder / "openvino_tokenizer.xml")
+    ov.save_model(detokenizer, folder / "openvino_detokenizer.xml")
 
 
 def write_draft(folder: Path, export: Export) -> None:
-    shape = export.header.architecture
-    draft = export.algorithm.build(shape)
+    """Export the draft, with the marks by which GenAI knows it for EAGLE-3."""
+    architecture = export.header.architecture
+    draft = export.algorithm.build(architecture)
     draft.restore(export.weights)
-    config = LlamaConfig(**layer_config(shape) | {"attn_implementation": ATTENTION})
-    states = {"hidden_states": torch.zeros(2, 3, 3 * shape["hidden_size"])}
+    config = LlamaConfig(**layer_config(architecture) | {"attn_implementation": ATTENTION})
+    states = {"hidden_states": torch.zeros(2, 3, 3 * architecture["hidden_size"])}
     model = trace(_Draft(draft, load_embedding(export.target), config), config, states)
+    # GenAI reads the vocabulary map from a constant output.
     offsets = ops.constant(export.weights["d2t"].numpy().astype(np.int64), name="d2t")
     offsets.output(0).set_names({"d2t"})
     model.add_results([ops.result(offsets)])
     model.set_rt_info("True", "eagle3_mode")
-    model.set_rt_info(" ".join(str(i - 1) for i in shape["layer_ids"]), "hidden_layers_list")
+    # It names a state by the layer whose output it is.
+    output_ids = [layer_id - 1 for layer_id in architecture["layer_ids"]]
+    model.set_rt_info(" ".join(map(str, output_ids)), "hidden_layers_list")
     save(model, folder, export.settings.openvino_weights)
-    write_json(folder / "config.json", layer_config(shape))
+    write_json(folder / "config.json", layer_config(architecture))
