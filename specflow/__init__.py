@@ -12,27 +12,40 @@ from specflow.base.requests import Reply, Request
 from specflow.decoding.pieces import Piece
 from specflow.drafts.architecture import Architecture
 from specflow.drafts.config import Algorithm
+from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
 from specflow.engines.engine import Engine, Session
 from specflow.flow.stage import Context, Stage
 from specflow.formats import Export, Format
 
-# These import torch, which planning does without.
-_LAZY = {"Draft": "drafts.draft", "Guesses": "drafts.draft", "Parallel": "drafts.parallel"}
+# The modules of these names import torch, which planning does without. They load on first use.
+_LAZY = {
+    "DFlashDraft": "drafts.dflash.model",
+    "Draft": "drafts.draft",
+    "Guesses": "drafts.draft",
+    "Parallel": "drafts.parallel",
+    "ParameterGroup": "drafts.draft",
+    "ScoredGuesses": "drafts.draft",
+}
 
 __all__ = [
     "Algorithm",
     "Architecture",
     "Completion",
     "Context",
+    "DFlash",
+    "DFlashArchitecture",
+    "DFlashDraft",
     "Draft",
     "Engine",
     "Export",
     "Format",
     "Guesses",
     "Parallel",
+    "ParameterGroup",
     "Piece",
     "Reply",
     "Request",
+    "ScoredGuesses",
     "Session",
     "Speculator",
     "Stage",

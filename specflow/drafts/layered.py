@@ -11,6 +11,8 @@ from specflow.target.config import Target
 
 
 class LayeredAlgorithm(Algorithm):
+    """An algorithm whose draft is new decoder layers, with the target's width and heads."""
+
     served_format = "speculators"
 
     num_layers: int = Field(default=1, ge=1, le=16)
@@ -19,39 +21,43 @@ class LayeredAlgorithm(Algorithm):
     scale_inputs: bool = True  # divide each channel of the target's states by its RMS
 
     def options(self, target_config: Any) -> dict[str, Any]:
-        config, heads = target_config, target_config.num_attention_heads
-        rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-        width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+        hidden_size, heads = target_config.hidden_size, target_config.num_attention_heads
+        mlp_size = getattr(target_config, "intermediate_size", None) or 4 * hidden_size
+        # Targets with several kinds of layer have RoPE parameters for each kind.
+        rope = target_config.rope_parameters.get("full_attention", target_config.rope_parameters)
         return {
             "num_hidden_layers": self.num_layers,
             "windows": [self.sliding_window] * self.num_layers if self.sliding_window else None,
-            "intermediate_size": self.intermediate_size or width,
+            "intermediate_size": self.intermediate_size or mlp_size,
             "num_attention_heads": heads,
-            "num_key_value_heads": getattr(config, "num_key_value_heads", None) or heads,
-            "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
-            "rms_norm_eps": config.rms_norm_eps,
+            "num_key_value_heads": getattr(target_config, "num_key_value_heads", None) or heads,
+            "head_dim": getattr(target_config, "head_dim", None) or hidden_size // heads,
+            "rms_norm_eps": target_config.rms_norm_eps,
             # A draft learns its attention from nothing, so it needs none of the target's RoPE
             # scaling, and plain RoPE is the one kind that all engines compute alike.
             "rope_parameters": {"rope_type": "default", "rope_theta": float(rope["rope_theta"])},
-            "max_position_embeddings": config.max_position_embeddings,
+            "max_position_embeddings": target_config.max_position_embeddings,
         }
 
-    def vllm_config(self, folder: Path | None) -> dict[str, Any]:
+    def vllm_config(self, folder: Path | None) -> dict[str, Any] | None:
+        if self.served_format == "specflow":  # a subclass with weights that vLLM does not know
+            return None
         return {"method": self.name, "model": str(folder)}
 
 
 class MaskTokenAlgorithm(LayeredAlgorithm):
-    """Of drafts whose architecture is `Masked`."""
+    """An algorithm whose draft reads mask tokens. Its `shape` derives from `Masked`."""
 
     # null: the target's last token, which is padding, reserved or at least rare
     mask_token_id: NonNegativeInt | None = None
 
     def check(self, target: Target) -> None:
         super().check(target)
-        if (self.mask_token_id or 0) >= (size := target.shape().vocab_size):
+        vocab_size = target.shape().vocab_size
+        if self.mask_token_id is not None and self.mask_token_id >= vocab_size:
             raise UserError(
-                f"draft.mask_token_id={self.mask_token_id} is past the target's {size} tokens. "
-                "Lower it, or leave it null."
+                f"draft.mask_token_id={self.mask_token_id} is past the target's {vocab_size} "
+                "tokens. Lower it, or leave it null."
             )
 
     def options(self, target_config: Any) -> dict[str, Any]:

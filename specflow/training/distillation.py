@@ -1,5 +1,6 @@
-"""A draft with its teacher: a pack goes in, a loss comes out. This is what ranks replicate."""
+"""A draft with its teacher: a pack goes in, and a loss comes out. DDP and FSDP wrap this module."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,38 +9,36 @@ from torch.nn.functional import rms_norm
 
 from specflow.base.compiling import compile_for_any_rows
 from specflow.base.transfers import to_device
-from specflow.drafts.draft import Draft
+from specflow.drafts.draft import Draft, adjusts_logits, has_extra_loss
 from specflow.drafts.nn.layers import compile_layers
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
-from specflow.training.chunked import head_and_loss
+from specflow.training.chunked import DraftHooks, head_and_loss
 from specflow.training.losses import RowLoss
 
-_BANNED = -1e4  # a logit; -inf would make the losses NaN
+_BANNED_LOGIT = -1e4  # for tokens that a grammar forbids; -inf would make the losses NaN
 
 
 class PassResult(NamedTuple):
-    """A tuple, because FSDP has to find the loss in it, and does not look in other classes."""
+    """The loss of one pack, and how each of its M guesses did.
+
+    It is a tuple because FSDP has to find the loss in it, and does not look in other classes.
+    """
 
     loss: Tensor  # summed over tokens
     tokens: Tensor  # how many are supervised
-    token: Tensor  # [M], the place of each guessed token; on the CPU
-    depth: Tensor  # [M], on the CPU
-    hit: Tensor  # [M], whether the guess is the token that stands there
-    counts: Tensor  # [M], false in a filler, and in documents whose states are not finite
-
-
-def _teacher_log_probs(
-    logits: Tensor, allowed: Tensor | None, temperature: float, softcap: float | None
-) -> Tensor:
-    logits = logits.float()
-    if softcap:
-        logits = torch.tanh(logits / softcap) * softcap
-    logits = logits / temperature
-    return (logits if allowed is None else logits.where(allowed, _BANNED)).log_softmax(-1)
+    token: Tensor  # [M], the index in the pack of each guessed token; on the CPU
+    depth: Tensor  # [M], how many draft tokens come before the guess; on the CPU
+    hit: Tensor  # [M], whether the guess is the true token
+    counts: Tensor  # [M], false in a filler pack, and in documents whose states are not finite
 
 
 class Distillation(nn.Module):
+    """Trains a draft toward the target's distribution over the draft's vocabulary.
+
+    The teacher is the target's final norm and head, applied to its stored last hidden states.
+    """
+
     teacher_norm: Tensor
     teacher_head: Tensor
 
@@ -52,12 +51,17 @@ class Distillation(nn.Module):
         head = target.head[draft.vocabulary.cpu()].to(torch.bfloat16 if bf16 else torch.float32)
         self.register_buffer("teacher_norm", target.norm, persistent=False)
         self.register_buffer("teacher_head", head, persistent=False)
-        self.eps, self.softcap = target.config.rms_norm_eps, target.softcap
-        self.row_loss, self.temperature = loss, temperature
+        self.eps = target.config.rms_norm_eps
+        self.softcap = target.softcap
+        self.row_loss = loss
+        self.temperature = temperature
         self.compiled = False
 
     def compile_parts(self) -> None:
-        """Which rows go on is decided on the CPU between these parts, so there is no one graph."""
+        """Compile the norms, activations and losses one by one.
+
+        The CPU picks rows between these parts, so the whole pass cannot be one graph.
+        """
         compile_layers(self.draft)
         self.compiled = True
 
@@ -68,31 +72,61 @@ class Distillation(nn.Module):
         mixed_precision = torch.is_autocast_enabled(device.type)
         with torch.autocast(device.type, enabled=mixed_precision, cache_enabled=True):
             guesses = self.draft(pack, depth)
-        guessed = to_device(guesses.token, device)
-        counts = pack.usable[guessed]
-        guesses.weight = to_device(guesses.weight, device) * counts
+
+        indices = to_device(guesses.token, device)
+        true_tokens, is_usable = pack.tokens[indices], pack.usable[indices]
+        guesses.weight = to_device(guesses.weight, device) * is_usable
         if pack.allowed is not None and pack.rule is not None:
             # Where the grammar allows nothing that the draft can say, there is nothing to learn.
-            guesses.weight *= pack.allowed.any(-1)[pack.rule[guessed]]
-        loss, best = head_and_loss(
+            guesses.weight *= pack.allowed.any(-1)[pack.rule[indices]]
+
+        hooks = None
+        if adjusts_logits(self.draft) or has_extra_loss(self.draft):
+            hooks = DraftHooks(
+                self.draft,
+                tokens=true_tokens,
+                previous_tokens=pack.tokens[indices - 1],
+                mixed_precision=mixed_precision,
+            )
+        loss, best_ids = head_and_loss(
             guesses,
             self.draft.lm_head.weight,
-            teacher=lambda places: self._teacher(pack, places),
+            teacher=partial(self._teacher, pack),
             row_loss=self.row_loss,
             compiled=self.compiled,
+            hooks=hooks,
         )
-        hit = self.draft.vocabulary[best] == pack.tokens[guessed]
-        tokens = (to_device(pack.mask & (pack.positions > 1), device) & pack.usable).sum()
-        return PassResult(loss, tokens, guesses.token, guesses.depth, hit, counts)
+        # A draft needs a hidden state and the token after it, so it cannot guess the first two.
+        is_supervised = to_device(pack.mask & (pack.positions > 1), device) & pack.usable
+        return PassResult(
+            loss=loss,
+            tokens=is_supervised.sum(),
+            token=guesses.token,
+            depth=guesses.depth,
+            hit=self.draft.vocabulary[best_ids] == true_tokens,
+            counts=is_usable,
+        )
 
-    def _teacher(self, pack: Pack, places: Tensor) -> Tensor:
-        """The target's log-probabilities over the draft's vocabulary, for the tokens there."""
+    def _teacher(self, pack: Pack, indices: Tensor) -> Tensor:
+        """Return the target's log-probabilities [n, D] for the tokens at these indices."""
         norm, head = self.teacher_norm, self.teacher_head
-        normed = rms_norm(pack.last[places - 1].float(), norm.shape, norm, self.eps)
+        normed = rms_norm(pack.last[indices - 1].float(), norm.shape, norm, self.eps)
         allowed = None
         if pack.allowed is not None and pack.rule is not None:
-            allowed = pack.allowed[pack.rule[places]]
-        log_probs = _teacher_log_probs
+            allowed = pack.allowed[pack.rule[indices]]
+        to_log_probs = _teacher_log_probs
         if self.compiled:
-            log_probs = compile_for_any_rows(log_probs, varying=1 if allowed is None else 2)
-        return log_probs(normed.to(head.dtype) @ head.T, allowed, self.temperature, self.softcap)
+            to_log_probs = compile_for_any_rows(to_log_probs, varying=1 if allowed is None else 2)
+        return to_log_probs(normed.to(head.dtype) @ head.T, allowed, self.temperature, self.softcap)
+
+
+def _teacher_log_probs(
+    logits: Tensor, allowed: Tensor | None, temperature: float, softcap: float | None
+) -> Tensor:
+    logits = logits.float()
+    if softcap:
+        logits = torch.tanh(logits / softcap) * softcap
+    logits = logits / temperature
+    if allowed is not None:
+        logits = logits.where(allowed, _BANNED_LOGIT)
+    return logits.log_softmax(-1)

@@ -1,4 +1,8 @@
-"""Losses per row. Each takes the log-probabilities [rows, V] of the draft and of its teacher."""
+"""The losses that `train.loss` can name.
+
+Each takes the log-probabilities [rows, vocabulary] of the draft and of its teacher, and returns one
+loss for each row. Masking and weighting happen once, in `chunked.py`.
+"""
 
 from collections.abc import Callable
 
@@ -8,15 +12,17 @@ RowLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 def soft_ce(draft: Tensor, teacher: Tensor) -> Tensor:
+    """Cross-entropy against the teacher's whole distribution. Its gradient is that of `kl`."""
     return -(teacher.exp() * draft).sum(-1)
 
 
 def kl(draft: Tensor, teacher: Tensor) -> Tensor:
+    """The forward KL divergence, KL(teacher || draft)."""
     return (teacher.exp() * (teacher - draft)).sum(-1)
 
 
 def ce(draft: Tensor, teacher: Tensor) -> Tensor:
-    """Against the teacher's likeliest token."""
+    """Cross-entropy against the teacher's likeliest token."""
     return -draft.gather(-1, teacher.argmax(-1, keepdim=True))[:, 0]
 
 
@@ -26,20 +32,22 @@ def tv(draft: Tensor, teacher: Tensor) -> Tensor:
 
 
 def lk(draft: Tensor, teacher: Tensor) -> Tensor:
-    """Minus the log of the chance of acceptance. In logs, so that a poor draft has a gradient."""
+    """Minus the log of the chance of acceptance. Unlike `tv`, it gives a poor draft a gradient."""
     return -draft.minimum(teacher).logsumexp(-1)
 
 
 def lk_hybrid(draft: Tensor, teacher: Tensor) -> Tensor:
-    """KL while acceptance is low, and total variation as it rises."""
+    """A blend that is mostly KL while acceptance is low, and total variation as it rises."""
     distance = tv(draft, teacher)
-    share = (-3 * (1 - distance.detach())).exp()
-    return share * kl(draft, teacher) + (1 - share) * distance
+    acceptance = 1 - distance.detach()
+    kl_share = (-3 * acceptance).exp()
+    return kl_share * kl(draft, teacher) + (1 - kl_share) * distance
 
 
 def mixed(terms: list[tuple[RowLoss, float]]) -> RowLoss:
+    """Return the weighted sum of (loss, weight) pairs, as one loss."""
     if len(terms) == 1 and terms[0][1] == 1:
-        return terms[0][0]
+        return terms[0][0]  # unwrapped, so that `chunked.py` can recognise `kl`, its fast path
 
     def total(draft: Tensor, teacher: Tensor) -> Tensor:
         first, *rest = (weight * loss(draft, teacher) for loss, weight in terms)

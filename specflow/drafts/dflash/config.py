@@ -1,4 +1,4 @@
-"""DFlash's settings. Imports no torch."""
+"""DFlash's settings, and the sizes that its checkpoints record. Imports no torch."""
 
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -13,9 +13,13 @@ if TYPE_CHECKING:
 
 
 class DFlashArchitecture(Layers, Masked):
+    """What a DFlash checkpoint records. A subclass adds the sizes of its own head."""
+
     model_type: str = "qwen3"
     block_size: int = Field(ge=2)
     sliding_window_non_causal: bool = False
+    # Whether the anchor's slot guesses too, so that each slot guesses the token after its own.
+    # Engines do not run DFlash so. The network can, for a subclass that widens this type.
     sample_from_anchor: Literal[False] = False
 
     @field_validator("model_type")
@@ -24,12 +28,22 @@ class DFlashArchitecture(Layers, Masked):
         """speculators builds Qwen3's layers whatever its config names."""
         return "qwen3"
 
+    @property
+    def first_guess_slot(self) -> int:
+        return 0 if self.sample_from_anchor else 1
+
     def is_causal(self, layer: int) -> bool:
-        """Within a block."""
+        """Whether a slot sees only the earlier slots of its block, in this layer."""
         return bool(self.window(layer)) and not self.sliding_window_non_causal
 
 
 class DFlash(MaskTokenAlgorithm):
+    """The settings of `draft=dflash`.
+
+    To add a head, subclass it with another `name`, `shape` and `build`. Unless an engine knows that
+    head, also set `served_format = "specflow"`. See examples/own_head.
+    """
+
     name = "dflash"
     shape: ClassVar[type[Architecture]] = DFlashArchitecture
 
@@ -48,8 +62,12 @@ class DFlash(MaskTokenAlgorithm):
 
     def work(self) -> DraftWork:
         rows = self.anchor_share * self.block_size
-        guesses = rows - self.anchor_share
-        return DraftWork(self.num_layers, self.intermediate_size, rows=rows, guesses=guesses)
+        return DraftWork(
+            layers=self.num_layers,
+            intermediate_size=self.intermediate_size,
+            rows=rows,
+            guesses=rows - self.anchor_share,  # the anchor's own row makes none
+        )
 
     def build(self, architecture: dict[str, Any]) -> "Draft":
         from specflow.drafts.dflash.model import DFlashDraft
@@ -63,5 +81,6 @@ class DFlash(MaskTokenAlgorithm):
             "architectures": ["DFlashDraftModel"],
             "aux_hidden_state_layer_ids": architecture["layer_ids"],
             "sliding_window_non_causal": both_ways,
-            **{key: architecture[key] for key in ("block_size", "mask_token_id")},
+            "block_size": architecture["block_size"],
+            "mask_token_id": architecture["mask_token_id"],
         }

@@ -1,10 +1,21 @@
-"""The DFlash network.
+"""The DFlash network, which guesses a whole block of tokens in one pass.
 
-A block is the token at its anchor and then mask tokens, and each of those guesses the token at its
-own position. Every layer attends to the target's states before the anchor, and to the block.
+A block starts at its anchor, the last token that is known. Its other slots hold mask tokens, and
+each guesses the token at its own position. With the anchor at position 3 and a block size of 4:
+
+    position    0    1    2  |  3    4     5     6
+    input       h0   h1   h2 |  x3   mask  mask  mask
+    guess                    |       x4    x5    x6
+                the context  |  the block
+
+The context is the target's hidden states, which give every layer keys and values but never go
+through the layers. Only the block does, and it attends to the context and to itself. Training runs
+the blocks of many anchors at once, over one shared context.
+
+Shapes: n blocks of B slots, hidden size H.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +26,7 @@ from specflow.base.transfers import to_device
 from specflow.decoding.proposer import CacheLimits, Proposer
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
 from specflow.drafts.draft import Guesses
-from specflow.drafts.nn.attention import attend_runs
+from specflow.drafts.nn.attention import Attend, attend_runs
 from specflow.drafts.nn.layers import Layer, RMSNorm
 from specflow.drafts.parallel import Parallel
 from specflow.drafts.scaled import ScaledInputDraft
@@ -24,6 +35,8 @@ from specflow.target.head import TargetHead
 
 
 class DFlashDraft(ScaledInputDraft):
+    """DFlash's backbone. A subclass can add a head through the hooks of `Draft`."""
+
     layers: Any
     starts_from_state_dict = True
 
@@ -40,95 +53,137 @@ class DFlashDraft(ScaledInputDraft):
         for layer in self.layers:
             layer.self_attn.k_norm.requires_grad_(settings.path is not None)
 
-    def sharded_layers(self) -> list[nn.Module]:
-        return list(self.layers)
-
-    def context(self, aux: Tensor, positions: Tensor) -> list[Tensor]:
-        """Each layer's keys and values for the target's states."""
-        state = self.hidden_norm(self.fuse(aux))
-        return [layer.self_attn.key_value(state, positions) for layer in self.layers]
-
-    def blocks(
-        self, anchors: Tensor, positions: Tensor, attend: Callable[[int, Tensor, Tensor], Tensor]
-    ) -> Tensor:
-        """The head's input [n, B - 1, H], from the anchors' tokens [n] and positions [n, B]."""
-        tokens = torch.full_like(positions, self.shape.mask_token_id)
-        tokens[:, 0] = anchors
-        state, at = self.embedding[tokens.flatten()].to(self.norm.weight.dtype), positions.flatten()
-        for index, layer in enumerate(self.layers):
-            x, attention = layer.input_layernorm(state), layer.self_attn
-            attended = attend(index, attention.query(x, at), attention.key_value(x, at))
-            state = layer.leave(attended, state)
-        return self.norm(state.unflatten(0, positions.shape)[:, 1:])
-
-    def forward(self, pack: Pack, depth: int | None = None) -> Guesses:
-        device, positions = pack.tokens.device, pack.positions
-        starts = pack.mask & pack.mask.roll(-1) & (positions > 0) & (positions.roll(-1) > 0)
-        if depth is None:
-            starts &= pack.chance() < self.settings.anchor_share
-        # Without an anchor, a rank still has to take a step. It guesses once, at no weight.
-        anchors = starts.nonzero()[:, 0] if starts.any() else torch.tensor([1])
-        slots = torch.arange(depth + 1 if depth else self.shape.block_size)
-        at = positions[anchors, None] + slots  # [n, B]
-        context = self.context(pack.aux, to_device(positions, device))
-
-        def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
-            seen = (context[layer], key_value.unflatten(1, at.shape), pack.lengths)
-            sight = (self.shape.window(layer), self.shape.is_causal(layer))
-            return attend_runs(query.unflatten(0, at.shape), anchors - 1, *seen, *sight).flatten(
-                0, 1
-            )
-
-        features = self.blocks(
-            pack.tokens[to_device(anchors, device)], to_device(at, device), attend
-        )
-        places = (anchors[:, None] + slots[1:]).clamp(max=len(positions) - 1)
-        counted = pack.mask[places] & (positions[places] == at[:, 1:])
-        counted[:, 0] = True
-        block, guess = counted.nonzero().T
-        features = features[to_device(block, device), to_device(guess, device)]
-        guesses = Guesses(features, places[block, guess], guess, starts[anchors[block]].float())
-        if self.settings.slot_weights == "dpace":
-            guesses.reweigh = partial(_dpace, counted)
-        else:
-            guesses.weight *= (-guess / self.settings.slot_decay).exp()
-        return guesses
-
-    def predicted_lengths(self) -> list[int]:
-        """An engine's block is as long as it drafts, and a block's slots see each other."""
-        return [self.shape.block_size - 1]
-
-    def proposer(self, room: CacheLimits) -> Proposer:
-        return _Proposer(self, room)
-
     def initialise(self, target: TargetHead, vocabulary: Tensor, example: Pack) -> None:
         super().initialise(target, vocabulary, example)
         self.norm.weight.data.copy_(target.norm)
 
+    def sharded_layers(self) -> list[nn.Module]:
+        return list(self.layers)
 
-def _dpace(counted: Tensor, confidence: Tensor) -> Tensor:
-    """A guess weighs the chances, smoothed, of accepting up to it and up to each later one."""
-    places = tuple(to_device(counted.nonzero().T, confidence.device))
-    smoothed = confidence.new_ones(counted.shape).index_put(places, (confidence + 1) / 2)
-    chances = smoothed.cumprod(1) * to_device(counted, confidence.device)
-    return chances.flip(1).cumsum(1).flip(1)[places]
+    def predicted_lengths(self) -> list[int]:
+        """An engine's block is as long as it drafts, and a block's slots see each other."""
+        return [self.shape.block_size - self.shape.first_guess_slot]
+
+    def proposer(self, room: CacheLimits) -> Proposer:
+        return _DFlashProposer(self, room)
+
+    # The network, which training and decoding share
+
+    def context_key_values(self, aux: Tensor, positions: Tensor) -> list[Tensor]:
+        """Return each layer's keys and values for the target's hidden states."""
+        state = self.hidden_norm(self.fuse(aux))
+        return [layer.self_attn.key_value(state, positions) for layer in self.layers]
+
+    def run_blocks(self, anchor_tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Return the head's input [n, guesses, H], for anchors [n] and block positions [n, B]."""
+        tokens = torch.full_like(positions, self.shape.mask_token_id)
+        tokens[:, 0] = anchor_tokens
+        state = self.embedding[tokens.flatten()].to(self.norm.weight.dtype)
+        for index in range(len(self.layers)):
+            state = self.run_layer(index, state, positions, attend)
+        return self.norm(state.unflatten(0, positions.shape)[:, self.shape.first_guess_slot :])
+
+    def run_layer(self, index: int, state: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Take the blocks' states [n * B, H], at `positions` [n, B], through one layer."""
+        layer, flat_positions = self.layers[index], positions.flatten()
+        normed = layer.input_layernorm(state)
+        query = layer.self_attn.query(normed, flat_positions)
+        key_value = layer.self_attn.key_value(normed, flat_positions)
+        return layer.after_attention(attend(index, query, key_value), residual=state)
+
+    # Training
+
+    def forward(self, pack: Pack, depth: int | None = None) -> Guesses:
+        device, positions = pack.tokens.device, pack.positions
+        first_guess_slot = self.shape.first_guess_slot
+        block_size = depth + first_guess_slot if depth else self.shape.block_size
+
+        # 1. Choose anchors: reply tokens that another follows in the same document.
+        can_guess = pack.mask & (positions > 0)
+        is_anchor = can_guess & can_guess.roll(-1)
+        if depth is None:
+            is_anchor &= pack.chance() < self.settings.anchor_share
+        # Without an anchor, a rank still has to take a step. It guesses once, at no weight.
+        anchors = is_anchor.nonzero()[:, 0] if is_anchor.any() else torch.tensor([1])
+
+        # 2. Run a block from each.
+        features = self._run_from_anchors(pack, anchors, block_size)
+
+        # 3. Keep the guesses whose token is in a reply of the anchor's document.
+        offsets = torch.arange(1, block_size - first_guess_slot + 1)
+        guessed = (anchors[:, None] + offsets).clamp(max=len(positions) - 1)  # [n, guesses]
+        in_same_document = positions[guessed] == positions[anchors, None] + offsets
+        is_kept = pack.mask[guessed] & in_same_document
+        is_kept[:, 0] = True
+        blocks, depths = is_kept.nonzero().T
+        guesses = Guesses(
+            features=features[to_device(blocks, device), to_device(depths, device)],
+            token=guessed[blocks, depths],
+            depth=depths,
+            weight=is_anchor[anchors[blocks]].float(),
+        )
+
+        # 4. Weigh early guesses more, since a later one counts only if they are right.
+        if self.settings.slot_weights == "dpace":
+            guesses.reweigh = partial(_dpace_weights, is_kept)
+        else:
+            guesses.weight *= (-depths / self.settings.slot_decay).exp()
+        return guesses
+
+    def _run_from_anchors(self, pack: Pack, anchors: Tensor, block_size: int) -> Tensor:
+        """`run_blocks` for the anchors at these indices of a pack."""
+        device, positions = pack.tokens.device, pack.positions
+        block_positions = positions[anchors, None] + torch.arange(block_size)  # [n, B]
+        context = self.context_key_values(pack.aux, to_device(positions, device))
+
+        def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+            attended = attend_runs(
+                query.unflatten(0, block_positions.shape),
+                rows=anchors - 1,
+                context=context[layer],
+                run_keys=key_value.unflatten(1, block_positions.shape),
+                lengths=pack.lengths,
+                window=self.shape.window(layer),
+                causal=self.shape.is_causal(layer),
+            )
+            return attended.flatten(0, 1)
+
+        anchor_tokens = pack.tokens[to_device(anchors, device)]
+        return self.run_blocks(anchor_tokens, to_device(block_positions, device), attend)
 
 
-class _Proposer(Parallel):
+def _dpace_weights(is_kept: Tensor, confidences: Tensor) -> Tensor:
+    """Weigh each guess by its part in its block's expected acceptance length (D-PACE).
+
+    That part is the sum of the chances of accepting up to it and up to each later guess.
+    `is_kept` is [n, guesses], and `confidences` [M] has a value for each of its true entries.
+    """
+    device = confidences.device
+    kept = tuple(to_device(is_kept.nonzero().T, device))
+    smoothed = confidences.new_ones(is_kept.shape).index_put(kept, (confidences + 1) / 2)
+    accepted_up_to = smoothed.cumprod(1) * to_device(is_kept, device)
+    return accepted_up_to.flip(1).cumsum(1).flip(1)[kept]
+
+
+class _DFlashProposer(Parallel):
     draft: DFlashDraft
 
     def guess(self, tokens: Sequence[list[int]], states: Sequence[Tensor]) -> Tensor:
         draft, cache, slots = self.draft, self.cache, range(len(tokens))
-        known = cache.advance(slots, self.rewind(tokens, states))
+        # 1. Drop the last block from the cache, and add the target's new states to the context.
+        context_pass = cache.advance(slots, self.rewind(tokens, states))
         aux = torch.cat(list(states))[:, :-1].flatten(1)
-        for layer, key_value in enumerate(draft.context(aux, known.positions)):
-            cache.store(layer, known, *key_value)
-        step = cache.advance(slots, [self.depth + 1] * len(slots))
+        for layer, key_value in enumerate(draft.context_key_values(aux, context_pass.positions)):
+            cache.store(layer, context_pass, *key_value)
+
+        # 2. Run one block for each sequence, anchored at its last token.
+        block_size = self.depth + draft.shape.first_guess_slot
+        block_pass = cache.advance(slots, [block_size] * len(slots))
 
         def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
-            cache.store(layer, step, *key_value)
+            cache.store(layer, block_pass, *key_value)
             window, causal = draft.shape.window(layer), draft.shape.is_causal(layer)
-            return cache.attend(layer, step, query, window=window, causal=causal)
+            return cache.attend(layer, block_pass, query, window=window, causal=causal)
 
-        anchors = self.vocabulary.new_tensor([own[-1] for own in tokens])
-        return draft.blocks(anchors, step.positions.view(len(slots), -1), attend)
+        anchor_tokens = self.vocabulary.new_tensor([sequence[-1] for sequence in tokens])
+        return draft.run_blocks(anchor_tokens, block_pass.positions.view(len(slots), -1), attend)

@@ -1,4 +1,7 @@
-"""The EAGLE-3 network."""
+"""The EAGLE-3 network: decoder layers over a token's embedding and the state before that token.
+
+`unrolled.py` shows how its steps are trained and decoded.
+"""
 
 from typing import Any
 
@@ -7,29 +10,30 @@ from torch import Tensor, nn
 
 from specflow.drafts.architecture import state_size
 from specflow.drafts.eagle3.config import Eagle3Architecture, Eagle3Network
-from specflow.drafts.eagle3.first_weights import wire
+from specflow.drafts.eagle3.initialisation import initialise_attention
+from specflow.drafts.nn.attention import Attend
 from specflow.drafts.nn.layers import Layer, RMSNorm
 from specflow.drafts.scaled import ScaledInputDraft
-from specflow.drafts.unrolled import ALL, Attend, Kept, UnrolledDraft
+from specflow.drafts.unrolled import ALL_ROWS, Rows, UnrolledDraft
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
-_LOGIT_SPREAD = 2.5  # the standard deviation of a new draft's logits
+_LOGIT_STD = 2.5  # of a new draft's logits
 
 
 class FirstLayer(Layer):
-    """It attends over the token's embedding and the state, side by side."""
+    """A layer whose attention reads the token's embedding and the state, side by side."""
 
     def __init__(self, shape: Eagle3Architecture) -> None:
-        super().__init__(shape, 2 * shape.hidden_size)
+        super().__init__(shape, input_size=2 * shape.hidden_size)
         self.hidden_norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps)
         self.norm_before_residual = shape.norm_before_residual
 
     def enter(self, embedded: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The attention's input [N, 2H], and the residual [N, H]."""
-        normed = self.hidden_norm(state)
-        joined = torch.cat([self.input_layernorm(embedded), normed], dim=-1)
-        return joined, normed if self.norm_before_residual else state
+        """Return the attention's input [N, 2H], and the residual [N, H]."""
+        normed_state = self.hidden_norm(state)
+        attention_input = torch.cat([self.input_layernorm(embedded), normed_state], dim=-1)
+        return attention_input, normed_state if self.norm_before_residual else state
 
 
 class Eagle3Draft(ScaledInputDraft, UnrolledDraft):
@@ -38,12 +42,18 @@ class Eagle3Draft(ScaledInputDraft, UnrolledDraft):
 
     def __init__(self, shape: Eagle3Architecture, settings: Eagle3Network) -> None:
         super().__init__(shape.model_dump(), settings.scale_inputs)
-        self.shape, self.from_target = shape, settings.init_from_target
-        self.shares, self.weights = settings.depth_shares(), settings.depth_weights()
-        eps, count = shape.rms_norm_eps, len(shape.layer_ids)
-        width = state_size(self.architecture)
-        self.input_norm = RMSNorm(count * width, eps) if shape.norm_before_fc else None
-        self.fc_norm = nn.ModuleList(RMSNorm(width, eps) for _ in range(count * shape.fc_norm))
+        self.shape = shape
+        self.init_from_target = settings.init_from_target
+        self.step_shares, self.step_weights = settings.depth_shares(), settings.depth_weights()
+
+        # Before `fc`, the target's states may get one norm together, or one for each layer.
+        eps, width = shape.rms_norm_eps, state_size(self.architecture)
+        layers_read = len(shape.layer_ids)
+        self.input_norm = RMSNorm(layers_read * width, eps) if shape.norm_before_fc else None
+        self.fc_norm = nn.ModuleList()
+        if shape.fc_norm:
+            self.fc_norm.extend(RMSNorm(width, eps) for _ in range(layers_read))
+
         self.layers = nn.ModuleList([FirstLayer(shape)])
         self.layers.extend(Layer(shape) for _ in range(1, shape.num_hidden_layers))
         self.norm = RMSNorm(shape.hidden_size, eps)
@@ -55,47 +65,53 @@ class Eagle3Draft(ScaledInputDraft, UnrolledDraft):
         return self.shape.window(layer)
 
     def first_state(self, aux: Tensor, last: Tensor) -> Tensor:
-        return self.fuse(self._normed(aux))
+        return self.fuse(self._norm_inputs(aux))
 
-    def _normed(self, aux: Tensor) -> Tensor:
+    def _norm_inputs(self, aux: Tensor) -> Tensor:
         if self.input_norm is not None:
             aux = self.input_norm(aux)
         if self.fc_norm:
-            parts = zip(self.fc_norm, aux.chunk(len(self.fc_norm), dim=-1), strict=True)
-            aux = torch.cat([norm(part) for norm, part in parts], dim=-1)
+            by_layer = zip(self.fc_norm, aux.chunk(len(self.fc_norm), dim=-1), strict=True)
+            aux = torch.cat([norm(states) for norm, states in by_layer], dim=-1)
         return aux
 
     def step(
-        self, tokens: Tensor, state: Tensor, positions: Tensor, attend: Attend, kept: Kept
+        self, tokens: Tensor, state: Tensor, positions: Tensor, attend: Attend, output_rows: Rows
     ) -> tuple[Tensor, Tensor]:
-        x, state = self.layers[0].enter(self.embedding[tokens], state)
+        attention_input, state = self.layers[0].enter(self.embedding[tokens], state)
         for index, layer in enumerate(self.layers):
-            x = layer.input_layernorm(state) if index else x
-            rows = kept if layer is self.layers[-1] else ALL  # the next layer needs every key
-            query = layer.self_attn.query(x[rows], positions[rows])
-            attended = attend(index, query, layer.self_attn.key_value(x, positions))
-            state = layer.leave(attended, state[rows])
+            if index > 0:
+                attention_input = layer.input_layernorm(state)
+            # Only the last layer can skip rows: the next layer needs a key for every one.
+            rows = output_rows if layer is self.layers[-1] else ALL_ROWS
+            query = layer.self_attn.query(attention_input[rows], positions[rows])
+            key_value = layer.self_attn.key_value(attention_input, positions)
+            state = layer.after_attention(attend(index, query, key_value), residual=state[rows])
         features = self.norm(state)
         return features, features if self.shape.norm_output else state
 
     @torch.no_grad()
     def initialise(self, target: TargetHead, vocabulary: Tensor, example: Pack) -> None:
         super().initialise(target, vocabulary, example)
-        if not self.from_target:
+        if not self.init_from_target:
             return
         head = self.lm_head.weight
-        self.norm.weight.fill_(
-            _LOGIT_SPREAD / head.var(0, correction=0).sum().sqrt().clamp(min=1e-3)
-        )
+        unit_logit_std = head.var(0, correction=0).sum().sqrt()  # for features of RMS 1
+        self.norm.weight.fill_(_LOGIT_STD / unit_logit_std.clamp(min=1e-3))
         for layer in self.layers:  # each starts close to the identity
             layer.self_attn.o_proj.weight.mul_(0.1)
             layer.mlp.down_proj.weight.mul_(0.1)
-        rows = example.mask.roll(-1)
-        inputs = self._normed(example.aux[rows].float()) * self.input_scale
-        embedded = target.embedding[example.tokens[rows]]
-        words = (target.embedding[vocabulary], head)
-        wire(self.layers[0].self_attn, self.fc, inputs, embedded, words)
+        reply_rows = example.mask.roll(-1)
+        initialise_attention(
+            self.layers[0].self_attn,
+            self.fc,
+            fc_inputs=self._norm_inputs(example.aux[reply_rows].float()) * self.input_scale,
+            row_embeddings=target.embedding[example.tokens[reply_rows]],
+            vocabulary_embeddings=target.embedding[vocabulary],
+            head=head,
+        )
 
     def measure_inputs(self, example: Pack) -> None:
+        """A scale before `fc` would be redundant after a norm."""
         if self.input_norm is None and not self.fc_norm:
             super().measure_inputs(example)

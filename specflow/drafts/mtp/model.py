@@ -1,4 +1,8 @@
-"""A target's MTP head: one more of its own decoder layers, which Transformers supplies."""
+"""A target's multi-token-prediction (MTP) head, as a draft.
+
+The head is one more of the target's own decoder layers, so Transformers supplies its classes.
+`unrolled.py` shows how its steps are trained and decoded.
+"""
 
 from importlib import import_module
 from typing import Any
@@ -8,7 +12,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from specflow.base.transfers import to_device
-from specflow.drafts.unrolled import Attend, Kept, UnrolledDraft
+from specflow.drafts.nn.attention import Attend
+from specflow.drafts.unrolled import Rows, UnrolledDraft
 from specflow.target.config import transformers_config
 from specflow.target.families import family_of
 
@@ -16,6 +21,7 @@ from specflow.target.families import family_of
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **_: Any
 ) -> tuple[Tensor, None]:
+    """Let a Transformers layer, whose tensors are [1, heads, N, D], attend through `attend`."""
     key_value = torch.cat([key.to(value.dtype), value]).transpose(1, 2)
     return attend(0, query[0].transpose(0, 1), key_value)[None], None
 
@@ -29,26 +35,32 @@ class MtpDraft(UnrolledDraft):
 
     def __init__(self, architecture: dict[str, Any], steps: int, decay: float) -> None:
         super().__init__(architecture)
-        self.shares, self.weights = [1.0] * steps, [decay**step for step in range(steps)]
+        self.step_shares = [1.0] * steps
+        self.step_weights = [decay**step for step in range(steps)]
+
         one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
         config = transformers_config(architecture["config"] | one_layer)
         config._attn_implementation = "specflow_mtp"
-        head = family_of(architecture["config"]["model_type"]).mtp
-        assert head
-        folder, prefix, rotary = head.package, head.class_prefix, head.rotary_prefix
-        self._axes, self.is_mimo = head.position_axes, head.mimo_layout
-        classes = vars(import_module(f"transformers.models.{folder}.modeling_{folder}"))
+        mtp = family_of(architecture["config"]["model_type"]).mtp
+        assert mtp
+        self._position_axes, self.is_mimo = mtp.position_axes, mtp.mimo_layout
+        modeling = import_module(f"transformers.models.{mtp.package}.modeling_{mtp.package}")
+        norm_class = getattr(modeling, f"{mtp.class_prefix}RMSNorm")
+        layer_class = getattr(modeling, f"{mtp.class_prefix}DecoderLayer")
+        rotary_class = getattr(modeling, f"{mtp.rotary_prefix}RotaryEmbedding")
 
-        def norm() -> nn.Module:
-            return classes[f"{prefix}RMSNorm"](config.hidden_size, eps=config.rms_norm_eps)
+        def new_norm() -> nn.Module:
+            return norm_class(config.hidden_size, eps=config.rms_norm_eps)
 
         # vLLM gives Qwen's heads the last state after the target's norm, and MiMo's before it.
-        self.target_norm = nn.Identity() if self.is_mimo else norm().requires_grad_(False)
-        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = norm(), norm(), norm()
+        self.target_norm = nn.Identity() if self.is_mimo else new_norm().requires_grad_(False)
+        self.pre_fc_norm_embedding = new_norm()
+        self.pre_fc_norm_hidden = new_norm()
+        self.norm = new_norm()
         self.fc = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
-        self.layers = nn.ModuleList([classes[f"{prefix}DecoderLayer"](config, 0)])
+        self.layers = nn.ModuleList([layer_class(config, 0)])
         # In a tuple, not as a submodule, so that casting the draft leaves its frequencies exact.
-        self._rotary = (classes[f"{rotary}RotaryEmbedding"](config),)
+        self._rotary = (rotary_class(config),)
 
     def sharded_layers(self) -> list[nn.Module]:
         return list(self.layers)
@@ -57,18 +69,24 @@ class MtpDraft(UnrolledDraft):
         return self.target_norm(last)
 
     def step(
-        self, tokens: Tensor, state: Tensor, positions: Tensor, attend: Attend, kept: Kept
+        self, tokens: Tensor, state: Tensor, positions: Tensor, attend: Attend, output_rows: Rows
     ) -> tuple[Tensor, Tensor]:
-        layer, embedded = self.layers[0], self.embedding[tokens]
-        if self.is_mimo:
-            embedded = embedded * (positions > 0)[:, None]
-        parts = [self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(state)]
-        joined = torch.cat(parts[::-1] if self.is_mimo else parts, dim=-1)
-        state = self.fc(joined.to(self.norm.weight.dtype))[None]  # type: ignore[arg-type]
+        state = self._fuse(tokens, state, positions)[None]  # Transformers wants a batch
         (rotary,) = self._rotary
         rotary.inv_freq = to_device(rotary.inv_freq, state.device)
-        angles = rotary(state, positions.expand(*self._axes, 1, -1))
-        attended, _ = layer.self_attn(layer.input_layernorm(state), angles, None, attend=attend)
-        state = (state + attended)[:, kept]
+        cos_sin = rotary(state, positions.expand(*self._position_axes, 1, -1))
+
+        layer = self.layers[0]
+        attended, _ = layer.self_attn(layer.input_layernorm(state), cos_sin, None, attend=attend)
+        state = (state + attended)[:, output_rows]
         features = self.norm(state + layer.mlp(layer.post_attention_layernorm(state)))[0]
         return features, features
+
+    def _fuse(self, tokens: Tensor, state: Tensor, positions: Tensor) -> Tensor:
+        """Join each token's embedding and the state before it into the layer's input [N, H]."""
+        embedded = self.embedding[tokens]
+        if self.is_mimo:
+            embedded = embedded * (positions > 0)[:, None]
+        embedded, state = self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(state)
+        joined = torch.cat([state, embedded] if self.is_mimo else [embedded, state], dim=-1)
+        return self.fc(joined.to(self.norm.weight.dtype))  # type: ignore[arg-type]

@@ -1,4 +1,8 @@
-"""Building blocks that drafts share."""
+"""The Llama-style building blocks that drafts share.
+
+Element-wise work is in plain functions, which modules call through their `kernel` attribute. That
+is where `compile_layers` puts the compiled versions.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,18 +35,19 @@ class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
-        self.eps, self.kernel = eps, _rms_norm
+        self.eps = eps
+        self.kernel = _rms_norm
 
     def forward(self, x: Tensor) -> Tensor:
         return self.kernel(x, self.weight, self.eps)
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, size: int, width: int) -> None:
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(size, width, bias=False)
-        self.up_proj = nn.Linear(size, width, bias=False)
-        self.down_proj = nn.Linear(width, size, bias=False)
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
         self.kernel = _gate
 
     def forward(self, x: Tensor) -> Tensor:
@@ -50,14 +55,15 @@ class GatedMLP(nn.Module):
 
 
 class Rotary:
-    """Not a module, so that casting a draft to bfloat16 leaves the frequencies exact."""
+    """RoPE. It is not a module, so casting a draft to bfloat16 leaves its frequencies exact."""
 
     def __init__(self, head_dim: int, parameters: dict[str, Any], max_positions: int) -> None:
-        self.scale, self.kernel = 1.0, _rotate
+        self.scale = 1.0
+        self.kernel = _rotate
         if parameters.get("rope_type", "default") == "default":
-            steps = torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu") / head_dim
-            self.frequencies = 1.0 / parameters["rope_theta"] ** steps
-        else:  # only in drafts from elsewhere
+            exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device="cpu") / head_dim
+            self.frequencies = 1.0 / parameters["rope_theta"] ** exponents
+        else:  # only in drafts that other tools trained
             from transformers import LlamaConfig
             from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -73,44 +79,52 @@ class Rotary:
 
 
 class Attention(nn.Module):
-    """The projections alone: training and decoding attend in different ways between them."""
+    """An attention's projections. Training and decoding attend in different ways between them."""
 
-    def __init__(self, shape: Layers, inputs: int, head_norms: bool) -> None:
+    def __init__(self, shape: Layers, input_size: int, head_norms: bool) -> None:
         super().__init__()
-        size, eps = shape.head_dim, shape.rms_norm_eps
-        self.q_proj = nn.Linear(inputs, shape.num_attention_heads * size, bias=False)
-        self.k_proj = nn.Linear(inputs, shape.num_key_value_heads * size, bias=False)
-        self.v_proj = nn.Linear(inputs, shape.num_key_value_heads * size, bias=False)
-        self.o_proj = nn.Linear(shape.num_attention_heads * size, shape.hidden_size, bias=False)
-        self.q_norm = RMSNorm(size, eps) if head_norms else nn.Identity()
-        self.k_norm = RMSNorm(size, eps) if head_norms else nn.Identity()
-        self.rotate = Rotary(size, shape.rope_parameters, shape.max_position_embeddings)
-        self.head_dim = size
+        self.head_dim = head_dim = shape.head_dim
+        query_size = shape.num_attention_heads * head_dim
+        key_size = shape.num_key_value_heads * head_dim
+        self.q_proj = nn.Linear(input_size, query_size, bias=False)
+        self.k_proj = nn.Linear(input_size, key_size, bias=False)
+        self.v_proj = nn.Linear(input_size, key_size, bias=False)
+        self.o_proj = nn.Linear(query_size, shape.hidden_size, bias=False)
+        self.q_norm = RMSNorm(head_dim, shape.rms_norm_eps) if head_norms else nn.Identity()
+        self.k_norm = RMSNorm(head_dim, shape.rms_norm_eps) if head_norms else nn.Identity()
+        self.rotate = Rotary(head_dim, shape.rope_parameters, shape.max_position_embeddings)
 
     def query(self, x: Tensor, positions: Tensor) -> Tensor:
-        """[N, heads, D]"""
-        return self.rotate(
-            self.q_norm(self.q_proj(x).unflatten(-1, (-1, self.head_dim))), positions
-        )
+        """Return the rotated queries: [N, heads, D]."""
+        return self.rotate(self.q_norm(self._split_heads(self.q_proj(x))), positions)
 
     def key_value(self, x: Tensor, positions: Tensor) -> Tensor:
-        """[2, N, kv heads, D]"""
-        key = self.rotate(self.k_norm(self.k_proj(x).unflatten(-1, (-1, self.head_dim))), positions)
-        value = self.v_proj(x).unflatten(-1, (-1, self.head_dim))
+        """Return the rotated keys and the values, stacked: [2, N, kv heads, D]."""
+        key = self.rotate(self.k_norm(self._split_heads(self.k_proj(x))), positions)
+        value = self._split_heads(self.v_proj(x))
         return torch.stack([key.to(value.dtype), value])
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_dim))
 
 
 class Layer(nn.Module):
-    """A Llama layer or, with `head_norms`, a Qwen3 one."""
+    """A Llama decoder layer or, with `head_norms`, a Qwen3 one.
 
-    def __init__(self, shape: Layers, inputs: int | None = None, head_norms: bool = False) -> None:
+    It has no `forward`. A draft computes queries and keys, attends, and calls `after_attention`.
+    """
+
+    def __init__(
+        self, shape: Layers, input_size: int | None = None, head_norms: bool = False
+    ) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(shape.hidden_size, shape.rms_norm_eps)
-        self.self_attn = Attention(shape, inputs or shape.hidden_size, head_norms)
+        self.self_attn = Attention(shape, input_size or shape.hidden_size, head_norms)
         self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.rms_norm_eps)
         self.mlp = GatedMLP(shape.hidden_size, shape.intermediate_size)
 
-    def leave(self, attended: Tensor, residual: Tensor) -> Tensor:
+    def after_attention(self, attended: Tensor, residual: Tensor) -> Tensor:
+        """Apply the output projection to [N, heads, D], and then the MLP. Return [N, H]."""
         state = residual + self.self_attn.o_proj(attended.flatten(1))
         return state + self.mlp(self.post_attention_layernorm(state))
 
@@ -127,6 +141,10 @@ def compile_layers(draft: nn.Module) -> None:
 
 
 def _compiled_for_training(function: Callable[..., Tensor], varying: int) -> Any:
-    """Validation is too short to pay for graphs of its own."""
     compiled = compile_for_any_rows(function, varying)
-    return lambda *inputs: (compiled if torch.is_grad_enabled() else function)(*inputs)
+
+    def kernel(*inputs: Any) -> Tensor:
+        # Validation is too short to pay for graphs of its own.
+        return compiled(*inputs) if torch.is_grad_enabled() else function(*inputs)
+
+    return kernel

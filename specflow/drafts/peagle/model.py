@@ -1,6 +1,6 @@
-"""The P-EAGLE network. Every step after the first takes a mask token and one learned state.
+"""The P-EAGLE network: EAGLE-3, but every step after the first reads a mask token and one state.
 
-So no step waits for another's guess, and decoding takes them all in one pass.
+That state is learned. So no step waits for another's guess, and decoding takes all in one pass.
 """
 
 from collections.abc import Sequence
@@ -20,30 +20,30 @@ class PEagleDraft(Eagle3Draft):
     def __init__(self, shape: PEagleArchitecture, settings: PEagle) -> None:
         super().__init__(shape, settings)
         self.mask_token = shape.mask_token_id
-        self.mask_hidden = nn.Parameter(torch.randn(len(self.input_scale)))  # as if scaled
+        # It stands in for the target's states as they are after `input_scale`, with an RMS of 1.
+        self.mask_hidden = nn.Parameter(torch.randn(len(self.input_scale)))
 
-    def masks(self, count: int) -> tuple[Tensor, Tensor]:
-        """Tokens and states."""
+    def mask_inputs(self, count: int) -> tuple[Tensor, Tensor]:
+        """Return the tokens [count] and the states [count, H] that masked steps read."""
         aux = (self.mask_hidden / self.input_scale)[None]
-        return self.d2t.new_full([count], self.mask_token), self.first_state(aux, aux).repeat(
-            count, 1
-        )
+        tokens = self.d2t.new_full([count], self.mask_token)
+        return tokens, self.first_state(aux, aux).repeat(count, 1)
 
     def later_input(self, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        return self.masks(len(tokens))
+        return self.mask_inputs(len(tokens))
 
     def forward(self, pack: Pack, depth: int | None = None) -> Guesses:
         guesses = super().forward(pack, depth)
-        # All ranks must have a gradient for it, also one whose pack has no later step.
+        # Every rank must have a gradient for `mask_hidden`, even if its pack has no later step.
         guesses.features = guesses.features + 0 * self.mask_hidden[0]
         return guesses
 
     def proposer(self, room: CacheLimits) -> Proposer:
-        return _Proposer(self, room)
+        return _PEagleProposer(self, room)
 
     def export(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        hidden = state["mask_hidden"] / state["input_scale"]
-        return super().export(state) | {"mask_hidden": hidden[None, None]}
+        unscaled = state["mask_hidden"] / state["input_scale"]
+        return super().export(state) | {"mask_hidden": unscaled[None, None]}
 
     @torch.no_grad()
     def restore(self, weights: dict[str, Tensor], example: Pack | None = None) -> None:
@@ -51,21 +51,30 @@ class PEagleDraft(Eagle3Draft):
         self.mask_hidden.mul_(self.input_scale)
 
 
-class _Proposer(Parallel):
+class _PEagleProposer(Parallel):
     draft: PEagleDraft
 
     def __init__(self, draft: PEagleDraft, room: CacheLimits) -> None:
         super().__init__(draft, room)
-        self._masks = draft.masks(room.depth - 1)
+        self._mask_tokens, self._mask_states = draft.mask_inputs(room.depth - 1)
 
     def guess(self, tokens: Sequence[list[int]], states: Sequence[Tensor]) -> Tensor:
-        draft, counts = self.draft, self.rewind(tokens, states)
-        joined = torch.cat(list(states))
-        known = draft.first_state(joined[:, :-1].flatten(1), joined[:, -1]).split(counts)
-        masks, hidden = self._masks
-        new = [masks.new_tensor(own[-count:]) for own, count in zip(tokens, counts, strict=True)]
-        fed = torch.cat([part for own in new for part in (own, masks)])
-        state = torch.cat([part for own in known for part in (own, hidden)])
-        step = self.cache.advance(range(len(counts)), [count + len(masks) for count in counts])
-        features, _ = draft.cached_step(self.cache, step, fed, state, self.depth)
+        new_counts = self.rewind(tokens, states)
+        target_states = torch.cat(list(states))  # [N, layers + 1, H]
+        new_states = self.draft.first_state(target_states[:, :-1].flatten(1), target_states[:, -1])
+
+        # Each sequence feeds its new rows, of which the last makes the first guess, and then masks.
+        input_tokens, input_states = [], []
+        for sequence, state in zip(tokens, new_states.split(new_counts), strict=True):
+            input_tokens += [self.vocabulary.new_tensor(sequence[-len(state) :]), self._mask_tokens]
+            input_states += [state, self._mask_states]
+        row_counts = [count + len(self._mask_tokens) for count in new_counts]
+        cache_pass = self.cache.advance(range(len(tokens)), row_counts)
+        features, _ = self.draft.cached_step(
+            self.cache,
+            cache_pass,
+            tokens=torch.cat(input_tokens),
+            state=torch.cat(input_states),
+            last=self.depth,
+        )
         return features.unflatten(0, (-1, self.depth))

@@ -1,0 +1,57 @@
+"""examples/own_head adds a head to DFlash from outside the package."""
+
+import ast
+import shutil
+
+import pytest
+from safetensors.torch import load
+
+import specflow
+from tests.support import ROOT, assert_same_training, cli
+
+EXAMPLE = ROOT / "examples/own_head"
+TWO_RANKS = ["trainer.accelerator=cpu", "trainer.devices=2", "trainer.accumulate=2"]
+
+
+@pytest.fixture
+def markov(store, tmp_path):
+    """Run the debug experiment with the example's draft, from a copy of its folder."""
+    folder = shutil.copytree(EXAMPLE, tmp_path / "mine")
+    options = ["--config-dir", "conf", "+experiment=debug", "draft=markov", "logger=csv"]
+    return lambda *overrides, store=store: cli(folder, *options, f"store={store}", *overrides)
+
+
+def test_it_uses_only_public_names():
+    for file in EXAMPLE.glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("specflow"):
+                assert node.module == "specflow"
+                assert {alias.name for alias in node.names} <= set(specflow.__all__)
+
+
+def test_it_trains_on_two_fsdp_ranks_and_decodes_as_predicted(markov):
+    done = markov("trainer=fsdp", *TWO_RANKS, "eval.concurrency=5").ok()
+    assert done.metrics("train")["world_size"] == 2
+    assert load(done.weights())["to_bias.weight"].any()
+    measured = done.metrics("evaluate")
+    assert measured["comparable"] and measured["identical_outputs"] == 1
+    assert 1.15 < measured["acceptance_length"] == measured["predicted_acceptance_length"]
+
+    assert done.metrics("convert") == {"formats": ["specflow"]}
+    markov("engine=vllm").refused("vLLM cannot run draft=markov")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("strategy", ["fsdp", "ddp"])
+def test_two_ranks_train_it_as_one_device_does(markov, store, tmp_path, strategy):
+    short = ["until=train", "train.max_steps=8", "trainer.log_every=1", "train.batch_tokens=230"]
+    other_store = shutil.copytree(store, tmp_path / "other")
+    two_ranks = markov(*short, f"trainer={strategy}", *TWO_RANKS, store=other_store).ok()
+    assert_same_training(two_ranks, markov(*short, "trainer.accelerator=cpu").ok())
+
+
+@pytest.mark.full
+def test_it_trains_in_bfloat16_under_fsdp(markov):
+    done = markov("until=train", "train.precision=bfloat16", "trainer=fsdp", *TWO_RANKS).ok()
+    assert done.metrics("train")["acceptance_length"] > 1.15
+    assert load(done.weights())["to_bias.weight"].any()
