@@ -1,1 +1,1 @@
-"""Making a data set for training: replies, and the hidden states of the target."""
+"""Make the data that a draft trains on: the target's replies, and its hidden states for them."""

@@ -1,4 +1,8 @@
-"""What runs the target, to write replies and to give hidden states. Each loads it on first use."""
+"""Run the target, in Transformers or in vLLM, to write replies and to extract hidden states.
+
+A backend loads the target on first use, so that making one costs nothing. Planning imports this
+module, which is why torch is imported only inside methods.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -18,46 +22,52 @@ if TYPE_CHECKING:
     from specflow.runtime.runner import TargetRunner
     from specflow.states.files import StoredTensors
 
-_MAX_KEPT_BYTES = 4 << 30  # of states that come with a shard's replies
+_MAX_KEPT_BYTES = 4 << 30  # of hidden states that may be held in memory along with the replies
 
 
 class ReplyWriter(Protocol):
-    def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]: ...
+    """Anything that can have the target answer prompts."""
+
+    def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
+        """Return the replies in the order of the requests, and call `on_reply` as each ends."""
 
 
 class HiddenStateExtractor(Protocol):
+    """Anything that can compute the target's hidden states for sequences of tokens."""
+
     def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["StoredTensors"]:
-        """Each sequence's states in their stored form, in order, and as soon as it is ready.
+        """Yield each sequence's states in their stored form, in order, as soon as they are ready.
 
         They are converted where they were computed, and may still be on that device.
         """
 
 
 class Backends(ExitStack):
-    """A copy of the target in each role that it is asked for. Closing it unloads them."""
+    """Makes the writers and extractors that the settings ask for. Closing it unloads them all."""
 
     def __init__(self, target: Target, settings: Generation, max_length: int) -> None:
         super().__init__()
-        self.target, self.settings = target, settings
+        self.target = target
+        self.settings = settings
         self.load = EngineLoad(settings.batch_size, max_length)
 
     def writer(self, layers: Sequence[int] | None = None) -> ReplyWriter:
-        """With `layers`, replies may come with their states."""
+        """Make a reply writer. With `layers`, its replies may come with their hidden states."""
         if self.settings.server.url:
             return ServerWriter(self.settings.server, self.target)
-        return (
-            VllmBackend(self, None)
-            if self.settings.backend == "vllm"
-            else TransformersBackend(self, layers)
-        )
+        if self.settings.backend == "vllm":
+            return VllmBackend(self, layers=None)
+        return TransformersBackend(self, layers)
 
     def extractor(self, layers: Sequence[int]) -> HiddenStateExtractor:
-        return (VllmBackend if self.settings.backend == "vllm" else TransformersBackend)(
-            self, layers
-        )
+        """Make an extractor for the inputs of `layers`, followed by the last hidden state."""
+        if self.settings.backend == "vllm":
+            return VllmBackend(self, layers)
+        return TransformersBackend(self, layers)
 
 
 def check_backend(target: Target, settings: Generation) -> None:
+    """Refuse a backend that cannot run this target, and suggest the other one."""
     if settings.backend == "vllm":
         client.check_usable(target, "generate.backend=transformers")
         client.check_states(target, "generate.backend=transformers")
@@ -66,72 +76,91 @@ def check_backend(target: Target, settings: Generation) -> None:
 
 
 class TransformersBackend:
-    def __init__(self, owner: Backends, layers: Sequence[int] | None) -> None:
-        self.owner, self.layers = owner, layers
-        self._grammars = Grammars(owner.target)
+    """Runs the target in this process. One copy both writes replies and extracts states."""
+
+    def __init__(self, backends: Backends, layers: Sequence[int] | None) -> None:
+        self.backends = backends
+        self.layers = layers
+        self._grammars = Grammars(backends.target)
 
     @cached_property
     def _runner(self) -> "TargetRunner":
         from specflow.runtime.runner import TargetRunner
 
-        runner = TargetRunner(self.owner.target, self.layers or ())
-        self.owner.callback(runner.close)
+        runner = TargetRunner(self.backends.target, self.layers or ())
+        self.backends.callback(runner.close)
         return runner
 
     def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
-        """Where they fit in memory, the states come with the replies, which saves a pass."""
+        """Decode the replies. If their states fit in memory they come too, which saves a pass."""
         from specflow.decoding.loop import Decoder
-        from specflow.generation.recurrent import write_batch
 
         if self._runner.recurrent:
-            count = self.owner.load.concurrency
-            batches = (requests[at : at + count] for at in range(0, len(requests), count))
-            return [
-                reply
-                for own in batches
-                for reply in write_batch(self._runner, self._grammars, own, on_reply)
-            ]
-        per_token = (len(self.layers or ()) + 1) * self._runner.embedding[0].nbytes
-        size = per_token * sum(len(r.prompt) + r.max_new_tokens for r in requests)
-        keep = self.layers is not None and size <= _MAX_KEPT_BYTES
+            return self._write_recurrent(requests, on_reply)
+        bytes_per_token = (len(self.layers or ()) + 1) * self._runner.embedding[0].nbytes
+        states_bytes = bytes_per_token * sum(map(_max_length, requests))
+        keep_states = self.layers is not None and states_bytes <= _MAX_KEPT_BYTES
+        batch_size = self._batch_size(requests)
         decoder = Decoder(
-            self._runner, self._batch_size(requests), keep_states=keep, grammars=self._grammars
+            self._runner, batch_size, keep_states=keep_states, grammars=self._grammars
         )
         return decoder.decode(requests, on_reply)
 
+    def _write_recurrent(
+        self, requests: Sequence[Request], on_reply: Callable[[], None]
+    ) -> list[Reply]:
+        from specflow.generation.recurrent import write_batch
+
+        batch_size = self.backends.settings.batch_size
+        replies = []
+        for start in range(0, len(requests), batch_size):
+            batch = requests[start : start + batch_size]
+            replies += write_batch(self._runner, self._grammars, batch, on_reply)
+        return replies
+
     def _batch_size(self, requests: Sequence[Request]) -> int:
-        """As many sequences as were asked for, or as the KV cache has room for."""
-        longest = max((len(r.prompt) + r.max_new_tokens for r in requests), default=1)
+        """Return `generate.batch_size`, or fewer if the KV cache has no room for that many."""
+        batch_size = self.backends.settings.batch_size
+        longest = max(map(_max_length, requests), default=1)
         slots = self._runner.cache_slots(longest)
         if slots is None:
-            return self.owner.load.concurrency
-        if slots < 2:  # the decoder keeps one for the start that all prompts share
+            return batch_size
+        if slots < 2:  # the decoder keeps one for the prefix that all prompts share
             raise UserError(
                 f"Beside the target, the GPU has no room for a KV cache of {longest} tokens. Lower "
                 "data.max_length, or spread the target over GPUs with target.device_map=auto."
             )
-        return min(self.owner.load.concurrency, slots - 1)
+        return min(batch_size, slots - 1)
 
     def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["StoredTensors"]:
         from specflow.states.files import encode_states
 
         for tokens in sequences:
-            yield encode_states(self._runner.states(tokens), self.owner.settings.storage)
+            yield encode_states(self._runner.states(tokens), self.backends.settings.storage)
+
+
+def _max_length(request: Request) -> int:
+    return len(request.prompt) + request.max_new_tokens
 
 
 class VllmBackend:
-    """Writing and tapping take differently configured engines, so use each object for one."""
+    """Runs the target in a vLLM worker process.
 
-    def __init__(self, owner: Backends, layers: Sequence[int] | None) -> None:
-        self.owner, self.layers = owner, layers
+    The two jobs need differently configured engines, so an object does only one of them: it
+    extracts states if it has `layers`, and otherwise it writes replies.
+    """
+
+    def __init__(self, backends: Backends, layers: Sequence[int] | None) -> None:
+        self.backends = backends
+        self.layers = layers
 
     @cached_property
     def _client(self) -> client.WorkerClient:
-        target, load = self.owner.target, self.owner.load
+        target, load = self.backends.target, self.backends.load
         if self.layers is not None:
-            storage = self.owner.settings.storage
-            return self.owner.enter_context(extraction.start(target, load, self.layers, storage))
-        return self.owner.enter_context(client.start(target, load, {}))
+            storage = self.backends.settings.storage
+            return self.backends.enter_context(extraction.start(target, load, self.layers, storage))
+        return self.backends.enter_context(client.start(target, load, {}))
 
     def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
         return self._client.generate(requests, on_reply)

@@ -1,14 +1,8 @@
-"""How replies and hidden states are made. Imports no torch."""
+"""The `generate` settings: how replies and hidden states are made. Imports no torch."""
 
 from typing import Any, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from specflow.base.acceptance import PREDICTED_DEPTH
 from specflow.base.files import digest
@@ -18,11 +12,17 @@ from specflow.grammars.source import GrammarSetting, read_grammar
 
 
 class Generation(Settings):
-    replies: Literal["target", "data"] = "target"
+    """The `generate` settings. `mode` says where training gets its hidden states.
+
+    stored: the `generate` stage writes them all to disk.
+    online: the target computes them during training, in every epoch.
+    hybrid: like online, but the first `cache_gb` of them are kept on disk for later epochs.
+    """
+
+    replies: Literal["target", "data"] = "target"  # who wrote the replies that are trained on
     max_new_tokens: int = Field(default=1024, ge=2)
-    held_out_tokens: int | None = Field(
-        default=None, ge=2
-    )  # of replies that are measured; null: the same
+    # The limit for held-out and validation replies. Null means `max_new_tokens`.
+    held_out_tokens: int | None = Field(default=None, ge=2)
     max_turns: PositiveInt | None = None  # replies that the target writes per chat
     temperature: NonNegativeFloat = 0.0
     top_k: NonNegativeInt = 0
@@ -57,20 +57,27 @@ class Generation(Settings):
         return self
 
     def identity(self) -> dict[str, Any]:
+        """Identify the grammar by its content, whatever file it is in."""
         grammar = read_grammar(self.grammar, "generate.grammar")
         return super().identity() | ({} if grammar is None else {"grammar": digest(grammar)})
 
     def measured_tokens(self) -> int:
+        """Return how many tokens of a held-out reply count toward the acceptance length."""
         return self.held_out_tokens or self.max_new_tokens
 
     def held_out_length(self) -> int:
-        """An engine's last step verifies draft tokens past the limit, so training needs those."""
+        """Return how many tokens to write for a held-out reply.
+
+        An engine's last step verifies draft tokens past its limit, so predicting it needs those.
+        """
         return self.measured_tokens() + PREDICTED_DEPTH
 
     def writer(self) -> str:
+        """Name what writes the replies: `server`, `transformers` or `vllm`."""
         return "server" if self.server.url else self.backend
 
     def reply_identity(self) -> dict[str, Any]:
-        """What decides the replies, as against their hidden states."""
-        own = {k: v for k, v in self.identity().items() if k not in ("storage", "mode", "backend")}
-        return own | {"writer": self.writer()}
+        """Return the part of `identity` that decides the replies, and not only their states."""
+        for_states = ("storage", "mode", "backend")
+        identity = {key: value for key, value in self.identity().items() if key not in for_states}
+        return identity | {"writer": self.writer()}

@@ -1,4 +1,4 @@
-"""Hidden states from a cache that training fills up to a budget; the rest are made each time."""
+"""Cache hidden states on disk during training, up to a budget, and recompute all the others."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,48 +12,57 @@ from specflow.generation.online import OnlineStates
 from specflow.states.corpus import Corpus, States
 from specflow.states.files import StoredTensors, join_states, save_tensors
 
-_HEADER_BYTES = 256  # of a file, at most
+_HEADER_BYTES = 256  # of a cache file, at most
+_FILES_PER_FOLDER = 1000
 
 
 def admitted(corpora: dict[str, Corpus], bytes_per_token: int, budget: float) -> dict[str, int]:
-    """How many of each split's first samples fit the budget.
+    """Return how many of each split's first samples the cache admits within `budget` bytes.
 
+    The splits take their share in the order given.
     Every rank, node and job works this out alike, so none has to count what the others wrote.
     """
     counts = {}
     for split, corpus in corpora.items():
-        ends = np.cumsum((corpus.lengths - 1) * bytes_per_token + _HEADER_BYTES)
-        counts[split] = int(np.searchsorted(ends, budget, side="right"))
-        budget -= ends[counts[split] - 1] if counts[split] else 0
+        cumulative_bytes = np.cumsum((corpus.lengths - 1) * bytes_per_token + _HEADER_BYTES)
+        count = int(np.searchsorted(cumulative_bytes, budget, side="right"))
+        counts[split] = count
+        if count:
+            budget -= cumulative_bytes[count - 1]
     return counts
 
 
 class HybridStates(States):
-    """Any file of the cache may be deleted at any time."""
+    """Reads states from a cache with a file per sample, and asks the state servers for the rest.
+
+    Only the first `admitted` samples are ever cached. Any file may be deleted at any time.
+    """
 
     def __init__(self, corpus: Corpus, folder: Path, admitted: int) -> None:
         self._online = OnlineStates(corpus)
-        self._folder, self._admitted = folder / corpus.split, admitted
+        self._folder = folder / corpus.split
+        self._admitted = admitted
 
     def _path(self, index: int) -> Path:
-        return self._folder / str(index // 1000) / f"{index}.safetensors"
+        return self._folder / str(index // _FILES_PER_FOLDER) / f"{index}.safetensors"
 
     def read(self, indices: Sequence[int]) -> StoredTensors:
-        cached = {index: stored for index in indices if (stored := self._cached(index))}
-        with self._online.fetch([index for index in indices if index not in cached]) as fetched:
+        cached = {index: stored for index in indices if (stored := self._load(index))}
+        missing = [index for index in indices if index not in cached]
+        with self._online.fetch(missing) as fetched:
             for index, stored in fetched.items():
                 if index < self._admitted:
-                    self._keep(index, stored)
+                    self._save(index, stored)
             states = cached | fetched
             return join_states([states[index] for index in indices], gap=1)
 
-    def _cached(self, index: int) -> StoredTensors | None:
+    def _load(self, index: int) -> StoredTensors | None:
         try:
             return load(self._path(index).read_bytes())
         except (FileNotFoundError, SafetensorError):
             return None
 
-    def _keep(self, index: int, stored: StoredTensors) -> None:
+    def _save(self, index: int, stored: StoredTensors) -> None:
         try:
             # safetensors refuses tensors that are views of one buffer.
             copies = {name: tensor.clone() for name, tensor in stored.items()}
@@ -61,4 +70,4 @@ class HybridStates(States):
         except (OSError, SafetensorError) as error:
             if not is_full_disk(error):
                 raise
-            self._admitted = 0  # training can go on without it
+            self._admitted = 0  # training goes on, and caches nothing more

@@ -1,4 +1,4 @@
-"""Samples as text, with what is supervised marked, for a person to check."""
+"""Show samples as text with their supervised tokens marked, so a person can check the masks."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -11,7 +11,7 @@ def preview(samples: Iterable[Sample], template: ChatTemplate) -> str:
     for number, sample in enumerate(samples, 1):
         parts.append(f"\n\n----- sample {number}: {len(sample.tokens)} tokens -----\n")
         pairs = zip(sample.tokens, sample.mask, strict=True)
-        for supervised, run in groupby(pairs, key=lambda pair: pair[1]):
-            text = template.decode([token for token, _ in run])
-            parts.append(f"⟦{text}⟧" if supervised else text)
+        for is_supervised, span in groupby(pairs, key=lambda pair: pair[1]):
+            text = template.decode([token for token, _ in span])
+            parts.append(f"⟦{text}⟧" if is_supervised else text)
     return "".join(parts) + "\n"

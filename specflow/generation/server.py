@@ -1,6 +1,7 @@
-"""Replies from an OpenAI-compatible server.
+"""Have an OpenAI-compatible server write the replies.
 
-It is sent tokens, through /completions, so the replies follow the prompts that training sees.
+Prompts go to /completions as token ids, so the server answers exactly the prompts that training
+sees, whatever its own chat template is.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,16 +17,24 @@ from specflow.grammars.source import is_schema
 from specflow.grammars.state import Grammars
 from specflow.target.config import Target
 
-# Refusals past both of these are the fault of the server's settings, and not of their rows.
-_FEW_REFUSALS, _MAX_REFUSED_SHARE = 5, 0.2
+# A refused row is skipped. Past both of these limits, the server's settings are to blame and not
+# the rows, so the run stops.
+_MAX_REFUSALS = 5
+_MAX_REFUSED_SHARE = 0.2
 
 
 class ServerWriter:
+    """A `ReplyWriter` that sends its requests, several at a time, to `generate.server.url`."""
+
     def __init__(self, server: ServerSettings, target: Target) -> None:
-        self.server, self.target, self._endpoint = server, target, Endpoint(server)
-        self.url, self._grammars = self._endpoint.url, Grammars(target)
+        self.server = server
+        self.target = target
+        self._endpoint = Endpoint(server)
+        self.url = self._endpoint.url
+        self._grammars = Grammars(target)
 
     def model(self, retries: int) -> str:
+        """Ask the server for the name that it serves the target under. Fails if it is down."""
         return self._endpoint.model("generate.server.model", retries, self.target.path)
 
     @cached_property
@@ -36,77 +45,88 @@ class ServerWriter:
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.target)
 
+    @cached_property
+    def _vocab_size(self) -> int:
+        return self.target.shape().vocab_size
+
     def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
-        bodies = [_body(request) | {"model": self._model} for request in requests]
+        bodies = [_request_body(request) | {"model": self._model} for request in requests]
         self._endpoint.given_up.clear()
         pool = ThreadPoolExecutor(self.server.concurrency)
         try:
             futures = [pool.submit(self._complete, body) for body in bodies]
             for future in as_completed(futures):
-                future.result()
+                future.result()  # raises as soon as any request fails
                 on_reply()
         finally:
-            self._endpoint.given_up.set()
+            self._endpoint.given_up.set()  # so that requests in flight are not retried
             pool.shutdown(wait=False, cancel_futures=True)
         answers = [future.result() for future in futures]
         refusals = [answer for answer in answers if isinstance(answer, RequestRefused)]
-        if len(refusals) > max(_FEW_REFUSALS, _MAX_REFUSED_SHARE * len(answers)):
+        if len(refusals) > max(_MAX_REFUSALS, _MAX_REFUSED_SHARE * len(answers)):
             raise UserError(
                 f"{self.url} refused {len(refusals)} of {len(answers)} requests "
                 f"({refusals[0].reason}). Mend that in the server or the data, and run the same "
                 "command again: finished work is kept."
             )
-        return [self._reply(*pair) for pair in zip(requests, answers, strict=True)]
+        return [
+            self._reply(request, answer) for request, answer in zip(requests, answers, strict=True)
+        ]
 
     def _complete(self, body: dict[str, Any]) -> Any:
-        """The server's answer, or its refusal of this row."""
+        """Return the server's answer, or a `RequestRefused` if it refuses just this row."""
         try:
             return self._endpoint.ask("completions", body, self.server.retries)
         except RequestRefused as refusal:
-            # If it refuses the least that a row could ask too, it would refuse every row.
-            least = body | {"prompt": body["prompt"][:1], "max_tokens": 1}
-            least.pop("structured_outputs", None)
-            self._endpoint.ask("completions", least, self.server.retries)
+            # A server that refuses a minimal request too would refuse every row, so that raises.
+            minimal = body | {"prompt": body["prompt"][:1], "max_tokens": 1}
+            minimal.pop("structured_outputs", None)
+            self._endpoint.ask("completions", minimal, self.server.retries)
             return refusal
 
     def _reply(self, request: Request, answer: Any) -> Reply:
+        """Turn the server's answer into a reply, and check that the target could have given it."""
         if isinstance(answer, RequestRefused):
             return Reply([], refusal=answer.reason)
         try:
-            choice = answer["choices"][0]
-            tokens = choice.get("token_ids")
-            if tokens is None:  # only vLLM returns them
-                tokens = self._template.encode(choice["text"])
-                stopped = choice["finish_reason"] == "stop" or not tokens
-                if stopped and not set(tokens[-1:]) & set(request.stop_ids):
-                    tokens.append(self._template.tokenizer.eos_token_id)
-            known = 0 <= min(tokens) <= max(tokens) < self._vocab_size
+            tokens = self._tokens(answer["choices"][0], request.stop_ids)
+            in_vocabulary = 0 <= min(tokens) <= max(tokens) < self._vocab_size
         except (KeyError, IndexError, TypeError, ValueError, AttributeError):
             raise UserError(f"{self.url} answered with no completion: {answer!s:.200}") from None
-        if not known:
+        if not in_vocabulary:
             raise UserError(f"{self.url} returns tokens that {self.target.path} lacks. Serve that.")
         tokens = tokens[: request.max_new_tokens]
-        words = [token for token in tokens if token not in request.stop_ids]
-        if request.grammar and self._grammars.start(request.grammar).accepts([], words) < len(
-            words
-        ):
+        if request.grammar:
+            text_tokens = [token for token in tokens if token not in request.stop_ids]
+            self._check_grammar(request.grammar, text_tokens)
+        return Reply(tokens)
+
+    def _tokens(self, choice: dict[str, Any], stop_ids: list[int]) -> list[int]:
+        """Return a completion's token ids. Only vLLM sends them; other servers' text is encoded."""
+        if choice.get("token_ids") is not None:
+            return choice["token_ids"]
+        tokens = self._template.encode(choice["text"])
+        has_stopped = choice["finish_reason"] == "stop" or not tokens
+        ends_with_stop = bool(tokens) and tokens[-1] in stop_ids
+        if has_stopped and not ends_with_stop:
+            tokens.append(self._template.tokenizer.eos_token_id)
+        return tokens
+
+    def _check_grammar(self, grammar: str, tokens: list[int]) -> None:
+        accepted = self._grammars.start(grammar).accepts([], tokens)
+        if accepted < len(tokens):
             raise UserError(
                 f"{self.url} answered outside the grammar. Use a vLLM server with "
                 "--structured-outputs-config.backend=guidance, or leave generate.server.url unset."
             )
-        return Reply(tokens)
-
-    @cached_property
-    def _vocab_size(self) -> int:
-        return self.target.shape().vocab_size
 
 
-def _body(request: Request) -> dict[str, Any]:
+def _request_body(request: Request) -> dict[str, Any]:
     body: dict[str, Any] = {
         "prompt": request.prompt,
         "max_tokens": request.max_new_tokens,
         "temperature": request.temperature,
-        # vLLM's extensions, which also keep its defaults from the model's own files out.
+        # vLLM's extensions. Naming them also overrides the defaults in the model's own files.
         "return_token_ids": True,
         "skip_special_tokens": False,
         "stop_token_ids": request.stop_ids,
@@ -114,5 +134,6 @@ def _body(request: Request) -> dict[str, Any]:
     }
     if grammar := request.grammar:
         body["structured_outputs"] = {"json" if is_schema(grammar) else "grammar": grammar}
-    sampling = {"top_p": request.top_p, "top_k": request.top_k or -1, "seed": request.seed}
-    return body | sampling if request.temperature else body
+    if request.temperature:
+        body |= {"top_p": request.top_p, "top_k": request.top_k or -1, "seed": request.seed}
+    return body

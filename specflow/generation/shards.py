@@ -1,11 +1,13 @@
-"""Make shards. Each file is whole or absent, so an attempt goes on from those that exist.
+"""Make the shards of a `generate` artifact: first their replies, then their hidden states.
 
-Processes on any number of devices and nodes share the work by taking a lock on each shard.
+Each file is written atomically, so an interrupted run goes on from the files that exist. Processes
+on any number of devices and nodes share the work by taking a lock on each shard. `states/files.py`
+describes the files.
 """
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
 
@@ -22,15 +24,26 @@ from specflow.data.template import ChatTemplate, Sample
 from specflow.generation.backends import HiddenStateExtractor, ReplyWriter
 from specflow.generation.config import Generation
 from specflow.grammars.source import read_grammar
-from specflow.states import files as shards
+from specflow.states.files import (
+    check_length,
+    encode_states,
+    join_states,
+    load_samples,
+    read_metadata,
+    samples_per_file,
+    save_samples,
+    save_tensors,
+)
 
 
 @dataclass(frozen=True)
 class Shard:
+    """Consecutive rows of a prepared split, which one process works on at a time."""
+
     split: str
     number: int
-    source: Path
-    offset: int  # in bytes
+    source: Path  # the split's JSON Lines file
+    offset: int  # of the shard's first row in that file, in bytes
     rows: int
 
     @property
@@ -50,11 +63,13 @@ class Shard:
         return f"shards/{self.name}.json"
 
     def chats(self) -> list[Chat]:
+        """Read the shard's rows as the `prepare` stage wrote them."""
         with self.source.open("rb") as file:
             file.seek(self.offset)
             return [chat_from_row(json.loads(line)) for line in islice(file, self.rows)]
 
     def is_finished(self, folder: Path) -> bool:
+        """Return whether `folder` has the shard's record, and each file at its recorded size."""
         try:
             sizes = read_json(folder / self.record_file)["files"]
         except (FileNotFoundError, ValueError):
@@ -63,39 +78,50 @@ class Shard:
 
 
 def list_shards(prepared: Path, rows: int) -> Iterator[Shard]:
+    """Cut each split of a `prepare` artifact into shards of at most `rows` rows."""
     for split in SPLITS:
         source = prepared / f"{split}.jsonl"
         with source.open("rb") as file:
             offset = 0
             for number in count():
-                sizes = [len(line) for line in islice(file, rows)]
-                if not sizes:
+                line_sizes = [len(line) for line in islice(file, rows)]
+                if not line_sizes:
                     break
-                yield Shard(split, number, source, offset, len(sizes))
-                offset += sum(sizes)
+                yield Shard(split, number, source, offset, rows=len(line_sizes))
+                offset += sum(line_sizes)
 
 
 @dataclass
 class ShardMaker:
-    folder: Path
-    replies: Path  # shared by all artifacts that differ only in their states
+    """Writes shards in two phases, `write_replies` and then `finish`.
+
+    Replies go into a folder of their own, and `finish` copies them into the artifact. A run that
+    asks for other layers or another storage dtype then finds them already written.
+    """
+
+    folder: Path  # the artifact's
+    replies_folder: Path  # shared by all artifacts that differ only in their states
     settings: Generation
     data: Data
     template: ChatTemplate
 
-    def claim(self, wanted: Sequence[Shard], done: Callable[[Shard], bool]) -> Iterator[Shard]:
-        """Yield shards to work on, each under its lock, until all are done, by whomever."""
-        for wait in (False, True):
-            for shard in wanted:
-                if done(shard):
+    def claim(self, shards: Sequence[Shard], is_done: Callable[[Shard], bool]) -> Iterator[Shard]:
+        """Yield shards to work on, each while holding its lock, until all of them are done.
+
+        The first round skips the shards that other processes hold. The second waits for those, and
+        so takes over any whose process has died.
+        """
+        for wait_for_lock in (False, True):
+            for shard in shards:
+                if is_done(shard):
                     continue
-                lock = FileLock(self.replies / "locks" / shard.name)
+                lock = FileLock(self.replies_folder / "locks" / shard.name)
                 try:
-                    lock.acquire(blocking=wait)
+                    lock.acquire(blocking=wait_for_lock)
                 except Timeout:
                     continue
                 try:
-                    if not done(shard):
+                    if not is_done(shard):
                         yield shard
                 finally:
                     lock.release()
@@ -104,42 +130,49 @@ class ShardMaker:
         return shard.is_finished(self.folder)
 
     def has_replies(self, shard: Shard) -> bool:
-        about = shards.read_metadata(self.replies / shard.tokens_file) or {"chat_bytes": -1}
-        return bool(file_size(self.replies / shard.chats_file) == about["chat_bytes"])
+        """Return whether the shard's tokens and chats are both in the replies folder, and whole."""
+        metadata = read_metadata(self.replies_folder / shard.tokens_file)
+        if not metadata:
+            return False
+        return bool(file_size(self.replies_folder / shard.chats_file) == metadata["chat_bytes"])
 
     def write_replies(
         self, shard: Shard, writer: ReplyWriter, on_reply: Callable[[], None]
     ) -> None:
+        """Give the shard's chats their replies, and save both the chats and their tokens."""
         rows = self._answer(shard, writer, on_reply)
-        samples, known = _flatten(rows)
-        if known:
+        samples, known_states = _take_samples(rows)
+        if known_states:
             # States first: those that came with the replies differ in their last bits from those
-            # of a later pass, and a resumed run has to end as an unbroken one does.
-            self._write_states(shard, samples, known, writer)  # type: ignore[arg-type]
-        chats = self.replies / shard.chats_file
-        write_jsonl(chats, (chat_to_row(row.chat) for row in rows if not row.fault))
+            # of a later pass, and a resumed run has to end as an unbroken one does. A writer that
+            # returns states is an extractor too.
+            self._write_states(shard, samples, known_states, writer)  # type: ignore[arg-type]
+        chats_path = self.replies_folder / shard.chats_file
+        write_jsonl(chats_path, (chat_to_row(row.chat) for row in rows if not row.fault))
         skipped = [[row.chat.origin, row.fault] for row in rows if row.fault]
-        about = {"chat_bytes": file_size(chats), "skipped": skipped}
-        shards.save_samples(self.replies / shard.tokens_file, samples, about)
+        metadata = {"chat_bytes": file_size(chats_path), "skipped": skipped}
+        save_samples(self.replies_folder / shard.tokens_file, samples, metadata)
 
     def finish(self, shard: Shard, extractor: HiddenStateExtractor) -> None:
-        """Add the states to a shard that has its replies, if they are to be stored."""
-        samples = shards.load_samples(self.replies / shard.tokens_file)
-        skipped = (shards.read_metadata(self.replies / shard.tokens_file) or {})["skipped"]
-        stored = self.settings.mode == "stored"
-        files = self._write_states(shard, samples, {}, extractor) if stored else []
-        copied = [shard.chats_file, shard.tokens_file]
-        for name in copied:
-            copy_file(self.replies / name, self.folder / name)
-        names = [*copied, *(name for name, _ in files)]
+        """Put a shard that has its replies into the artifact, with its states in stored mode."""
+        tokens_path = self.replies_folder / shard.tokens_file
+        samples = load_samples(tokens_path)
+        skipped = (read_metadata(tokens_path) or {})["skipped"]
+        state_files = []
+        if self.settings.mode == "stored":
+            state_files = self._write_states(shard, samples, known_states={}, extractor=extractor)
+        reply_files = [shard.chats_file, shard.tokens_file]
+        for name in reply_files:
+            copy_file(self.replies_folder / name, self.folder / name)
+        all_files = [*reply_files, *(name for name, _ in state_files)]
         record = {
             "rows": shard.rows - len(skipped),
             "skipped": skipped,
             "samples": len(samples),
             "tokens": sum(len(sample.tokens) for sample in samples),
             "reply_tokens": sum(sum(sample.mask) for sample in samples),
-            "states": files,
-            "files": {name: file_size(self.folder / name) for name in names},
+            "states": state_files,
+            "files": {name: file_size(self.folder / name) for name in all_files},
         }
         write_json(self.folder / shard.record_file, record)
 
@@ -147,61 +180,87 @@ class ShardMaker:
         self, shard: Shard, writer: ReplyWriter, on_reply: Callable[[], None]
     ) -> list[AnsweredChat]:
         settings, template = self.settings, self.template
-        length = min(self.data.max_length, template.context)
-        turns = settings.max_turns
-        if shard.split != "train":  # what an engine will write when it is measured
-            pattern = Request([], settings.held_out_length(), template.stop_ids)
-            length, turns = template.context, 1
-        elif settings.replies == "data":
-            return data_replies(shard.chats(), template, length)
+        max_length = min(self.data.max_length, template.context)
+        if shard.split == "train" and settings.replies == "data":
+            return data_replies(shard.chats(), template, max_length)
+
+        grammar = read_grammar(settings.grammar, "generate.grammar")
+        if shard.split == "train":
+            max_turns = settings.max_turns
+            request_pattern = Request(
+                prompt=[],
+                max_new_tokens=settings.max_new_tokens,
+                stop_ids=template.stop_ids,
+                temperature=settings.temperature,
+                top_k=settings.top_k,
+                top_p=settings.top_p,
+                seed=self.data.seed,
+                grammar=grammar,
+            )
         else:
-            sampling = (settings.temperature, settings.top_k, settings.top_p, self.data.seed)
-            pattern = Request([], settings.max_new_tokens, template.stop_ids, *sampling)
+            # One greedy reply, which is what an engine will write when the draft is measured.
+            max_length, max_turns = template.context, 1
+            request_pattern = Request(
+                prompt=[],
+                max_new_tokens=settings.held_out_length(),
+                stop_ids=template.stop_ids,
+                grammar=grammar,
+            )
         return target_replies(
             shard.chats(),
             template,
             lambda requests: writer.write(requests, on_reply),
-            replace(pattern, grammar=read_grammar(settings.grammar, "generate.grammar")),
-            length,
-            turns,
+            request_pattern,
+            max_length,
+            max_turns,
         )
 
     def _write_states(
         self,
         shard: Shard,
         samples: list[Sample],
-        known: dict[int, Tensor],
+        known_states: dict[int, Tensor],
         extractor: HiddenStateExtractor,
     ) -> list[tuple[str, int]]:
-        """Returns each file with the number of its first sample."""
+        """Write the files of states that the shard lacks. `known_states` is by sample number.
+
+        Returns the name of each of the shard's files, with the number of its first sample.
+        """
         files = []
-        for number, run in enumerate(shards.samples_per_file([len(s.tokens) for s in samples])):
+        lengths = [len(sample.tokens) for sample in samples]
+        for number, indices in enumerate(samples_per_file(lengths)):
             name = f"states/{shard.name}-{number:04d}.safetensors"
-            files.append((name, run.start))
-            about = {"tokens": digest([samples[index].tokens for index in run])}
-            if about.items() <= (shards.read_metadata(self.folder / name) or {}).items():
+            files.append((name, indices.start))
+            tokens_digest = digest([samples[index].tokens for index in indices])
+            existing = read_metadata(self.folder / name) or {}
+            if existing.get("tokens") == tokens_digest:
                 continue
-            sequences = {index: samples[index].tokens[:-1] for index in run}
+
+            sequences = {index: samples[index].tokens[:-1] for index in indices}
             states = {
-                index: shards.encode_states(known.pop(index), self.settings.storage)
-                for index in run
-                if index in known
+                index: encode_states(known_states.pop(index), self.settings.storage)
+                for index in indices
+                if index in known_states
             }
-            if missing := [index for index in run if index not in states]:
-                made = extractor.states([sequences[index] for index in missing])
-                states |= zip(missing, made, strict=True)
-            for index in run:
-                shards.check_length(sequences[index], states[index])
-            stored = shards.join_states([states[index] for index in run])
-            shards.save_tensors(self.folder / name, stored, about)
+            if missing := [index for index in indices if index not in states]:
+                extracted = extractor.states([sequences[index] for index in missing])
+                states |= zip(missing, extracted, strict=True)
+            for index in indices:
+                check_length(sequences[index], states[index])
+            joined = join_states([states[index] for index in indices])
+            save_tensors(self.folder / name, joined, {"tokens": tokens_digest})
         return files
 
 
-def _flatten(rows: list[AnsweredChat]) -> tuple[list[Sample], dict[int, Tensor]]:
+def _take_samples(rows: list[AnsweredChat]) -> tuple[list[Sample], dict[int, Tensor]]:
+    """Return the rows' samples in one list, and any states that came with them, by sample number.
+
+    The rows give their states up, so that each can be freed as soon as it is written.
+    """
     samples: list[Sample] = []
-    known: dict[int, Tensor] = {}
+    known_states: dict[int, Tensor] = {}
     for row in rows:
-        known |= {len(samples) + index: states for index, states in row.states.items()}
+        known_states |= {len(samples) + index: states for index, states in row.states.items()}
         row.states.clear()
         samples += row.transcript.samples
-    return samples, known
+    return samples, known_states

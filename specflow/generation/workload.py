@@ -1,4 +1,4 @@
-"""How many tokens a run will handle, from a sample of its data."""
+"""Estimate how many tokens a run will handle, from a sample of its data. Imports no torch."""
 
 import json
 import random
@@ -20,89 +20,114 @@ from specflow.generation.config import Generation
 from specflow.generation.token_counts import CHARACTERS_PER_TOKEN, TokenCounter
 from specflow.target.config import Target
 
-_SAMPLED_ROWS = 512
-_COUNTED_ROWS = 200_000  # reading on would keep the user waiting
+_SAMPLE_SIZE = 512  # chats
+# The most rows to read for a sample. Reading on would keep the user waiting.
+_MAX_SOURCE_ROWS = 200_000
+_MAX_PREPARED_ROWS = 40 * _SAMPLE_SIZE
+# These two stand for a prompt that the target writes itself. They are longer than most, so that
+# the disk is not underestimated.
 _OWN_PROMPT_BYTES = 400
-# Longer than most that a target writes, so that the disk is not underestimated.
 _LONG_OWN_PROMPT = (
     "I am planning a trip through the mountains with two of my friends next summer. Could you "
     "suggest a route for five days, and tell me what we should pack for the cold nights?"
 )
-_USUAL_REPLY = 550  # tokens, of this year's chat models on UltraChat
+_USUAL_REPLY_TOKENS = 550  # of recent chat models on UltraChat
 
 
 @dataclass(frozen=True)
 class DataSample:
+    """Some chats that stand for a whole data set."""
+
     chats: list[Chat]  # empty if the target writes its own prompts
-    rows: int
+    rows: int  # in the whole set
     counted: bool = True  # if not, `rows` is a guess
 
 
 def sample_sources(data: Data, rows: int | None) -> DataSample:
-    """With `rows`, the data is taken to be a sample of a set that has so many."""
-    if not (sources := data.sources()):
-        return DataSample([], data.max_samples or data.own_prompts)
+    """Sample the user's data before `prepare` has run.
+
+    `rows` is `plan.rows`. With it, the data is taken to be a sample of a set with that many rows.
+    """
+    sources = data.sources()
+    if not sources:
+        return DataSample(chats=[], rows=data.max_samples or data.own_prompts)
     # A hub set is not downloaded for this. It is taken to have as many rows as were asked for.
-    counts = not (rows or any(source.is_hub for source in sources))
-    limit = min(_COUNTED_ROWS if counts else _SAMPLED_ROWS, data.max_samples or _COUNTED_ROWS)
+    should_count = not rows and not any(source.is_hub for source in sources)
+    limit = _MAX_SOURCE_ROWS if should_count else _SAMPLE_SIZE
+    limit = min(limit, data.max_samples or limit)
     chats = (row for row in read_chats(sources, data.seed) if isinstance(row, Chat))
-    sample, count = _reservoir(islice(chats, limit))
-    if count < limit and not rows:
-        return DataSample(sample, count)
-    known = min(filter(None, [rows, data.max_samples]), default=None)
-    return DataSample(sample, known or _COUNTED_ROWS, counted=known is not None)
+    sample, rows_read = _reservoir_sample(islice(chats, limit))
+    if rows_read < limit and not rows:  # the data ended, so all of it was counted
+        return DataSample(sample, rows_read)
+    stated_sizes = [size for size in (rows, data.max_samples) if size]
+    if stated_sizes:
+        return DataSample(sample, min(stated_sizes))
+    return DataSample(sample, _MAX_SOURCE_ROWS, counted=False)
 
 
 def sample_prepared(folder: Path, rows: int) -> DataSample:
+    """Sample a `prepare` artifact that has `rows` rows."""
     chats = (chat for split in SPLITS for chat in read_split(folder, split))
-    return DataSample(_reservoir(islice(chats, 40 * _SAMPLED_ROWS))[0], rows)
+    sample, _ = _reservoir_sample(islice(chats, _MAX_PREPARED_ROWS))
+    return DataSample(sample, rows)
 
 
-def _reservoir(chats: Iterable[Chat]) -> tuple[list[Chat], int]:
-    """An even sample, and how many there were."""
+def _reservoir_sample(chats: Iterable[Chat]) -> tuple[list[Chat], int]:
+    """Return a uniform sample of the chats, and how many there were."""
     sample: list[Chat] = []
     generator, count = random.Random(0), 0
     for count, chat in enumerate(chats, 1):
-        if len(sample) < _SAMPLED_ROWS:
+        if len(sample) < _SAMPLE_SIZE:
             sample.append(chat)
-        elif (place := generator.randrange(count)) < _SAMPLED_ROWS:
-            sample[place] = chat
+        elif (slot := generator.randrange(count)) < _SAMPLE_SIZE:
+            sample[slot] = chat
     return sample, count
 
 
 class _Turn(NamedTuple):
-    prompt: int  # tokens that it adds before its reply
-    reply: int  # tokens
+    """One turn of a chat, as numbers of tokens."""
+
+    prompt: int  # what the turn adds before its reply
+    reply: int
 
 
 @dataclass
 class Tokens:
-    """Sums over some samples."""
+    """Token counts, summed over a set of samples. They are estimates, and so need not be whole."""
 
     samples: float = 0
     tokens: float = 0
     reply_tokens: float = 0
-    attended: float = 0  # pairs of a token and one at or before it in its sample
-    longest: int = 0
+    attended: float = 0  # query-key pairs under causal attention
+    longest: int = 0  # the length of the longest sample
 
     def add(self, length: int, reply_tokens: int, times: float) -> None:
+        """Add a sample of `length` tokens, which stands for `times` samples of the whole set."""
         self.samples += times
         self.tokens += times * length
         self.reply_tokens += times * reply_tokens
         self.attended += times * length * (length + 1) / 2
         self.longest = max(self.longest, length)
 
+    @property
+    def mean_length(self) -> float:
+        return self.tokens / max(self.samples, 1)
+
 
 @dataclass
 class Workload:
+    """The size of a run's data, from which its time, memory and disk are estimated."""
+
     rows: int
-    data_bytes: float  # of the rows as they are prepared
-    train: Tokens  # of one epoch, with replies of the usual length
-    held_out: Tokens
-    validation: Tokens
-    most: Tokens  # of all the splits, were every reply as long as it may be
-    counted: bool = True
-    assumptions: list[str] = field(default_factory=list)
+    data_bytes: float  # of the rows as `prepare` writes them
+    # Each split, with replies of the usual length. `train` is one epoch.
+    train: Tokens = field(default_factory=Tokens)
+    held_out: Tokens = field(default_factory=Tokens)
+    validation: Tokens = field(default_factory=Tokens)
+    # All the splits together, if every reply were as long as it may be.
+    most: Tokens = field(default_factory=Tokens)
+    counted: bool = True  # if not, `rows` is a guess
+    assumptions: list[str] = field(default_factory=list)  # sentences for the user
 
     @property
     def likely_tokens(self) -> float:
@@ -116,84 +141,110 @@ def measure_workload(
     settings: Generation,
     reply_tokens: int | None = None,
 ) -> Workload:
-    counter, limit = TokenCounter(target), settings.max_new_tokens
-    usual = min(reply_tokens or max(_USUAL_REPLY, limit // 4), limit)
-    chats = [list(_turns(chat, counter)) for chat in sample.chats]
-    own_prompt = min(counter.count(_LONG_OWN_PROMPT), MAX_PROMPT_TOKENS)
-    chats = chats or [[_Turn(counter.opening + own_prompt, 0)]]
-    chats = [turns for turns in chats if turns and turns[0].prompt < data.max_length] or [[]]
+    """Count the tokens of the sampled chats, and scale them up to the whole data set.
+
+    The target's replies are not written yet, so their length is `reply_tokens`, or else a guess.
+    """
+    counter = TokenCounter(target)
+    chats = _chats_as_turns(sample, counter, data.max_length)
     held_out_rows, validation_rows = rows_set_aside(sample.rows, data.held_out, data.validation)
     train_rows = sample.rows - held_out_rows - validation_rows
     row_bytes = [len(json_line(chat_to_row(chat)).encode()) for chat in sample.chats]
-    data_bytes = sample.rows * fmean(row_bytes or [_OWN_PROMPT_BYTES])
-    found = Workload(
-        sample.rows, data_bytes, Tokens(), Tokens(), Tokens(), Tokens(), sample.counted
+    workload = Workload(
+        rows=sample.rows,
+        data_bytes=sample.rows * fmean(row_bytes or [_OWN_PROMPT_BYTES]),
+        counted=sample.counted,
     )
+
+    max_reply = settings.max_new_tokens
+    usual_reply = min(reply_tokens or max(_USUAL_REPLY_TOKENS, max_reply // 4), max_reply)
+    max_held_out_reply = settings.held_out_length()
+    usual_held_out_reply = min(max_held_out_reply, reply_tokens or _USUAL_REPLY_TOKENS)
+    # A reply that is tokenised differently when it is read back also starts a new sample.
+    may_split = counter.rewrites_turns or settings.replies == "target"
+    set_aside = [(workload.held_out, held_out_rows), (workload.validation, validation_rows)]
+
     for turns in chats:
         if settings.replies == "data":
-            likely = longest = list(takewhile(lambda turn: turn.reply, turns))
+            likely_turns = longest_turns = list(takewhile(lambda turn: turn.reply, turns))
         else:
-            likely = [_Turn(turn.prompt, usual) for turn in turns[: settings.max_turns]]
-            longest = [_Turn(turn.prompt, limit) for turn in likely]
-        for length, replies in _samples(likely, data.max_length, counter.rewrites_turns):
-            found.train.add(length, replies, train_rows / len(chats))
-        # A reply that is tokenised otherwise when it is read back also starts a new sample.
-        may_split = counter.rewrites_turns or settings.replies == "target"
-        for length, replies in _samples(longest, data.max_length, may_split):
-            found.most.add(length, replies, train_rows / len(chats))
-        for split, rows in [(found.held_out, held_out_rows), (found.validation, validation_rows)]:
-            for prompt, _ in turns[:1]:
-                longest_reply = settings.held_out_length()
-                reply = min(longest_reply, reply_tokens or _USUAL_REPLY)
-                split.add(prompt + reply, reply, rows / len(chats))
-                found.most.add(prompt + longest_reply, longest_reply, rows / len(chats))
-    found.assumptions = _assumptions(sample, counter, settings, usual, found.train)
-    return found
+            likely_turns = [_Turn(turn.prompt, usual_reply) for turn in turns[: settings.max_turns]]
+            longest_turns = [_Turn(turn.prompt, max_reply) for turn in likely_turns]
+        for length, replies in _sample_sizes(likely_turns, data.max_length, counter.rewrites_turns):
+            workload.train.add(length, replies, times=train_rows / len(chats))
+        for length, replies in _sample_sizes(longest_turns, data.max_length, may_split):
+            workload.most.add(length, replies, times=train_rows / len(chats))
+        if not turns:
+            continue
+        prompt = turns[0].prompt  # rows that are set aside get only their first reply
+        for split, rows in set_aside:
+            times = rows / len(chats)
+            split.add(prompt + usual_held_out_reply, usual_held_out_reply, times)
+            workload.most.add(prompt + max_held_out_reply, max_held_out_reply, times)
+    workload.assumptions = _assumptions(sample, counter, settings, usual_reply, workload.train)
+    return workload
+
+
+def _chats_as_turns(
+    sample: DataSample, counter: TokenCounter, max_length: int
+) -> list[list[_Turn]]:
+    """Return the turns of each sampled chat that has room for a reply. The list is never empty."""
+    chats = [list(_turns(chat, counter)) for chat in sample.chats]
+    if not chats:  # the target writes its own prompts
+        prompt = min(counter.count(_LONG_OWN_PROMPT), MAX_PROMPT_TOKENS)
+        chats = [[_Turn(counter.opening_tokens + prompt, reply=0)]]
+    return [turns for turns in chats if turns and turns[0].prompt < max_length] or [[]]
 
 
 def _turns(chat: Chat, counter: TokenCounter) -> Iterator[_Turn]:
-    """With the data's own replies, which have no tokens where it has none."""
+    """Count each turn with the data's own reply, which is 0 tokens where the data has none."""
     start = 0
-    for point in reply_points(chat.messages):
-        added = chat.messages[start:point]
-        prompt = sum(map(counter.count_message, added))
+    for reply_index in reply_points(chat.messages):
+        prompt_messages = chat.messages[start:reply_index]
+        prompt = sum(map(counter.count_message, prompt_messages))
         if start:
-            prompt += counter.turn
+            prompt += counter.turn_tokens
         else:
-            prompt += counter.opening + counter.turn * (len(added) - 1) // 2
+            # The opening covers one message. Each further one, such as a system prompt, costs
+            # about half of a turn.
+            prompt += counter.opening_tokens + counter.turn_tokens * (len(prompt_messages) - 1) // 2
             prompt += counter.count(json.dumps(chat.tools)) if chat.tools else 0
-        replies = filter(is_reply, chat.messages[point : point + 1])
-        yield _Turn(prompt, sum(counter.count_message(reply) + 1 for reply in replies))
-        start = point + 1
+        reply = 0
+        if reply_index < len(chat.messages) and is_reply(chat.messages[reply_index]):
+            reply = counter.count_message(chat.messages[reply_index]) + 1  # with its stop token
+        yield _Turn(prompt, reply)
+        start = reply_index + 1
 
 
-def _samples(turns: list[_Turn], max_length: int, each_turn: bool) -> list[tuple[int, int]]:
-    """The length and the reply tokens of a chat's samples."""
-    samples, length = [], 0
+def _sample_sizes(
+    turns: list[_Turn], max_length: int, sample_per_turn: bool
+) -> list[tuple[int, int]]:
+    """Return the length and the number of reply tokens of each sample that a chat gives."""
+    sizes, length = [], 0
     for turn in turns:
         if length + turn.prompt >= max_length:
             break
         reply = min(turn.reply, max_length - length - turn.prompt)
         length += turn.prompt + reply
-        samples.append((length, reply))
-    if each_turn or not samples:
-        return samples
-    return [(length, sum(reply for _, reply in samples))]
+        sizes.append((length, reply))
+    if sample_per_turn or not sizes:
+        return sizes
+    return [(length, sum(reply for _, reply in sizes))]
 
 
 def _assumptions(
-    sample: DataSample, counter: TokenCounter, settings: Generation, usual: int, train: Tokens
+    sample: DataSample, counter: TokenCounter, settings: Generation, usual_reply: int, train: Tokens
 ) -> list[str]:
     lines = [
         f"{sample.rows:,} rows give {train.samples:,.0f} training samples of about "
-        f"{train.tokens / max(train.samples, 1):,.0f} tokens."
+        f"{train.mean_length:,.0f} tokens."
     ]
     if not sample.counted:
         lines.append("That number of rows is a guess. Set data.max_samples or plan.rows.")
     if settings.replies == "target":
         lines.append(
-            f"A reply has {usual} tokens (plan.reply_tokens). Disk is for replies that all reach "
-            f"the limit of {settings.max_new_tokens}."
+            f"A reply has {usual_reply} tokens (plan.reply_tokens). Disk is for replies that all "
+            f"reach the limit of {settings.max_new_tokens}."
         )
     if counter.tokenizer is None:
         lines.append(f"With no tokenizer.json, a token is {CHARACTERS_PER_TOKEN} characters.")
