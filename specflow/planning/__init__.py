@@ -1,1 +1,1 @@
-"""What a run will cost in time, GPU memory and disk, before it starts. Imports no torch."""
+"""Estimate a run's time, GPU memory and disk before it starts. Imports no torch."""

@@ -1,4 +1,4 @@
-"""A whole run's estimate, and whether it fits the machine."""
+"""Estimate every stage of a run, and check that the run fits the machine."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,11 +25,14 @@ _ESTIMATORS: dict[type, Any] = {
 
 @dataclass
 class Budget:
+    """A run's estimates, what they assume, and any reasons to refuse the run."""
+
     stages: dict[str, Estimate] = field(default_factory=dict)  # those that can be estimated
     assumptions: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # why the run does not fit, with advice
 
     def as_json(self, plan: Plan) -> dict[str, Any]:
+        """Return the content of plan.json."""
         figures = ("hours", "gpu_memory_gb", "disk_gb", "flops")
         stages = {
             name: {"action": plan[name].action} | {key: getattr(estimate, key) for key in figures}
@@ -39,39 +42,43 @@ class Budget:
 
 
 def make_budget(plan: Plan, settings: Planning, store: Path) -> Budget:
-    """Cached stages are estimated too, but only those that have to run can be a problem."""
+    """Estimate the built-in stages. Cached ones are included, but are never a problem."""
     budget, gpu = Budget(), settings.device()
     workloads: dict[str, Workload] = {}  # by the name of the stage that they come from
     steps = [step for step in plan.values() if step.artifact and type(step.stage) in _ESTIMATORS]
     for step in steps:
-        source = _data_source(step, plan)
-        if source and source.name not in workloads:
-            workloads[source.name] = _workload(source, plan, settings)
-            budget.assumptions += workloads[source.name].assumptions
-        workload = workloads[source.name] if source else None
-        if workload is None and isinstance(step.stage, Train):  # on a plug-in's states
-            continue
+        workload = None
+        if source := _data_source(step, plan):
+            if source.name not in workloads:
+                workloads[source.name] = _workload(source, plan, settings)
+                budget.assumptions += workloads[source.name].assumptions
+            workload = workloads[source.name]
+        elif isinstance(step.stage, Train):
+            continue  # it trains on a plug-in's states, whose size is unknown
         estimate = _ESTIMATORS[type(step.stage)](step.stage, workload, gpu)
         budget.stages[step.name] = estimate
         if step.action == "run" and estimate.least_gpu_memory_gb > gpu.memory_gb:
-            budget.problems.append(advice.on_memory(step, estimate, workload, gpu))
-    budget.assumptions = [*_hardware(gpu), *dict.fromkeys(budget.assumptions)]
+            budget.problems.append(advice.memory_problem(step, estimate, workload, gpu))
+    budget.assumptions = [_hardware_assumption(gpu), *dict.fromkeys(budget.assumptions)]
     budget.problems += _disk_problems(budget, plan, workloads, settings, store)
     return budget
 
 
 def _data_source(step: Step, plan: Plan) -> Step | None:
-    """The stage whose settings say what data `step` works on: a `generate`, or else a `prepare`."""
+    """Find the stage whose settings describe `step`'s data: a `generate`, or else a `prepare`."""
     if isinstance(step.stage, Generate):
         return step
     if isinstance(step.stage, Prepare):
-        users = (other for other in plan.values() if step.name in other.needs.values())
-        return next((user for user in users if isinstance(user.stage, Generate)), step)
-    sources = (_data_source(plan[need], plan) for need in step.needs.values())
-    return next(filter(None, sources), None)
+        dependents = (other for other in plan.values() if step.name in other.needs.values())
+        return next((other for other in dependents if isinstance(other.stage, Generate)), step)
+    for input_name in step.needs.values():
+        if source := _data_source(plan[input_name], plan):
+            return source
+    return None
 
 
 def _workload(source: Step, plan: Plan, settings: Planning) -> Workload:
+    """Measure the prepared rows if the store has them, and otherwise the user's own data."""
     stage = source.stage
     assert isinstance(stage, Prepare | Generate)
     prepare = plan[source.needs["prepare"]] if isinstance(stage, Generate) else source
@@ -83,40 +90,44 @@ def _workload(source: Step, plan: Plan, settings: Planning) -> Workload:
     return measure_workload(sample, stage.target, stage.data, stage.generate, settings.reply_tokens)
 
 
-def _hardware(gpu: Device) -> list[str]:
+def _hardware_assumption(gpu: Device) -> str:
     if not gpus():
-        return [f"No GPU. The CPU is taken to reach {cpu().flops / 1e9:.0f} GFLOP/s."]
-    return [
+        return f"No GPU. The CPU is taken to reach {cpu().flops / 1e9:.0f} GFLOP/s."
+    return (
         f"{len(gpus())} x {gpu.name} with {gpu.memory_gb:.0f} GB, at {FLOPS_SHARE:.0%} of "
         f"{gpu.tflops:g} TFLOP/s and {BANDWIDTH_SHARE:.0%} of {gpu.bandwidth_gbs:g} GB/s."
-    ]
+    )
 
 
 def _disk_problems(
     budget: Budget, plan: Plan, workloads: dict[str, Workload], settings: Planning, store: Path
 ) -> list[str]:
-    """Another machine's disk is checked only if the user gives its size."""
+    """Return a message with advice if the stages that have to run will not fit on the disk."""
     if settings.names_hardware() and not settings.disk_gb:
-        return []
+        return []  # the plan is for another machine, whose disk is unknown
     if not all(workload.counted for workload in workloads.values()):
         return []  # `generate` checks again, once the rows are counted
     free = settings.disk_gb * 1e9 if settings.disk_gb else free_bytes(store)
-    running = [plan[name] for name in budget.stages if plan[name].action == "run"]
-    needs = {step.name: budget.stages[step.name].likely_disk_gb * 1e9 for step in running}
-    if (need := sum(needs.values())) <= free:
+    to_run = [plan[name] for name in budget.stages if plan[name].action == "run"]
+    stage_bytes = {step.name: budget.stages[step.name].likely_disk_gb * 1e9 for step in to_run}
+    needed = sum(stage_bytes.values())
+    if needed <= free:
         return []
-    attempts = [step.artifact.partial for step in running if step.artifact]
-    free += sum(file_size(file) or 0 for folder in attempts for file in folder.rglob("*"))
-    if need <= free:  # with what an earlier attempt has written already
+    # What an interrupted attempt has written does not have to be written again.
+    partial_folders = [step.artifact.partial for step in to_run if step.artifact]
+    free += sum(file_size(file) or 0 for folder in partial_folders for file in folder.rglob("*"))
+    if needed <= free:
         return []
-    have = "plan.disk_gb allows" if settings.disk_gb else f"{store} has"
-    largest = plan[max(needs, key=lambda name: needs[name])]
+
+    largest = plan[max(stage_bytes, key=lambda name: stage_bytes[name])]
     fixes = []
     if isinstance(largest.stage, Generate):
-        room = free - (need - needs[largest.name])
-        fixes = advice.on_disk(largest, plan, workloads[largest.name], settings.device(), room)
+        available = free - (needed - stage_bytes[largest.name])  # once the others have theirs
+        workload = workloads[largest.name]
+        fixes = advice.disk_fixes(largest, plan, workload, settings.device(), available)
     fixes.append("store=DIR on a larger disk (`specflow store list` shows what this one holds)")
+    limit = "plan.disk_gb allows" if settings.disk_gb else f"{store} has"
     return [
-        f"The run needs about {human_size(need)} of disk, and {have} {human_size(free)}. "
+        f"The run needs about {human_size(needed)} of disk, and {limit} {human_size(free)}. "
         f"Use {', or '.join(fixes)}."
     ]

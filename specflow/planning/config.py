@@ -1,4 +1,4 @@
-"""The `plan` settings, and the hardware that they describe."""
+"""The `plan` settings, which say what hardware to estimate for, and a table of known GPUs."""
 
 import math
 import re
@@ -14,7 +14,8 @@ from specflow.base.hardware import Gpu, assume_gpus, cores, gpus
 from specflow.base.settings import Settings
 
 # The shares of their peaks that long runs are taken to reach. `make test-gpu` measures the first.
-FLOPS_SHARE, BANDWIDTH_SHARE = 0.5, 0.75
+FLOPS_SHARE = 0.5
+BANDWIDTH_SHARE = 0.75
 _USABLE_MEMORY = 0.94  # of what the driver reports; CUDA's context and fragmentation take the rest
 
 
@@ -30,16 +31,19 @@ class Device:
 
     @property
     def flops(self) -> float:
+        """The FLOPs per second that a long run is taken to reach."""
         return FLOPS_SHARE * self.tflops * 1e12
 
     @property
     def bandwidth(self) -> float:
+        """The bytes per second that a long run is taken to read from memory."""
         return BANDWIDTH_SHARE * self.bandwidth_gbs * 1e9
 
 
 GPUS = {
     device.name: device
     for device in [
+        # name, memory_gb, tflops, bandwidth_gbs, link_gbs
         Device("b200", 180, 2250, 8000, 900),
         Device("h200", 141, 989, 4800, 450),
         Device("h100", 80, 989, 3350, 450),
@@ -59,11 +63,13 @@ _UNKNOWN_GPU = GPUS["a100"]
 
 
 def cpu() -> Device:
-    """A rough figure for this machine's cores together, in float32."""
-    return Device("CPU", math.inf, 0.1 * cores(), 30, 10)
+    """Describe all this machine's cores as one device, roughly, and in float32."""
+    return Device("CPU", memory_gb=math.inf, tflops=0.1 * cores(), bandwidth_gbs=30, link_gbs=10)
 
 
 class Planning(Settings):
+    """The `plan` settings. They change the estimates and checks, and never a stage's result."""
+
     gpu: str | None = None  # null: this machine's
     gpus: PositiveInt | None = None  # null: one, or as many as this machine has
     # Your own figures for one GPU, in the place of the known ones.
@@ -88,32 +94,35 @@ class Planning(Settings):
         return self
 
     def names_hardware(self) -> bool:
+        """Return whether the plan is for GPUs that the user names, and not this machine's."""
         return bool(self.gpu or self.gpus)
 
     def device(self) -> Device:
-        """Each of the GPUs that the plan is for."""
+        """Return the kind of GPU that the plan is for. Of mixed GPUs, the smallest counts."""
         if self.gpu or not gpus():
             name = (self.gpu or "GPU").lower()
             known = GPUS.get(name, replace(_UNKNOWN_GPU, name=name, link_gbs=32))
         else:
             known = _identify(min(gpus(), key=lambda gpu: gpu.memory_gb))
         figures = ("memory_gb", "tflops", "bandwidth_gbs", "link_gbs")
-        return replace(known, **{name: value for name in figures if (value := getattr(self, name))})
+        overrides = {figure: getattr(self, figure) for figure in figures if getattr(self, figure)}
+        return replace(known, **overrides)
 
     @contextmanager
     def assumed(self) -> Iterator[None]:
-        """Inside, every check sees the GPUs that these settings name, if they name any."""
+        """Within this block, `gpus()` returns the GPUs that these settings name, if any."""
         if not self.names_hardware():
             yield
             return
         device = self.device()
         memory_gb = device.memory_gb / _USABLE_MEMORY
-        with assume_gpus([Gpu(str(i), device.name, memory_gb) for i in range(self.gpus or 1)]):
+        named_gpus = [Gpu(str(index), device.name, memory_gb) for index in range(self.gpus or 1)]
+        with assume_gpus(named_gpus):
             yield
 
 
 def _identify(gpu: Gpu) -> Device:
-    """By the longest known name whose words are all in the driver's name for it."""
+    """Look an installed GPU up, by the longest known name whose words are all in the driver's."""
     words = set(re.split(r"[ -]", gpu.name.lower()))
     matches = [name for name in GPUS if set(name.split("-")) <= words]
     if not matches:

@@ -1,4 +1,7 @@
-"""Hours, peak GPU memory and disk for each of the built-in stages."""
+"""Estimate the hours, peak GPU memory and disk of each built-in stage.
+
+Every `estimate_*` function takes the stage, the size of its data, and the kind of GPU to plan for.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,142 +11,99 @@ from specflow.data.own_prompts import MAX_PROMPT_TOKENS
 from specflow.flow.nodes import this_node
 from specflow.generation import disk
 from specflow.generation.config import Generation
-from specflow.generation.placement import generating_copies, gpus_per_copy
+from specflow.generation.placement import generating_copies
 from specflow.generation.workload import Tokens, Workload
 from specflow.planning.config import Device, cpu
-from specflow.planning.costs import DraftCosts, kv_bytes, target_flops, weight_bytes
+from specflow.planning.costs import DraftCosts, target_flops, weight_bytes
+from specflow.planning.target_costs import (
+    LARGE_START_SECONDS,
+    SMALL_START_SECONDS,
+    GpuMemory,
+    TargetCosts,
+)
 from specflow.stages import Convert, Evaluate, Generate, Prepare, Train
-from specflow.target.config import Target
 from specflow.training.config import Training
 
 DISK_BYTES_PER_SECOND = 2e9
-_START_SECONDS = 90  # to load a large target, and compile or capture its kernels
 _ROWS_PER_SECOND = 300  # that `prepare` reads and tokenises
-_PYTHON_SECONDS_PER_LAYER = 4e-4  # of a decoding step in Transformers
-_ENGINE_BYTES = 1.5e9  # of activations and logits in decoding
-_ENGINE_SHARE = 0.9  # of a GPU, that an engine fills at most
 _BYTES_PER_TOKEN = 16  # as text and as an id, with its mask
-_SMALL_FILES = 50e3  # bytes of manifests, configs and reports
-_CHECKPOINTS = 3  # on disk while the newest is written
-_FULLEST_PASS = 1.15  # of the mean pass, as samples are not split
-_USUAL_PROMPTS = Tokens(samples=100, tokens=100 * 456, reply_tokens=100 * 256)  # in eval.prompts
+_SMALL_FILES_BYTES = 50e3  # of a stage's manifests, configs and reports
+_MAX_CHECKPOINTS = 3  # on disk while the newest is written
+_FULLEST_PASS = 1.15  # times the mean pass, as samples are not split
+# What `eval.prompts` is taken to hold in a run that has no data of its own.
+_USUAL_PROMPTS = Tokens(samples=100, tokens=100 * 456, reply_tokens=100 * 256)
+_NO_GPU = GpuMemory()
 
 
 @dataclass
 class Estimate:
+    """What one stage will cost. The last two fields decide whether a run is refused."""
+
     hours: float = 0.0
-    gpu_memory_gb: float = 0.0  # on the fullest GPU
+    gpu_memory_gb: float = 0.0  # at its peak, on the fullest GPU
     disk_gb: float = 0.0  # at most
-    flops: float = 0.0
+    flops: float = 0.0  # counted only for training
     least_gpu_memory_gb: float = 0.0  # with which it can run at all
     likely_disk_gb: float = 0.0
 
 
 def _estimate(
-    seconds: float, disk_bytes: float, memory: tuple[float, float] = (0, 0), flops: float = 0
+    seconds: float, disk_bytes: float, memory: GpuMemory = _NO_GPU, flops: float = 0
 ) -> Estimate:
-    """`memory` is the peak, and the least that will do."""
-    disk_gb = (disk_bytes + _SMALL_FILES) / 1e9
-    return Estimate(seconds / 3600, memory[0] / 1e9, disk_gb, flops, memory[1] / 1e9, disk_gb)
-
-
-@dataclass(frozen=True)
-class _Copy:
-    """A copy of the target that decodes."""
-
-    target: Target
-    device: Device
-    in_vllm: bool
-    gpus: int = 1
-
-    @property
-    def start_seconds(self) -> float:
-        return _START_SECONDS if self.target.shape().parameters > 1e9 else 15
-
-    @property
-    def _weights(self) -> float:
-        return weight_bytes(self.target, self.in_vllm)
-
-    def memory(self, sequences: int, length: float, longest: int) -> tuple[float, float]:
-        if not self.target.on_gpu():
-            return 0, 0
-        weights = self._weights / self.gpus - 1e9 * self.target.vllm_args.get("cpu_offload_gb", 0)
-        per_token = kv_bytes(self.target) / self.gpus
-        least = weights + _ENGINE_BYTES + per_token * longest
-        wanted = least + per_token * sequences * (length if self.in_vllm else longest)
-        peak = max(least, min(wanted, _ENGINE_SHARE * self.device.memory_gb * 1e9))
-        return peak, 0 if self.target.device_map else least  # which spills over to the CPU
-
-    def prefill_seconds(self, tokens: Tokens) -> float:
-        return target_flops(self.target.shape(), tokens) / self.device.flops / self._speedup
-
-    @property
-    def _speedup(self) -> int:
-        return self.gpus if self.in_vllm else 1  # with a device map, one GPU works at a time
-
-    def reply_seconds(self, tokens: Tokens, batch_size: int) -> float:
-        """Each step reads all the weights and the batch's KV cache, besides its arithmetic."""
-        shape, length = self.target.shape(), tokens.tokens / max(tokens.samples, 1)
-        room = _ENGINE_SHARE * self.device.memory_gb * 1e9 * self.gpus - self._weights
-        reserved = (length if self.in_vllm else tokens.longest) * kv_bytes(self.target)
-        batch = max(min(batch_size, tokens.samples, room / max(reserved, 1)), 1)
-        steps = tokens.reply_tokens / batch
-        context = length - tokens.reply_tokens / max(tokens.samples, 1) / 2
-        read = steps * self._weights + tokens.reply_tokens * context * kv_bytes(self.target)
-        head = 2 * shape.vocab_size * shape.hidden_size * tokens.reply_tokens
-        busy = (read / self.device.bandwidth + head / self.device.flops) / self._speedup
-        python = 0 if self.in_vllm else steps * shape.layers * _PYTHON_SECONDS_PER_LAYER
-        return busy + python + self.prefill_seconds(tokens)
-
-
-def _generating_copy(target: Target, settings: Generation, gpu: Device, available: int) -> _Copy:
-    if not target.on_gpu():
-        return _Copy(target, cpu(), settings.backend == "vllm")
-    return _Copy(
-        target, gpu, settings.backend == "vllm", gpus_per_copy(target, settings, available)
+    disk_gb = (disk_bytes + _SMALL_FILES_BYTES) / 1e9
+    return Estimate(
+        hours=seconds / 3600,
+        gpu_memory_gb=memory.peak / 1e9,
+        disk_gb=disk_gb,
+        flops=flops,
+        least_gpu_memory_gb=memory.least / 1e9,
+        likely_disk_gb=disk_gb,
     )
 
 
 def estimate_prepare(stage: Prepare, workload: Workload, gpu: Device) -> Estimate:
-    seconds, memory = workload.rows / _ROWS_PER_SECOND, (0.0, 0.0)
-    if not stage.data.sources():
-        copy, prompts = _generating_copy(stage.target, stage.generate, gpu, len(gpus())), Tokens()
-        prompts.add(2 * MAX_PROMPT_TOKENS, MAX_PROMPT_TOKENS, workload.rows)
-        seconds += copy.start_seconds + copy.reply_seconds(prompts, stage.generate.batch_size)
-        memory = copy.memory(stage.generate.batch_size, prompts.longest, prompts.longest)
-    return _estimate(seconds, 2 * workload.data_bytes, memory)  # it splits a copy of all rows
+    seconds, memory = workload.rows / _ROWS_PER_SECOND, _NO_GPU
+    if not stage.data.sources():  # the target writes its own prompts
+        costs = TargetCosts.of(stage.target, stage.generate, gpu, available_gpus=len(gpus()))
+        batch_size, prompts = stage.generate.batch_size, Tokens()
+        prompts.add(2 * MAX_PROMPT_TOKENS, reply_tokens=MAX_PROMPT_TOKENS, times=workload.rows)
+        seconds += costs.start_seconds + costs.reply_seconds(prompts, batch_size)
+        memory = costs.memory(batch_size, mean_length=prompts.longest, longest=prompts.longest)
+    # It writes all the rows once, and then again as splits.
+    return _estimate(seconds, disk_bytes=2 * workload.data_bytes, memory=memory)
 
 
 def estimate_generate(stage: Generate, workload: Workload, gpu: Device) -> Estimate:
-    """The cache of hybrid mode counts here, though it is training that fills it."""
+    """The cache of hybrid mode counts toward this stage's disk, though training fills it."""
     target, settings = stage.target, stage.generate
-    copy = _generating_copy(target, settings, gpu, len(gpus()))
-    copies = this_node().count * (
-        len(generating_copies(target, settings)) if copy.device is gpu else 1
-    )
+    costs = TargetCosts.of(target, settings, gpu, available_gpus=len(gpus()))
+    # On a CPU, several copies would only share the same cores.
+    copies_per_node = len(generating_copies(target, settings)) if target.on_gpu() else 1
+    copies = this_node().count * copies_per_node
     splits = [workload.train, workload.validation, workload.held_out]
-    written = splits if settings.replies == "target" else splits[1:]
+    state_bytes = stage.bytes_per_token()
+
     seconds = 0.0
     if not settings.server.url:
-        seconds = sum(copy.reply_seconds(split, settings.batch_size) for split in written) / copies
-    per_token = stage.bytes_per_token()
+        answered = splits if settings.replies == "target" else splits[1:]
+        seconds = sum(costs.reply_seconds(split, settings.batch_size) for split in answered)
+        seconds /= copies
     if settings.mode == "stored":
         come_with_replies = settings.writer() == "transformers" and settings.replies == "target"
-        prefill = 0 if come_with_replies else sum(map(copy.prefill_seconds, splits)) / copies
-        seconds += prefill + per_token * workload.likely_tokens / DISK_BYTES_PER_SECOND
+        prefill = 0 if come_with_replies else sum(map(costs.prefill_seconds, splits)) / copies
+        seconds += prefill + state_bytes * workload.likely_tokens / DISK_BYTES_PER_SECOND
 
-    def on_disk(tokens: float) -> float:  # the replies are kept in the artifact and beside it
-        return disk.on_disk(per_token * tokens, settings) + 2 * _BYTES_PER_TOKEN * tokens
+    def disk_bytes(tokens: float) -> float:
+        # The replies are kept twice: in the artifact, and in the folder that artifacts share.
+        return disk.on_disk(state_bytes * tokens, settings) + 2 * _BYTES_PER_TOKEN * tokens
 
-    length = workload.train.tokens / max(workload.train.samples, 1)
-    runs_target = settings.mode == "stored" or not settings.server.url
-    memory = copy.memory(settings.batch_size, length, workload.most.longest)
-    estimate = _estimate(
-        copy.start_seconds + seconds,
-        on_disk(workload.most.tokens),
-        memory if runs_target else (0, 0),
-    )
-    estimate.likely_disk_gb = on_disk(workload.likely_tokens) / 1e9
+    memory = _NO_GPU
+    if settings.mode == "stored" or not settings.server.url:
+        memory = costs.memory(
+            settings.batch_size, workload.train.mean_length, longest=workload.most.longest
+        )
+    estimate = _estimate(costs.start_seconds + seconds, disk_bytes(workload.most.tokens), memory)
+    estimate.likely_disk_gb = disk_bytes(workload.likely_tokens) / 1e9
     return estimate
 
 
@@ -151,85 +111,109 @@ def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
     target, settings, tokens = stage.target, stage.train, workload.train
     costs = DraftCosts.of(stage.draft.trained(), target, settings)
     node, placement, on_gpu = this_node(), stage.placement(), stage.trainer.on_gpu()
-    ranks = stage.ranks(node) * node.count
-    device, devices = (gpu, ranks) if on_gpu else (cpu(), node.count)
+    ranks_per_node = stage.ranks(node)
+    ranks = ranks_per_node * node.count
+    # On a CPU, the ranks of a node share its cores, and so count as one device.
+    device, device_count = (gpu, ranks) if on_gpu else (cpu(), node.count)
     steps_per_epoch = math.ceil(tokens.tokens / settings.batch_tokens) or 1
     steps = min(steps_per_epoch * settings.epochs, settings.max_steps or math.inf)
     epochs = steps / steps_per_epoch
 
-    flops = epochs * (costs.flops(tokens) + placement.colocated * target_flops(costs.shape, tokens))
-    seconds = (flops / devices + steps * costs.optimizer_flops(devices)) / device.flops
+    epoch_flops = costs.flops(tokens)
+    if placement.colocated:
+        epoch_flops += target_flops(costs.shape, tokens)
+    pass_flops = epochs * epoch_flops
+    flops_per_device = pass_flops / device_count + steps * costs.optimizer_flops(device_count)
+    seconds = flops_per_device / device.flops
     if ranks > 1:
         seconds += steps * costs.collective_bytes() / (device.link_gbs * 1e9 / 2)
-    flops += steps * costs.optimizer_flops(ranks=1)
-    memory = trainer_memory(stage, workload, ranks) if on_gpu else 0.0
-    peak_and_least = (memory, memory)
+    rank_bytes = _rank_memory(stage, costs, tokens, ranks) if on_gpu else 0.0
+    memory = GpuMemory(peak=rank_bytes, least=rank_bytes)
+
     # Ranks and their source of states work side by side, so the slower one sets the pace.
-    states = (
-        disk.bytes_per_token(target, stage.generate, costs.states_per_token - 1) * tokens.tokens
-    )
+    layers = costs.states_per_token - 1
+    epoch_bytes = disk.bytes_per_token(target, stage.generate, layers) * tokens.tokens
     if placement.servers:
-        server = _generating_copy(target, stage.generate, gpu, len(gpus()) - ranks // node.count)
-        cached = disk.on_disk(states, stage.generate) / max(states, 1)
-        passes = min(epochs, 1) + max(epochs - 1, 0) * (1 - cached)
-        servers = len(placement.servers) * node.count
-        seconds = max(seconds, passes * server.prefill_seconds(tokens) / servers)
-        peak, least = server.memory(1, tokens.longest, workload.most.longest)
-        peak_and_least = (max(memory, peak), max(memory, least))
+        server = TargetCosts.of(target, stage.generate, gpu, len(gpus()) - ranks_per_node)
+        server_count = len(placement.servers) * node.count
+        # After the first epoch, the servers compute only what hybrid mode has not cached.
+        cached_share = disk.on_disk(epoch_bytes, stage.generate) / max(epoch_bytes, 1)
+        served_epochs = min(epochs, 1) + max(epochs - 1, 0) * (1 - cached_share)
+        seconds = max(seconds, served_epochs * server.prefill_seconds(tokens) / server_count)
+        server_memory = server.memory(1, mean_length=tokens.longest, longest=workload.most.longest)
+        memory = GpuMemory(
+            peak=max(rank_bytes, server_memory.peak), least=max(rank_bytes, server_memory.least)
+        )
     elif not placement.colocated:
-        seconds = max(seconds, epochs * states / DISK_BYTES_PER_SECOND)
+        seconds = max(seconds, epochs * epoch_bytes / DISK_BYTES_PER_SECOND)
 
-    weights = 4 * costs.parameters
-    timed = seconds / 60 // stage.trainer.checkpoint_minutes
-    by_step = steps // min(
-        stage.trainer.checkpoint_steps or steps, settings.validate_every or steps
+    start_seconds = 2 * LARGE_START_SECONDS if on_gpu else SMALL_START_SECONDS
+    return _estimate(
+        start_seconds + seconds,
+        disk_bytes=_training_disk(stage, costs, steps=steps, epochs=epochs, seconds=seconds),
+        memory=memory,
+        flops=pass_flops + steps * costs.optimizer_flops(ranks=1),
     )
-    checkpoints = min(_CHECKPOINTS, math.ceil(epochs) + timed + by_step - 1)
-    on_disk = checkpoints * (weights + costs.optimizer_bytes) + 2 * weights  # the best, the draft
-    start = 2 * _START_SECONDS if on_gpu else 15
-    return _estimate(start + seconds, on_disk, peak_and_least, flops)
 
 
-def trainer_memory(stage: Train, workload: Workload, ranks: int) -> float:
-    """Bytes on each rank's GPU, with the target if that is beside it."""
-    costs, tokens = DraftCosts.of(stage.draft.trained(), stage.target, stage.train), workload.train
+def _rank_memory(stage: Train, costs: DraftCosts, tokens: Tokens, ranks: int) -> float:
+    """Return the bytes on each rank's GPU, the target's included if it runs there."""
     value_bytes = 4 if stage.train.precision == "float32" else 2
     batch_tokens = min(stage.train.batch_tokens, tokens.tokens)
-    mean_pass = batch_tokens / ranks / stage.trainer.passes(stage.train.batch_tokens, ranks)
-    pass_tokens = max(_FULLEST_PASS * mean_pass, tokens.longest)
+    mean_pass_tokens = batch_tokens / ranks / stage.trainer.passes(stage.train.batch_tokens, ranks)
+    pass_tokens = max(_FULLEST_PASS * mean_pass_tokens, tokens.longest)
     reply_tokens = pass_tokens * tokens.reply_tokens / max(tokens.tokens, 1)
-    memory = costs.weights_memory(ranks if stage.trainer.strategy == "fsdp" else 1, value_bytes)
+    shards = ranks if stage.trainer.strategy == "fsdp" else 1
+    memory = costs.weights_memory(shards, value_bytes)
     memory += costs.pass_memory(pass_tokens, reply_tokens, value_bytes)
-    return memory + stage.placement().colocated * weight_bytes(stage.target, in_vllm=False)
+    if stage.placement().colocated:
+        memory += weight_bytes(stage.target, in_vllm=False)
+    return memory
+
+
+def _training_disk(
+    stage: Train, costs: DraftCosts, steps: float, epochs: float, seconds: float
+) -> float:
+    """Return the bytes of the checkpoints, the best weights and the finished draft."""
+    saves_by_clock = seconds / 60 // stage.trainer.checkpoint_minutes
+    save_every = min(stage.trainer.checkpoint_steps or steps, stage.train.validate_every or steps)
+    # Each epoch ends with a save. The last step's would otherwise be counted twice.
+    saves = math.ceil(epochs) + saves_by_clock + steps // save_every - 1
+    weights = 4 * costs.parameters
+    return min(_MAX_CHECKPOINTS, saves) * (weights + costs.optimizer_bytes) + 2 * weights
 
 
 def estimate_convert(stage: Convert, workload: Workload | None, gpu: Device) -> Estimate:
     """Each format is taken to hold the draft in float32, and the target's embedding."""
     costs = DraftCosts.of(stage.draft.trained(), stage.target, Training())
     config = stage.target.read_file("config.json")
-    in_float32 = "float32" in (config.get("dtype"), config.get("torch_dtype"))
-    embedding = costs.shape.vocab_size * (costs.shape.hidden_size * (4 if in_float32 else 2) + 1)
-    size = len(stage.formats()) * (4 * costs.parameters + embedding)
-    return _estimate(10 + size / DISK_BYTES_PER_SECOND, size)
+    value_bytes = 4 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 2
+    # One more byte for each token is for the mask of the draft's vocabulary.
+    embedding_bytes = costs.shape.vocab_size * (costs.shape.hidden_size * value_bytes + 1)
+    disk_bytes = len(stage.formats()) * (4 * costs.parameters + embedding_bytes)
+    return _estimate(seconds=10 + disk_bytes / DISK_BYTES_PER_SECOND, disk_bytes=disk_bytes)
 
 
 def estimate_evaluate(stage: Evaluate, workload: Workload | None, gpu: Device) -> Estimate:
-    """With and without the draft, whose run is taken to be no faster."""
+    """The prompts are decoded with and without the draft, which is taken to save no time."""
     if stage.eval.url:
-        return _estimate(0, 0)
+        return _estimate(seconds=0, disk_bytes=0)
     in_vllm = stage.engine.name == "vllm"
-    target = stage.target.model_copy(
-        update={"vllm_args": stage.target.vllm_args | (stage.engine.args if in_vllm else {})}
-    )
-    backend = Generation(backend="vllm" if in_vllm else "transformers")
-    copy, prompts = _generating_copy(target, backend, gpu, len(gpus())), Tokens()
+    vllm_args = stage.target.vllm_args | (stage.engine.args if in_vllm else {})
+    target = stage.target.model_copy(update={"vllm_args": vllm_args})
+    settings = Generation(backend="vllm" if in_vllm else "transformers")
+    costs = TargetCosts.of(target, settings, gpu, available_gpus=len(gpus()))
+
     held_out = workload.held_out if workload else _USUAL_PROMPTS
-    count = min(held_out.samples, stage.eval.max_prompts or math.inf)
-    prompt = (held_out.tokens - held_out.reply_tokens) / max(held_out.samples, 1)
-    reply = stage.eval.max_new_tokens or held_out.reply_tokens / max(held_out.samples, 1)
-    prompts.add(round(prompt + reply), round(reply), count)
-    seconds = 2 * (copy.start_seconds + copy.reply_seconds(prompts, stage.eval.concurrency))
-    memory = copy.memory(stage.eval.concurrency, prompts.longest, prompts.longest)
-    if stage.engine.name not in ("vllm", "torch"):  # the others load a target of their own
-        memory = (0, 0)
-    return _estimate(seconds, 2 * _BYTES_PER_TOKEN * prompts.tokens, memory)
+    prompt_count = min(held_out.samples, stage.eval.max_prompts or math.inf)
+    prompt_length = (held_out.tokens - held_out.reply_tokens) / max(held_out.samples, 1)
+    reply_length = stage.eval.max_new_tokens or held_out.reply_tokens / max(held_out.samples, 1)
+    tokens = Tokens()
+    tokens.add(round(prompt_length + reply_length), round(reply_length), times=prompt_count)
+
+    concurrency = stage.eval.concurrency
+    seconds = 2 * (costs.start_seconds + costs.reply_seconds(tokens, concurrency))
+    memory = _NO_GPU
+    if stage.engine.name in ("vllm", "torch"):  # the others load a target of their own
+        memory = costs.memory(concurrency, mean_length=tokens.longest, longest=tokens.longest)
+    return _estimate(seconds, disk_bytes=2 * _BYTES_PER_TOKEN * tokens.tokens, memory=memory)
