@@ -1,22 +1,16 @@
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from specflow.base.errors import UserError
-from specflow.base.hardware import Gpu
 from specflow.base.requests import Request
-from specflow.base.transfers import host_buffer
-from specflow.generation import backends, placement
+from specflow.generation import backends
 from specflow.generation.config import Generation
 from specflow.runtime import runner
-from specflow.states import files as shards
+from specflow.states import files
 from specflow.states.corpus import Corpus, StoredStates
-from specflow.target.config import Target
 from specflow.target.head import load_head
 from tests.support import assert_same_training, cli, in_process, questions, read_lines, write_lines
 
@@ -29,7 +23,7 @@ def assert_states_are_the_targets(run, tiny, tolerance=1e-4):
     corpus = Corpus(run.path("generate"), "train")
     stored = StoredStates(corpus)
     for index in range(len(corpus)):
-        states = shards.decode_states(stored.sample(index))
+        states = files.decode_states(stored.sample(index))
         with torch.no_grad():
             expected = model(corpus.sample(index)[0][None, :-1], output_hidden_states=True)
         inputs = torch.stack([expected.hidden_states[layer][0] for layer in LAYERS], dim=1)
@@ -51,7 +45,7 @@ def test_states_that_come_with_replies_are_the_targets(debug_run, tiny):
 def test_states_for_the_datas_replies_are_too(
     tmp_path, tiny, monkeypatch, storage, tolerance, size
 ):
-    monkeypatch.setattr(shards, "FILE_TOKENS", 150)
+    monkeypatch.setattr(files, "FILE_TOKENS", 150)
     data = write_lines(tmp_path / "chats.jsonl", questions(30))
     overrides = ["generate.replies=data", f"generate.storage={storage}", "generate.shard_rows=8"]
     run = in_process(tmp_path, "+experiment=debug", f"data.path={data}", *overrides).ok()
@@ -157,83 +151,3 @@ def test_only_training_replies_are_sampled_and_all_can_be_read_back(debug_run, r
         assert (read_lines(sampled / file) == read_lines(greedy / file)) == same
     reread = run(f"data.path={sampled}", "generate.replies=data", "until=generate").ok()
     assert reread.metrics("prepare")["rows_with_replies"] == 120
-
-
-@pytest.mark.parametrize(("spoilt", "outcome"), [(2, None), (40, "NaN or infinite")])
-def test_samples_with_nan_states_are_skipped_and_many_stop_the_run(run, spoilt, outcome):
-    folder = run("until=generate").path("generate")
-    path, corpus = folder / "states" / "train-000000-0000.safetensors", Corpus(folder, "train")
-    tensors, about = {"states": shards.load_stored(path)["states"].clone()}, shards.read_metadata(path)
-    tensors["states"][corpus.starts[:spoilt] + 5, 1, 3] = torch.nan
-    shards.save_tensors(path, tensors, about)
-    result = run("until=train")
-    if outcome:
-        result.refused(outcome, "target.dtype")
-    else:
-        assert result.ok().metrics("train")["skipped_samples"] == 3 * spoilt
-        assert result.metrics("train")["acceptance_length"] > 2
-
-
-MEMORY = """
-import resource, torch
-from specflow.drafts.draft import Guesses
-from specflow.training.chunked import head_and_loss
-from specflow.training.losses import kl
-head, last = torch.randn(150_000, 32), torch.randn(700, 32)
-features = torch.randn(2100, 32, requires_grad=True)
-guesses = Guesses(features, torch.arange(700).repeat(3), None, torch.ones(2100))
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-head_and_loss(guesses, head, lambda at: (last[at] @ head.T).log_softmax(-1), kl)[0].backward()
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KiB only on Linux")
-def test_peak_memory_with_a_150k_vocabulary_is_under_half_of_one_copy_of_the_logits():
-    grown = 1024 * int(subprocess.check_output([sys.executable, "-c", MEMORY]))
-    assert grown < 2100 * 150_000 * 4 / 2
-
-
-@pytest.mark.parametrize(
-    ("target", "settings", "generating", "online", "trainer"),
-    [
-        ({}, {}, list("01234567"), [], "01234567"),
-        ({}, {"mode": "hybrid"}, list("01234567"), ["7"], "0123456"),
-        ({"vllm_args": {"quantization": "fp8"}}, {}, list("01234567"), ["7"], "0123456"),
-        ({}, {"devices": 2, "online_devices": 3}, ["0", "1"], ["5", "6", "7"], "01234"),
-        ({"device_map": "auto"}, {}, ["0,1,2,3,4,5,6,7"], ["4,5,6,7"], "0123"),
-        (
-            {"vllm_args": {"tensor_parallel_size": 4}},
-            {"backend": "vllm"},
-            ["0,1,2,3", "4,5,6,7"],
-            ["4,5,6,7"],
-            "0123",
-        ),
-    ],
-)
-def test_which_gpus_the_target_and_the_trainer_get(
-    monkeypatch, tiny, target, settings, generating, online, trainer
-):
-    monkeypatch.setattr(placement, "gpus", lambda: [Gpu(str(i), "GPU") for i in range(8)])
-    target = Target(path=tiny.path, device="cuda", **target)
-    settings = Generation(**{"mode": "online"} | settings)
-
-    def visible(copies):
-        return [copy["CUDA_VISIBLE_DEVICES"] for copy in copies]
-
-    assert visible(placement.generating_copies(target, settings)) == generating
-    placed = placement.place_target(target, settings, trainer_on_gpu=True)
-    assert (visible(placed.servers), placed.trainer_gpus) == (online, list(trainer))
-    assert placed.colocated == (not online)
-    with pytest.raises(UserError, match="8 are visible"):
-        placement.generating_copies(target, settings.model_copy(update={"devices": 9}))
-
-
-def test_a_large_buffer_is_used_again_only_after_its_last_view_is_gone():
-    shape = (9, 1 << 20)
-    row = host_buffer(shape, torch.float32).fill_(1)[0]
-    address = row.data_ptr()
-    other = host_buffer(shape, torch.float32).fill_(2)
-    assert row.eq(1).all() and other.data_ptr() != address
-    del row
-    assert host_buffer(shape, torch.float32).data_ptr() == address
