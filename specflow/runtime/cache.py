@@ -27,7 +27,6 @@ sequence. D is the head size.
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,12 +39,9 @@ from specflow.runtime.cpu.ragged import RaggedAttention
 
 _MIN_RAGGED_BATCH = 16  # the fewest sequences in a pass for which the sparse CPU kernel is used
 
-
-class Branch(NamedTuple):
-    """What a token off the trunk attends to. For z above, that is `Branch(4, (5,))`."""
-
-    trunk_length: int  # it sees this many places from the start
-    places: tuple[int, ...]  # and then these, of which the last is its own
+# What a token off the trunk attends to: so many places from the start, and then these places, of
+# which the last is its own. For z above, that is (4, (5,)).
+Branch = tuple[int, tuple[int, ...]]
 
 
 @dataclass
@@ -130,15 +126,15 @@ class Pass:
 
         # For a token on a branch, hide all that follows the fork, then show the branch itself.
         trunk_lengths = [self.length] * len(distance)
-        branch_tokens, branch_places, steps_back = [], [], []
-        for token, branch in self.branches.items():
-            trunk_lengths[token] = branch.trunk_length
-            for back, place in enumerate(reversed(branch.places)):
-                branch_tokens.append(token)
-                branch_places.append(place)
-                steps_back.append(back)
+        for token, (trunk_length, _) in self.branches.items():
+            trunk_lengths[token] = trunk_length
+        entries = [
+            (token, place, steps_back)
+            for token, (_, branch_places) in self.branches.items()
+            for steps_back, place in enumerate(reversed(branch_places))
+        ]
         forks, rows, columns, branch_distances = lists_to_device(
-            [trunk_lengths, branch_tokens, branch_places, steps_back], places.device
+            [trunk_lengths, *zip(*entries, strict=True)], places.device
         )
         distance.masked_fill_(places >= forks[:, None], -1)
         distance[rows, columns] = branch_distances
@@ -187,7 +183,7 @@ class KVCache:
             leaves_trunk = parent != place - 1
             if leaves_trunk or parent in slot_branches:
                 trunk_length, ancestors = slot_branches.get(parent, (parent + 1, ()))
-                branches[token] = slot_branches[place] = Branch(trunk_length, (*ancestors, place))
+                branches[token] = slot_branches[place] = (trunk_length, (*ancestors, place))
                 positions[token] = trunk_length + len(ancestors)
 
         lists = {
