@@ -17,7 +17,7 @@ class MedusaDraft(Draft):
         )
 
     def features(self, last, tokens):
-        """[N, heads, H]"""
+        """Return each head's input to `lm_head`: [N, heads, H]."""
         parts = [rms_norm(x.float(), x.shape[-1:]) for x in (last, self.embedding[tokens])]
         joined = torch.cat(parts, dim=-1).to(self.heads[0][0].bias.dtype)
         return torch.stack([head(joined) for head in self.heads], dim=1)
@@ -25,8 +25,8 @@ class MedusaDraft(Draft):
     def forward(self, pack, depth=None):
         # Head d of row t guesses token t + 2 + d, which must be in a reply of the same document.
         gaps = range(2, 2 + len(self.heads))
-        wanted = [(pack.mask & (pack.positions >= gap)).roll(-gap) for gap in gaps][:depth]
-        head, row = torch.stack(wanted).nonzero().T
+        in_reply = [(pack.mask & (pack.positions >= gap)).roll(-gap) for gap in gaps]
+        head, row = torch.stack(in_reply[:depth]).nonzero().T
         features = self.features(pack.last, pack.tokens.roll(-1))[row, head]
         return Guesses(features, token=row + 2 + head, depth=head, weight=0.8**head)
 
@@ -36,5 +36,6 @@ class MedusaDraft(Draft):
 
 class MedusaProposer(Parallel):
     def guess(self, tokens, states):
-        last = torch.stack([own[-1, -1] for own in states])
-        return self.draft.features(last, [own[-1] for own in tokens])
+        # Each sequence's new states are [tokens, layers + 1, H], and the last layer comes last.
+        last = torch.stack([new_states[-1, -1] for new_states in states])
+        return self.draft.features(last, [sequence[-1] for sequence in tokens])

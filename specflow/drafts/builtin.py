@@ -9,5 +9,5 @@ from specflow.drafts.ngram.config import Ngram
 from specflow.drafts.peagle.config import PEagle
 
 METHODS: dict[str, type[Method]] = {
-    kind.name: kind for kind in (Eagle3, DFlash, PEagle, Mtp, Model, Ngram)
+    method.name: method for method in (Eagle3, DFlash, PEagle, Mtp, Model, Ngram)
 }

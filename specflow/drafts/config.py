@@ -1,4 +1,8 @@
-"""What every way of drafting provides, and what a trained one adds. Imports no torch."""
+"""The base classes of the `draft` settings. Imports no torch.
+
+`Method` is what every way of drafting provides. `Algorithm` adds what a trained draft needs: its
+architecture, its network and its checkpoints.
+"""
 
 from abc import abstractmethod
 from pathlib import Path
@@ -19,18 +23,19 @@ if TYPE_CHECKING:
     from specflow.drafts.draft import Draft
     from specflow.runtime.runner import TargetRunner
 
-_SOUND: set[object] = set()  # checkpoints that one stage's check has already read
+# Several stages check the same checkpoint, and reading its weights once is enough.
+_CHECKED_CHECKPOINTS: set[object] = set()
 
 
-def _customary_layers(count: int) -> list[int]:
-    """What engines give a checkpoint that does not name its layers."""
-    if 2 < count // 2 < count - 3:
-        return [2, count // 2, count - 3]
-    return sorted({min(1, count - 1), count // 2, count - 1})
+def _engine_default_layers(layer_count: int) -> list[int]:
+    """Return the layer ids that engines assume for a checkpoint that does not name its own."""
+    if 2 < layer_count // 2 < layer_count - 3:
+        return [2, layer_count // 2, layer_count - 3]
+    return sorted({min(1, layer_count - 1), layer_count // 2, layer_count - 1})
 
 
 class Method(Plugin):
-    """The `draft` settings, which carry the behaviour of the draft that they describe."""
+    """A way of drafting. Its fields are the `draft` settings, and its methods act on them."""
 
     name: ClassVar[str]  # as checkpoints and engines call it
     is_trained: ClassVar[bool] = False  # it goes through generate, train and convert
@@ -45,42 +50,46 @@ class Method(Plugin):
     unkeyed = {"path", "revision"}
 
     def check(self, target: Target) -> None:
-        """Raise `UserError` if it does not fit the target."""
+        """Raise `UserError` if the draft does not fit the target."""
 
     def language_model(self, target: Target) -> Target | None:
-        """The smaller LLM that an engine has to load for it, if there is one."""
+        """Return the smaller LLM that an engine has to load as the draft, if there is one."""
         return None
 
     def layers(self, target: Target) -> list[int]:
-        """The target's layers whose inputs it reads."""
+        """Return the ids of the target's layers whose inputs the draft reads."""
         return []
 
     def lookup(self) -> tuple[int, int] | None:
-        """The sizes of the n-grams that it looks up."""
+        """Return the smallest and largest n-gram size, if the method is n-gram lookup."""
         return None
 
     @abstractmethod
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer | None":
-        """For the built-in decoder. `folder` has the converted draft, if there is one."""
+        """Load the draft for the built-in decoder. Return None if it needs no model.
+
+        `folder` has the converted draft, if there is one.
+        """
 
     def vllm_config(self, folder: Path | None) -> dict[str, Any] | None:
-        """vLLM's `speculative_config`, but for the number of tokens. None if vLLM cannot run it."""
+        """Return vLLM's `speculative_config` without the number of tokens, if vLLM can run it."""
         return None
 
     def checkpoint(self) -> Repository | None:
+        """Return the folder or hub repository that `path` names, if it is set."""
         return find_repository(self.path, self.revision, "draft.path") if self.path else None
 
     def resolve(self) -> Self:
-        found = self.checkpoint()
-        pinned = {"path": found.name, "revision": found.commit} if found else {}
+        checkpoint = self.checkpoint()
+        pinned = {"path": checkpoint.name, "revision": checkpoint.commit} if checkpoint else {}
         return self.model_copy(update=pinned)
 
     def identity(self) -> dict[str, Any]:
-        found = self.checkpoint()
-        return super().identity() | ({"checkpoint": found.identity()} if found else {})
+        checkpoint = self.checkpoint()
+        return super().identity() | ({"checkpoint": checkpoint.identity()} if checkpoint else {})
 
     def trained(self) -> "Algorithm":
-        """Itself, for the stages that only a trained draft has."""
+        """Return these settings as an `Algorithm`, or refuse a method that is not trained."""
         if not isinstance(self, Algorithm):
             raise UserError(
                 f"draft={self.name} has nothing to train or convert. Leave out until= and "
@@ -90,83 +99,103 @@ class Method(Plugin):
 
 
 class DraftWork(NamedTuple):
-    """What a plan has to know of a draft. The defaults stand for one that does not say."""
+    """The sizes from which `dry_run` estimates the time and memory of training a draft."""
 
     layers: int = 1  # decoder layers
     intermediate_size: int | None = None  # None: the target's
     attention_inputs: int = 1  # the width that the first layer attends over, in hidden sizes
-    rows: float = 1.0  # that go through the layers in training, for each reply token
-    guesses: float = 1.0  # that go through the head, likewise
+    rows: float = 1.0  # rows through the layers in training, for each reply token
+    guesses: float = 1.0  # rows through the head, for each reply token
 
 
 class Algorithm(Method):
-    """A draft that is trained on the target's hidden states."""
+    """A method whose draft is trained on the target's hidden states.
+
+    A subclass sets `name` and `shape`, and defines `options` and `build`. See examples/own_draft.
+    """
 
     is_trained = True
     shape: ClassVar[type[Architecture]] = Architecture  # what its checkpoints record
     served_format: ClassVar[str] = "specflow"  # in which vLLM and the built-in decoder read it
 
     def options(self, target_config: Any) -> dict[str, Any]:
-        """For a new draft, the fields that its `shape` adds to those of `Architecture`."""
+        """Return a new draft's values for the fields that `shape` adds to `Architecture`."""
         return {}
 
     @abstractmethod
     def build(self, architecture: dict[str, Any]) -> "Draft":
-        """A draft without weights."""
+        """Build the network. Its weights are set later, by `initialise` or `restore`."""
 
     def work(self) -> DraftWork:
-        """For the plan's estimate of time and memory."""
+        """Describe the draft for the plan's estimate of time and memory."""
         return DraftWork()
 
     def speculators_config(self, architecture: dict[str, Any]) -> dict[str, Any]:
-        """Its own keys in the speculators format, if that is its `served_format`."""
+        """Return the algorithm's own config keys, if its `served_format` is speculators."""
         return {}
 
     def format_for(self, name: str) -> str:
+        """Return the format to write when `name` is asked for.
+
+        `speculators` is the default, so it stands for the format that this draft is served in.
+        """
         return self.served_format if name == "speculators" else name
 
     def architecture(self, target_config: Any, layer_ids: list[int], vocab_size: int) -> dict:
-        """The sizes and options of a new draft, as plain data."""
-        sizes = {name: getattr(target_config, name) for name in ("hidden_size", "vocab_size")}
-        own = {"layer_ids": layer_ids, "draft_vocab_size": vocab_size}
-        return parse(self.shape, sizes | own | self.options(target_config)).model_dump()
+        """Return the sizes and options of a new draft, as plain data."""
+        sizes = {
+            "hidden_size": target_config.hidden_size,
+            "vocab_size": target_config.vocab_size,
+            "layer_ids": layer_ids,
+            "draft_vocab_size": vocab_size,
+        }
+        return parse(self.shape, sizes | self.options(target_config)).model_dump()
 
     def source(self, target: Target) -> Repository | None:
-        """The checkpoint to start from, if the draft is not a new one."""
+        """Return the checkpoint to start from, if the draft is not a new one."""
         return self.checkpoint()
 
     def header(self, target: Target, source: Repository | None = None) -> DraftHeader:
-        """Of the draft in `source`; by default, of the one that these settings describe."""
-        if not (source := source or self.source(target)):
-            size = target.shape().vocab_size
-            own = (self.layers(target), min(self.vocab_size or size, size))
-            return DraftHeader(self.name, self.architecture(target.text_config(), *own))
+        """Describe the draft in `source`, or else the one that these settings load or create."""
+        source = source or self.source(target)
+        return self._saved_header(target, source) if source else self._new_header(target)
+
+    def _new_header(self, target: Target) -> DraftHeader:
+        target_vocab_size = target.shape().vocab_size
+        vocab_size = min(self.vocab_size or target_vocab_size, target_vocab_size)
+        layer_ids = self.layers(target)
+        architecture = self.architecture(target.text_config(), layer_ids, vocab_size)
+        return DraftHeader(self.name, architecture)
+
+    def _saved_header(self, target: Target, source: Repository) -> DraftHeader:
+        """Read a checkpoint's header, fill in what it leaves out, and check it on the target."""
         header = read_header(source)
         if header.algorithm != self.name:
             raise UserError(
                 f"{source.name} is a {header.algorithm} draft, and draft={self.name}. "
                 f"Use draft={header.algorithm}."
             )
-        saved = {k: v for k, v in header.architecture.items() if k in self.shape.model_fields}
+        fields, layer_count = self.shape.model_fields, target.shape().layers
+        saved = {key: value for key, value in header.architecture.items() if key in fields}
         if header.reads_final_state:
-            last = [target.shape().layers]
-            saved |= {"layer_ids": last, "norm_before_fc": True, "fc_norm": False}
+            saved |= {"layer_ids": [layer_count], "norm_before_fc": True, "fc_norm": False}
         if saved.get("layer_ids") is None:
-            saved["layer_ids"] = self.layer_ids or _customary_layers(target.shape().layers)
+            saved["layer_ids"] = self.layer_ids or _engine_default_layers(layer_count)
         header.architecture = parse(self.shape, saved, f"{source.name}'s config: ").model_dump()
-        sizes = {"hidden_size": state_size(saved), "vocab_size": saved["vocab_size"]}
-        for name, has in sizes.items():
-            needs = getattr(target.shape(), name)
-            if has != needs:
+
+        saved_sizes = {"hidden_size": state_size(saved), "vocab_size": saved["vocab_size"]}
+        for name, saved_size in saved_sizes.items():
+            target_size = getattr(target.shape(), name)
+            if saved_size != target_size:
                 raise UserError(
-                    f"{source.name} was made for another target: its {name} is {has}, and "
-                    f"{target.path}'s is {needs}. Set target.path to "
+                    f"{source.name} was made for another target: its {name} is {saved_size}, and "
+                    f"{target.path}'s is {target_size}. Set target.path to "
                     f"{header.about.get('target', 'the one that it was trained for')}."
                 )
         return header
 
     def read(self, target: Target, source: Repository | None = None) -> tuple[DraftHeader, Weights]:
-        """A saved draft, with every tensor accounted for."""
+        """Load a saved draft's header and weights, and refuse any missing or unknown tensor."""
         import torch
 
         source = source or self.source(target)
@@ -180,14 +209,17 @@ class Algorithm(Method):
         return header, weights
 
     def check(self, target: Target) -> None:
-        self.layers(target)
+        self.layers(target)  # for its checks
         source = self.source(target)
-        if source and (key := (source.identity(), target.path, type(self))) not in _SOUND:
+        if not source:
+            return
+        key = (source.identity(), target.path, type(self))
+        if key not in _CHECKED_CHECKPOINTS:
             self.read(target)
-            _SOUND.add(key)
+            _CHECKED_CHECKPOINTS.add(key)
 
     def cautions(self, target: Target) -> list[str]:
-        """What the user should know of how the checkpoint at `path` is read."""
+        """Return warnings for the user about how the checkpoint at `path` is read."""
         return []
 
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer":
@@ -203,25 +235,26 @@ class Algorithm(Method):
         return draft.proposer
 
     def default_layers(self, count: int) -> list[int]:
+        """Return the layer ids that a new draft reads, in a target of `count` layers."""
         return sorted({min(1, count - 1), 2 * count // 3, count - 1})
 
     def layers(self, target: Target) -> list[int]:
-        """The checked layer ids: those of `path`, else those set, else the default."""
+        """Return the checked layer ids: the checkpoint's, else those set, else the default."""
         count = target.shape().layers
         ids = self.layer_ids
         if self.source(target):
-            saved = self.header(target).architecture["layer_ids"]
-            if ids is not None and ids != saved:
+            saved_ids = self.header(target).architecture["layer_ids"]
+            if ids is not None and ids != saved_ids:
                 raise UserError(
-                    f"draft.layer_ids={ids}, but {self.path} reads layers {saved}. "
+                    f"draft.layer_ids={ids}, but {self.path} reads layers {saved_ids}. "
                     "Use draft.layer_ids=null with draft.path."
                 )
-            if saved and max(saved) > count:
+            if saved_ids and max(saved_ids) > count:
                 raise UserError(
-                    f"{self.path} was made for another target: it reads layers {saved}, and "
+                    f"{self.path} was made for another target: it reads layers {saved_ids}, and "
                     f"{target.path} has {count}. Check target.path."
                 )
-            ids = saved
+            ids = saved_ids
         if ids is None:
             return self.default_layers(count)
         if not ids or ids != sorted(set(ids)) or ids[0] < 0 or ids[-1] > count:

@@ -1,4 +1,4 @@
-"""Drafts that read the target's states through one linear layer, `fc`."""
+"""The base of drafts that read the target's states through one linear layer, `fc`."""
 
 from typing import Any
 
@@ -12,9 +12,13 @@ from specflow.target.head import TargetHead
 
 
 class ScaledInputDraft(Draft):
-    """Training evens out the target's channels, and `export` folds that scale into `fc`."""
+    """A draft that divides each channel of the target's states by its RMS, before `fc`.
 
-    input_scale: Tensor
+    The channels differ greatly in size, which slows training. Engines know of no such scale, so
+    `export` folds it into `fc`, and `restore` takes it out again if training is to go on.
+    """
+
+    input_scale: Tensor  # [layers * H]
 
     def __init__(self, architecture: dict[str, Any], scale_inputs: bool) -> None:
         super().__init__(architecture)
@@ -24,14 +28,17 @@ class ScaledInputDraft(Draft):
         self.fc = nn.Linear(width, architecture["hidden_size"], bias=False)
 
     def fuse(self, aux: Tensor) -> Tensor:
+        """Project the target's states [N, layers * H] to the draft's width."""
         return self.fc(aux * self.input_scale)
 
     def measure_inputs(self, example: Pack) -> None:
+        """Set `input_scale` from some of the training data."""
         if not self.scale_inputs:
             return
         # Reply tokens only: the first token of a prompt has states a hundred times as large.
         rms = example.aux[example.mask.roll(-1)].float().square().mean(0).sqrt()
-        self.input_scale.copy_(1 / rms.clamp(min=1e-3 * float(rms.mean()) + 1e-12))
+        min_rms = 1e-3 * float(rms.mean()) + 1e-12  # so that a dead channel is not blown up
+        self.input_scale.copy_(1 / rms.clamp(min=min_rms))
 
     def initialise(self, target: TargetHead, vocabulary: Tensor, example: Pack) -> None:
         super().initialise(target, vocabulary, example)

@@ -1,10 +1,10 @@
-"""The reduced vocabulary that a draft predicts over."""
+"""Choose the reduced vocabulary that a draft predicts over."""
 
 from torch import Tensor
 
 
 def choose_vocabulary(counts: Tensor, size: int) -> Tensor:
-    """The sorted ids of the `size` most frequent tokens.
+    """Return the sorted ids of the `size` most frequent tokens.
 
     Ties, and so any shortfall, go to low ids, which in a BPE vocabulary are the common tokens.
     """

@@ -5,9 +5,9 @@ from torch.nn.functional import pad
 from transformers import AutoConfig
 
 from specflow.drafts.checkpoints import DraftHeader
-from specflow.formats import speculators as speculators_format
 from specflow.formats.format import Export
 from specflow.formats.layers import layer_config
+from specflow.formats.speculators import SpeculatorsFormat
 from specflow.states.packing import pack_tokens
 from specflow.target.head import load_head
 from specflow.training import losses
@@ -52,9 +52,9 @@ def places_read(draft, packed, depth=None, states="aux"):
     """For each guess, its token and depth, and the places whose states it depends on."""
     inputs = getattr(packed, states).requires_grad_()
     guesses = draft(packed, depth)
-    for features, token, own in zip(guesses.features, guesses.token, guesses.depth, strict=True):
+    for features, token, step in zip(guesses.features, guesses.token, guesses.depth, strict=True):
         (gradient,) = torch.autograd.grad(features[0], inputs, retain_graph=True)
-        yield (int(token), int(own)), gradient.abs().sum(1).nonzero()[:, 0].tolist()
+        yield (int(token), int(step)), gradient.abs().sum(1).nonzero()[:, 0].tolist()
 
 
 def exported(algorithm, tiny, folder):
@@ -65,7 +65,7 @@ def exported(algorithm, tiny, folder):
     about = {"target": tiny.path, "architectures": ["LlamaForCausalLM"]}
     header = DraftHeader(algorithm.name, draft.architecture, about)
     weights = draft.export(draft.state_dict())
-    speculators_format.write(folder, Export(algorithm, header, weights, tiny))
+    SpeculatorsFormat().write(folder, Export(algorithm, header, weights, tiny))
     theirs = SpeculatorModel.from_pretrained(str(folder))
     for name, weight in (weights | {"embed_tokens.weight": draft.embedding}).items():
         assert theirs.state_dict()[name].equal(weight), name

@@ -26,9 +26,9 @@ def test_what_each_query_sees(monkeypatch, case, picture, block):
     queries, keys, window, causal = case
     size = 7 + 2 * keys
     marks = torch.eye(size)[None, :, None].expand(2, -1, -1, -1)  # each value names its place
-    own = marks[:, 7:].unflatten(1, (2, keys))
+    run_keys = marks[:, 7:].unflatten(1, (2, keys))
     query, rows = torch.zeros(2, queries, 1, size), torch.tensor([1, 6])
-    seen = attention.attend_runs(query, rows, marks[:, :7], own, [3, 4], window, causal)
+    seen = attention.attend_runs(query, rows, marks[:, :7], run_keys, [3, 4], window, causal)
     drawn = ["".join(".x"[int(share > 0)] for share in line) for line in seen.view(-1, size)]
     assert drawn == [line.replace(" ", "") for line in picture]
 

@@ -122,9 +122,13 @@ def test_a_z_lab_checkpoint_imports_with_equal_logits(tiny, tmp_path):
 
     sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 320, "head_dim": 32}
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    own = {"mask_token_id": 300, "target_layer_ids": [1, 3, 4]}
+    dflash_config = {"mask_token_id": 300, "target_layer_ids": [1, 3, 4]}
     config = Qwen3Config(
-        **sizes, block_size=4, num_target_layers=8, dflash_config=own, initializer_range=0.2
+        **sizes,
+        block_size=4,
+        num_target_layers=8,
+        dflash_config=dflash_config,
+        initializer_range=0.2,
     )
     torch.manual_seed(0)
     theirs = DFlashDraftModel(config).eval()
@@ -145,6 +149,8 @@ def test_a_z_lab_checkpoint_imports_with_equal_logits(tiny, tmp_path):
     torch.testing.assert_close(logits, expected[0, 1:] @ head.head.T, atol=1e-3, rtol=1e-3)
 
     for key in ("sample_from_anchor", "use_swa"):
-        other = copy_with(tmp_path / "z", tmp_path / key, {"dflash_config": own | {key: True}})
+        other = copy_with(
+            tmp_path / "z", tmp_path / key, {"dflash_config": dflash_config | {key: True}}
+        )
         with pytest.raises(UserError, match=f"(: |sets ){key}"):
             DFlash(path=str(other)).check(tiny)

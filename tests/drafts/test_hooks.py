@@ -12,6 +12,8 @@ from specflow.decoding.proposer import CacheLimits
 from specflow.decoding.tree import ROOT, Tree
 from specflow.drafts.eagle3.config import Eagle3, Eagle3Architecture
 from specflow.drafts.eagle3.model import Eagle3Draft
+from specflow.drafts.peagle.config import PEagle, PEagleArchitecture
+from specflow.drafts.peagle.model import PEagleDraft
 from specflow.training import chunked
 from specflow.training.config import Training
 from specflow.training.optimizers import make_optimizer
@@ -92,6 +94,11 @@ class BiasedEagle3(Eagle3):
         return type("Headed", (Bias, Eagle3Draft), {})(Eagle3Architecture(**architecture), self)
 
 
+class BiasedPEagle(PEagle):
+    def build(self, architecture):
+        return type("Headed", (Bias, PEagleDraft), {})(PEagleArchitecture(**architecture), self)
+
+
 ALGORITHMS = {
     "bias": dflash_with(Bias),
     "extra_loss": dflash_with(Confidence),
@@ -99,6 +106,7 @@ ALGORITHMS = {
     "both_dpace": dflash_with(Bias, Confidence, slot_weights="dpace"),
     "selector": dflash_with(Selector),
     "eagle3": BiasedEagle3(),
+    "peagle": BiasedPEagle(),
 }
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS.values(), ids=ALGORITHMS)
 

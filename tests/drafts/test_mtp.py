@@ -31,13 +31,16 @@ def targets(tiny, tmp_path_factory):
 
 def options(target, folder, *more):
     data = write_lines(folder / "prompts.jsonl", [{"prompt": f"{i**3} q{i}"} for i in range(90)])
-    own = [f"target.path={target.path}", f"target.trust_remote_code={target.trust_remote_code}"]
+    target_options = [
+        f"target.path={target.path}",
+        f"target.trust_remote_code={target.trust_remote_code}",
+    ]
     return [
         "+experiment=debug",
         "draft=mtp",
         f"data.path={data}",
         "data.max_length=256",
-        *own,
+        *target_options,
         *more,
     ]
 

@@ -42,9 +42,9 @@ def test_each_depth_keeps_a_share_of_the_last(tiny):
     draft, packed = distillation(tiny, PEagle()).draft, pack([document("." + "x" * 1000)], WIDTH)
     guesses = draft(packed)
     rows = [set((guesses.token[guesses.depth == d] - 2 - d).tolist()) for d in range(8)]
-    assert all(deeper <= own for own, deeper in itertools.pairwise(rows))
+    assert all(deeper <= starts for starts, deeper in itertools.pairwise(rows))
     shares = [1, 0.7, 0.49, 0.34, 0.24, 0.2, 0.2, 0.2]
-    assert [len(own) / 1000 for own in rows] == pytest.approx(shares, abs=0.04)
+    assert [len(starts) / 1000 for starts in rows] == pytest.approx(shares, abs=0.04)
     assert len(draft(packed, 3).token) == 999 + 998 + 997
 
 

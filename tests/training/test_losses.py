@@ -22,7 +22,7 @@ def test_values_and_gradients_equal_speculators(weights):
         for name, weight in weights.items()
     )
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(*(torch.autograd.grad(own.sum(), draft) for own in (ours, theirs)))
+    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), draft) for loss in (ours, theirs)))
 
 
 def test_soft_cross_entropy_differs_from_kl_by_the_teachers_entropy():

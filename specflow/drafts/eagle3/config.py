@@ -1,4 +1,4 @@
-"""EAGLE-3's settings. Imports no torch."""
+"""EAGLE-3's settings, and the sizes that its checkpoints record. Imports no torch."""
 
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
@@ -21,41 +21,47 @@ NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"
 class Eagle3Architecture(Layers):
     model_type: Literal["llama"] = "llama"
     # What vLLM assumes where a config is silent. speculators itself assumes false for the first.
-    norm_before_residual: bool = True
-    norm_before_fc: bool = False
-    fc_norm: bool = False
-    norm_output: bool = False
+    norm_before_residual: bool = True  # the first layer's residual is the state after its norm
+    norm_before_fc: bool = False  # one norm over the target's concatenated states
+    fc_norm: bool = False  # a norm for each target layer's states
+    norm_output: bool = False  # a step passes on its state after the final norm
 
 
 class Eagle3Network(LayeredAlgorithm):
-    """What EAGLE-3 and P-EAGLE share."""
+    """The settings that EAGLE-3 and P-EAGLE share, as they use the same network."""
 
-    init_from_target: bool = True
+    init_from_target: bool = True  # see initialisation.py
     norm_before_residual: bool = False
     norm_before_fc: bool = False
 
     @abstractmethod
     def depth_shares(self) -> list[float]:
-        """For each step in training, the share of the rows that it trains on."""
+        """Return, for each step in training, the share of the rows that it trains on."""
 
     def depth_weights(self) -> list[float]:
-        """For each step in training, a guess's weight in the loss."""
+        """Return, for each step in training, the weight of its guesses in the loss."""
         return [1.0] * len(self.depth_shares())
 
     def work(self) -> DraftWork:
         rows = sum(self.depth_shares())
         return DraftWork(
-            self.num_layers, self.intermediate_size, attention_inputs=2, rows=rows, guesses=rows
+            layers=self.num_layers,
+            intermediate_size=self.intermediate_size,
+            attention_inputs=2,
+            rows=rows,
+            guesses=rows,
         )
 
 
 class Eagle3(Eagle3Network):
+    """The settings of `draft=eagle3`."""
+
     name = "eagle3"
     shape: ClassVar[type[Architecture]] = Eagle3Architecture
 
     ttt_steps: int = Field(default=3, ge=1, le=16)  # steps of training-time test
     step_decay: float = Field(default=0.8, gt=0)  # step k weighs step_decay ** k in the loss
-    depth_share: float = Field(default=1.0, gt=0, le=1)  # and trains on this ** k of the rows
+    depth_share: float = Field(default=1.0, gt=0, le=1)  # and uses depth_share ** k of the rows
     fc_norm: bool = False
     norm_output: bool | None = None  # null: false, or as the engines read a checkpoint
 
@@ -89,7 +95,10 @@ class Eagle3(Eagle3Network):
         return read_header(checkpoint).norm_output_is_ambiguous
 
     def identity(self) -> dict[str, Any]:
-        """Version 0.1 had false for the default, and read every ambiguous checkpoint so."""
+        """Key `norm_output` by its effect, so that the stores of version 0.1 stay valid.
+
+        That version had false as the default, and read every ambiguous checkpoint as false.
+        """
         norm_output = (
             "as the engines read it" if self._follows_engines() else bool(self.norm_output)
         )

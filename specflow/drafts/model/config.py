@@ -13,14 +13,22 @@ if TYPE_CHECKING:
 
 
 class Model(Method):
+    """The settings of `draft=model`: a smaller LLM, used as it is, with the target's tokenizer."""
+
     name = "model"
 
     def language_model(self, target: Target) -> Target:
-        """The draft, loaded as the target is."""
+        """Return the draft as a `Target`, so that it loads with the target's dtype and device."""
         if not self.path:
             raise UserError("draft=model needs a smaller LLM. Set draft.path=HUB_NAME_OR_FOLDER.")
-        own: dict[str, Any] = {"path": self.path, "revision": self.revision, "vllm_args": {}}
-        return target.model_copy(update=own | {"device_map": None, "openvino_path": None})
+        changes: dict[str, Any] = {
+            "path": self.path,
+            "revision": self.revision,
+            "vllm_args": {},
+            "device_map": None,
+            "openvino_path": None,
+        }
+        return target.model_copy(update=changes)
 
     def check(self, target: Target) -> None:
         language_model = self.language_model(target)
@@ -28,20 +36,21 @@ class Model(Method):
             refuse(language_model.problems())
         except UserError as error:
             raise UserError(str(error).replace("target.path", "draft.path")) from None
-        ours, theirs = _vocabulary(language_model), _vocabulary(target)
-        if differing := sorted(ours.items() ^ theirs.items(), key=lambda pair: pair[::-1]):
+        differing = _vocabulary(language_model).items() ^ _vocabulary(target).items()
+        if differing:
+            token_id, token = min((token_id, token) for token, token_id in differing)
             raise UserError(
                 f"{self.path} and {target.path} have different tokenizers: they differ from id "
-                f"{differing[0][1]} ({differing[0][0]!r}) on. Use a smaller model of the target's "
-                "family, or train a draft with draft=eagle3."
+                f"{token_id} ({token!r}) on. Use a smaller model of the target's family, or "
+                "train a draft with draft=eagle3."
             )
 
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer":
         from specflow.drafts.model.model import ModelProposer
         from specflow.runtime.runner import TargetRunner
 
-        own = TargetRunner(self.language_model(runner.target))
-        return lambda room: ModelProposer(own, len(runner.embedding), room)
+        draft_runner = TargetRunner(self.language_model(runner.target))
+        return lambda room: ModelProposer(draft_runner, len(runner.embedding), room)
 
     def vllm_config(self, folder: Path | None) -> dict[str, Any]:
         revision = {"revision": self.revision} if self.revision else {}
@@ -49,7 +58,10 @@ class Model(Method):
 
 
 def _vocabulary(model: Target) -> dict[str, int]:
-    """Without added tokens, which differ within a family and only cost the draft a guess."""
+    """Return the id of each token that the model's tokenizer has.
+
+    Added tokens are left out: they differ within a family, and only cost the draft a guess.
+    """
     from transformers import AutoTokenizer
 
     try:

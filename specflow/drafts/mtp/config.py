@@ -16,22 +16,24 @@ if TYPE_CHECKING:
 
 
 class MtpArchitecture(Architecture):
-    config: dict[str, Any]  # of the target's text model, whose layers the head's is like
+    config: dict[str, Any]  # of the target's text model; the head is one more of its layers
 
 
 class Mtp(Algorithm):
+    """The settings of `draft=mtp`. It always starts from a head that exists already."""
+
     name = "mtp"
     shape: ClassVar[type[Architecture]] = MtpArchitecture
     served_format = "stitched"
     in_target = True
 
-    ttt_steps: int = Field(default=3, ge=1, le=16)
-    step_decay: float = Field(default=0.6, gt=0)
+    ttt_steps: int = Field(default=3, ge=1, le=16)  # steps of training-time test
+    step_decay: float = Field(default=0.6, gt=0)  # step k weighs step_decay ** k in the loss
 
     unkeyed = {*Algorithm.unkeyed, "vocab_size", "layer_ids"}
 
     def layers(self, target: Target) -> list[int]:
-        """It reads only the last state."""
+        """An MTP head reads only the target's last state, which is always stored."""
         return []
 
     def source(self, target: Target) -> Repository:

@@ -1,4 +1,4 @@
-"""N-gram lookup's settings."""
+"""The settings of n-gram lookup. The lookup itself is in `decoding/lookup.py`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -12,13 +12,15 @@ if TYPE_CHECKING:
 
 
 class Ngram(Method):
+    """The settings of `draft=ngram`, which guesses what followed the last few tokens before."""
+
     name = "ngram"
 
     min_size: int = Field(default=2, ge=1, le=32)
     max_size: int = Field(default=4, ge=1, le=32)
 
     @model_validator(mode="after")
-    def _sound(self) -> Self:
+    def _check_settings(self) -> Self:
         if self.min_size > self.max_size:
             raise ValueError("draft.min_size is above draft.max_size. Swap them.")
         if self.path:

@@ -1,4 +1,8 @@
-"""FlexAttention for queries that each see two ranges of keys."""
+"""FlexAttention for queries that each see two ranges of keys, as those of `attention.py` do.
+
+The kernel works on square tiles of the mask. Which tiles it can skip follows from the ranges, so
+that is worked out on the CPU, and the mask itself is never built.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -18,27 +22,31 @@ TILE = 128
 
 @cache
 def _kernel() -> Callable[..., Any]:
-    """With `fullgraph` it fails where it cannot compile. Uncompiled, it would hold all scores."""
+    """Compile with `fullgraph`, to fail rather than run eagerly and hold all the scores."""
     allow_enough_graphs()
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
 
 def _padding(length: int) -> int:
-    """To whole tiles, and at least two: a size of 1 would get a graph of its own."""
+    """Return the padding to whole tiles, and to at least two: one would get its own graph."""
     return max(-length % TILE, 2 * TILE - length)
 
 
 def attend_ranges(query: Tensor, key_value: Tensor, ranges: Tensor) -> Tensor:
-    """[N, heads, D], from queries of that shape and [2, M, kv heads, D].
+    """Attend with queries [N, heads, D] to keys and values [2, M, kv heads, D].
 
-    `ranges` [N, 4] has a start and a stop, twice. It is on the CPU, so nothing waits for the GPU.
+    `ranges` [N, 4] has the start and stop of each query's two ranges. It is on the CPU, so nothing
+    waits for the GPU.
     """
 
     def tiled(x: Tensor) -> Tensor:
+        """[N, heads, D] -> [1, heads, padded N, D]"""
         # Not a view, or the graph would depend on the shape of the tensor behind it too.
         return pad(x.transpose(0, 1)[None], (0, 0, 0, _padding(len(x)))).contiguous()
 
-    queries, keys, values = tiled(query.to(key_value.dtype)), *map(tiled, key_value)
+    queries = tiled(query.to(key_value.dtype))
+    keys, values = map(tiled, key_value)
+    # The padding's queries copy the last one's ranges, so that each sees some key.
     ranges = torch.cat([ranges, ranges[-1:].expand(_padding(len(ranges)), -1)])
     mask = block_mask(ranges, keys.shape[2], query.device)
     # Dynamo would take sizes that happen to be equal as always equal, and compile again later.
@@ -49,40 +57,50 @@ def attend_ranges(query: Tensor, key_value: Tensor, ranges: Tensor) -> Tensor:
     return output[0, :, : len(query)].transpose(0, 1).contiguous()
 
 
-def block_mask(ranges: Tensor, keys: int, device: torch.device) -> BlockMask:
-    """Lists only the tiles that some query sees. Both sizes are whole tiles.
+def block_mask(ranges: Tensor, key_count: int, device: torch.device) -> BlockMask:
+    """Build a mask that lists only the tiles that some query sees. Both sizes are whole tiles.
 
     A full tile is one in which every query sees every key. The kernel skips the mask there.
     """
-    edges = torch.arange(0, keys, TILE)
+    tile_starts = torch.arange(0, key_count, TILE)
+    tile_stops = tile_starts + TILE
     starts, stops = ranges.view(-1, TILE, 2, 2).unbind(-1)  # [query tiles, TILE, the two ranges]
-    empty = starts >= stops
-    first = starts.masked_fill(empty, keys).amin(1)[..., None]
-    last = stops.masked_fill(empty, 0).amax(1)[..., None]
-    seen = ((first < edges + TILE) & (edges < last)).any(1)
-    full = ((starts.amax(1)[..., None] <= edges) & (edges + TILE <= stops.amin(1)[..., None])).any(
-        1
+
+    # The keys that any query of a tile sees, and those that all do: [query tiles, two ranges, 1].
+    is_empty = starts >= stops
+    any_start = starts.masked_fill(is_empty, key_count).amin(1)[..., None]
+    any_stop = stops.masked_fill(is_empty, 0).amax(1)[..., None]
+    all_start, all_stop = starts.amax(1)[..., None], stops.amin(1)[..., None]
+
+    # [query tiles, key tiles]
+    is_seen = ((any_start < tile_stops) & (tile_starts < any_stop)).any(1)
+    is_full = ((all_start <= tile_starts) & (tile_stops <= all_stop)).any(1)
+    is_partial = is_seen & ~is_full
+
+    context_start, context_stop, run_start, run_stop = (
+        to_device(bound.int(), device) for bound in ranges.T
     )
-    low, high, own_low, own_high = (to_device(part.int(), device) for part in ranges.T)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        in_context = (low[query] <= key) & (key < high[query])
-        return in_context | ((own_low[query] <= key) & (key < own_high[query]))
+        in_context = (context_start[query] <= key) & (key < context_stop[query])
+        in_run = (run_start[query] <= key) & (key < run_stop[query])
+        return in_context | in_run
 
-    def listed(side: str, tiles: Tensor) -> dict[str, Any]:
-        """For each row, how many tiles are marked, and their indices before the others'."""
-        marks = tiles.int()[None, None]
+    def tile_lists(prefix: str, is_marked: Tensor) -> dict[str, Any]:
+        """Return each row's count of marked tiles, and its indices with the marked ones first."""
+        marks = is_marked.int()[None, None]
         indices = marks.argsort(dim=-1, descending=True, stable=True)
-        lists = {f"{side}_num_blocks": marks.sum(-1), f"{side}_indices": indices}
-        return {name: to_device(tensor.int(), device) for name, tensor in lists.items()}
+        return {
+            f"{prefix}_num_blocks": to_device(marks.sum(-1).int(), device),
+            f"{prefix}_indices": to_device(indices.int(), device),
+        }
 
-    partial = seen & ~full
     return BlockMask(
-        seq_lengths=(len(ranges), keys),
-        **listed("kv", partial),
-        **listed("full_kv", full),
-        **listed("q", partial.T),  # the backward pass goes by keys
-        **listed("full_q", full.T),
+        seq_lengths=(len(ranges), key_count),
+        **tile_lists("kv", is_partial),
+        **tile_lists("full_kv", is_full),
+        **tile_lists("q", is_partial.T),  # the backward pass goes by keys
+        **tile_lists("full_q", is_full.T),
         BLOCK_SIZE=(TILE, TILE),
         mask_mod=sees,
     )

@@ -1,4 +1,4 @@
-"""P-EAGLE's settings. Imports no torch."""
+"""P-EAGLE's settings, and the sizes that its checkpoints record. Imports no torch."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -19,6 +19,8 @@ class PEagleArchitecture(Eagle3Architecture, Masked):
 
 
 class PEagle(MaskTokenAlgorithm, Eagle3Network):
+    """The settings of `draft=peagle`."""
+
     name = "peagle"
     shape: ClassVar[type[Architecture]] = PEagleArchitecture
 
@@ -28,7 +30,7 @@ class PEagle(MaskTokenAlgorithm, Eagle3Network):
     min_depth_share: float = Field(default=0.2, ge=0, le=1)
 
     def depth_shares(self) -> list[float]:
-        return [max(self.depth_share**d, self.min_depth_share) for d in range(self.depths)]
+        return [max(self.depth_share**depth, self.min_depth_share) for depth in range(self.depths)]
 
     def options(self, target_config: Any) -> dict[str, Any]:
         return super().options(target_config) | {
