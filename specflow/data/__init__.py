@@ -1,1 +1,1 @@
-"""Chats, their tokens and loss masks, stored hidden states, and packing."""
+"""Reads chats, splits them, and turns them into tokens and loss masks."""

@@ -1,4 +1,4 @@
-"""A conversation, in the one form that every reader produces."""
+"""Defines a conversation, in the one form that every reader produces."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +8,7 @@ Message = dict[str, Any]
 
 @dataclass
 class Chat:
-    """Messages as Transformers' chat templates take them.
+    """A conversation, with its messages as Transformers' chat templates take them.
 
     A message has a `role` (system, user, assistant or tool) and a `content` string. An assistant's
     may add `reasoning_content` and `tool_calls`, and a tool's `tool_call_id` and `name`. An
@@ -19,12 +19,12 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     category: str | None = None
     origin: str = field(default="", compare=False)  # such as "chats.jsonl:12"
-    grammar: str | None = None  # that each reply has to follow
+    grammar: str | None = None  # GBNF or a JSON schema, which each reply has to follow
 
 
 @dataclass
 class BadRow:
-    """A row that cannot be used."""
+    """A row that cannot be used: where it is, and why."""
 
     origin: str
     reason: str

@@ -1,4 +1,4 @@
-"""Which chats to train on, and how to split them. Imports no torch."""
+"""Holds the `data` settings: which chats to train on, and how to split them. Imports no torch."""
 
 from typing import Any, Self
 
@@ -12,41 +12,54 @@ Paths = str | list[str | dict[str, Any]]
 
 
 def sources_of(paths: Paths | None, setting: str, **shared: Any) -> list[Source]:
-    listed = [paths] if isinstance(paths, str) else paths or []
-    entries = [{"path": entry} if isinstance(entry, str) else entry for entry in listed]
-    return [parse(Source, shared | entry, f"{setting}: ") for entry in entries]
+    """Parse a setting such as `data.path`. `shared` has defaults for the fields of each source."""
+    entries = [paths] if isinstance(paths, str) else paths or []
+    sources = []
+    for entry in entries:
+        fields = {"path": entry} if isinstance(entry, str) else entry
+        sources.append(parse(Source, shared | fields, f"{setting}: "))
+    return sources
 
 
 def pinned(sources: list[Source]) -> Paths:
-    return [dict(s) | {"revision": s.identity()["revision"] if s.is_hub else None} for s in sources]
+    """Write sources back as a setting, with each hub data set fixed to its current commit."""
+    entries: list[str | dict[str, Any]] = []
+    for source in sources:
+        revision = source.identity()["revision"] if source.is_hub else None
+        entries.append(dict(source) | {"revision": revision})
+    return entries
 
 
 class Data(Settings):
+    """The training data, and how much of it is set aside for measuring."""
+
     path: Paths | None = None  # null: the target writes its own prompts
+    # These six are defaults for every source in `path`. See `Source`.
     config: str | None = None
     split: str | None = None
     revision: str | None = None
     streaming: bool = True
     format: str = "auto"
     columns: dict[str, str] = {}
+
     max_samples: PositiveInt | None = None
-    own_prompts: int = Field(
-        default=1000, ge=2
-    )  # how many the target writes, unless max_samples says
+    # How many prompts the target writes, unless max_samples is set.
+    own_prompts: int = Field(default=1000, ge=2)
     max_length: int = Field(default=4096, ge=8)  # tokens of a training sample
     held_out: PositiveInt = 128  # prompts that the reported figures are measured on
     validation: NonNegativeInt = 128  # prompts that pick the best checkpoint
     max_skipped: float = Field(default=0.2, ge=0, le=1)  # the share of bad rows that stops the run
     seed: NonNegativeInt = 0
 
+    # These enter the cache key through each source's identity instead.
     unkeyed = {"path", "config", "split", "revision", "streaming", "format", "columns"}
 
     def sources(self) -> list[Source]:
-        shared = {name: getattr(self, name) for name in self.unkeyed - {"path"}}
-        return sources_of(self.path, "data.path", **shared)
+        source_defaults = {name: getattr(self, name) for name in self.unkeyed - {"path"}}
+        return sources_of(self.path, "data.path", **source_defaults)
 
     def resolve(self) -> Self:
-        """A hub data set may get a new commit between planning and reading."""
+        """Pin hub data sets, which could get a new commit between planning and reading."""
         if not any(source.is_hub for source in self.sources()):
             return self
         return self.model_copy(update={"path": pinned(self.sources())})

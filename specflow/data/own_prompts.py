@@ -1,4 +1,7 @@
-"""With no data set, the target writes the prompts: it is left to continue a user's turn."""
+"""Has the target write its own prompts, for runs without a data set.
+
+The target is given its chat template up to where a user starts to speak, and continues from there.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -8,36 +11,52 @@ from specflow.data.chat import Chat
 from specflow.data.template import ChatTemplate
 
 MAX_PROMPT_TOKENS = 48
+_TEMPERATURE = 1.0
 _TOP_K = 100
 _MAX_ROUNDS = 8
+_WHOLE_SENTENCES = re.compile(r".*[.?!](?=\s)", re.DOTALL)
 
 
 def own_prompts(
     template: ChatTemplate, write: Callable[[list[Request]], list[Reply]], count: int, seed: int
 ) -> Iterator[Chat]:
-    """Up to `count` distinct prompts; fewer only if the target keeps repeating itself."""
+    """Yield `count` distinct prompts, or fewer if the target keeps repeating itself.
+
+    `write` runs the target on a batch of requests.
+    """
     prefix = template.user_prefix()
     seen: set[str] = set()
-    for attempt in range(_MAX_ROUNDS):
-        wanted = count - len(seen)
-        if not wanted:
+    for round_index in range(_MAX_ROUNDS):
+        missing = count - len(seen)
+        if not missing:
             return
-        first = ((seed * _MAX_ROUNDS + attempt) * 2 * count) % 2**31
+        request_count = missing + missing // 20 + 1  # some will be duplicates
+        # Each round of each seed has a range of 2 * count sampling seeds to itself.
+        first_seed = ((seed * _MAX_ROUNDS + round_index) * 2 * count) % 2**31
         requests = [
-            Request(prefix, MAX_PROMPT_TOKENS, template.stop_ids, 1.0, _TOP_K, seed=first + index)
-            for index in range(wanted + wanted // 20 + 1)
+            Request(
+                prefix,
+                max_new_tokens=MAX_PROMPT_TOKENS,
+                stop_ids=template.stop_ids,
+                temperature=_TEMPERATURE,
+                top_k=_TOP_K,
+                seed=first_seed + index,
+            )
+            for index in range(request_count)
         ]
         for reply in write(requests):
-            text = _prompt(template, reply.tokens)
-            key = " ".join(text.casefold().split())
-            if key and key not in seen and len(seen) < count:
-                seen.add(key)
+            text = _prompt_text(template, reply.tokens)
+            normalized = " ".join(text.casefold().split())
+            if normalized and normalized not in seen and len(seen) < count:
+                seen.add(normalized)
                 yield Chat([{"role": "user", "content": text}], origin=f"own prompt {len(seen)}")
 
 
-def _prompt(template: ChatTemplate, tokens: list[int]) -> str:
-    words = [token for token in tokens if token not in template.stop_ids]
-    text = template.decode(words, special=False).strip()
-    if len(words) == len(tokens) and (sentences := re.match(r".*[.?!](?=\s)", text, re.DOTALL)):
-        return sentences.group()  # it ran out of tokens in mid-sentence
+def _prompt_text(template: ChatTemplate, tokens: list[int]) -> str:
+    """Decode a prompt. One that ran out of tokens is cut back to its last whole sentence."""
+    text_tokens = [token for token in tokens if token not in template.stop_ids]
+    text = template.decode(text_tokens, special=False).strip()
+    ran_out_of_tokens = len(text_tokens) == len(tokens)
+    if ran_out_of_tokens and (sentences := _WHOLE_SENTENCES.match(text)):
+        return sentences.group()
     return text

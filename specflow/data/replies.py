@@ -1,4 +1,4 @@
-"""Give chats their replies: the data's own, or the target's, turn by turn."""
+"""Turns chats into training samples, with the data's replies or with new ones from the target."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,20 +15,25 @@ if TYPE_CHECKING:
 
 @dataclass
 class AnsweredChat:
+    """A chat with its replies, and the training samples that it gives."""
+
     chat: Chat
     transcript: Transcript = field(default_factory=Transcript)
-    states: dict[int, "Tensor"] = field(default_factory=dict)  # by sample, if they came for free
+    # Hidden states by the sample's index, if the backend returned them with the reply.
+    states: dict[int, "Tensor"] = field(default_factory=dict)
     fault: str | None = None  # why there is no sample
 
 
 def data_replies(
     chats: Sequence[Chat], template: ChatTemplate, max_length: int
 ) -> list[AnsweredChat]:
+    """Tokenize chats with the replies that they already have."""
     rows = [AnsweredChat(chat) for chat in chats]
     for row in rows:
         try:
             row.transcript = Transcript(template.samples(row.chat, max_length))
-            row.fault = None if row.transcript.samples else "it has no reply that fits"
+            if not row.transcript.samples:
+                row.fault = "it has no reply that fits"
         except Rejected as error:
             row.fault = str(error)
     return rows
@@ -42,38 +47,38 @@ def target_replies(
     max_length: int,
     max_turns: int | None,
 ) -> list[AnsweredChat]:
-    """Replace each reply, so that later turns build on what the target said before.
+    """Replace each reply with the target's, so that later turns build on what it said before.
 
-    `pattern` has the sampling settings. Chats that share a turn number are decoded together.
+    `write` runs the target on a batch of requests: first on the first turn of every chat, then on
+    the second, and so on. Each request takes its sampling settings from `pattern`.
     """
     rows = [AnsweredChat(replace(chat, messages=[])) for chat in chats]
     points = [reply_points(chat.messages)[:max_turns] for chat in chats]
-    for turn in range(max(map(len, points), default=0)):
-        asked, requests = [], []
-        for row, chat, own in zip(rows, chats, points, strict=True):
-            if turn >= len(own):
+    turn_counts = [len(chat_points) for chat_points in points]  # lowered when a chat has to stop
+
+    for turn in range(max(turn_counts, default=0)):
+        requests: dict[int, Request] = {}  # by the chat's index
+        for index, (chat, row) in enumerate(zip(chats, rows, strict=True)):
+            if turn >= turn_counts[index]:
                 continue
-            context = _context(row.chat.messages, chat.messages, own, turn)
+            context = _context(row.chat.messages, chat.messages, points[index], turn)
             try:
                 prompt = template.prompt(context, chat.tools)
-                if len(prompt) >= max_length:
-                    raise Rejected("its prompt leaves no room for a reply")
+                requests[index] = _request(pattern, chat, prompt, max_length)
             except Rejected as error:
-                row.fault = None if turn else str(error)
-                del own[turn:]
+                if turn == 0:  # later on, the turns before this one are still good
+                    row.fault = str(error)
+                turn_counts[index] = turn
                 continue
             row.chat.messages = context
-            room = min(pattern.max_new_tokens, max_length - len(prompt))
-            seed = int(digest([pattern.seed, chat.origin, prompt])[:7], 16)
-            grammar = chat.grammar or pattern.grammar
-            requests.append(
-                replace(pattern, prompt=prompt, max_new_tokens=room, seed=seed, grammar=grammar)
-            )
-            asked.append((row, own))
-        for (row, own), request, reply in zip(asked, requests, write(requests), strict=True):
+
+        replies = write(list(requests.values()))
+        for (index, request), reply in zip(requests.items(), replies, strict=True):
+            row = rows[index]
             if reply.refusal:
-                row.fault, row.transcript = f"the server refused it ({reply.refusal})", Transcript()
-                own.clear()
+                row.fault = f"the server refused it ({reply.refusal})"
+                row.transcript = Transcript()
+                turn_counts[index] = 0
                 continue
             row.transcript.add(request.prompt, reply.tokens, request.grammar)
             row.chat.messages.append(template.message(reply.tokens))
@@ -82,13 +87,31 @@ def target_replies(
     return rows
 
 
+def _request(pattern: Request, chat: Chat, prompt: list[int], max_length: int) -> Request:
+    if len(prompt) >= max_length:
+        raise Rejected("its prompt leaves no room for a reply")
+    return replace(
+        pattern,
+        prompt=prompt,
+        max_new_tokens=min(pattern.max_new_tokens, max_length - len(prompt)),
+        # From the row alone, so that a reply does not depend on its batch or its shard.
+        seed=int(digest([pattern.seed, chat.origin, prompt])[:7], 16),
+        grammar=chat.grammar or pattern.grammar,
+    )
+
+
 def _context(
-    so_far: list[Message], original: list[Message], points: list[int], turn: int
+    rewritten: list[Message], original: list[Message], points: list[int], turn: int
 ) -> list[Message]:
+    """Return the messages that the target answers in this turn.
+
+    `rewritten` is the chat so far, which ends in the target's last reply. `original` is the data's
+    chat, and `points` are its `reply_points`.
+    """
     if turn == 0:
         return original[: points[0]]
-    between = original[points[turn - 1] : points[turn]]
-    # A tool's result answers the data's own call, which the target may not have made.
-    if any(message["role"] == "tool" for message in between):
-        return [*so_far[:-1], *between]
-    return [*so_far, *(message for message in between if message["role"] != "assistant")]
+    since_last_request = original[points[turn - 1] : points[turn]]  # starts with the data's reply
+    # A tool's result answers the data's call, which the target may not have made.
+    if any(message["role"] == "tool" for message in since_last_request):
+        return rewritten[:-1] + since_last_request
+    return rewritten + [message for message in since_last_request if message["role"] != "assistant"]

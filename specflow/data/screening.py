@@ -1,4 +1,4 @@
-"""Let usable chats through, and account for the others."""
+"""Lets usable chats through, reports the others, and stops the run if there are too many."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,55 +13,71 @@ from specflow.data.template import ChatTemplate, Rejected, first_request, is_rep
 from specflow.grammars.source import fault
 
 _ALWAYS_TOLERATED = 5  # so that a few bad rows in a small file do not stop the run
-_EARLY_VERDICT = 2000  # rows after which a file with not one usable row is given up
+_MAX_LEADING_BAD_ROWS = 2000  # a file with no usable row among so many is given up
+_MAX_EXAMPLES = 3  # bad rows that an error message shows
 
 
 @dataclass
 class RowFilter:
+    """Skips the rows that the target cannot take, and counts what it lets through."""
+
     template: ChatTemplate
     max_prompt_tokens: int
-    max_skipped: float
+    max_skipped: float  # the share of bad rows that stops the run
     report: Path  # a JSONL file of the skipped rows
-    rows: int = 0
+
+    rows: int = 0  # usable ones
     skipped: int = 0
-    prompt_tokens: int = 0
+    # These four are sums over the usable rows.
+    prompt_tokens: int = 0  # before the first reply
     turns: int = 0
     characters: int = 0
     rows_with_replies: int = 0
-    examples: list[BadRow] = field(default_factory=list)
+    examples: list[BadRow] = field(default_factory=list)  # the first skipped rows
 
     def usable(self, rows: Iterable[Chat | BadRow], limit: int | None = None) -> Iterator[Chat]:
+        """Yield up to `limit` usable chats. At the end, raise if too many rows were skipped."""
         with self.report.open("w", encoding="utf-8") as report:
             for row in rows:
-                reason = row.reason if isinstance(row, BadRow) else self._fault(row)
-                if isinstance(row, Chat) and reason is None:
+                checked = self._check_and_count(row) if isinstance(row, Chat) else row
+                if isinstance(checked, Chat):
                     self.rows += 1
-                    yield row
+                    yield checked
                 else:
                     self.skipped += 1
-                    self.examples = [*self.examples, BadRow(row.origin, str(reason))][:3]
-                    report.write(json_line({"origin": row.origin, "reason": reason}))
-                if self.rows == limit or (not self.rows and self.skipped >= _EARLY_VERDICT):
+                    if len(self.examples) < _MAX_EXAMPLES:
+                        self.examples.append(checked)
+                    report.write(json_line({"origin": checked.origin, "reason": checked.reason}))
+                is_hopeless = not self.rows and self.skipped >= _MAX_LEADING_BAD_ROWS
+                if self.rows == limit or is_hopeless:
                     break
         check_skipped(self.rows, self.skipped, self.max_skipped, self.examples, self.report)
 
-    def _fault(self, chat: Chat) -> str | None:
+    def _check_and_count(self, chat: Chat) -> Chat | BadRow:
+        """Add a usable chat to the sums and return it, or return why it cannot be used."""
         if chat.grammar and (reason := fault(chat.grammar)):
-            return f"its grammar cannot be used: {reason}"
+            return BadRow(chat.origin, f"its grammar cannot be used: {reason}")
         points = reply_points(chat.messages)
+        later_messages = chat.messages[points[0] :]
         try:
-            length = len(self.template.prompt(first_request(chat), chat.tools))
-            if len(chat.messages) > points[0]:
+            prompt_length = len(self.template.prompt(first_request(chat), chat.tools))
+            if later_messages:  # the template has to take those too
                 self.template.render(chat.messages, chat.tools)
         except Rejected as error:
-            return str(error)
-        if length > self.max_prompt_tokens:
-            return f"its prompt has {length} tokens, and {self.max_prompt_tokens} fit (max_length)"
-        self.prompt_tokens += length
+            return BadRow(chat.origin, str(error))
+        if prompt_length > self.max_prompt_tokens:
+            return BadRow(
+                chat.origin,
+                f"its prompt has {prompt_length} tokens, and {self.max_prompt_tokens} fit "
+                "(max_length)",
+            )
+
+        self.prompt_tokens += prompt_length
         self.characters += sum(len(message["content"]) for message in chat.messages)
         self.turns += len(points)
-        self.rows_with_replies += any(map(is_reply, chat.messages[points[0] : points[0] + 1]))
-        return None
+        if later_messages and is_reply(later_messages[0]):
+            self.rows_with_replies += 1
+        return chat
 
 
 def check_first_rows(sources: list[Source], setting: str) -> None:
@@ -69,30 +85,36 @@ def check_first_rows(sources: list[Source], setting: str) -> None:
     for source in sources:
         if source.is_hub:
             continue
-        bad = []
-        for row in islice(read_chats([source], 0), _EARLY_VERDICT):
+        bad_rows = []
+        for row in islice(read_chats([source], seed=0), _MAX_LEADING_BAD_ROWS):
             if isinstance(row, Chat):
                 break
-            bad.append(row)
+            bad_rows.append(row)
         else:
-            why = f" {bad[0].origin}: {bad[0].reason}." if bad else ""
-            raise UserError(f"{setting}: '{source.path}' has no usable rows.{why} Check the file.")
+            example = f" {bad_rows[0].origin}: {bad_rows[0].reason}." if bad_rows else ""
+            raise UserError(
+                f"{setting}: '{source.path}' has no usable rows.{example} Check the file."
+            )
 
 
 def check_skipped(
     rows: int, skipped: int, max_share: float, examples: list[BadRow], report: Path
 ) -> None:
-    if rows + skipped == 0:
+    """Raise a `UserError` if no row is usable, or more than `max_share` of them were skipped.
+
+    A small file may have up to five bad rows, if it has as many good ones. With a `max_share` of
+    0, any bad row stops the run.
+    """
+    total = rows + skipped
+    if total == 0:
         raise UserError("The data set is empty. Point the path at one that has rows.")
-    tolerated = max(max_share * (rows + skipped), min(_ALWAYS_TOLERATED, rows) if max_share else 0)
+    tolerated = max_share * total
+    if max_share:
+        tolerated = max(tolerated, min(_ALWAYS_TOLERATED, rows))
     if skipped > tolerated or rows == 0:
-        shown = [f"  {example.origin}: {example.reason}" for example in examples[:3]]
-        raise UserError(
-            "\n".join(
-                [
-                    f"{skipped} of {rows + skipped} rows cannot be used, such as:",
-                    *shown,
-                    f"All are in {report}. Mend them, or raise data.max_skipped ({max_share:g}).",
-                ]
-            )
-        )
+        lines = [
+            f"{skipped} of {total} rows cannot be used, such as:",
+            *(f"  {example.origin}: {example.reason}" for example in examples[:_MAX_EXAMPLES]),
+            f"All are in {report}. Mend them, or raise data.max_skipped ({max_share:g}).",
+        ]
+        raise UserError("\n".join(lines))
