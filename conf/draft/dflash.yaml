@@ -1,2 +1,3 @@
+# DFlash, which drafts a whole block of tokens in one pass.
 defaults:
   - /defaults/dflash@_here_

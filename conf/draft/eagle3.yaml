@@ -1,2 +1,3 @@
+# EAGLE-3, the default draft.
 defaults:
   - /defaults/eagle3@_here_

@@ -1,2 +1,3 @@
+# specflow's built-in decoder.
 defaults:
   - /defaults/torch@_here_

@@ -1,1 +1,1 @@
-"""What every other package may use: errors, settings, files, the hub, hardware and processes."""
+"""Every other package may use these: errors, settings, files, the hub, hardware and processes."""

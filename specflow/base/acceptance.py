@@ -1,4 +1,8 @@
-"""Acceptance, in the one definition that training and every engine share."""
+"""Define acceptance length, in the one way that training and every engine share.
+
+In a verification step, the target accepts some of the draft's tokens and adds one of its own.
+Acceptance length is the mean number of tokens that a step adds, so it is 1 for a useless draft.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,38 +14,51 @@ PREDICTED_DEPTH = 8  # the most draft tokens for which training leaves a predict
 
 
 def acceptance(accepted: Iterable[int], draft_tokens: int) -> dict[str, Any]:
-    """From the number of draft tokens that each verification step accepted."""
+    """Compute the acceptance metrics from how many draft tokens each verification step accepted.
+
+    `acceptance_by_position[k]` is the share of all steps that accepted more than `k` tokens.
+    """
     counts = list(accepted)
     steps = max(len(counts), 1)
     return {
         "acceptance_length": 1 + sum(counts) / steps,
-        "acceptance_by_position": [sum(n > k for n in counts) / steps for k in range(draft_tokens)],
+        "acceptance_by_position": [
+            sum(count > position for count in counts) / steps for position in range(draft_tokens)
+        ],
     }
 
 
 def accepted_per_step(
     runs: Sequence[int], draft_tokens: int, max_new_tokens: int | None = None, cut: bool = False
 ) -> list[int]:
-    """The steps that a decoder would take through a greedy reply.
+    """Replay a decoder on a greedy reply, and return how many draft tokens each step accepts.
 
     `runs[i]` is how many draft tokens in a row are right when drafting starts after reply token
     `i`. The first token comes with the prompt's pass, and nothing is drafted after the last.
-    With `cut`, the last step counts only what the reply has room for.
+    With `cut`, the last step counts only the tokens that fit into the reply.
+
+    For example, `runs=[2, 1, 0, 5, 4, 3, 2, 1]` with 3 draft tokens gives `[2, 3]`. The step after
+    token 0 accepts two and adds the target's, so the next starts after token 3, and accepts all 3.
     """
     length = min(len(runs), max_new_tokens or len(runs))
-    accepted, at = [], 0
-    while at < length - 1:
-        accepted.append(min(runs[at], draft_tokens, length - at - 2 if cut else draft_tokens))
-        at += accepted[-1] + 1
+    accepted = []
+    position = 0
+    while position < length - 1:
+        count = min(runs[position], draft_tokens)
+        if cut:
+            tokens_left = length - 1 - position
+            count = min(count, tokens_left - 1)  # one of them is the target's own
+        accepted.append(count)
+        position += count + 1
     return accepted
 
 
 def prompt_key(prompt: list[int], grammar: str | None) -> str:
-    """By which evaluate finds training's prediction for the same request."""
+    """Return the key under which training stores its prediction for a request, for evaluate."""
     return digest([prompt, grammar] if grammar else prompt)
 
 
 def repeated_share(tokens: Sequence[int], size: int = 4) -> tuple[int, int]:
-    """How many of a reply's n-grams have occurred in it before, and how many it has."""
-    grams = [tuple(tokens[at : at + size]) for at in range(len(tokens) - size + 1)]
-    return len(grams) - len(set(grams)), len(grams)
+    """Return how many of a reply's n-grams repeat an earlier one, and how many it has in all."""
+    ngrams = [tuple(tokens[start : start + size]) for start in range(len(tokens) - size + 1)]
+    return len(ngrams) - len(set(ngrams)), len(ngrams)

@@ -1,4 +1,4 @@
-"""torch.compile for functions whose inputs have another number of rows at every call."""
+"""Apply torch.compile to functions whose inputs have a different number of rows at every call."""
 
 from collections.abc import Callable
 from functools import cache
@@ -14,6 +14,7 @@ _MAX_GRAPHS = 64
 
 
 def allow_enough_graphs() -> None:
+    """Raise Dynamo's limit on the graphs that one function may have."""
     config: Any = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, _MAX_GRAPHS)
 
@@ -25,16 +26,17 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compile_for_any_rows(function: Function, varying: int = 1, dim: int = 0) -> Function:
-    """`function`, compiled once for every size of `dim` in its first `varying` arguments.
+    """Compile `function` into one graph for all sizes of `dim` in its first `varying` arguments.
 
     All other sizes are fixed in the graph, which makes for faster kernels than leaving all open.
     """
 
     def call(*arguments: Any) -> Any:
-        tensors = arguments[:varying]
-        if any(tensor.shape[dim] < 2 for tensor in tensors):  # Dynamo specialises on 0 and 1
+        varying_tensors = arguments[:varying]
+        # Dynamo would compile further graphs just for the sizes 0 and 1.
+        if any(tensor.shape[dim] < 2 for tensor in varying_tensors):
             return function(*arguments)
-        for tensor in tensors:
+        for tensor in varying_tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
         return _compiled(function)(*arguments)
 

@@ -65,12 +65,15 @@ def closest(word: str, choices: Iterable[str]) -> str | None:
     return max(get_close_matches(word, list(choices), n=10), key=likeness, default=None)
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """Return a sentence that names the likeliest intended choice, or else lists them all."""
+def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """Return a sentence that names the likeliest intended choice, or else lists them all.
+
+    `prefix` is shown before each choice. It is not compared, as it would make them all look near.
+    """
     sorted_choices = sorted(choices)
     if choice := closest(word, sorted_choices):
-        return f"Did you mean '{choice}'?"
-    return f"Choose from: {', '.join(sorted_choices)}."
+        return f"Did you mean '{prefix}{choice}'?"
+    return f"Choose from: {', '.join(prefix + name for name in sorted_choices)}."
 
 
 def first_line(error: BaseException) -> str:

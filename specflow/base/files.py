@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and digests of their content."""
+"""Write files so that they are either whole or absent, and hash data and files for cache keys."""
 
 import hashlib
 import json
@@ -12,8 +12,8 @@ from typing import Any
 
 from specflow.base.errors import UserError
 
-TEMPORARY = ".tmp"
-_REMEMBER_ABOVE = 32 << 20  # bytes; smaller files are quicker to hash than to look up
+TEMPORARY = ".tmp"  # the suffix of a file that is still being written
+_MIN_BYTES_TO_CACHE = 32 << 20  # smaller files are quicker to hash than to look up
 
 
 @contextmanager
@@ -30,6 +30,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def sync(path: Path) -> None:
+    """Wait until a file's content is on disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -66,7 +67,7 @@ def copy_file(source: Path, destination: Path) -> None:
 
 
 def link_file(source: Path, destination: Path) -> None:
-    """A hard link, which takes no space and outlives its source. Across file systems, a copy."""
+    """Make a hard link, which takes no space and outlives its source, or failing that a copy."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     try:
         destination.hardlink_to(source.resolve())
@@ -75,6 +76,7 @@ def link_file(source: Path, destination: Path) -> None:
 
 
 def file_size(path: Path) -> int | None:
+    """Return a file's size in bytes, or None if it does not exist."""
     try:
         return path.stat().st_size
     except FileNotFoundError:
@@ -82,27 +84,27 @@ def file_size(path: Path) -> int | None:
 
 
 def digest(value: Any) -> str:
-    """A digest of plain data, whatever the order of its keys."""
+    """Hash plain data. The order of a mapping's keys does not matter."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def file_digest(path: Path) -> str:
-    """A digest of a file's content. A large file is read again only after it changes."""
+    """Hash a file's content. A large file's hash is cached on disk until the file changes."""
     stat = path.stat()
-    if stat.st_size <= _REMEMBER_ABOVE:
-        return _read_digest(path)
-    name = digest([path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-    memo = user_cache() / "digests" / name
+    if stat.st_size <= _MIN_BYTES_TO_CACHE:
+        return _hash_file(path)
+    cache_key = digest([path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    cache_file = user_cache() / "digests" / cache_key
     with suppress(OSError, ValueError):
-        return str(read_json(memo))
-    result = _read_digest(path)
+        return str(read_json(cache_file))
+    content_hash = _hash_file(path)
     with suppress(OSError):
-        write_json(memo, result)
-    return result
+        write_json(cache_file, content_hash)
+    return content_hash
 
 
 def content_digest(path: Path) -> str:
-    """A digest of a file, or of the visible files under a folder."""
+    """Hash a file, or all the files under a folder except hidden ones."""
     if path.is_file():
         return file_digest(path)
     if not path.is_dir():
@@ -112,22 +114,29 @@ def content_digest(path: Path) -> str:
     return digest({str(name): file_digest(path / name) for name in visible})
 
 
-def _read_digest(path: Path) -> str:
+def _hash_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def user_cache() -> Path:
+    """Return specflow's folder in the user's cache, which all stores share."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specflow"
 
 
 def free_bytes(path: Path) -> int:
-    """Free space on the disk that holds, or would hold, `path`."""
+    """Return the free space on the disk that holds, or would hold, `path`."""
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
+def nearest_existing(path: Path) -> Path:
+    """Return `path` if it exists, or else its nearest parent that does."""
     path = path.absolute()
-    return shutil.disk_usage(next(part for part in (path, *path.parents) if part.exists())).free
+    return next(candidate for candidate in (path, *path.parents) if candidate.exists())
 
 
 def human_size(size: float) -> str:
+    """Format a number of bytes with three digits, as in "1.25 GB". Units are decimal."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.5:
             return f"{size:.3g} {unit}"

@@ -1,4 +1,4 @@
-"""What this machine has, found without importing torch."""
+"""Find this machine's GPUs and cores. Imports no torch."""
 
 import math
 import os
@@ -21,39 +21,45 @@ class Gpu:
     memory_gb: float = math.inf  # where the driver does not say
 
 
-_assumed: ContextVar[list[Gpu] | None] = ContextVar("assumed_gpus", default=None)
+_assumed_gpus: ContextVar[list[Gpu] | None] = ContextVar("assumed_gpus", default=None)
 
 
 @contextmanager
 def assume_gpus(assumed: list[Gpu]) -> Iterator[None]:
-    """Plan for another machine, which has these GPUs."""
-    token = _assumed.set(assumed)
+    """Make `gpus` return these until the block ends, so as to plan for another machine."""
+    token = _assumed_gpus.set(assumed)
     try:
         yield
     finally:
-        _assumed.reset(token)
+        _assumed_gpus.reset(token)
 
 
 def is_another_machine() -> bool:
-    """If so, what this machine has installed or downloaded says nothing about the run."""
-    return _assumed.get() is not None
+    """Return whether this is a plan for another machine.
+
+    If so, what this one has installed or downloaded says nothing about the run.
+    """
+    return _assumed_gpus.get() is not None
 
 
 def gpus() -> list[Gpu]:
-    """The NVIDIA GPUs that this process may use."""
-    if (assumed := _assumed.get()) is not None:
+    """Return the NVIDIA GPUs that this process may use."""
+    if (assumed := _assumed_gpus.get()) is not None:
         return assumed
-    found = _installed_gpus()
+    installed = _installed_gpus()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None or not found:
-        return list(found)
-    ids = [part.strip() for part in visible.split(",")]
-    by_id = {gpu.id: gpu for gpu in found}
-    return [replace(by_id.get(id, found[0]), id=id) for id in ids if id and not id.startswith("-")]
+    if visible is None or not installed:
+        return list(installed)
+    entries = [entry.strip() for entry in visible.split(",")]
+    visible_ids = [entry for entry in entries if entry and not entry.startswith("-")]
+    by_id = {gpu.id: gpu for gpu in installed}
+    # An id that is no index, such as a UUID, is taken to be a GPU like the first.
+    return [replace(by_id.get(gpu_id, installed[0]), id=gpu_id) for gpu_id in visible_ids]
 
 
 @cache
 def _installed_gpus() -> tuple[Gpu, ...]:
+    """Ask nvidia-smi, unless torch is a build that could not use a GPU anyway."""
     if metadata.version("torch").endswith("+cpu"):
         return ()
     query = ["nvidia-smi", "--query-gpu=index,name,memory.total", "--format=csv,noheader,nounits"]
@@ -65,15 +71,17 @@ def _installed_gpus() -> tuple[Gpu, ...]:
 
 
 def _gpu(index: str, name: str, mebibytes: str = "") -> Gpu:
+    """Make a `Gpu` from a row of nvidia-smi, whose memory may read "[N/A]"."""
     return Gpu(index, name, int(mebibytes) * 2**20 / 1e9 if mebibytes.isdigit() else math.inf)
 
 
 def cores() -> int:
+    """Return the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe_hardware() -> dict[str, Any]:
-    """What a measured speed depends on. Which of a machine's GPUs are used does not count."""
+    """Return what a measured speed depends on: the kinds of CPU and GPU, not which GPU is used."""
     processor = platform.processor() or platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()

@@ -1,4 +1,4 @@
-"""The HTTP client for every server that specflow talks to."""
+"""Make the HTTP client, with its retries, for every server that specflow talks to."""
 
 import threading
 from contextlib import suppress
@@ -9,16 +9,18 @@ from ipaddress import ip_address
 import httpx
 import tenacity
 
-_TRANSIENT = {408, 409, 425, 429, 500, 502, 503, 504, *range(520, 530)}
-_LONGEST_BACKOFF = 30  # seconds
-_LONGEST_RETRY_AFTER = 600
-_backoff = tenacity.wait_exponential(multiplier=0.5, max=_LONGEST_BACKOFF) + tenacity.wait_random(
-    0, 0.5
-)
+_TRANSIENT_STATUSES = {408, 409, 425, 429, 500, 502, 503, 504, *range(520, 530)}
+_MAX_BACKOFF_SECONDS = 30
+_MAX_RETRY_AFTER_SECONDS = 600
+_jitter = tenacity.wait_random(0, 0.5)
+_backoff = tenacity.wait_exponential(multiplier=0.5, max=_MAX_BACKOFF_SECONDS) + _jitter
 
 
 def bypasses_proxy(url: str, key: str) -> bool:
-    """A proxy cannot reach our loopback, and would see a key that is sent without TLS."""
+    """Return whether requests to `url` must ignore the proxy that the environment names.
+
+    A proxy cannot reach this machine's loopback, and would see an API key that is sent without TLS.
+    """
     address = httpx.URL(url)
     with suppress(ValueError):
         host = ip_address(address.host)
@@ -29,7 +31,10 @@ def bypasses_proxy(url: str, key: str) -> bool:
 
 
 def open_client(url: str, key: str, timeout: float | None) -> httpx.Client:
-    """httpx follows redirects, and drops the key where one leads to another origin."""
+    """Return a client for the server at `url`, which sends the API key `key` unless it is empty.
+
+    It follows redirects, and httpx drops the key where one leads to another origin.
+    """
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     return httpx.Client(
         base_url=url,
@@ -43,7 +48,7 @@ def open_client(url: str, key: str, timeout: float | None) -> httpx.Client:
 
 
 def retrying(retries: int, given_up: threading.Event) -> tenacity.Retrying:
-    """Calls a function again after each transient error of httpx, until `given_up` is set."""
+    """Return a caller that retries after httpx's transient errors. Setting `given_up` stops it."""
 
     def pause(seconds: float) -> None:
         given_up.wait(seconds)
@@ -59,20 +64,21 @@ def retrying(retries: int, given_up: threading.Event) -> tenacity.Retrying:
 
 def _is_transient(error: BaseException) -> bool:
     if isinstance(error, httpx.HTTPStatusError):
-        return error.response.status_code in _TRANSIENT
+        return error.response.status_code in _TRANSIENT_STATUSES
     return isinstance(error, httpx.TransportError)
 
 
 def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
+    """Back off exponentially, or wait as long as the server asks if that is longer."""
     error = state.outcome.exception() if state.outcome else None
-    asked = 0.0
+    retry_after = 0.0
     if isinstance(error, httpx.HTTPStatusError):
-        asked = _retry_after(error.response.headers.get("Retry-After", ""))
-    return max(min(asked, _LONGEST_RETRY_AFTER), _backoff(state))
+        retry_after = _retry_after(error.response.headers.get("Retry-After", ""))
+    return max(min(retry_after, _MAX_RETRY_AFTER_SECONDS), _backoff(state))
 
 
 def _retry_after(header: str) -> float:
-    """The header holds seconds, or a date."""
+    """Return the seconds that a Retry-After header asks for. It holds a number or a date."""
     with suppress(ValueError):
         return float(header)
     with suppress(ValueError, TypeError):

@@ -17,39 +17,42 @@ from specflow.base.revisions import (
 )
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+# The suffixes of a model's other files: its configs, tokenizer, chat template and code.
 BESIDE_WEIGHTS = {".json", ".jinja", ".model", ".txt", ".py", ".tiktoken"}
-_CONTENT = {".safetensors", ".bin", *BESIDE_WEIGHTS}
-_INDEX = "model.safetensors.index.json"
-_TO_SERVE = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
+_MODEL_SUFFIXES = {".safetensors", ".bin", *BESIDE_WEIGHTS}
+_WEIGHTS_INDEX = "model.safetensors.index.json"
+_NEEDED_TO_SERVE = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 
 
 @dataclass(frozen=True)
 class Repository:
+    """A model's files, in a local folder or at one commit on the hub."""
+
     name: str  # a hub name, or an absolute path
     commit: str | None = None  # None for a folder
 
     def file(self, name: str) -> Path | None:
-        """One file, downloaded if need be. None if the repository does not have it."""
+        """Return one file, downloaded if need be, or None if the repository does not have it."""
         if self.commit is None:
             path = Path(self.name) / name
             return path if path.is_file() else None
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         cached = try_to_load_from_cache(self.name, name, revision=self.commit)
-        if cached is not None:
+        if cached is not None:  # a path, or the cache's note that there is no such file
             return Path(cached) if isinstance(cached, str) else None
         # The listing decides: a mirror may answer for an absent file as for a forbidden one.
         if name not in (_listing(self.name, self.commit) or {}):
             return None
         if error := hub_error(self.name, self.commit, "model"):
-            raise _refusal(self.name, error, name) from error
+            raise _download_error(self.name, error, name) from error
         try:
             return Path(hf_hub_download(self.name, name, revision=self.commit))
         except Exception as error:
-            raise _refusal(self.name, error, name) from error
+            raise _download_error(self.name, error, name) from error
 
     def read(self, name: str) -> dict[str, Any]:
-        """A JSON file; empty if the repository does not have it."""
+        """Return a JSON file's content, which is empty if the repository lacks the file."""
         path = self.file(name)
         try:
             return dict(read_json(path)) if path else {}
@@ -57,67 +60,82 @@ class Repository:
             raise UserError(f"{path} is not a JSON object ({error}). Restore the file.") from None
 
     def folder(self) -> Path:
-        """A local folder with the model's weights, configs and tokenizer."""
+        """Return a local folder with the model's weights, configs and tokenizer."""
         if self.commit:
-            weights = self.read(_INDEX).get("weight_map", {}).values() or ["model.safetensors"]
-            for name in sorted(set(weights)):
-                if self.file(name) is None:
-                    raise UserError(f"{self.name} lacks {name}. Download it, or check the network.")
-            listed = _listing(self.name, self.commit) or {}
-            beside = [
-                name for name in listed if "/" not in name and Path(name).suffix in BESIDE_WEIGHTS
-            ]
-            # Without the hub, a download that only Transformers made has to do.
-            for name in _TO_SERVE if hub_error(self.name, self.commit, "model") else beside:
-                self.file(name)
+            self._download_weights()
+            self._download_other_files(self.commit)
         return (self.file("config.json") or Path()).parent
 
+    def _download_weights(self) -> None:
+        weight_map = self.read(_WEIGHTS_INDEX).get("weight_map", {})
+        for name in sorted(set(weight_map.values())) or ["model.safetensors"]:
+            if self.file(name) is None:
+                raise UserError(f"{self.name} lacks {name}. Download it, or check the network.")
+
+    def _download_other_files(self, commit: str) -> None:
+        if hub_error(self.name, commit, "model"):
+            # Without the hub, the few files that Transformers has downloaded must be enough.
+            names = list(_NEEDED_TO_SERVE)
+        else:
+            top_level = [name for name in _listing(self.name, commit) or {} if "/" not in name]
+            names = [name for name in top_level if Path(name).suffix in BESIDE_WEIGHTS]
+        for name in names:
+            self.file(name)
+
     def identity(self) -> str:
+        """Return what stands for the model in cache keys: its commit, or a hash of its files."""
         if self.commit:
             return f"{self.name}@{self.commit}"
-        files = [f for f in Path(self.name).iterdir() if f.suffix in _CONTENT and f.is_file()]
-        return digest({file.name: file_digest(file) for file in files})
+        paths = [path for path in Path(self.name).iterdir() if path.suffix in _MODEL_SUFFIXES]
+        return digest({path.name: file_digest(path) for path in paths if path.is_file()})
 
 
 def find_repository(name: str, revision: str | None, setting: str) -> Repository:
-    """The model that `name` stands for. `setting` is the key to blame if there is none."""
+    """Find the model in the folder or hub repository `name`. Errors name the key `setting`."""
     path = Path(name).expanduser()
     if path.is_dir():
         repository = Repository(str(path.resolve()))
     elif path.exists() or not _HUB_NAME.fullmatch(name):
         raise UserError(f"{setting}: '{name}' is not a folder. Give a model's folder or hub name.")
     else:
-        repository = Repository(name, _commit(name, revision))
+        repository = Repository(name, _resolve_commit(name, revision))
     if repository.file("config.json") is None:
         if repository.commit and (error := hub_error(name, repository.commit, "model")):
-            raise _refusal(name, error, "config.json")
+            raise _download_error(name, error, "config.json")
         raise UserError(f"{setting}: '{name}' has no config.json. Point it at a model's folder.")
     return repository
 
 
-def _commit(name: str, revision: str | None) -> str:
+def _resolve_commit(name: str, revision: str | None) -> str:
+    """Return the commit to use for a branch or tag. `revisions.py` explains the choice."""
     if revision and is_commit(revision):
         return revision
-    newest, error = newest_commit(name, revision, "model"), hub_error(name, revision, "model")
+    newest = newest_commit(name, revision, "model")
+    error = hub_error(name, revision, "model")
 
     def can_keep(earlier: str) -> bool:
+        """Return whether the commit that the store used before is as good as the newest."""
         from huggingface_hub import try_to_load_from_cache
 
         if error and not try_to_load_from_cache(name, "config.json", revision=earlier):
             return False
-        now, then = newest and _files_read(name, newest), _files_read(name, earlier)
-        return now == then if now and then else bool(error)
+        newest_files = _model_files(name, newest) if newest else {}
+        earlier_files = _model_files(name, earlier)
+        if newest_files and earlier_files:
+            return newest_files == earlier_files
+        return error is not None  # with nothing to compare, keep it only while the hub is down
 
     if commit := pinned_commit(name, revision, "model", newest, can_keep):
         return commit
-    raise _refusal(name, error or OSError("it names no commit"), "config.json")
+    raise _download_error(name, error or OSError("it names no commit"), "config.json")
 
 
-def _files_read(name: str, commit: str) -> dict[str, Any]:
+def _model_files(name: str, commit: str) -> dict[str, Any]:
+    """Return the size and hash of each file that specflow may read."""
     return {
         path: content
         for path, content in (_listing(name, commit) or {}).items()
-        if Path(path).suffix in _CONTENT
+        if Path(path).suffix in _MODEL_SUFFIXES
         and Path(path).parent.name in ("", "additional_chat_templates")
         and not is_documentation(path)
     }
@@ -125,7 +143,7 @@ def _files_read(name: str, commit: str) -> dict[str, Any]:
 
 @cache
 def _listing(name: str, commit: str) -> dict[str, tuple[int, str]] | None:
-    """Each file's size and hash. None if the hub is down, and no download has listed them."""
+    """Return each file's size and hash, or None if the hub is down and no listing is cached."""
     from huggingface_hub import RepoFile, errors, get_cached_repo_tree, list_repo_tree
 
     try:
@@ -136,11 +154,11 @@ def _listing(name: str, commit: str) -> dict[str, tuple[int, str]] | None:
         try:
             tree = list(list_repo_tree(name, revision=commit, recursive=True))
         except Exception as error:
-            raise _refusal(name, error, "list of files") from error
+            raise _download_error(name, error, "list of files") from error
     return {file.path: (file.size, file.blob_id) for file in tree if isinstance(file, RepoFile)}
 
 
-def _refusal(name: str, error: BaseException, file: str) -> UserError:
+def _download_error(name: str, error: BaseException, file: str) -> UserError:
     response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     if getattr(response, "status_code", None) in (401, 403, 404):
         problem = (

@@ -1,7 +1,8 @@
-"""The commit that a branch or tag of the Hugging Face hub stands for, in a store.
+"""Resolve a branch or tag of the Hugging Face hub to a commit, and keep a store on that commit.
 
-Keys name commits. So a store stays with the commit that it first resolved, for as long as newer
-ones change none of the files that specflow reads.
+Cache keys name commits, so a mere edit of a model's README would make every stage run again. A
+store therefore stays with the commit that it first resolved, for as long as newer ones change none
+of the files that specflow reads.
 """
 
 import re
@@ -25,12 +26,16 @@ def is_commit(revision: str | None) -> bool:
 
 
 def is_documentation(path: str) -> bool:
+    """Return whether a repository's file is only for people, like a README, or is hidden."""
     return bool(_DOCUMENTATION.fullmatch(path))
 
 
 @cache
 def hub_error(name: str, revision: str | None, repo_type: str) -> Exception | None:
-    """Why the hub does not answer for a repository. Its other calls have no time limit."""
+    """Return why the hub does not answer for a repository, or None if it does.
+
+    Ask this before any other call to the hub, since those have no time limit.
+    """
     from huggingface_hub import repo_info
 
     try:
@@ -42,21 +47,23 @@ def hub_error(name: str, revision: str | None, repo_type: str) -> Exception | No
 
 @cache
 def newest_commit(name: str, revision: str | None, repo_type: str) -> str | None:
-    """Without the hub, the one that this machine last saw, if any."""
+    """Return a revision's latest commit, or without the hub the last one seen here, if any."""
     from huggingface_hub import errors, resolve_revision
 
-    down = hub_error(name, revision, repo_type) is not None
+    hub_is_down = hub_error(name, revision, repo_type) is not None
     with suppress(errors.RevisionResolutionError, errors.HFValidationError):
         return resolve_revision(
-            name, repo_type=repo_type, revision=revision, local_files_only=down
+            name, repo_type=repo_type, revision=revision, local_files_only=hub_is_down
         ).resolved
     return None
 
 
 @dataclass
 class Pins:
-    folder: Path
-    remember: bool
+    """A store's records of the commits that it uses, as one job sees them."""
+
+    folder: Path  # has a JSON record for each repository and revision
+    remember: bool  # whether to write records, which a dry run does not
     warnings: list[str] = field(default_factory=list)
     chosen: dict[str, str] = field(default_factory=dict)  # in this job, by the record's name
 
@@ -66,7 +73,7 @@ _pins: ContextVar[Pins | None] = ContextVar("pins", default=None)
 
 @contextmanager
 def pinned_revisions(store: Path, remember: bool) -> Iterator[Pins]:
-    """Inside, `pinned_commit` follows this store's records and, if `remember`, adds to them."""
+    """Until the block ends, make `pinned_commit` follow this store's records."""
     pins = Pins(store / ".revisions", remember)
     token = _pins.set(pins)
     try:
@@ -82,7 +89,7 @@ def pinned_commit(
     newest: str | None,
     can_keep: Callable[[str], bool],
 ) -> str | None:
-    """The store's commit if `can_keep` says that it still serves, and otherwise `newest`."""
+    """Return the commit that the store used before if `can_keep` accepts it, or else `newest`."""
     if (pins := _pins.get()) is None:
         return newest
     record = pins.folder / f"{digest([repo_type, name, revision])[:20]}.json"
@@ -91,7 +98,8 @@ def pinned_commit(
     earlier = None
     with suppress(OSError, ValueError, KeyError):
         earlier = read_json(record)["commit"]
-    commit = earlier if earlier and (earlier == newest or can_keep(earlier)) else newest
+    keeps_earlier = earlier and (earlier == newest or can_keep(earlier))
+    commit = earlier if keeps_earlier else newest
     if commit is None:
         return None
     if earlier and commit != earlier:
@@ -99,6 +107,7 @@ def pinned_commit(
             f"{name} is now at commit {commit}, with other files than when this store last used "
             f"it, so its stages run again. To go on as before, set its revision to {earlier}."
         )
+    # An existing record is replaced only on the hub's word, not on that of a local cache.
     hub_answered = hub_error(name, revision, repo_type) is None
     if pins.remember and commit != earlier and (hub_answered or not earlier):
         with suppress(OSError):  # a store that is read-only can still be read

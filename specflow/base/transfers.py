@@ -1,4 +1,4 @@
-"""Give a GPU its work without waiting for it."""
+"""Copy tensors to a GPU without making the host wait for it."""
 
 import math
 import weakref
@@ -25,18 +25,19 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def lists_to_device(lists: Sequence[Sequence[int]], device: torch.device) -> Sequence[Tensor]:
-    """A tensor on `device` for each list of integers, in a single transfer."""
+    """Return a tensor on `device` for each list of integers, using a single transfer."""
     joined = torch.tensor([value for values in lists for value in values], dtype=torch.long)
     return to_device(joined, device).split([len(values) for values in lists])
 
 
 def host_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Uninitialised host memory. In a process that uses a GPU, `to_device` need not copy it first.
+    """Return an uninitialised host tensor, pinned for `to_device` if this process uses a GPU.
 
     A fresh page costs more than a copy into it, so large blocks are used again once their tensors
     are gone. torch does that itself for pinned memory, and malloc for small blocks.
     """
-    size, pinned = math.prod(shape) * dtype.itemsize, torch.cuda.is_initialized()
+    size = math.prod(shape) * dtype.itemsize
+    pinned = torch.cuda.is_initialized()
     if pinned or size < _LARGE_BLOCK_BYTES:
         return torch.empty(shape, dtype=dtype, pin_memory=pinned)
     try:
@@ -45,6 +46,6 @@ def host_buffer(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         block = None
     if block is None or len(block) < size:
         block = np.empty(size, np.uint8)
-    in_use = block[:size]
+    in_use = block[:size]  # the tensor and all its views keep this array alive
     weakref.finalize(in_use, _free_blocks.append, block)
     return torch.from_numpy(in_use).view(dtype).view(shape)

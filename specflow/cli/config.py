@@ -1,4 +1,4 @@
-"""The whole configuration, and its defaults as Hydra sees them."""
+"""Define the whole configuration, and give Hydra its defaults."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -29,17 +29,19 @@ from specflow.reporting.wandb import Wandb
 from specflow.target.config import Target
 from specflow.training.config import TrainerSettings, Training
 
-# On import, since a launcher's workers never call `register_defaults`.
+# This happens on import, since a launcher's workers never call `register_defaults`.
 OmegaConf.register_new_resolver("compared", compared, replace=True)
 
 
 def shipped(name: str) -> Path:
-    """`conf` or `pipelines`: inside the package in a wheel, beside it in a checkout."""
+    """Find the folder `conf` or `pipelines`: inside the package in a wheel, or else beside it."""
     package = Path(__file__).parent.parent
     return package / name if (package / name).is_dir() else package.parent / name
 
 
 class Config(Settings):
+    """Every setting of a run. docs/configuration.md describes them."""
+
     pipeline: str = "train"
     store: str = "outputs/store"
     until: str | None = None
@@ -73,12 +75,15 @@ class Config(Settings):
 
 
 def register_defaults() -> None:
-    """Defaults are written once, in the classes. Files in `conf/` take them from `/defaults`."""
-    store = ConfigStore.instance()
+    """Offer Hydra the classes' defaults as the config group `/defaults`.
+
+    The files in `conf/` build on that group, so that each default is written only once.
+    """
+    config_store = ConfigStore.instance()
     root = unparse(Config())
     for group in ("draft", "engine", "logger"):  # whose keys depend on the choice
         del root[group]
-    store.store(group="defaults", name="config", node=root)
-    kinds: list[Any] = [*METHODS.values(), Auto, Torch, Vllm, OpenVino, LlamaCpp, Csv, Wandb]
-    for kind in kinds:
-        store.store(group="defaults", name=kind.__name__.lower(), node=unparse(kind()))
+    config_store.store(group="defaults", name="config", node=root)
+    plugins: list[Any] = [*METHODS.values(), Auto, Torch, Vllm, OpenVino, LlamaCpp, Csv, Wandb]
+    for plugin in plugins:
+        config_store.store(group="defaults", name=plugin.__name__.lower(), node=unparse(plugin()))

@@ -1,4 +1,4 @@
-"""Pipeline files, and the checked graph that they describe."""
+"""Read a pipeline file, and build the checked graph of stages that it describes."""
 
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
@@ -19,38 +19,54 @@ MAX_PIPELINE_VALUES = 10_000  # with YAML aliases expanded
 MAX_PIPELINE_DEPTH = 32
 
 
-class _Entry(Settings):
+class _StageEntry(Settings):
+    """One stage as a pipeline file writes it."""
+
     target: str = Field(alias="_target_")
     settings: dict[str, Any] | None = None
     needs: list[str] | dict[str, str] | str | None = None  # a mapping is role -> stage
     when: bool = True  # false leaves the stage out
 
+    def needs_by_role(self) -> dict[str, str]:
+        """Return `needs` as a mapping. In the shorter forms, a stage's role is its own name."""
+        if isinstance(self.needs, dict):
+            return self.needs
+        names = [self.needs] if isinstance(self.needs, str) else self.needs or []
+        return {name: name for name in names}
+
 
 class _Pipeline(Settings):
     # A stage's name is also that of its log folder.
-    stages: dict[Annotated[str, StringConstraints(pattern=r"^\w[\w-]{0,63}$")], _Entry]
+    stages: dict[Annotated[str, StringConstraints(pattern=r"^\w[\w-]{0,63}$")], _StageEntry]
 
 
 @dataclass(frozen=True)
 class StageSpec:
+    """A stage and its incoming edges. A role is the name by which the stage knows an input."""
+
     stage: Stage
     needs: dict[str, str]  # role -> stage name
 
 
-Graph = dict[str, StageSpec]  # in an order that can be run
+Graph = dict[str, StageSpec]  # by name, with every stage after those that it needs
 
 
 def find_pipeline(name: str, builtin: Path, start: Path) -> Path:
-    """A built-in pipeline by its name, or a YAML file relative to `start`."""
-    known = {path.stem: path for path in builtin.glob("*.yaml")}
-    path = known.get(name, start / Path(name).expanduser())
+    """Find a pipeline by its name in the folder `builtin`, or by its path relative to `start`."""
+    builtin_files = {path.stem: path for path in builtin.glob("*.yaml")}
+    path = builtin_files.get(name, start / Path(name).expanduser())
     if not path.is_file():
-        raise UserError(f"pipeline '{name}' is not built in, nor a file. {suggest(name, known)}")
+        raise UserError(
+            f"pipeline '{name}' is not built in, nor a file. {suggest(name, builtin_files)}"
+        )
     return path.resolve()
 
 
 def read_pipeline(path: Path, builtin: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A pipeline file laid over the one that it `extends`, with interpolations left as written."""
+    """Read a pipeline file, laid over the one that it `extends`. Interpolations stay as written.
+
+    `seen` has the files that led to this one.
+    """
     if path in seen:
         raise UserError(f"Pipeline {path} extends itself. Remove one 'extends'.")
     content = _read_yaml(path)
@@ -59,13 +75,15 @@ def read_pipeline(path: Path, builtin: Path, seen: tuple[Path, ...] = ()) -> dic
     parent = content.pop("extends", None)
     if parent is None:
         return content
-    base = read_pipeline(find_pipeline(str(parent), builtin, path.parent), builtin, (*seen, path))
-    merged = _overlay(base, content)
+    parent_path = find_pipeline(str(parent), builtin, start=path.parent)
+    merged = _overlay(read_pipeline(parent_path, builtin, seen=(*seen, path)), content)
+    # A stage that is set to null is removed.
     merged["stages"] = {name: entry for name, entry in merged["stages"].items() if entry}
     return dict(merged)
 
 
 def _overlay(base: Any, top: Any) -> Any:
+    """Merge mappings at every depth. Any other value in `top` replaces the one in `base`."""
     if isinstance(base, dict) and isinstance(top, dict):
         return base | {key: _overlay(base.get(key), value) for key, value in top.items()}
     return top
@@ -84,14 +102,21 @@ def _read_yaml(path: Path) -> Any:
         raise too_large from None
     except yaml.YAMLError as error:
         raise UserError(f"Pipeline {path} is not valid YAML: {error}") from None
-    values = [(content, 0)]
-    for value, depth in values:
+    if _exceeds_limits(content):
+        raise too_large
+    return content
+
+
+def _exceeds_limits(content: Any) -> bool:
+    """Count values and levels. Through aliases, a small YAML file can be huge or even endless."""
+    queue = [(content, 0)]  # it grows as it is walked, breadth first
+    for value, depth in queue:
         if isinstance(value, dict | list):
             items = value.values() if isinstance(value, dict) else value
-            values.extend((item, depth + 1) for item in items)
-        if len(values) > MAX_PIPELINE_VALUES or depth > MAX_PIPELINE_DEPTH:
-            raise too_large
-    return content
+            queue.extend((item, depth + 1) for item in items)
+        if len(queue) > MAX_PIPELINE_VALUES or depth > MAX_PIPELINE_DEPTH:
+            return True
+    return False
 
 
 def build_graph(pipeline: dict[str, Any], config: DictConfig) -> Graph:
@@ -104,18 +129,18 @@ def build_graph(pipeline: dict[str, Any], config: DictConfig) -> Graph:
     entries = {name: entry for name, entry in entries.items() if entry.when}
     if not entries:
         raise UserError("The pipeline has no stages. Add one under 'stages'.")
-    nodes = {name: _node(name, entry, set(entries)) for name, entry in entries.items()}
+    specs = {name: _build_stage(name, entry, set(entries)) for name, entry in entries.items()}
     try:
-        edges = {name: list(node.needs.values()) for name, node in nodes.items()}
-        return {name: nodes[name] for name in TopologicalSorter(edges).static_order()}
+        edges = {name: list(spec.needs.values()) for name, spec in specs.items()}
+        return {name: specs[name] for name in TopologicalSorter(edges).static_order()}
     except CycleError as error:
         cycle = " -> ".join(error.args[1])
         raise UserError(f"The pipeline has a cycle: {cycle}. Remove one of these needs.") from None
 
 
-def _node(name: str, entry: _Entry, names: set[str]) -> StageSpec:
-    listed = [entry.needs] if isinstance(entry.needs, str) else entry.needs or []
-    needs = listed if isinstance(listed, dict) else {need: need for need in listed}
+def _build_stage(name: str, entry: _StageEntry, names: set[str]) -> StageSpec:
+    """Validate one stage's settings, and its needs against the `names` of all stages."""
+    needs = entry.needs_by_role()
     for need in needs.values():
         if need not in names:
             raise UserError(

@@ -1,4 +1,4 @@
-"""What the store holds, and removing some of it."""
+"""List what the store holds, and remove entries from it."""
 
 import re
 from collections.abc import Iterator
@@ -9,15 +9,17 @@ from pathlib import Path
 from specflow.base.files import file_size, read_json
 from specflow.flow.store import ATTEMPT, MANIFEST, last_used, remove, sole_use
 
-_ENTRY = re.compile(r"[0-9a-f]{20}(\.partial|\.removed)?")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{20}(\.partial|\.removed)?")
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One folder of the store: an artifact, an unfinished attempt at one, or a shared cache."""
+
     path: Path
     state: str  # finished, unfinished or cache
-    size: int
-    last_used: float
+    size: int  # in bytes
+    last_used: float  # as time.time() counts
 
     @property
     def kind(self) -> str:
@@ -25,22 +27,26 @@ class Entry:
 
 
 def entries(store: Path) -> Iterator[Entry]:
-    """Only folders that specflow made, so that pruning the wrong folder removes nothing."""
+    """Yield only the folders that specflow made, so that pruning a wrong path removes nothing."""
     for path in sorted(store.glob("*/*")):
-        if not (_ENTRY.fullmatch(path.name) and path.is_dir()) or path.is_symlink():
+        if not (_ENTRY_NAME.fullmatch(path.name) and path.is_dir()) or path.is_symlink():
             continue
-        with suppress(FileNotFoundError, ValueError):  # a running job has just renamed it
-            if path.suffix == ".removed" or (path.suffix and (path / ATTEMPT).exists()):
-                state = "unfinished"
-            else:
-                state = "cache" if read_json(path / MANIFEST).get("shared") else "finished"
+        with suppress(FileNotFoundError, ValueError):  # not ours, or a job has just renamed it
+            state = _state_of(path)
             size = sum(file_size(file) or 0 for file in path.rglob("*") if file.is_file())
             yield Entry(path, state, size, last_used(path))
 
 
+def _state_of(path: Path) -> str:
+    """Return an entry's state. A folder that specflow did not make raises FileNotFoundError."""
+    if path.suffix == ".removed" or (path.suffix == ".partial" and (path / ATTEMPT).exists()):
+        return "unfinished"
+    return "cache" if read_json(path / MANIFEST).get("shared") else "finished"
+
+
 def prune(entry: Entry) -> bool:
-    """Remove an entry. False if a running job is using it."""
-    with sole_use(entry.path) as alone:
-        if alone and entry.path.exists():
+    """Remove an entry, unless a running job is using it. Return whether it is gone."""
+    with sole_use(entry.path) as is_unused:
+        if is_unused and entry.path.exists():
             remove(entry.path)
-        return alone
+        return is_unused

@@ -1,4 +1,4 @@
-"""Keys for every stage of a graph, and which stages have to run."""
+"""Work out each stage's cache key, and which stages have to run."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -15,16 +15,18 @@ from specflow.flow.store import Artifact
 
 @dataclass
 class Step:
+    """One stage of a run, with its place in the store and what is to be done about it."""
+
     name: str
     stage: Stage
-    needs: dict[str, str]  # role -> stage name
-    identity: dict[str, Any] | None = None
-    artifact: Artifact | None = None  # None where the stage is left out
+    needs: dict[str, str]  # role -> stage name, for the inputs that the stage uses
+    identity: dict[str, Any] | None = None  # as planned, to notice a file that changes mid-run
+    artifact: Artifact | None = None  # None where the run's goals do not depend on the stage
     action: Literal["run", "cached", "skip"] = "skip"
-    forced_by: str = ""
+    forced_by: str = ""  # this invocation's name, if it forces the stage
 
 
-Plan = dict[str, Step]
+Plan = dict[str, Step]  # by name, with every step after its inputs
 
 
 def make_plan(
@@ -32,84 +34,108 @@ def make_plan(
     store: Path,
     until: str | None = None,
     force: Collection[str] = (),
-    command: str = "",
+    invocation: str = "",
 ) -> Plan:
     """Plan a run without changing the store.
 
-    `command` names this invocation, so that the jobs of one sweep force a stage once between them.
+    `invocation` names this command line, so that the jobs of one sweep force a stage only once
+    between them.
     """
-    for option, names in (("until", [until] if until else []), ("force", force)):
-        for name in names:
-            if name not in graph:
-                raise UserError(f"{option}: there is no stage '{name}'. {suggest(name, graph)}")
-    plan = {
-        name: Step(name, node.stage, {r: n for r, n in node.needs.items() if node.stage.uses(r)})
-        for name, node in graph.items()
-    }
-    needed_by_others = {need for node in graph.values() for need in node.needs.values()}
+    if until:
+        _check_stage_name("until", until, graph)
+    for name in force:
+        _check_stage_name("force", name, graph)
+    plan: Plan = {}
+    for name, spec in graph.items():
+        used_needs = {role: need for role, need in spec.needs.items() if spec.stage.uses(role)}
+        plan[name] = Step(name, spec.stage, used_needs)
+
+    # The goals are the graph's last stages, unless `until` names another.
+    needed_by_others = {need for spec in graph.values() for need in spec.needs.values()}
     goals = {until} if until else set(graph) - needed_by_others
-    selected = set(goals)
-    for step in reversed(plan.values()):
-        if step.name in selected:
-            selected.update(step.needs.values())
+    selected = _with_ancestors(goals, plan)
     for step in plan.values():
         if step.name in selected:
-            step.forced_by = command if step.name in force else ""
-            _place(step, plan, store)
+            step.forced_by = invocation if step.name in force else ""
+            _assign_artifact(step, plan, store)
+    _choose_actions(plan, goals)
+    return plan
 
-    # A pruned artifact is made again only if a stage that runs will read it.
-    wanted = set(goals)
+
+def _check_stage_name(option: str, name: str, graph: Graph) -> None:
+    if name not in graph:
+        raise UserError(f"{option}: there is no stage '{name}'. {suggest(name, graph)}")
+
+
+def _with_ancestors(goals: set[str], plan: Plan) -> set[str]:
+    names = set(goals)
+    for step in reversed(plan.values()):
+        if step.name in names:
+            names.update(step.needs.values())
+    return names
+
+
+def _assign_artifact(step: Step, plan: Plan, store: Path) -> None:
+    """Compute the step's key and stamp (see `Artifact`). Its inputs must have theirs already."""
+    step.stage = step.stage.resolve()
+    step.identity = step.stage.identity()
+    stage_class = type(step.stage)
+    inputs = inputs_of(step, plan)
+    input_keys = {role: artifact.key for role, artifact in inputs.items()}
+    code = [stage_class.__name__, stage_class.version, source_digests(stage_class)]
+    key = digest([*code, step.identity, input_keys])
+    artifact = Artifact(store, kind=stage_class.__name__.lower(), key=key[:20])
+    input_stamps = [inputs[role].stamp for role in sorted(inputs)]
+    stamps = [step.forced_by or artifact.last_force(), *input_stamps]
+    step.artifact = replace(artifact, stamp=digest(stamps)[:12] if any(stamps) else "")
+
+
+def _choose_actions(plan: Plan, goals: set[str]) -> None:
+    """Walk back from the goals, so that a pruned artifact is remade only if something reads it."""
+    required = set(goals)
     for step in reversed(plan.values()):
         if step.artifact is None:
             continue
         if step.artifact.manifest():
             step.action = "cached"
-        elif step.name in wanted:
+        elif step.name in required:
             step.action = "run"
-            wanted.update(step.needs.values())
-    return plan
-
-
-def _place(step: Step, plan: Plan, store: Path) -> None:
-    step.stage = step.stage.resolve()
-    step.identity = step.stage.identity()
-    code = type(step.stage)
-    inputs = inputs_of(step, plan)
-    input_keys = {role: artifact.key for role, artifact in inputs.items()}
-    key = digest([code.__name__, code.version, source_digests(code), step.identity, input_keys])
-    artifact = Artifact(store, code.__name__.lower(), key[:20])
-    stamps = [step.forced_by or artifact.last_force(), *(inputs[r].stamp for r in sorted(inputs))]
-    step.artifact = replace(artifact, stamp=digest(stamps)[:12] if any(stamps) else "")
+            required.update(step.needs.values())
 
 
 def inputs_of(step: Step, plan: Plan) -> dict[str, Artifact]:
-    found = {role: plan[name].artifact for role, name in step.needs.items()}
-    return {role: artifact for role, artifact in found.items() if artifact}
+    """Return the artifacts that a step reads, by role."""
+    artifacts = {role: plan[name].artifact for role, name in step.needs.items()}
+    return {role: artifact for role, artifact in artifacts.items() if artifact}
 
 
 def check_plan(plan: Plan, store: Path) -> None:
     """Raise one error with every reason why a stage that has to run cannot."""
-    problems: dict[str, None] = {}
+    problems: list[str] = []
     for step in plan.values():
         if step.action == "run":
             try:
                 step.stage.check(store)
             except UserError as error:
-                problems.update(dict.fromkeys(str(error).splitlines()))
+                problems += str(error).splitlines()
     if problems:
-        raise UserError("\n".join(problems))
+        raise UserError("\n".join(_without_repeats(problems)))
 
 
 def plan_warnings(plan: Plan) -> list[str]:
-    """The cautions of the stages that have to run, and the doubts about those that are cached."""
-    found = []
+    """Return the cautions of the stages that have to run, and any doubts about cached ones."""
+    warnings = []
     for step in plan.values():
         manifest = step.artifact and step.artifact.manifest()
         if step.action == "run":
-            found += step.stage.cautions()
+            warnings += step.stage.cautions()
         elif manifest and (reason := step.stage.outdated_because(manifest)):
-            found.append(
+            warnings.append(
                 f"The cached {step.name} is from an older specflow: {reason}. "
                 f"Remake it with force=[{step.name}]."
             )
-    return list(dict.fromkeys(found))
+    return _without_repeats(warnings)
+
+
+def _without_repeats(lines: list[str]) -> list[str]:
+    return list(dict.fromkeys(lines))

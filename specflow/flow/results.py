@@ -1,4 +1,4 @@
-"""`results.json`, and the figure that a job is ranked by."""
+"""Read and write `results.json`, and find the objective by which a job is ranked."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -11,13 +11,15 @@ from specflow.flow.runner import StageResult
 
 FORMAT = 1
 FILE = "results.json"
-# With no objective set, the first of these that the job has.
+# With no objective set, a job is ranked by the first of these that it has.
 DEFAULT_OBJECTIVES = ("evaluate.acceptance_length", "tune.speedup", "train.acceptance_length")
 
 
 @dataclass
 class Results:
-    # Until the job ends; so a job that is killed leaves this behind.
+    """The outcome of one job, field for field as `results.json` has it."""
+
+    # These two defaults are saved as the job starts, so a job that is killed leaves them behind.
     status: str = "failed"
     error: str | None = "The job did not finish. Run the same command again to go on."
     invocation: str = ""  # the same for the jobs of one sweep
@@ -39,34 +41,40 @@ class Results:
         return cls(**values, stages=stages)
 
     def metric(self, name: str) -> float | None:
-        """A number by its dotted name, such as `evaluate.acceptance_by_position.0`."""
+        """Look up a number by its dotted name, such as `evaluate.acceptance_by_position.0`."""
         stage, _, path = name.partition(".")
         return self._numbers(stage).get(path)
 
     def _numbers(self, stage: str) -> dict[str, float]:
         metrics = self.stages[stage].metrics if stage in self.stages else {}
-        return {name[1:]: value for name, value in numbers(metrics, "", ".").items()}
+        by_path = numbers(metrics, prefix="", separator=".")
+        return {path.removeprefix("."): value for path, value in by_path.items()}
 
     def set_objective(self, name: str | None, goal: str) -> None:
+        """Record the objective's value. It is an error to lack one that the user has named."""
         for candidate in [name] if name else DEFAULT_OBJECTIVES:
             if (value := self.metric(candidate)) is not None:
                 self.objective = {"name": candidate, "goal": goal, "value": value}
                 return
         if name:
-            stage = name.partition(".")[0]
-            known = [f"{stage}.{metric}" for metric in self._numbers(stage)]
-            raise UserError(f"objective: the job has no number '{name}'. {suggest(name, known)}")
+            stage, _, metric = name.partition(".")
+            hint = suggest(metric, self._numbers(stage), prefix=f"{stage}.")
+            raise UserError(f"objective: the job has no number '{name}'. {hint}")
 
     def serve_command(self) -> str | None:
-        """The last stage's, which knows the most about how to serve the draft."""
-        commands = [s.metrics for s in self.stages.values() if "serve_command" in s.metrics]
-        return commands[-1]["serve_command"] if commands else None
+        """Return the command that serves the draft. The last stage that has one knows the most."""
+        for stage in reversed(self.stages.values()):
+            if "serve_command" in stage.metrics:
+                return stage.metrics["serve_command"]
+        return None
 
 
 def numbers(values: Any, prefix: str, separator: str = "/") -> dict[str, float]:
-    """The numbers in nested metrics, named by their paths."""
-    if isinstance(values, dict | list):
-        items = values.items() if isinstance(values, dict) else enumerate(values)
-        nested = (numbers(value, f"{prefix}{separator}{name}", separator) for name, value in items)
-        return {name: value for part in nested for name, value in part.items()}
-    return {prefix: values} if isinstance(values, int | float) else {}
+    """Flatten nested metrics to their numbers: `{"a": [5]}` gives `{"PREFIX/a/0": 5}`."""
+    if not isinstance(values, dict | list):
+        return {prefix: values} if isinstance(values, int | float) else {}
+    items = values.items() if isinstance(values, dict) else enumerate(values)
+    flat: dict[str, float] = {}
+    for name, value in items:
+        flat |= numbers(value, f"{prefix}{separator}{name}", separator)
+    return flat

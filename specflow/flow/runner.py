@@ -1,4 +1,4 @@
-"""Run a plan: each stage once, under its key's lock, with its result published atomically."""
+"""Run a plan: compute each missing stage under its key's lock, and publish it atomically."""
 
 import time
 from collections.abc import Callable
@@ -16,11 +16,13 @@ from specflow.flow.plan import Plan, Step, inputs_of
 from specflow.flow.stage import Context, Event, Metrics, read_history
 from specflow.flow.store import Artifact, in_use
 
-Observer = Callable[[str, Event], None]  # told a stage's name and one of its events
+Observer = Callable[[str, Event], None]  # called with a stage's name and each of its events
 
 
 @dataclass
 class StageResult:
+    """One stage's entry in `results.json`."""
+
     status: Literal["ran", "cached", "failed", "skipped"] = "skipped"
     key: str | None = None
     path: str | None = None
@@ -31,7 +33,7 @@ class StageResult:
 
 
 class Runner:
-    """A stage that fails stops those that need it, and no others."""
+    """Carries out a plan, and fills `results`. A failed stage stops only those that need it."""
 
     def __init__(self, plan: Plan, logs: Path, node_group: NodeGroup) -> None:
         self.node_group = node_group
@@ -46,17 +48,19 @@ class Runner:
 
     def run(self, observer: Observer) -> None:
         with ExitStack() as stack:
+            # Everything is claimed first, so that no later stage finds its input pruned.
             for step in self.plan.values():
                 if step.artifact and step.action != "skip":
                     stack.enter_context(in_use(step.artifact.path))
                 if step.artifact and step.forced_by:
                     step.artifact.record_force(step.forced_by)
             for step in self.plan.values():
-                ready = all(self.results[need].path for need in step.needs.values())
-                if step.action == "cached" or (step.action == "run" and ready):
-                    self._settle(step, partial(observer, step.name))
+                has_inputs = all(self.results[need].path for need in step.needs.values())
+                if step.action == "cached" or (step.action == "run" and has_inputs):
+                    self._run_step(step, partial(observer, step.name))
 
-    def _settle(self, step: Step, emit: Callable[[Event], None]) -> None:
+    def _run_step(self, step: Step, emit: Callable[[Event], None]) -> None:
+        """Compute a stage or take it from the store, and record its result or its error."""
         assert step.artifact
         result = self.results[step.name]
         started = time.monotonic()
@@ -64,8 +68,9 @@ class Runner:
         try:
             ran = step.action == "run" and self._compute(step, step.artifact, emit)
             result.metrics = _verified_metrics(step.artifact)
-            result.status, result.path = "ran" if ran else "cached", str(step.artifact.path)
-            if not ran:
+            result.status = "ran" if ran else "cached"
+            result.path = str(step.artifact.path)
+            if not ran:  # so that a logger gets the curves of a cached stage too
                 for point in read_history(step.artifact.path):
                     emit({"kind": "curve", **point})
         except (Exception, Interrupted) as error:
@@ -77,14 +82,14 @@ class Runner:
             emit({"kind": "finish", "result": result})
 
     def _compute(self, step: Step, artifact: Artifact, emit: Callable[[Event], None]) -> bool:
-        """Make the artifact. False if another process made it first."""
+        """Make the artifact, and return True. Return False if another process made it first."""
         waiting = {"kind": "note", "text": "Another run is computing this stage; waiting for it."}
-        with artifact.lock(lambda: emit(waiting)):
+        with artifact.lock(on_wait=lambda: emit(waiting)):
             if artifact.manifest():
                 return False
             inputs = inputs_of(step, self.plan)
             context = Context(
-                folder=artifact.begin(step.stage.resumable),
+                folder=artifact.begin(resume=step.stage.resumable),
                 inputs={role: source.path for role, source in inputs.items()},
                 store=artifact.store,
                 stamp=artifact.stamp,
@@ -99,10 +104,11 @@ class Runner:
                 raise UserError("A stage's run() must return a dict of metrics, or nothing.")
             if step.stage.identity() != step.identity:
                 raise UserError("A file that this stage reads changed while it ran. Run again.")
+            input_folders = {role: f"{source.kind}/{source.key}" for role, source in inputs.items()}
             artifact.publish(
                 {
                     "seconds": round(time.monotonic() - started, 2),
-                    "inputs": {role: f"{a.kind}/{a.key}" for role, a in inputs.items()},
+                    "inputs": input_folders,
                     "metrics": to_jsonable_python(metrics or {}, inf_nan_mode="null"),
                 }
             )
@@ -110,8 +116,9 @@ class Runner:
 
 
 def _verified_metrics(artifact: Artifact) -> Metrics:
+    """Return a finished artifact's metrics. A damaged one raises, and the next run rebuilds it."""
     if artifact.damaged_files():
-        with artifact.lock():
+        with artifact.lock():  # and look again: another process may have been replacing it
             if damaged := artifact.damaged_files():
                 artifact.reopen(damaged)
                 raise UserError(

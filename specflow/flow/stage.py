@@ -1,4 +1,4 @@
-"""What a stage is, and what it is given when it runs."""
+"""Define `Stage`, the base class of a pipeline's steps, and the `Context` that it runs with."""
 
 import time
 from abc import abstractmethod
@@ -13,32 +13,39 @@ from specflow.flow.nodes import Node
 from specflow.flow.store import MANIFEST
 
 Metrics = dict[str, Any]
-Event = dict[str, Any]  # has a "kind"
-HISTORY = "history.jsonl"
+# What a stage reports to the terminal and the logger. Its "kind" is "start", "note", "progress",
+# "curve" or "finish".
+Event = dict[str, Any]
+HISTORY = "history.jsonl"  # the stage's curves, in its artifact
+_SECONDS_BETWEEN_PROGRESS = 0.2
 
 
 class Stage(Plugin):
-    """A function of its settings (the fields of the subclass) and its inputs."""
+    """One step of a pipeline, whose result depends only on its settings and its inputs.
+
+    The settings are the fields of the subclass. The result is a folder, which the store keeps under
+    a key made from both, so that it is never computed twice.
+    """
 
     version: ClassVar[int] = 1  # raise it when the same settings come to give another result
-    inputs: ClassVar[tuple[str, ...]] = ()  # what `needs` must provide
+    inputs: ClassVar[tuple[str, ...]] = ()  # the roles that the pipeline's `needs` must provide
     isolated: ClassVar[bool] = True  # run in a child process
     resumable: ClassVar[bool] = False  # keep the folder of an unfinished attempt
     distributed: ClassVar[bool] = False  # run on every node of the job
 
     def uses(self, role: str) -> bool:
-        """Whether these settings call for the input that the pipeline offers as `role`."""
+        """Return whether these settings call for the input that the pipeline offers as `role`."""
         return True
 
     def check(self, store: Path) -> None:
         """Raise `UserError` if the stage cannot succeed. Runs before any stage does."""
 
     def cautions(self) -> list[str]:
-        """What the user should know before this stage runs, though it stops nothing."""
+        """Return warnings to show before this stage runs. They stop nothing."""
         return []
 
     def outdated_because(self, manifest: dict[str, Any]) -> str | None:
-        """Why a stored result is suspect, if a fault has been mended since it was made."""
+        """Return why a cached result is suspect, if a fault has been mended since it was made."""
         return None
 
     @abstractmethod
@@ -48,15 +55,15 @@ class Stage(Plugin):
 
 @dataclass
 class Context:
-    """A running stage's inputs, its output folder and its line to the user."""
+    """What a running stage is given: its inputs, its output folder, and ways to report progress."""
 
-    folder: Path
-    inputs: dict[str, Path]
+    folder: Path  # to write into
+    inputs: dict[str, Path]  # each input's folder, by role
     store: Path
-    stamp: str
+    stamp: str  # changes when this stage or one before it is forced
     emit: Callable[[Event], None]
-    job_file: Path | None = None
-    is_worker: bool = False
+    job_file: Path | None = None  # from which further processes of this stage are started
+    is_worker: bool = False  # whether this is such a further process
     node: Node = field(default_factory=Node)
     _last_progress: float = field(default=0.0, init=False)
 
@@ -66,7 +73,7 @@ class Context:
         return self.folder.with_suffix("")
 
     def metrics_of(self, role: str) -> Metrics:
-        """The metrics that an input's stage returned."""
+        """Return the metrics of the stage that made the input `role`."""
         return dict(read_json(self.inputs[role] / MANIFEST)["metrics"])
 
     def note(self, text: str) -> None:
@@ -76,7 +83,7 @@ class Context:
     def progress(self, label: str, done: int, total: int | None = None) -> None:
         """Move the stage's progress bar."""
         now = time.monotonic()
-        if done in (0, total) or now - self._last_progress > 0.2:
+        if done in (0, total) or now - self._last_progress > _SECONDS_BETWEEN_PROGRESS:
             self._last_progress = now
             self.emit({"kind": "progress", "label": label, "done": done, "total": total})
 
@@ -94,5 +101,6 @@ class Context:
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:
+    """Return the points that a stage gave to `Context.log`, from its artifact's folder."""
     path = folder / HISTORY
     return list(read_jsonl(path)) if path.exists() else []

@@ -1,4 +1,14 @@
-"""The artifact store: a folder per key, which is either whole or not there."""
+"""Keep stages' results in the store: a folder for each key, which is either whole or absent.
+
+Under STORE/KIND/, one key may have these entries:
+
+    KEY/            the finished artifact, with its manifest.json
+    KEY.partial/    an attempt, which is renamed to KEY/ once it has finished
+    KEY.removed/    a folder that is being deleted
+    KEY.lock        locked by the process that computes the key
+    KEY.used        locked by every job that uses the key, and dated by its last use
+    KEY.forced      names the last command that had this stage in `force`
+"""
 
 import errno
 import fcntl
@@ -15,12 +25,20 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from specflow.base.errors import UserError
-from specflow.base.files import TEMPORARY, digest, file_size, read_json, sync, write_json
+from specflow.base.files import (
+    TEMPORARY,
+    digest,
+    file_size,
+    nearest_existing,
+    read_json,
+    sync,
+    write_json,
+)
 from specflow.base.versions import versions
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-ATTEMPT = ".attempt"
+ATTEMPT = ".attempt"  # in a partial folder; holds the stamp with which the attempt began
 
 
 @dataclass(frozen=True)
@@ -45,7 +63,7 @@ class Artifact:
         return self.path.with_suffix(".partial")
 
     def manifest(self) -> dict[str, Any] | None:
-        """The manifest, if the artifact is finished and current."""
+        """Return the manifest, if the artifact is finished and current."""
         try:
             manifest: dict[str, Any] = read_json(self.path / MANIFEST)
         except (FileNotFoundError, ValueError):
@@ -55,7 +73,7 @@ class Artifact:
         return manifest if manifest["stamp"] == self.stamp else None
 
     def damaged_files(self) -> list[str]:
-        """Files that are gone, or no longer of the size that they were published with."""
+        """Return the files that are gone, or no longer have the size that the manifest gives."""
         sizes = (self.manifest() or {}).get("files", {})
         return [name for name, size in sizes.items() if file_size(self.path / name) != size]
 
@@ -74,7 +92,10 @@ class Artifact:
             lock.release()
 
     def begin(self, resume: bool) -> Path:
-        """Open the partial folder. The caller holds the lock."""
+        """Return the partial folder to work in. The caller holds the lock.
+
+        With `resume`, it keeps the files of an earlier attempt that had the same stamp.
+        """
         marker = self.partial / ATTEMPT
         if self.partial.exists():
             if resume and marker.exists() and read_json(marker) == self.stamp:
@@ -87,18 +108,21 @@ class Artifact:
 
     def publish(self, details: dict[str, Any]) -> None:
         """Make the partial folder the artifact, in one rename. The caller holds the lock."""
-        files = {}
+        file_sizes = {}
         for file in sorted(self.partial.rglob("*")):
             name = str(file.relative_to(self.partial))
             if file.is_file() and name not in (MANIFEST, ATTEMPT):
                 sync(file)
-                files[name] = file.stat().st_size
-        header = {"format": FORMAT, "kind": self.kind, "key": self.key, "stamp": self.stamp}
-        manifest = header | {
+                file_sizes[name] = file.stat().st_size
+        manifest = {
+            "format": FORMAT,
+            "kind": self.kind,
+            "key": self.key,
+            "stamp": self.stamp,
             "created": time.time(),
             "versions": versions(),
             **details,
-            "files": files,
+            "files": file_sizes,
         }
         write_json(self.partial / MANIFEST, manifest)
         if self.path.exists():
@@ -116,19 +140,19 @@ class Artifact:
         write_json(self.partial / ATTEMPT, self.stamp)
 
     def last_force(self) -> str:
-        """The name of the latest command that forced this key, if any did."""
+        """Return the name of the last invocation that forced this key, or "" if none has."""
         path = self.path.with_suffix(".forced")
         return str(read_json(path)) if path.exists() else ""
 
-    def record_force(self, command: str) -> None:
-        write_json(self.path.with_suffix(".forced"), command)
+    def record_force(self, invocation: str) -> None:
+        write_json(self.path.with_suffix(".forced"), invocation)
 
 
 def check_locks(store: Path) -> None:
     """Refuse a file system without `flock`, on which jobs would overwrite each other's work."""
     try:
-        store.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=store) as probe:
+        # The store is not made yet, since a run that is refused should leave none behind.
+        with tempfile.TemporaryFile(dir=nearest_existing(store)) as probe:
             fcntl.flock(probe, fcntl.LOCK_EX)
     except OSError as error:
         # A store that is read-only or full can still be read.
@@ -140,13 +164,16 @@ def check_locks(store: Path) -> None:
 
 
 def is_from_first_release(manifest: dict[str, Any]) -> bool:
-    """Version 0.1 is the only one that did not name itself."""
+    """Return whether version 0.1 made an artifact. It alone recorded no versions."""
     return "versions" not in manifest
 
 
 @contextmanager
 def shared_folder(store: Path, kind: str, identity: Any) -> Iterator[Path]:
-    """A cache that several artifacts draw on. It is never published: each file stands alone."""
+    """Yield a cache folder that all stages with the same `identity` share.
+
+    It is never published as a whole, so each file in it must be written atomically.
+    """
     folder = store / kind / digest(identity)[:20]
     with in_use(folder):
         if not (folder / MANIFEST).exists():
@@ -159,18 +186,18 @@ def shared_folder(store: Path, kind: str, identity: Any) -> Iterator[Path]:
 def made_once(
     store: Path, kind: str, identity: Any, make: Callable[[Path], None]
 ) -> Iterator[Path]:
-    """A shared folder that `make` fills, unless some process has done so."""
+    """Yield a shared folder, after calling `make` to fill it unless some process has done so."""
     with shared_folder(store, kind, identity) as shared:
-        done, partial = shared / "model", shared / "partial"
+        finished, partial = shared / "model", shared / "partial"
         with FileLock(shared / "lock"):
-            if not done.is_dir():
+            if not finished.is_dir():
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
                 make(partial)
                 for file in partial.iterdir():
                     sync(file)
-                partial.rename(done)
-        yield done
+                partial.rename(finished)
+        yield finished
 
 
 @contextmanager
@@ -187,7 +214,7 @@ def in_use(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def sole_use(folder: Path) -> Iterator[bool]:
-    """Whether nobody is using the folder. If so, nobody starts to until the block ends."""
+    """Yield whether no job is using the folder. If none is, none can start until the block ends."""
     with folder.with_suffix(".used").open("a+b") as marker:
         try:
             fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -198,14 +225,16 @@ def sole_use(folder: Path) -> Iterator[bool]:
 
 
 def last_used(folder: Path) -> float:
+    """Return the time at which a job last changed or used the folder."""
     marker = folder.with_suffix(".used")
-    return max(path.stat().st_mtime for path in (folder, marker) if path == folder or path.exists())
+    paths = [folder, marker] if marker.exists() else [folder]
+    return max(path.stat().st_mtime for path in paths)
 
 
 def remove(folder: Path) -> None:
-    """Delete a folder such that no half of it is ever seen under its name."""
-    doomed = folder.with_suffix(".removed")
-    if folder != doomed:
-        shutil.rmtree(doomed, ignore_errors=True)
-        folder.rename(doomed)
-    shutil.rmtree(doomed)
+    """Delete a folder. It is renamed first, so that nobody sees it half deleted."""
+    renamed = folder.with_suffix(".removed")
+    if folder != renamed:
+        shutil.rmtree(renamed, ignore_errors=True)
+        folder.rename(renamed)
+    shutil.rmtree(renamed)
