@@ -1,4 +1,8 @@
-"""What the benchmarks share."""
+"""What the benchmarks share.
+
+With SPECFLOW_BENCHMARK_TOY=1, those that import this run on the tiny target at a toy size. That
+shows only that they still work, and is how the tests run them.
+"""
 
 import json
 import os
@@ -25,6 +29,14 @@ from specflow.evaluation.measurement import accepted_in
 from specflow.target.config import Target
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+TOY = os.environ.get("SPECFLOW_BENCHMARK_TOY") == "1"
+TOY_OVERRIDES: list[str] = []
+if TOY:
+    SMALL = LARGE = str(Target(path="builtin:tiny").resolve().path)
+    TOY_OVERRIDES = [
+        *("target.path=builtin:tiny", "data.max_samples=20", "trainer=single", "trainer.devices=1"),
+        *("generate.max_new_tokens=8", "generate.held_out_tokens=8", "train.epochs=1"),
+    ]
 
 
 def allocate_as_stages_do() -> None:
@@ -62,7 +74,8 @@ def results(*overrides: str, threads: int | None = None) -> list[dict[str, Any]]
     env = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "specflow", "-m", f"hydra.sweep.dir={folder}"]
-        subprocess.run([*command, "logger=csv", *overrides], check=True, stdout=sys.stderr, env=env)
+        command += ["logger=csv", *TOY_OVERRIDES, *overrides]
+        subprocess.run(command, check=True, stdout=sys.stderr, env=env)
         files = sorted(Path(folder).glob("*/results.json"), key=lambda file: int(file.parent.name))
         return [json.loads(file.read_text())["stages"] for file in files]
 

@@ -98,10 +98,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stage", choices=["prepare", "train"])
     parser.add_argument("--store", type=Path, default="outputs/store")
+    parser.add_argument("--rows", type=int, default=50_000, help="of the smaller data set")
+    parser.add_argument("--target", help="in the place of the demo's")
     options = parser.parse_args()
+    if options.target:
+        DEMO.append(f"target.path={options.target}")
     with tempfile.TemporaryDirectory() as name:
         if options.stage == "prepare":
-            small, large = (prepare(Path(name), rows) for rows in (50_000, 500_000))
+            small, large = (prepare(Path(name), times * options.rows) for times in (1, 10))
         else:
             small, large = (train(Path(name), times, options.store) for times in (1, 10))
     for key in small:

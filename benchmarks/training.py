@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import allocate_as_stages_do, in_turns, stage_paths, timed
+from common import TOY, allocate_as_stages_do, in_turns, stage_paths, timed
 from safetensors.torch import save_file
 from speculators.losses import resolve_loss_config
 from speculators.models.eagle3 import Eagle3DraftModel
@@ -42,6 +42,8 @@ DEVICE, DTYPE = torch.device("cuda" if GPU else "cpu"), torch.bfloat16 if GPU el
 HIDDEN, WIDTH, HEADS, KV_HEADS = (4096, 14336, 32, 8) if GPU else (576, 1536, 9, 3)
 PACK, DOCUMENT, LAYERS = 2048, 256, [1, 2, 3]
 REPEATS = 20 if GPU else 3
+if TOY:
+    HIDDEN, WIDTH, HEADS, KV_HEADS, PACK, DOCUMENT, REPEATS = 64, 128, 2, 1, 64, 32, 1
 Step = Callable[[], float]
 
 

@@ -1,0 +1,52 @@
+"""Each benchmark still runs, at a toy size. What it then measures means nothing."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, questions, write_lines
+
+BENCHMARKS = ROOT / "benchmarks"
+TOY_ARGUMENTS = {
+    "decoder": "--prompts 2 --tokens 8",
+    "decoding": "rows.jsonl data.path=rows.jsonl --parts torch transformers assisted --every 15 "
+    "--tokens 8",
+    "generation": "rows.jsonl --rows 4 --batch 2 --tokens 8",
+    "grammars": "--prompts 2 --tokens 8",
+    "recipe": "race",
+    "scale": "prepare --rows 30 --target builtin:tiny",
+    "state_servers": "--tokens 16 --repeats 1",
+    "training": "speed",
+}
+NAMES = sorted(script.stem for script in BENCHMARKS.glob("*.py") if script.stem != "common")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_imports_and_explains_itself(name, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setattr(sys, "argv", [name, "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(BENCHMARKS / f"{name}.py"), run_name="__main__")
+    assert f"benchmarks/{name}.py" in "".join(capsys.readouterr().out.split())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Shared, so that the benchmarks find each other's drafts in its store."""
+    folder = tmp_path_factory.mktemp("benchmarks")
+    write_lines(folder / "rows.jsonl", questions(30))
+    return folder
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", NAMES)
+def test_it_prints_a_ratio(name, folder):
+    command = [sys.executable, BENCHMARKS / f"{name}.py", *TOY_ARGUMENTS[name].split()]
+    environment = os.environ | {"SPECFLOW_BENCHMARK_TOY": "1"}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert re.search(r"\d\.\d+x", done.stdout), done.stdout
