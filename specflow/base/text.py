@@ -1,6 +1,6 @@
 """Opens a user's file as bytes or as text, whatever its compression and encoding.
 
-charset_normalizer names the encoding. This module only chooses which bytes to show it.
+Valid UTF-8 is read as UTF-8. For anything else, charset_normalizer names the encoding.
 """
 
 import codecs
@@ -27,9 +27,7 @@ log = logging.getLogger(__name__)
 BLOCK_BYTES = 1 << 18
 _GZIP_SIGNATURE = b"\x1f\x8b"
 
-# The library settles for plausible UTF-8 only after it has tried "ascii". Without that entry it
-# goes on, and takes UTF-8 with a few "€" or "→" for Windows-1252.
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _OPTIONS_FOR_LINES: dict[str, Any] = {"cp_isolation": _ENCODINGS}
 # Almost any bytes decode as UTF-16 without a byte-order mark, so that is a candidate only where
 # there are zero bytes. There, no candidate is dropped for looking untidy, as emoji do.
@@ -107,6 +105,9 @@ def _decode_blocks(stream: IO[bytes], name: str) -> Iterator[str]:
 
 
 def _encoding_of(sample: bytes, options: dict[str, Any]) -> str | None:
+    # The library takes some valid UTF-8, such as a line whose only symbol is "™", for Windows-1252.
+    if b"\0" not in sample and sample.decode("utf-8", "ignore").encode() == sample:
+        return "utf_8"
     match = charset_normalizer.from_bytes(sample, **options).best()
     return match.encoding if match else None
 
@@ -131,7 +132,7 @@ def _decoder(encoding: str | None, name: str) -> codecs.IncrementalDecoder:
             f"{name} is a binary file, or text that is not in UTF-8, UTF-16 or Windows-1252. "
             "Save it as UTF-8."
         )
-    if encoding in ("ascii", "utf_8"):
+    if encoding == "utf_8":
         return codecs.getincrementaldecoder("utf_8_sig")("surrogateescape")
     if encoding == "cp1252":
         _warn_once(name, "Windows-1252")

@@ -36,7 +36,9 @@ def test_an_empty_file(read):
     assert read(b"") == ""
 
 
-@pytest.mark.parametrize("text", ["She left with €55 and paid €4 each.", "£5, €6, ¥7", "😀😀 lol"])
+@pytest.mark.parametrize(
+    "text", ["She left with €55 and paid €4 each.", "£5, €6, ¥7", "😀😀 lol", "OpenVINO™"]
+)
 def test_utf_8_with_symbols_is_not_taken_for_windows_1252(read, caplog, text):
     line = f'{{"prompt": "{text}"}}\n'
     assert read(line.encode()) == line
