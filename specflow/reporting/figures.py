@@ -97,7 +97,9 @@ def _output_facts(metrics: Metrics) -> list[tuple[str, str]]:
     if metrics["identical_outputs"] is not None:
         facts.append(("identical outputs", f"{metrics['identical_outputs']:.1%}"))
     if divergence := metrics.get("first_divergence"):
-        text = "prompt {prompt}, token {token}, logit margin {logit_margin:.2g}"
+        text = "prompt {prompt}, token {token}"
+        if divergence["logit_margin"] is not None:  # llama.cpp cannot always tell
+            text += ", logit margin {logit_margin:.2g}"
         facts.append(("first divergence", text.format(**divergence)))
     return facts
 
