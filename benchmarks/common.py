@@ -20,12 +20,12 @@ from typing import Any
 
 import torch
 
-from specflow.base.processes import ALLOCATOR
+from specflow.base.processes import ALLOCATOR_ENV
 from specflow.base.requests import Reply, Request
 from specflow.data.config import sources_of
 from specflow.data.readers import read_chats
 from specflow.data.template import ChatTemplate, first_request
-from specflow.evaluation.measurement import accepted_in
+from specflow.evaluation.measurement import acceptance_metrics
 from specflow.target.config import Target
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
@@ -41,8 +41,8 @@ if TOY:
 
 def allocate_as_stages_do() -> None:
     """Start again with the allocator's settings, which then hold for both sides of a ratio."""
-    if not ALLOCATOR.keys() <= os.environ.keys():
-        os.execve(sys.executable, [sys.executable, *sys.argv], ALLOCATOR | os.environ)
+    if not ALLOCATOR_ENV.keys() <= os.environ.keys():
+        os.execve(sys.executable, [sys.executable, *sys.argv], ALLOCATOR_ENV | os.environ)
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -108,6 +108,6 @@ def compare(decoders: dict[str, Generate], requests: list[Request]) -> None:
     print("| Drafter | Acceptance length | Speed | Identical |\n|---|---|---|---|")
     for name, own in replies.items():
         drafted = any(reply.accepted for reply in own)
-        length = f"{accepted_in(own, 0)['acceptance_length']:.2f}" if drafted else ""
+        length = f"{acceptance_metrics(own, 0)['acceptance_length']:.2f}" if drafted else ""
         same = sum(a.tokens == b.tokens for a, b in zip(own, replies[first], strict=True))
         print(f"| {name} | {length} | {speeds[name] / speeds[first]:.2f}x | {same} |", flush=True)

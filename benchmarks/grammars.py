@@ -18,7 +18,7 @@ from specflow.data.split import read_split
 from specflow.data.template import ChatTemplate, first_request
 from specflow.decoding.loop import Decoder
 from specflow.drafts.eagle3.config import Eagle3
-from specflow.grammars.source import fault, read_grammar
+from specflow.grammars.source import grammar_error, read_grammar
 from specflow.runtime.runner import TargetRunner
 from specflow.target.config import Target
 
@@ -44,7 +44,7 @@ def main() -> None:
     if options.schemas:
         rows = []
         for file in sorted(options.schemas.glob("*.json")):
-            if not fault(schema := read_grammar(str(file), "--schemas") or ""):
+            if not grammar_error(schema := read_grammar(str(file), "--schemas") or ""):
                 text = f"Write an example {file.stem} file in JSON."
                 rows.append(([{"role": "user", "content": text}], schema))
     requests = [

@@ -30,7 +30,7 @@ from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.nn.attention import attend_runs
 from specflow.formats.layers import layer_config
 from specflow.states.corpus import Corpus, StoredStates
-from specflow.states.packing import Pack, batches, pack_tokens
+from specflow.states.packing import Pack, batch_by_tokens, pack_tokens
 from specflow.target.config import Target
 from specflow.target.head import load_head
 from specflow.training.data_module import Split
@@ -207,7 +207,7 @@ def loading(folder: str, store: str) -> None:
     states = stage_paths("+experiment=smollm2_eagle3", f"store={store}", "until=generate")
     corpus = Corpus(states["generate"], "train")
     split = Split(corpus, StoredStates(corpus), (4, 576))
-    work = batches(np.random.RandomState(0).permutation(len(corpus)), corpus.lengths, PACK)
+    work = batch_by_tokens(np.random.RandomState(0).permutation(len(corpus)), corpus.lengths, PACK)
     reading = sum(timed(partial(split.read, batch.tolist())) for batch in work) / len(work)
     (stepping,) = in_turns([Contest(folder, 8192).ours()], REPEATS)
     print(f"Reading a pack takes {reading / stepping:.1%} of a step")

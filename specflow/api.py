@@ -13,7 +13,7 @@ from specflow.base.hub import find_repository
 from specflow.base.requests import Reply
 from specflow.base.settings import parse
 from specflow.data.chat import Message
-from specflow.data.template import ChatTemplate, Rejected
+from specflow.data.template import ChatRejected, ChatTemplate
 from specflow.decoding.pieces import Piece, PieceSplitter
 from specflow.drafts.builtin import METHODS
 from specflow.drafts.checkpoints import NotADraft, read_header
@@ -104,7 +104,7 @@ class Speculator:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
             tokens = self._template.prompt(list(messages))
-        except Rejected as error:
+        except ChatRejected as error:
             raise UserError(f"The prompt cannot be used: {error}") from None
         reply_limit = min(max_new_tokens, self._template.context - len(tokens))
         if reply_limit < 1:

@@ -20,7 +20,7 @@ from specflow.base.settings import parse
 from specflow.cli.config import Config
 from specflow.data.template import Sample
 from specflow.flow.stage import Context
-from specflow.generation.workload import Tokens, Workload
+from specflow.generation.workload import TokenTotals, Workload
 from specflow.planning.estimates import estimate_train
 from specflow.runtime import runner
 from specflow.stages import Train
@@ -83,14 +83,14 @@ class FullSizeRun:
 
     def tokens(self, indices=None):
         """The plan's sums over some training samples; by default, over all."""
-        corpus, sums = Corpus(self.context.inputs["generate"], "train"), Tokens()
+        corpus, sums = Corpus(self.context.inputs["generate"], "train"), TokenTotals()
         for index in range(len(corpus)) if indices is None else indices:
             sums.add(int(corpus.lengths[index]), int(corpus.sample(index)[1].sum()), times=1)
         return sums
 
     def planned(self):
         tokens = self.tokens()
-        workload = Workload(int(tokens.samples), 0, tokens, Tokens(), Tokens(), tokens)
+        workload = Workload(int(tokens.samples), 0, tokens, TokenTotals(), TokenTotals(), tokens)
         return estimate_train(self.stage, workload, self.config.plan.device())
 
     def train(self, around_step_end):

@@ -111,10 +111,10 @@ def cli(cwd, *overrides, **options):
 def compose(*overrides, **options):
     import hydra
 
-    from specflow.cli.config import register_defaults, shipped
+    from specflow.cli.config import packaged_folder, register_defaults
 
     register_defaults()
-    with hydra.initialize_config_dir(str(shipped("conf")), version_base="1.3"):
+    with hydra.initialize_config_dir(str(packaged_folder("conf")), version_base="1.3"):
         return hydra.compose("config", list(overrides), **options)
 
 

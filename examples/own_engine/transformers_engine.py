@@ -87,7 +87,7 @@ class TransformersSession(Session):
         )
         return Reply(tokens=output[0, len(request.prompt) :].tolist(), accepted=recorder.accepted())
 
-    def margin(self, tokens):
+    def logit_margin(self, tokens):
         import torch
 
         with torch.no_grad():

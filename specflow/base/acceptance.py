@@ -58,7 +58,7 @@ def prompt_key(prompt: list[int], grammar: str | None) -> str:
     return digest([prompt, grammar] if grammar else prompt)
 
 
-def repeated_share(tokens: Sequence[int], size: int = 4) -> tuple[int, int]:
+def count_repeated_ngrams(tokens: Sequence[int], size: int = 4) -> tuple[int, int]:
     """Return how many of a reply's n-grams repeat an earlier one, and how many it has in all."""
     ngrams = [tuple(tokens[start : start + size]) for start in range(len(tokens) - size + 1)]
     return len(ngrams) - len(set(ngrams)), len(ngrams)

@@ -14,7 +14,7 @@ from specflow.base.standalone.specflow_parent import PARENT_VARIABLE
 
 # Environment variables that make glibc keep freed memory. By default it gives a large tensor's
 # pages back to the system, and the next tensor has to fault them in again.
-ALLOCATOR = {
+ALLOCATOR_ENV = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=0x2000000"
     ":glibc.malloc.trim_threshold=0x10000000"
 }
@@ -73,7 +73,7 @@ def spawn(
     try:
         process = subprocess.Popen(
             command,
-            env={**ALLOCATOR, **os.environ, **(env or {}), PARENT_VARIABLE: str(os.getpid())},
+            env={**ALLOCATOR_ENV, **os.environ, **(env or {}), PARENT_VARIABLE: str(os.getpid())},
             stdin=subprocess.DEVNULL,
             start_new_session=True,
             **options,

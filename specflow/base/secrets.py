@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.base.settings import dotted
+from specflow.base.settings import flatten_keys
 
 _SECRET_SETTING = re.compile(
     r"(^|[.])(token|(hf|hub|access|auth|use_auth)_token|\w*(api_?key|password|secret))$", re.I
@@ -26,7 +26,7 @@ def known_secrets() -> list[str]:
     return [value for value in values if len(value) >= _MIN_SECRET_LENGTH]
 
 
-def blank(text: str, secrets: list[str]) -> str:
+def redact(text: str, secrets: list[str]) -> str:
     """Replace each of the secrets in `text` with asterisks."""
     for secret in secrets:
         text = text.replace(secret, "***")
@@ -36,7 +36,7 @@ def blank(text: str, secrets: list[str]) -> str:
 def refuse_secrets(values: dict[str, Any]) -> None:
     """Raise `UserError` if a setting looks like a secret, by its name or by its value."""
     secrets = known_secrets()
-    for key, value in dotted(values).items():
+    for key, value in flatten_keys(values).items():
         text = str(value)
         has_value = text.lower() not in ("none", "null", "true", "false", "")
         has_secret_name = has_value and _SECRET_SETTING.search(key)

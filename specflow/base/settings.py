@@ -179,11 +179,11 @@ def _describe_problem(key: str, problem: Any, guess_key: Callable[[str], str | N
     return f"{key}={problem['input']!r:.80} is not valid: {problem['msg']}."
 
 
-def dotted(values: Any, prefix: str = "") -> dict[str, Any]:
+def flatten_keys(values: Any, prefix: str = "") -> dict[str, Any]:
     """Flatten nested mappings: `{"a": {"b": 1}}` gives `{"a.b": 1}`. An empty one is a value."""
     if not (isinstance(values, dict) and values):
         return {prefix.removesuffix("."): values}
     flat: dict[str, Any] = {}
     for name, value in values.items():
-        flat |= dotted(value, f"{prefix}{name}.")
+        flat |= flatten_keys(value, f"{prefix}{name}.")
     return flat

@@ -22,7 +22,7 @@ from specflow.base.processes import interrupt, on_stop_signal
 from specflow.base.secrets import refuse_secrets
 from specflow.base.versions import VERSION
 from specflow.cli.callbacks import BeforeSaving
-from specflow.cli.config import register_defaults, shipped
+from specflow.cli.config import packaged_folder, register_defaults
 from specflow.cli.job import run_job
 from specflow.cli.mistakes import reword, unknown_command
 from specflow.cli.sweep_devices import gpus_needed, reserve_devices, stop_with_launcher
@@ -90,7 +90,7 @@ def _dispatch(arguments: list[str]) -> None:
     # Hydra quotes a faulty override in its errors, so secrets are refused before it sees them.
     overrides = [argument.split("=", 1) for argument in arguments if "=" in argument]
     refuse_secrets({key.lstrip("+"): value for key, value in overrides})
-    hydra.main(str(shipped("conf")), "config", version_base="1.3")(_hydra_task)()
+    hydra.main(str(packaged_folder("conf")), "config", version_base="1.3")(_hydra_task)()
 
 
 def _is_for_hydra(argument: str) -> bool:

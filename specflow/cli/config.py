@@ -33,7 +33,7 @@ from specflow.training.config import TrainerSettings, Training
 OmegaConf.register_new_resolver("compared", compared, replace=True)
 
 
-def shipped(name: str) -> Path:
+def packaged_folder(name: str) -> Path:
     """Find the folder `conf` or `pipelines`: inside the package in a wheel, or else beside it."""
     package = Path(__file__).parent.parent
     return package / name if (package / name).is_dir() else package.parent / name

@@ -15,7 +15,7 @@ from specflow.base.revisions import pinned_revisions
 from specflow.base.secrets import refuse_secrets
 from specflow.base.settings import parse
 from specflow.base.versions import versions
-from specflow.cli.config import Config, shipped
+from specflow.cli.config import Config, packaged_folder
 from specflow.cli.mistakes import intended_setting
 from specflow.cli.objective import check_objective
 from specflow.flow.graph import Graph, build_graph, find_pipeline, read_pipeline
@@ -127,10 +127,10 @@ def _open_logger(job: Job, stack: ExitStack) -> Observer | None:
 
 def _read_pipeline(raw_config: DictConfig, job: Job) -> tuple[Config, Graph]:
     """Validate the settings, and build the pipeline's graph from them."""
-    path = find_pipeline(str(raw_config.pipeline), shipped("pipelines"), Path.cwd())
+    path = find_pipeline(str(raw_config.pipeline), packaged_folder("pipelines"), Path.cwd())
     _allow_plugins_from(path.parent)
     config = parse(Config, job.config, guess_key=intended_setting)
-    graph = build_graph(read_pipeline(path, shipped("pipelines")), raw_config)
+    graph = build_graph(read_pipeline(path, packaged_folder("pipelines")), raw_config)
     if config.objective:
         check_objective(config.objective, graph)
     return config, graph

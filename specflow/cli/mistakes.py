@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from hydra.errors import MissingConfigException, OverrideParseException
 
 from specflow.base.errors import closest, first_line, suggest
-from specflow.base.settings import dotted, unparse
-from specflow.cli.config import Config, shipped
+from specflow.base.settings import flatten_keys, unparse
+from specflow.cli.config import Config, packaged_folder
 
 # For each of Hydra's plug-ins, the extra of specflow that installs it.
 _EXTRAS = {"submitit": "slurm", "joblib": "sweep", "optuna": "sweep"}
@@ -57,7 +57,7 @@ OTHER_NAMES = {
 def unknown_command(word: str, commands: Iterable[str]) -> str:
     """Return the message for an argument that is neither a command nor an override."""
     commands = sorted(commands)
-    if word in {path.stem for path in shipped("pipelines").glob("*.yaml")}:
+    if word in {path.stem for path in packaged_folder("pipelines").glob("*.yaml")}:
         hint = f" Did you mean 'pipeline={word}'?"
     elif command := closest(word, commands):
         hint = f" Did you mean '{command}'?"
@@ -120,7 +120,7 @@ def _unknown_setting(key: str) -> str:
 
 
 def _default_settings() -> dict[str, object]:
-    return dotted(unparse(Config()))
+    return flatten_keys(unparse(Config()))
 
 
 def _group_of(key: str) -> str:

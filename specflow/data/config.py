@@ -21,7 +21,7 @@ def sources_of(paths: Paths | None, setting: str, **shared: Any) -> list[Source]
     return sources
 
 
-def pinned(sources: list[Source]) -> Paths:
+def pin_revisions(sources: list[Source]) -> Paths:
     """Write sources back as a setting, with each hub data set fixed to its current commit."""
     entries: list[str | dict[str, Any]] = []
     for source in sources:
@@ -62,7 +62,7 @@ class Data(Settings):
         """Pin hub data sets, which could get a new commit between planning and reading."""
         if not any(source.is_hub for source in self.sources()):
             return self
-        return self.model_copy(update={"path": pinned(self.sources())})
+        return self.model_copy(update={"path": pin_revisions(self.sources())})
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"sources": [source.identity() for source in self.sources()]}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from specflow.base.files import digest
 from specflow.base.requests import Reply, Request
 from specflow.data.chat import Chat, Message
-from specflow.data.template import ChatTemplate, Rejected, Transcript, reply_points
+from specflow.data.template import ChatRejected, ChatTemplate, Transcript, reply_points
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +34,7 @@ def data_replies(
             row.transcript = Transcript(template.samples(row.chat, max_length))
             if not row.transcript.samples:
                 row.fault = "it has no reply that fits"
-        except Rejected as error:
+        except ChatRejected as error:
             row.fault = str(error)
     return rows
 
@@ -65,7 +65,7 @@ def target_replies(
             try:
                 prompt = template.prompt(context, chat.tools)
                 requests[index] = _request(pattern, chat, prompt, max_length)
-            except Rejected as error:
+            except ChatRejected as error:
                 if turn == 0:  # later on, the turns before this one are still good
                     row.fault = str(error)
                 turn_counts[index] = turn
@@ -89,7 +89,7 @@ def target_replies(
 
 def _request(pattern: Request, chat: Chat, prompt: list[int], max_length: int) -> Request:
     if len(prompt) >= max_length:
-        raise Rejected("its prompt leaves no room for a reply")
+        raise ChatRejected("its prompt leaves no room for a reply")
     return replace(
         pattern,
         prompt=prompt,

@@ -9,8 +9,8 @@ from specflow.base.errors import UserError
 from specflow.base.files import json_line
 from specflow.data.chat import BadRow, Chat
 from specflow.data.readers import Source, read_chats
-from specflow.data.template import ChatTemplate, Rejected, first_request, is_reply, reply_points
-from specflow.grammars.source import fault
+from specflow.data.template import ChatRejected, ChatTemplate, first_request, is_reply, reply_points
+from specflow.grammars.source import grammar_error
 
 _ALWAYS_TOLERATED = 5  # so that a few bad rows in a small file do not stop the run
 _MAX_LEADING_BAD_ROWS = 2000  # a file with no usable row among so many is given up
@@ -55,7 +55,7 @@ class RowFilter:
 
     def _check_and_count(self, chat: Chat) -> Chat | BadRow:
         """Add a usable chat to the sums and return it, or return why it cannot be used."""
-        if chat.grammar and (reason := fault(chat.grammar)):
+        if chat.grammar and (reason := grammar_error(chat.grammar)):
             return BadRow(chat.origin, f"its grammar cannot be used: {reason}")
         points = reply_points(chat.messages)
         later_messages = chat.messages[points[0] :]
@@ -63,7 +63,7 @@ class RowFilter:
             prompt_length = len(self.template.prompt(first_request(chat), chat.tools))
             if later_messages:  # the template has to take those too
                 self.template.render(chat.messages, chat.tools)
-        except Rejected as error:
+        except ChatRejected as error:
             return BadRow(chat.origin, str(error))
         if prompt_length > self.max_prompt_tokens:
             return BadRow(

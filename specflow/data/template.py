@@ -20,7 +20,7 @@ _PLACEHOLDER = "\ue000specflow\ue000"
 Tools = list[dict[str, Any]] | None
 
 
-class Rejected(Exception):
+class ChatRejected(Exception):
     """A chat cannot be turned into tokens. The message says why."""
 
 
@@ -114,7 +114,7 @@ class ChatTemplate(TargetTokenizer):
                 continue
             if all(call["function"]["name"] in text for call in calls):
                 return text
-        raise Rejected(f"the chat template rejects it: {reason}")
+        raise ChatRejected(f"the chat template rejects it: {reason}")
 
     def prompt(self, messages: list[Message], tools: Tools = None) -> list[int]:
         """Return the tokens that an engine is given to answer `messages`."""
@@ -160,7 +160,7 @@ class ChatTemplate(TargetTokenizer):
         """Render `context` with a reply, and return the text up to that reply's content."""
         text = self.render([*context, {"role": "assistant", "content": _PLACEHOLDER}], tools)
         if _PLACEHOLDER not in text:
-            raise Rejected("the chat template rejects it: it leaves the reply out")
+            raise ChatRejected("the chat template rejects it: it leaves the reply out")
         return text.partition(_PLACEHOLDER)[0]
 
     @cached_property

@@ -164,7 +164,7 @@ class _TreeBuilder:
     def finish(self) -> Tree:
         """The tree to verify: the likeliest guesses, what they force, and the looked-up path."""
         kept_nodes = [self._start, *_likeliest(self._path_log_probs, self.drafting.guesses)]
-        paths = [self.tree.words(self._forced_ends.get(node, node)) for node in kept_nodes]
+        paths = [self.tree.path_tokens(self._forced_ends.get(node, node)) for node in kept_nodes]
         looked_up = self._look_up()
 
         # The likeliest paths go in first, so that the cache seldom has to move the accepted one.
@@ -199,7 +199,7 @@ class _TreeBuilder:
         """Append the tokens that the grammar forces after `node`. Returns the path's new end."""
         grammar = self.context.grammar if self.drafting.force else None
         while grammar and self._forced_tokens_left and not self._is_stop(node):
-            reply, path_tokens = self.context.reply, self.tree.words(node)
+            reply, path_tokens = self.context.reply, self.tree.path_tokens(node)
             # Guesses that were not masked may have broken the grammar already.
             if not self.drafting.mask and grammar.accepts(reply, path_tokens) < len(path_tokens):
                 break
@@ -212,7 +212,7 @@ class _TreeBuilder:
 
     def _reply_up_to(self, node: int) -> list[int]:
         """The reply as it would be if the path to `node` were accepted."""
-        return self.context.reply + self.tree.words(node)
+        return self.context.reply + self.tree.path_tokens(node)
 
     def _is_stop(self, node: int) -> bool:
         return node != ROOT and self.tree.tokens[node] in self.context.request.stop_ids

@@ -138,7 +138,7 @@ class _Batch:
             if self.prefix_length:
                 self.cache.copy(self.prefix_slot, slot, self.prefix_length)
             else:
-                self.cache.keep(slot, 0)
+                self.cache.roll_back(slot, 0)
         suffixes = [running.request.prompt[self.prefix_length :] for running in joining]
         states, output = self.runner.prefill(self.cache, slots, suffixes)
         for running, suffix_states in zip(joining, states, strict=True):
@@ -198,7 +198,9 @@ class _Batch:
         for slot, running in enumerate(self.active):
             tree, first_node_place = trees[slot], root_places[slot] + 1
             nodes = self._accept(running, tree, sampler, root_row)
-            self.cache.keep(slot, first_node_place, [first_node_place + node for node in nodes])
+            self.cache.roll_back(
+                slot, first_node_place, [first_node_place + node for node in nodes]
+            )
             kept_rows.append([root_row, *(root_row + 1 + node for node in nodes)])
             root_row += 1 + len(tree)
 

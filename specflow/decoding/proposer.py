@@ -61,7 +61,7 @@ class Proposer(ABC):
     def rewind(self, tokens: Sequence[list[int]], states: Sequence[Tensor]) -> list[int]:
         """Cut the cache back to where the new `states` begin. Returns how many each slot has."""
         for slot, (sequence, new_states) in enumerate(zip(tokens, states, strict=True)):
-            self.cache.keep(slot, len(sequence) - 1 - len(new_states))
+            self.cache.roll_back(slot, len(sequence) - 1 - len(new_states))
         return [len(new_states) for new_states in states]
 
 

@@ -50,7 +50,7 @@ class Tree:
             node = self.parents[node]
         return nodes[::-1]
 
-    def words(self, node: int) -> list[int]:
+    def path_tokens(self, node: int) -> list[int]:
         """The tokens along `path(node)`."""
         return [self.tokens[step] for step in self.path(node)]
 

@@ -231,7 +231,7 @@ class Algorithm(Method):
         draft.to(runner.device, runner.embedding.dtype).requires_grad_(False).eval()
         draft.share_embedding(runner.embedding)
         pack_linears(draft)
-        runner.tap(header.architecture["layer_ids"])
+        runner.capture_layers(header.architecture["layer_ids"])
         return draft.proposer
 
     def default_layers(self, count: int) -> list[int]:

@@ -28,7 +28,7 @@ from specflow.decoding.tree import Tree
 from specflow.drafts.draft import Draft, Guesses, adjusts_logits
 from specflow.drafts.nn.attention import Attend, attend_runs
 from specflow.drafts.parallel import previous_tokens
-from specflow.runtime.cache import KVCache, Pass
+from specflow.runtime.cache import KVCache, PassLayout
 from specflow.states.packing import Pack
 
 Rows = Tensor | slice  # an index into a step's N rows
@@ -122,7 +122,7 @@ class UnrolledDraft(Draft):
     def cached_step(
         self,
         cache: KVCache,
-        cache_pass: Pass,
+        cache_pass: PassLayout,
         tokens: Tensor,
         state: Tensor,
         last: int | None = None,
@@ -192,7 +192,7 @@ class _UnrolledProposer(StepwiseProposer):
         new_tokens = [sequence[-count:] for sequence, count in zip(tokens, new_counts, strict=True)]
         target_states = torch.cat(list(states))  # [N, layers + 1, H]
         state = self.draft.first_state(target_states[:, :-1].flatten(1), target_states[:, -1])
-        cache_pass = self.cache.advance(range(len(new_counts)), new_counts)
+        cache_pass = self.cache.begin_pass(range(len(new_counts)), new_counts)
         flat_tokens = self.vocabulary.new_tensor(list(chain(*new_tokens)))
         return self.draft.cached_step(self.cache, cache_pass, flat_tokens, state, last=1)
 
@@ -200,7 +200,7 @@ class _UnrolledProposer(StepwiseProposer):
         self, rows: dict[int, list[int]], parents: list[int], states: Tensor
     ) -> tuple[Tensor, Tensor]:
         counts = [len(tokens) for tokens in rows.values()]
-        cache_pass = self.cache.advance(list(rows), counts, parents)
+        cache_pass = self.cache.begin_pass(list(rows), counts, parents)
         flat_tokens = self.vocabulary.new_tensor(list(chain(*rows.values())))
         return self.draft.cached_step(self.cache, cache_pass, flat_tokens, states)
 

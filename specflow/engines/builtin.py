@@ -84,7 +84,7 @@ class _DecoderSession(Session):
         decoder = replace(self.decoder, batch_size=concurrency or self.decoder.batch_size)
         return decoder.decode(requests, on_reply)
 
-    def margin(self, tokens: list[int]) -> float:
+    def logit_margin(self, tokens: list[int]) -> float:
         runner = self.decoder.runner
         _, output = runner.prefill(runner.new_cache(1, len(tokens)), [0], [tokens])
         best, second_best = runner.logits(output)[0].topk(2).values.tolist()

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, PositiveFloat, model_validator
 
 from specflow.base.errors import UserError, first_line
-from specflow.base.secrets import blank
+from specflow.base.secrets import redact
 from specflow.base.settings import Settings
 
 if TYPE_CHECKING:
@@ -118,7 +118,7 @@ class Endpoint:
                 reason = f"HTTP {status}; put its key in ${self.server.api_key_env}"
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             reason = first_line(error)
-        reason = blank(reason, [self.key()] if self.key() else [])
+        reason = redact(reason, [self.key()] if self.key() else [])
         message = (
             f"The server at {self.url} failed ({reason}). "
             "Once it works, run the same command again: finished work is kept."

@@ -78,7 +78,7 @@ class Session(ABC):
         return replies
 
     @abstractmethod
-    def margin(self, tokens: list[int]) -> float:
+    def logit_margin(self, tokens: list[int]) -> float:
         """Return the target's highest logit after `tokens`, minus its second highest.
 
         It is asked for where the replies with and without the draft first differ. A margin near

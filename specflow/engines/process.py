@@ -124,7 +124,7 @@ def run_engine(
         yield EngineProcess(name, process, timeout)
 
 
-def tethered(command: list[str]) -> list[str]:
+def tied_to_parent(command: list[str]) -> list[str]:
     """Wrap a command so that its program ends with this process, even if this one is killed."""
     return [sys.executable, str(WORKERS / "specflow_worker.py"), *command]
 
@@ -168,8 +168,8 @@ class WorkerClient(Session):
             on_reply()
         return [replies[index] for index in range(len(requests))]
 
-    def margin(self, tokens: list[int]) -> float:
-        (margin,) = self.call("margin", tokens=tokens)
+    def logit_margin(self, tokens: list[int]) -> float:
+        (margin,) = self.call("logit_margin", tokens=tokens)
         return float(margin)
 
 

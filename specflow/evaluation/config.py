@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt
 
 from specflow.base.files import digest
 from specflow.data.chat import BadRow, Chat
-from specflow.data.config import Paths, pinned, sources_of
+from specflow.data.config import Paths, pin_revisions, sources_of
 from specflow.data.readers import Source, read_chats
 from specflow.data.split import read_split
 from specflow.engines.options import DecodingOptions
@@ -44,7 +44,7 @@ class Evaluation(DecodingOptions):
         return sources_of([_expand_named_set(entry) for entry in entries], "eval.prompts")
 
     def resolve(self) -> Self:
-        return self.model_copy(update={"prompts": pinned(self.sources()) or None})
+        return self.model_copy(update={"prompts": pin_revisions(self.sources()) or None})
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {

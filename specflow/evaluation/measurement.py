@@ -8,7 +8,7 @@ from itertools import chain, count
 from os.path import commonprefix
 from typing import Any
 
-from specflow.base.acceptance import acceptance, repeated_share
+from specflow.base.acceptance import acceptance, count_repeated_ngrams
 from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Session
 
@@ -46,13 +46,13 @@ def time_requests(
     return TimedReplies(session.complete_replies(requests, replies), seconds)
 
 
-def accepted_in(replies: Sequence[Reply], draft_tokens: int) -> dict[str, Any]:
+def acceptance_metrics(replies: Sequence[Reply], draft_tokens: int) -> dict[str, Any]:
     """The acceptance length over all steps, and the rate at each of `draft_tokens` positions."""
     return acceptance(chain(*(reply.accepted for reply in replies)), draft_tokens)
 
 
 def acceptance_length(replies: Sequence[Reply]) -> float:
-    return float(accepted_in(replies, draft_tokens=0)["acceptance_length"])
+    return float(acceptance_metrics(replies, draft_tokens=0)["acceptance_length"])
 
 
 def by_group(replies: Sequence[Reply], groups: Sequence[Any]) -> dict[Any, dict[str, Any]]:
@@ -75,7 +75,7 @@ def by_prompt_length(replies: Sequence[Reply], prompts: Sequence[list[int]]) -> 
 
 def repeated_ngrams(replies: Sequence[Reply]) -> float:
     """The share of n-grams that came earlier in the same reply, which is high if replies loop."""
-    repeated, total = zip(*(repeated_share(reply.tokens) for reply in replies), strict=True)
+    repeated, total = zip(*(count_repeated_ngrams(reply.tokens) for reply in replies), strict=True)
     return float(sum(repeated) / max(sum(total), 1))
 
 
@@ -96,6 +96,6 @@ def compare_outputs(
         metrics["first_divergence"] = {
             "prompt": index,
             "token": len(shared_prefix),
-            "logit_margin": baseline.margin(requests[index].prompt + shared_prefix),
+            "logit_margin": baseline.logit_margin(requests[index].prompt + shared_prefix),
         }
     return metrics

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 from specflow.base.errors import Interrupted, StageCrash, UserError
 from specflow.base.files import write_json
 from specflow.base.processes import on_stop_signal, spawn
-from specflow.base.secrets import blank, known_secrets
+from specflow.base.secrets import known_secrets, redact
 from specflow.base.settings import unparse
 from specflow.flow.stage import Context, Event, Stage
 
@@ -77,7 +77,7 @@ class _OutputReader:
 
     def read_to_end(self, output: Iterable[bytes]) -> None:
         for line in output:
-            text, event = _split_off_event(blank(line.decode(errors="replace"), self._secrets))
+            text, event = _split_off_event(redact(line.decode(errors="replace"), self._secrets))
             if text.strip():
                 self.last_lines.append(text.rstrip()[-300:])
                 with suppress(OSError):  # on a full disk, the child's own error says more

@@ -183,7 +183,7 @@ def shared_folder(store: Path, kind: str, identity: Any) -> Iterator[Path]:
 
 
 @contextmanager
-def made_once(
+def build_once(
     store: Path, kind: str, identity: Any, make: Callable[[Path], None]
 ) -> Iterator[Path]:
     """Yield a shared folder, after calling `make` to fill it unless some process has done so."""

@@ -24,7 +24,7 @@ def on_disk(size: float, settings: Generation) -> float:
     return size
 
 
-def way_to_fit(settings: Generation, bytes_per_row: float, room: float) -> str | None:
+def override_to_fit(settings: Generation, bytes_per_row: float, room: float) -> str | None:
     """Return an override with which the states take less than `room` bytes, if there is one."""
     usable_bytes = _USABLE_SHARE * room
     if settings.mode == "hybrid" and usable_bytes > 0:

@@ -16,7 +16,9 @@ _HEADER_BYTES = 256  # of a cache file, at most
 _FILES_PER_FOLDER = 1000
 
 
-def admitted(corpora: dict[str, Corpus], bytes_per_token: int, budget: float) -> dict[str, int]:
+def cacheable_counts(
+    corpora: dict[str, Corpus], bytes_per_token: int, budget: float
+) -> dict[str, int]:
     """Return how many of each split's first samples the cache admits within `budget` bytes.
 
     The splits take their share in the order given.
@@ -35,7 +37,7 @@ def admitted(corpora: dict[str, Corpus], bytes_per_token: int, budget: float) ->
 class HybridStates(States):
     """Reads states from a cache with a file per sample, and asks the state servers for the rest.
 
-    Only the first `admitted` samples are ever cached. Any file may be deleted at any time.
+    Only the first `cacheable_counts` samples are ever cached. Any file may be deleted at any time.
     """
 
     def __init__(self, corpus: Corpus, folder: Path, admitted: int) -> None:

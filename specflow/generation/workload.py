@@ -92,7 +92,7 @@ class _Turn(NamedTuple):
 
 
 @dataclass
-class Tokens:
+class TokenTotals:
     """Token counts, summed over a set of samples. They are estimates, and so need not be whole."""
 
     samples: float = 0
@@ -121,11 +121,11 @@ class Workload:
     rows: int
     data_bytes: float  # of the rows as `prepare` writes them
     # Each split, with replies of the usual length. `train` is one epoch.
-    train: Tokens = field(default_factory=Tokens)
-    held_out: Tokens = field(default_factory=Tokens)
-    validation: Tokens = field(default_factory=Tokens)
+    train: TokenTotals = field(default_factory=TokenTotals)
+    held_out: TokenTotals = field(default_factory=TokenTotals)
+    validation: TokenTotals = field(default_factory=TokenTotals)
     # All the splits together, if every reply were as long as it may be.
-    most: Tokens = field(default_factory=Tokens)
+    most: TokenTotals = field(default_factory=TokenTotals)
     counted: bool = True  # if not, `rows` is a guess
     assumptions: list[str] = field(default_factory=list)  # sentences for the user
 
@@ -233,7 +233,11 @@ def _sample_sizes(
 
 
 def _assumptions(
-    sample: DataSample, counter: TokenCounter, settings: Generation, usual_reply: int, train: Tokens
+    sample: DataSample,
+    counter: TokenCounter,
+    settings: Generation,
+    usual_reply: int,
+    train: TokenTotals,
 ) -> list[str]:
     lines = [
         f"{sample.rows:,} rows give {train.samples:,.0f} training samples of about "

@@ -49,14 +49,14 @@ def read_grammar(value: GrammarSetting | None, setting: str) -> str | None:
 def check_grammar(value: GrammarSetting | None, setting: str) -> str | None:
     """Read a grammar as `read_grammar` does, and raise a `UserError` if it does not compile."""
     text = read_grammar(value, setting)
-    if text is not None and (reason := fault(text)):
+    if text is not None and (reason := grammar_error(text)):
         name = f"'{value}'" if isinstance(value, str) else "the schema"
         raise UserError(f"{setting}: {name} cannot be used: {reason}. See docs/grammars.md.")
     return text
 
 
 @lru_cache(maxsize=256)
-def fault(text: str) -> str | None:
+def grammar_error(text: str) -> str | None:
     """Return the reason why a grammar cannot be used, or None if it can."""
     from llguidance import LLMatcher
 

@@ -9,7 +9,7 @@ from specflow.base.errors import UserError
 from specflow.base.hardware import gpus
 from specflow.flow.nodes import this_node
 from specflow.flow.plan import Plan, Step
-from specflow.generation.disk import way_to_fit
+from specflow.generation.disk import override_to_fit
 from specflow.generation.workload import Workload
 from specflow.planning.config import Device
 from specflow.planning.costs import weight_bytes
@@ -51,7 +51,7 @@ def disk_fixes(
     ):
         fixes.append("generate.mode=online, which stores no hidden states")
     bytes_per_row = stage.bytes_per_token() * workload.most.tokens / workload.rows
-    if fix := way_to_fit(stage.generate, bytes_per_row, available_bytes):
+    if fix := override_to_fit(stage.generate, bytes_per_row, available_bytes):
         fixes.append(fix)
     return fixes
 

@@ -6,7 +6,7 @@ docs/gpus.md works through it for Llama-3.1-8B, and `make rehearse` checks it ag
 from dataclasses import dataclass
 
 from specflow.drafts.config import Algorithm, DraftWork
-from specflow.generation.workload import Tokens
+from specflow.generation.workload import TokenTotals
 from specflow.target.config import Target, TargetShape
 from specflow.training.config import Training
 
@@ -14,7 +14,7 @@ _LOSS_CHUNK_BYTES = 0.9e9  # the logits of one chunk, and what is computed from 
 _MUON_FLOPS = 22.5  # five Newton-Schulz steps, for each weight and each channel of the hidden size
 
 
-def target_flops(shape: TargetShape, tokens: Tokens) -> float:
+def target_flops(shape: TargetShape, tokens: TokenTotals) -> float:
     """Count the FLOPs of the target's forward pass over the tokens, without its head."""
     attention = 4 * shape.layers * shape.heads * shape.head_dim * tokens.attended
     return 2 * shape.active_parameters * tokens.tokens + attention
@@ -109,7 +109,7 @@ class DraftCosts:
         adamw_parameters = self.trained_parameters - self._muon_parameters
         return 4 * self._muon_parameters + 8 * adamw_parameters
 
-    def flops(self, tokens: Tokens) -> float:
+    def flops(self, tokens: TokenTotals) -> float:
         """Count the FLOPs of the forward and backward passes over the tokens.
 
         For each row that it is applied to, a weight costs 2 going forward, 2 for its own gradient

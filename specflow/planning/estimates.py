@@ -12,7 +12,7 @@ from specflow.flow.nodes import this_node
 from specflow.generation import disk
 from specflow.generation.config import Generation
 from specflow.generation.placement import generating_copies
-from specflow.generation.workload import Tokens, Workload
+from specflow.generation.workload import TokenTotals, Workload
 from specflow.planning.config import Device, cpu
 from specflow.planning.costs import DraftCosts, target_flops, weight_bytes
 from specflow.planning.target_costs import (
@@ -31,7 +31,7 @@ _SMALL_FILES_BYTES = 50e3  # of a stage's manifests, configs and reports
 _MAX_CHECKPOINTS = 3  # on disk while the newest is written
 _FULLEST_PASS = 1.15  # times the mean pass, as samples are not split
 # What `eval.prompts` is taken to hold in a run that has no data of its own.
-_USUAL_PROMPTS = Tokens(samples=100, tokens=100 * 456, reply_tokens=100 * 256)
+_USUAL_PROMPTS = TokenTotals(samples=100, tokens=100 * 456, reply_tokens=100 * 256)
 _NO_GPU = GpuMemory()
 
 
@@ -65,7 +65,7 @@ def estimate_prepare(stage: Prepare, workload: Workload, gpu: Device) -> Estimat
     seconds, memory = workload.rows / _ROWS_PER_SECOND, _NO_GPU
     if not stage.data.sources():  # the target writes its own prompts
         costs = TargetCosts.of(stage.target, stage.generate, gpu, available_gpus=len(gpus()))
-        batch_size, prompts = stage.generate.batch_size, Tokens()
+        batch_size, prompts = stage.generate.batch_size, TokenTotals()
         prompts.add(2 * MAX_PROMPT_TOKENS, reply_tokens=MAX_PROMPT_TOKENS, times=workload.rows)
         seconds += costs.start_seconds + costs.reply_seconds(prompts, batch_size)
         memory = costs.memory(batch_size, mean_length=prompts.longest, longest=prompts.longest)
@@ -156,7 +156,7 @@ def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
     )
 
 
-def _rank_memory(stage: Train, costs: DraftCosts, tokens: Tokens, ranks: int) -> float:
+def _rank_memory(stage: Train, costs: DraftCosts, tokens: TokenTotals, ranks: int) -> float:
     """Return the bytes on each rank's GPU, the target's included if it runs there."""
     value_bytes = 4 if stage.train.precision == "float32" else 2
     batch_tokens = min(stage.train.batch_tokens, tokens.tokens)
@@ -208,7 +208,7 @@ def estimate_evaluate(stage: Evaluate, workload: Workload | None, gpu: Device) -
     prompt_count = min(held_out.samples, stage.eval.max_prompts or math.inf)
     prompt_length = (held_out.tokens - held_out.reply_tokens) / max(held_out.samples, 1)
     reply_length = stage.eval.max_new_tokens or held_out.reply_tokens / max(held_out.samples, 1)
-    tokens = Tokens()
+    tokens = TokenTotals()
     tokens.add(round(prompt_length + reply_length), round(reply_length), times=prompt_count)
 
     concurrency = stage.eval.concurrency

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from specflow.generation.config import Generation
 from specflow.generation.placement import gpus_per_copy
-from specflow.generation.workload import Tokens
+from specflow.generation.workload import TokenTotals
 from specflow.planning.config import Device, cpu
 from specflow.planning.costs import kv_bytes, target_flops, weight_bytes
 from specflow.target.config import Target
@@ -71,11 +71,11 @@ class TargetCosts:
         """vLLM pages its KV cache. The built-in decoder sizes every slot for the longest."""
         return mean_length if self.in_vllm else longest
 
-    def prefill_seconds(self, tokens: Tokens) -> float:
+    def prefill_seconds(self, tokens: TokenTotals) -> float:
         """Estimate one forward pass over the tokens, which is limited by arithmetic."""
         return target_flops(self.target.shape(), tokens) / self.device.flops / self._speedup
 
-    def reply_seconds(self, tokens: Tokens, batch_size: int) -> float:
+    def reply_seconds(self, tokens: TokenTotals, batch_size: int) -> float:
         """Estimate writing the replies among `tokens`.
 
         Besides the arithmetic of a prefill, each decoding step reads all the weights and the

@@ -13,12 +13,12 @@ Here a slot holds the text "a b c", and a draft offers "x y", "x z" and "w" to f
 
 "a b c x y" is the trunk. z is on a branch and attends to places 0-3 and 5; w to 0-2 and 6.
 
-    step = cache.advance([slot], [4], parents=[2, 3, 3, 2])  # once per forward pass
+    step = cache.begin_pass([slot], [4], parents=[2, 3, 3, 2])  # once per forward pass
     cache.store(layer, step, key, value)                     # in each layer
     output = cache.attend(layer, step, query)                # in each layer
-    cache.keep(slot, 3, path=[3, 5])                         # the target accepted "x z"
+    cache.roll_back(slot, 3, path=[3, 5])                     # the target accepted "x z"
 
-`keep` moves z from place 5 to place 4, which leaves the plain sequence "a b c x z".
+`roll_back` moves z from place 5 to place 4, which leaves the plain sequence "a b c x z".
 
 In shapes, B counts the sequences of a pass, N its new tokens, and Q the most new tokens of any one
 sequence. D is the head size.
@@ -45,7 +45,7 @@ Branch = tuple[int, tuple[int, ...]]
 
 
 @dataclass
-class Pass:
+class PassLayout:
     """Where the new tokens of one forward pass go in the cache, and what each may attend to.
 
     The tokens lie end to end, with no padding. Only attention pads them, to [B, Q]. For two
@@ -64,7 +64,7 @@ class Pass:
     _masks: dict[object, Tensor] = field(default_factory=dict)
     _ragged: dict[object, RaggedAttention] = field(default_factory=dict)
 
-    def tail(self, count: int) -> tuple[Tensor, "Pass"]:
+    def tail(self, count: int) -> tuple[Tensor, "PassLayout"]:
         """The indices of each sequence's last `count` tokens, and a pass with only those.
 
         It serves a final layer, whose output is not needed for the other tokens.
@@ -72,7 +72,7 @@ class Pass:
         indices = torch.arange(len(self.padded_tokens) * count, device=self.padded_tokens.device)
         last_tokens = self.padded_tokens[:, -1:]  # [B, 1]
         kept = (last_tokens + indices[:count] + 1 - count).flatten()  # [B * count]
-        return kept, Pass(
+        return kept, PassLayout(
             slots=self.slots,
             token_slots=self.token_slots[kept],
             places=self.places[kept],
@@ -156,9 +156,9 @@ class KVCache:
         self._layers: dict[int, Tensor] = {}
         self._branches: list[dict[int, Branch]] = [{} for _ in range(slots)]  # by slot and place
 
-    def advance(
+    def begin_pass(
         self, slots: Sequence[int], counts: Sequence[int], parents: Sequence[int] | None = None
-    ) -> Pass:
+    ) -> PassLayout:
         """Begin a forward pass, by taking the next `counts[i]` places of `slots[i]`.
 
         `parents` has the place that each new token follows; by default, the one before its own.
@@ -196,7 +196,7 @@ class KVCache:
         }
         tensors = dict(zip(lists, lists_to_device(list(lists.values()), self.device), strict=True))
         consecutive = list(slots) == list(range(slots[0], slots[0] + len(slots)))
-        return Pass(
+        return PassLayout(
             slots=slice(slots[0], slots[-1] + 1) if consecutive else tensors["slots"],
             token_slots=tensors["token_slots"],
             places=tensors["places"],
@@ -207,7 +207,7 @@ class KVCache:
             branches=branches,
         )
 
-    def keep(self, slot: int, length: int, path: Sequence[int] = ()) -> None:
+    def roll_back(self, slot: int, length: int, path: Sequence[int] = ()) -> None:
         """Roll a slot back to its first `length` places, followed by the places of `path`."""
         end = length + len(path)
         # A path's places rise, so if the last is where it belongs, all are.
@@ -223,9 +223,9 @@ class KVCache:
         if source != destination:
             for layer in self._layers.values():
                 layer[:, destination, :, :length] = layer[:, source, :, :length]
-        self.keep(destination, length)
+        self.roll_back(destination, length)
 
-    def store(self, layer: int, step: Pass, key: Tensor, value: Tensor) -> None:
+    def store(self, layer: int, step: PassLayout, key: Tensor, value: Tensor) -> None:
         """Write one layer's keys and values of the new tokens, each [N, kv heads, D]."""
         if layer not in self._layers:
             _, kv_heads, head_size = key.shape
@@ -245,7 +245,7 @@ class KVCache:
     def attend(
         self,
         layer: int,
-        step: Pass,
+        step: PassLayout,
         query: Tensor,  # [N, heads, D]
         scale: float | None = None,
         window: int | None = None,

@@ -78,9 +78,9 @@ class TargetRunner:
         pack_linears(self.model)
         self._captured: dict[int, Tensor] = {}  # by index in the hidden states, during a pass
         self._hooks: list[Any] = []
-        self.tap(layers)
+        self.capture_layers(layers)
 
-    def tap(self, layers: Sequence[int]) -> None:
+    def capture_layers(self, layers: Sequence[int]) -> None:
         """Choose the layers whose inputs later passes return as hidden states."""
         for hook in self._hooks:
             hook.remove()
@@ -139,9 +139,9 @@ class TargetRunner:
         """Run one forward pass that appends `tokens[i]` to `slots[i]` of the cache.
 
         Returns the hidden states and the output of all the tokens, end to end. `parents` makes the
-        tokens a tree, as in `KVCache.advance`.
+        tokens a tree, as in `KVCache.begin_pass`.
         """
-        step = cache.advance(slots, [len(row) for row in tokens], parents)
+        step = cache.begin_pass(slots, [len(row) for row in tokens], parents)
 
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions

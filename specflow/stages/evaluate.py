@@ -178,7 +178,7 @@ class Evaluate(EngineStage):
             "num_draft_tokens": settings.num_draft_tokens,
             "temperature": settings.temperature,
             "concurrency": settings.concurrency,
-            **measurement.accepted_in(replies, settings.num_draft_tokens),
+            **measurement.acceptance_metrics(replies, settings.num_draft_tokens),
             "acceptance_by_category": measurement.by_group(replies, categories),
             "acceptance_by_prompt_length": measurement.by_prompt_length(replies, prompts),
             "repeated_ngrams": measurement.repeated_ngrams(replies),

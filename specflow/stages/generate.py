@@ -159,7 +159,7 @@ class Generate(Stage):
         # The replies' length is only a guess, so stop only if even short ones would not fit.
         min_bytes = _MIN_REPLY_SHARE * workload.likely_tokens * self.bytes_per_token()
         if disk.on_disk(share_left * min_bytes, settings) > free:
-            fix = disk.way_to_fit(settings, max_bytes / rows, free)
+            fix = disk.override_to_fit(settings, max_bytes / rows, free)
             alternative = f", or use {fix}" if fix else ""
             raise UserError(
                 f"The hidden states do not fit in {context.store}. Set store=DIR on a larger "

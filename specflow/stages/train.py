@@ -152,7 +152,7 @@ class Train(Stage):
     ) -> dict[str, "States"]:
         """Where this rank gets each split's hidden states from. `stack` closes what it opens."""
         from specflow.generation.colocated import ColocatedStates
-        from specflow.generation.hybrid import HybridStates, admitted
+        from specflow.generation.hybrid import HybridStates, cacheable_counts
         from specflow.generation.online import OnlineStates, has_servers
         from specflow.runtime.runner import TargetRunner
         from specflow.states.corpus import StoredStates
@@ -177,7 +177,7 @@ class Train(Stage):
         cache_key = [context.inputs["generate"].name, *digests]
         cache_folder = stack.enter_context(shared_folder(context.store, "cache", cache_key))
         bytes_per_token = disk.bytes_per_token(self.target, self.generate, len(layers))
-        cached_samples = admitted(corpora, bytes_per_token, self.generate.cache_gb * 1e9)
+        cached_samples = cacheable_counts(corpora, bytes_per_token, self.generate.cache_gb * 1e9)
         return {
             split: HybridStates(corpus, cache_folder, cached_samples[split])
             for split, corpus in corpora.items()

@@ -119,7 +119,7 @@ def pack_tokens(documents: Sequence[tuple[int, Tensor, Tensor]]) -> Pack:
     )
 
 
-def batches(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
+def batch_by_tokens(order: np.ndarray, lengths: np.ndarray, budget: int) -> list[np.ndarray]:
     """Cut the sample indices in `order` into batches of at most `budget` tokens.
 
     A sample that is longer than that makes a batch of its own.

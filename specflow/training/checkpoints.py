@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from specflow.states.files import read_metadata, save_tensors
-from specflow.training.sharding import like, whole
+from specflow.training.sharding import full_tensor, shard_like
 
 _KEPT_CHECKPOINTS = 2  # if the latest is damaged, the run resumes from the one before
 
@@ -31,9 +31,9 @@ def gather_state(draft: nn.Module, optimizer: Optimizer | None, keep: bool) -> d
                 tensors[f"optimizer/{name}/{key}"] = tensor
     state = {}
     for name, tensor in tensors.items():
-        full_tensor = whole(tensor)
+        gathered = full_tensor(tensor)
         if keep:
-            state[name] = full_tensor.detach().cpu().contiguous()
+            state[name] = gathered.detach().cpu().contiguous()
     return state
 
 
@@ -57,7 +57,7 @@ def restore_optimizer(path: Path, draft: nn.Module, optimizer: Optimizer) -> Non
             parameter = parameters[parameter_name]
             value = file.get_tensor(tensor_name).clone()
             # A scalar, such as AdamW's step count, stays on the CPU.
-            optimizer.state[parameter][key] = like(value, parameter) if value.ndim else value
+            optimizer.state[parameter][key] = shard_like(value, parameter) if value.ndim else value
 
 
 def save_checkpoint(folder: Path, tensors: dict[str, Tensor], progress: dict[str, Any]) -> None:

@@ -20,7 +20,13 @@ from torch import Tensor
 
 from specflow.states.corpus import Corpus, States
 from specflow.states.files import StoredTensors
-from specflow.states.packing import Pack, balance_by_tokens, batches, pack_tokens, seeded_generator
+from specflow.states.packing import (
+    Pack,
+    balance_by_tokens,
+    batch_by_tokens,
+    pack_tokens,
+    seeded_generator,
+)
 from specflow.training.config import Training
 from specflow.training.constraints import Constraints
 from specflow.training.distributed import Rank
@@ -112,7 +118,7 @@ class DraftDataModule(LightningDataModule):
         """Return the indices of the samples for each of an epoch's steps."""
         lengths = self.splits["train"].corpus.lengths
         order = np.random.RandomState([self.seed, epoch]).permutation(len(lengths))
-        return batches(order, lengths, self.settings.batch_tokens)
+        return batch_by_tokens(order, lengths, self.settings.batch_tokens)
 
     def example(self, device: torch.device) -> Pack:
         """Return a pack of usable training samples on the CPU, to initialise a draft on.
@@ -121,7 +127,7 @@ class DraftDataModule(LightningDataModule):
         """
         train = self.splits["train"]
         order = np.random.RandomState(0).permutation(len(train.corpus))
-        indices = batches(order, train.corpus.lengths, _EXAMPLE_TOKENS)[0].tolist()
+        indices = batch_by_tokens(order, train.corpus.lengths, _EXAMPLE_TOKENS)[0].tolist()
         pack = train.read(indices).to(device)
         usable_indices = list(compress(pack.indices, pack.usable_documents().tolist()))
         if usable_indices != pack.indices:
@@ -156,7 +162,9 @@ class DraftDataModule(LightningDataModule):
         lengths = self.splits[split].corpus.lengths
         requests = (
             _PackRequest(indices)
-            for batch in batches(np.arange(len(lengths)), lengths, self.settings.batch_tokens)
+            for batch in batch_by_tokens(
+                np.arange(len(lengths)), lengths, self.settings.batch_tokens
+            )
             for indices in self.shares(split, batch)[self.rank.index]
         )
         return (pack.to(self.rank.device) for pack in _prefetch(self.splits[split], requests))

@@ -19,7 +19,7 @@ from specflow.training.config import Training
 from specflow.training.distillation import Distillation
 from specflow.training.distributed import apply_fsdp, communicate_after_pass
 from specflow.training.optimizers import make_optimizer, schedule
-from specflow.training.sharding import local, summed, whole
+from specflow.training.sharding import full_tensor, local, summed
 
 # What each pass adds up. These travel as one vector, so that a step needs a single all-reduce.
 _TOTALS = ("loss", "first_hits", "first_guesses", "tokens", "samples", "skipped")
@@ -103,7 +103,7 @@ class DraftModule(LightningModule):
         scale = packs / totals[_TOTALS.index("tokens")].clamp(min=1)
         parameters = self.distillation.parameters()
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        grad_norm = whole(torch.nn.utils.get_total_norm(gradients)) * scale
+        grad_norm = full_tensor(torch.nn.utils.get_total_norm(gradients)) * scale
         if self.settings.clip:
             scale = scale * (self.settings.clip / grad_norm).clamp(max=1)
         for gradient in gradients:

@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 
 from specflow.drafts.draft import Draft, ParameterGroup
 from specflow.training.config import Training
-from specflow.training.sharding import like, whole
+from specflow.training.sharding import full_tensor, shard_like
 
 _A, _B, _C = 3.4445, -4.7750, 2.0315  # a step takes each singular value s to As + Bs³ + Cs⁵
 _NEWTON_SCHULZ_STEPS = 5
@@ -117,7 +117,7 @@ class Muon(torch.optim.AdamW):
             # At this scale an update is as large as AdamW's, so one learning rate serves both.
             scale = 0.2 * math.sqrt(max(matrix.shape))
             matrix.mul_(1 - group["lr"] * group["weight_decay"])
-            matrix.add_(like(update, matrix), alpha=-group["lr"] * scale)
+            matrix.add_(shard_like(update, matrix), alpha=-group["lr"] * scale)
 
     def _nesterov_update(self, matrix: Tensor, momentum: float) -> Tensor:
         """Move a matrix's gradient into its momentum, and return its whole, unsharded update."""
@@ -129,7 +129,7 @@ class Muon(torch.optim.AdamW):
         state["momentum"].lerp_(gradient, 1 - momentum)
         update = gradient.lerp(state["momentum"], momentum)
         # A GPU orthogonalises in bfloat16, so that is all that the ranks need to exchange.
-        return whole(update.bfloat16() if update.is_cuda else update).contiguous()
+        return full_tensor(update.bfloat16() if update.is_cuda else update).contiguous()
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:

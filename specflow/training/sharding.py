@@ -1,7 +1,7 @@
 """Move tensors and values between ranks, in ways that work with FSDP, with DDP and with neither.
 
-FSDP keeps each parameter as a `DTensor`, of which a rank holds one shard. `whole`, `local` and
-`like` convert between those and plain tensors, and accept a plain tensor in their place.
+FSDP keeps each parameter as a `DTensor`, of which a rank holds one shard. `full_tensor`, `local`
+and `shard_like` convert between those and plain tensors, and accept a plain tensor in their place.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """Gather a sharded tensor. Every rank must call this, and every rank gets the result."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -20,7 +20,7 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def like(tensor: Tensor, model: Tensor) -> Tensor:
+def shard_like(tensor: Tensor, model: Tensor) -> Tensor:
     """Place and shard `tensor` as `model` is. Every rank must already have all of `tensor`."""
     tensor = tensor.to(model.device)
     if isinstance(model, DTensor):

@@ -15,7 +15,7 @@ import pytest
 from specflow.base.errors import StageCrash
 from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
 from specflow.base.standalone.specflow_parent import PARENT_VARIABLE, watch_parent
-from specflow.engines.process import WORKERS, start_worker, tethered
+from specflow.engines.process import WORKERS, start_worker, tied_to_parent
 from tests.support import assert_all_end
 
 
@@ -88,7 +88,7 @@ PROGRAM = "import time; print('started', flush=True); time.sleep(60)"
 def test_a_killed_parent_takes_its_child_and_grandchild_and_their_scratch_folder(tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
-    command = [sys.executable, "-c", PARENT, *tethered([sys.executable, "-c", PROGRAM])]
+    command = [sys.executable, "-c", PARENT, *tied_to_parent([sys.executable, "-c", PROGRAM])]
     env = os.environ | {"SPECFLOW_SCRATCH": str(scratch)}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline() == b"started\n"

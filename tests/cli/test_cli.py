@@ -216,11 +216,11 @@ def test_the_example_stage_runs_from_its_own_folder(debug_run, tmp_path):
 
 
 def test_every_setting_is_documented():
-    from specflow.base.settings import dotted, unparse
+    from specflow.base.settings import flatten_keys, unparse
     from specflow.drafts.builtin import METHODS
 
     manual = (ROOT / "docs" / "configuration.md").read_text()
-    keys = [key for key in dotted(unparse(Config())) if not key.endswith("_target_")]
+    keys = [key for key in flatten_keys(unparse(Config())) if not key.endswith("_target_")]
     keys += [f"draft.{key}" for method in METHODS.values() for key in method.model_fields]
     keys = [re.sub(r"^compare\.\w+\.", "engine.", key) for key in keys]
     assert [key for key in keys if f"`{key}`" not in manual] == []

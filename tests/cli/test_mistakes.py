@@ -7,7 +7,7 @@ import yaml
 
 from specflow import UserError
 from specflow.base.errors import suggest
-from specflow.base.settings import dotted, unparse
+from specflow.base.settings import flatten_keys, unparse
 from specflow.cli.config import Config
 from specflow.cli.mistakes import OTHER_NAMES, intended_setting
 from specflow.cli.objective import check_objective
@@ -39,7 +39,7 @@ def test_the_intended_setting_is_found(typed, meant):
 
 
 def test_other_names_lead_to_real_settings():
-    assert OTHER_NAMES.keys() <= dotted(unparse(Config())).keys()
+    assert OTHER_NAMES.keys() <= flatten_keys(unparse(Config())).keys()
 
 
 @pytest.mark.parametrize("word", ["eagle", "eagle2"])

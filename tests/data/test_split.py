@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from specflow.data.chat import Chat
 from specflow.data.split import SPLITS, read_split, write_splits
-from specflow.states.packing import balance_by_tokens, batches
+from specflow.states.packing import balance_by_tokens, batch_by_tokens
 from tests.support import chat, in_process, questions, read_lines, write_lines
 
 
@@ -27,7 +27,7 @@ def test_no_held_out_prompt_is_trained_on_in_any_spelling(tmp_path_factory, ids)
 @given(st.lists(st.integers(1, 50), max_size=40), st.integers(1, 120), st.integers(1, 5))
 def test_batches_hold_each_sample_once_within_the_budget(lengths, budget, hands):
     lengths = np.array(lengths, dtype=int)
-    cuts = batches(np.arange(len(lengths)), lengths, budget)
+    cuts = batch_by_tokens(np.arange(len(lengths)), lengths, budget)
     assert all(len(cut) == 1 or lengths[cut].sum() <= budget for cut in cuts)
     dealt = [balance_by_tokens(cut, lengths, hands) for cut in cuts]
     assert all(len(shares) == hands for shares in dealt)

@@ -12,7 +12,7 @@ from specflow.base.requests import Reply, Request
 from specflow.data.chat import Chat
 from specflow.data.readers import Source, read_chats
 from specflow.data.replies import target_replies
-from specflow.data.template import ChatTemplate, Rejected
+from specflow.data.template import ChatRejected, ChatTemplate
 from specflow.target.config import Target
 from tests.support import chat, in_process, questions, read_lines, write_lines
 
@@ -95,7 +95,7 @@ def test_masks_decode_to_exactly_the_replies(real, name, system):
     turns = chat("Same", replies[0], "Same", replies[1], "And?", replies[2])["messages"]
     conversation = Chat([*system, *turns])
     if system and "gemma" in name:
-        with pytest.raises(Rejected, match="System role not supported"):
+        with pytest.raises(ChatRejected, match="System role not supported"):
             supervised(template, conversation)
         return
     assert supervised(template, conversation) == [opener + text + stops[0] for text in replies]
@@ -109,7 +109,7 @@ def test_masks_decode_to_exactly_the_replies(real, name, system):
 def test_tool_calls_are_supervised_and_their_results_are_not(real, name):
     template, (stops, opener) = real(name), REAL[name]
     if "gemma" in name:
-        with pytest.raises(Rejected, match="leaves tool calls out"):
+        with pytest.raises(ChatRejected, match="leaves tool calls out"):
             supervised(template, Chat(WITH_TOOLS, TOOLS))
         return
     call, answer = supervised(template, Chat(WITH_TOOLS, TOOLS))
@@ -155,7 +155,7 @@ def test_public_files_are_masked_under_every_template(real, shared_data, name):
         for conversation in list(read_chats([Source(path=str(path))], 0))[:12]:
             try:
                 spans = supervised(template, conversation)
-            except Rejected:
+            except ChatRejected:
                 assert "gemma" in name or any("tool_calls" in m for m in conversation.messages)
                 continue
             replies = [m for m in conversation.messages if m["role"] == "assistant"]

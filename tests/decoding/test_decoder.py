@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from specflow.base.acceptance import acceptance, accepted_per_step, repeated_share
+from specflow.base.acceptance import acceptance, accepted_per_step, count_repeated_ngrams
 from specflow.base.requests import Drafting, Reply, Request
 from specflow.decoding.loop import Decoder
 from specflow.decoding.sampling import Sampler
@@ -53,8 +53,8 @@ def test_the_walk_jumps_over_accepted_tokens():
 
 
 def test_repeated_ngrams():
-    assert repeated_share([1, 2, 3, 4, 5, 6]) == (0, 3)
-    assert repeated_share([1, 2] * 4) == (3, 5)
+    assert count_repeated_ngrams([1, 2, 3, 4, 5, 6]) == (0, 3)
+    assert count_repeated_ngrams([1, 2] * 4) == (3, 5)
 
 
 def test_a_divergence_is_reported_with_its_margin(drafting):
@@ -63,7 +63,7 @@ def test_a_divergence_is_reported_with_its_margin(drafting):
         drafting, requests, [Reply([5, 6, 7])] * 2, [Reply([5, 6, 7]), Reply([5, 8, 7])]
     )
     assert report["identical_outputs"] == 0.5
-    margin = drafting.margin([1, 40, 5])
+    margin = drafting.logit_margin([1, 40, 5])
     assert margin > 0
     assert report["first_divergence"] == {"prompt": 1, "token": 1, "logit_margin": margin}
 

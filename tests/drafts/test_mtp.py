@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from specflow.base.requests import Request
 from specflow.drafts.mtp.config import Mtp
-from specflow.evaluation.measurement import accepted_in
+from specflow.evaluation.measurement import acceptance_metrics
 from specflow.generation.backends import Backends
 from specflow.generation.config import Generation
 from specflow.target.config import Target
@@ -161,7 +161,7 @@ def before_and_after(run, target):
         served_by_vllm(run, target, folder, Mtp())
         for folder in (target.repository().folder(), run.path("convert") / "stitched")
     ]
-    return [accepted_in(replies, 3)["acceptance_length"] for replies in served]
+    return [acceptance_metrics(replies, 3)["acceptance_length"] for replies in served]
 
 
 @pytest.mark.full

@@ -58,7 +58,9 @@ def test_resuming_with_another_number_of_ranks(store, tmp_path, first, then):
 
 
 @pytest.mark.parametrize("backend", ["transformers", pytest.param("vllm", marks=pytest.mark.full)])
-def test_no_process_outlives_a_killed_run(store, tmp_path, backend):
+def test_no_process_outlives_a_killed_run(store, tmp_path, backend, request):
+    if backend == "vllm":  # the interpreted runner would take minutes over the replies
+        request.getfixturevalue("vllm_v1")
     busy = [
         "trainer=ddp",
         "trainer.devices=2",

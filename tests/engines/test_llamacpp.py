@@ -17,7 +17,7 @@ from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.llamacpp.server import _add_steps
-from specflow.evaluation.measurement import accepted_in
+from specflow.evaluation.measurement import acceptance_metrics
 from specflow.formats import gguf
 from tests.support import chat, held_out_requests, read_lines, steps_of, write_lines
 
@@ -147,5 +147,5 @@ def test_a_mistake_in_the_gguf_would_show(run, eagle3_server, tiny_gguf, tiny, t
     with engine.open(
         tiny, Speculation(Eagle3(), folder, Drafting(3)), EngineLoad(1, 256)
     ) as session:
-        got = accepted_in(session.generate(held_out_requests(served, tiny)), 3)
+        got = acceptance_metrics(session.generate(held_out_requests(served, tiny)), 3)
     assert got["acceptance_length"] < served.metrics("evaluate")["acceptance_length"] - 0.03

@@ -15,7 +15,7 @@ from specflow.drafts.model.config import Model
 from specflow.drafts.ngram.config import Ngram
 from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.openvino import OpenVino
-from specflow.evaluation.measurement import accepted_in
+from specflow.evaluation.measurement import acceptance_metrics
 from tests.support import held_out_requests, in_process, steps_of
 
 
@@ -33,7 +33,7 @@ def replies(served, tiny, method, folder, drafting, concurrency=4, **changes):
 
 
 def length(found):
-    return accepted_in(found, 3)["acceptance_length"]
+    return acceptance_metrics(found, 3)["acceptance_length"]
 
 
 def test_it_takes_the_steps_that_training_predicted(served, debug_run):
@@ -103,7 +103,7 @@ def test_the_margin_equals_the_built_in_decoders(served, tiny):
     margins = []
     for engine in (OpenVino(), Torch()):
         with engine.open(tiny, None, EngineLoad(1, 64, store=served.store)) as session:
-            margins.append(session.margin([1, 40, 5]))
+            margins.append(session.logit_margin([1, 40, 5]))
     assert margins[0] == pytest.approx(margins[1], abs=0.02)
 
 

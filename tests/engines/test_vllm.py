@@ -15,7 +15,9 @@ from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.vllm import Vllm
 from specflow.engines.vllm.versions import NEWEST_TESTED, Installation, is_cpu_build
-from specflow.evaluation.measurement import accepted_in
+from specflow.evaluation.measurement import acceptance_metrics
+from specflow.generation.backends import Backends
+from specflow.generation.config import Generation
 from specflow.target.config import Target
 from tests.support import (
     STAGES,
@@ -32,7 +34,7 @@ FLOOR = 2.0
 
 def served(run, folder):
     replies = served_by_vllm(run, Target(path="builtin:tiny").resolve(), folder)
-    return accepted_in(replies, 3)["acceptance_length"]
+    return acceptance_metrics(replies, 3)["acceptance_length"]
 
 
 def test_a_trained_draft_clears_the_floor_as_predicted(debug_run, tmp_path):
@@ -129,6 +131,7 @@ def chance_that_the_target_sampled_them(debug_run, tiny):
     return kstest(places, "uniform").pvalue
 
 
+@pytest.mark.full
 def test_sampling_keeps_the_targets_distribution(debug_run, run, tiny, record_property):
     run("engine=vllm", "eval.temperature=0.8", "dry_run=true").ok()
     record_property("p", p_value := chance_that_the_target_sampled_them(debug_run, tiny))
@@ -149,3 +152,13 @@ def test_the_llama3_experiment_runs_at_a_smaller_size(tmp_path):
     run = cli(tmp_path, "+experiment=llama3_eagle3", *overrides).ok()
     assert run.ran == STAGES
     assert (run.metrics("train")["world_size"], run.metrics("evaluate")["engine"]) == (2, "vllm")
+
+
+@pytest.mark.full
+def test_the_last_state_may_be_among_a_drafts_layers(tiny):
+    tokens, states = list(range(3, 40)), []
+    for backend in ("transformers", "vllm"):
+        with Backends(tiny, Generation(backend=backend), 64) as backends:
+            states += [stored["states"] for stored in backends.extractor([3, 8]).states([tokens])]
+    assert states[0][:, 1].equal(states[0][:, 2])
+    torch.testing.assert_close(*states, atol=1e-4, rtol=1e-4)

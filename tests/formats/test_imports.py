@@ -294,8 +294,7 @@ def test_drafts_of_other_shapes_are_fine_tuned_and_measured_as_predicted(foreign
 def test_vllm_reads_such_a_draft_and_our_export_of_it_as_we_do(foreign, run, tiny, tmp_path, kind):
     """The draft is trained first, so that its steps tell the readings apart."""
     folder = foreign(kind)[1]
-    backend = ["generate.backend=vllm"] * (kind == "last_layer")
-    trained = run(f"draft.path={folder}", "train.lr=0.01", "until=convert", *backend).ok()
+    trained = run(f"draft.path={folder}", "train.lr=0.01", "until=convert").ok()
     exported = trained.path("convert") / "speculators"
     weights = load_file(exported / "model.safetensors")
     tensors = {name.replace("layers.0.", "midlayer."): weight for name, weight in weights.items()}

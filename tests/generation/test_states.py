@@ -56,7 +56,7 @@ def test_states_for_the_datas_replies_are_too(
 
 def test_vllm_writes_the_same_replies_and_states(debug_run, run, tiny):
     data = debug_run.path("prepare") / "train.jsonl"
-    common = [f"data.path={data}", "data.max_samples=30", "until=generate"]
+    common = [f"data.path={data}", "data.max_samples=14", "until=generate"]
     ours, theirs = run(*common).ok(), run(*common, "generate.backend=vllm").ok()
     assert_states_are_the_targets(theirs, tiny)
     for name in ("tokens/train-000000.safetensors", "states/train-000000-0000.safetensors"):

@@ -9,7 +9,7 @@ from specflow import UserError
 from specflow.base.requests import Drafting, Request
 from specflow.data.readers import Source, read_chats
 from specflow.decoding.loop import Decoder
-from specflow.grammars.source import check_grammar, fault
+from specflow.grammars.source import check_grammar, grammar_error
 from specflow.grammars.state import Grammars
 from tests.support import ROOT, chat, questions, read_lines, write_lines
 
@@ -199,8 +199,8 @@ def test_a_mask_after_a_rollback_is_not_that_of_the_other_branch(runner, templat
 
 def test_a_refused_schema_is_offered_lenient_mode_with_what_that_ignores():
     schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
-    reason = fault(json.dumps(schema))
+    reason = grammar_error(json.dumps(schema))
     assert '"x-guidance": {"lenient": true}' in reason
     assert "uniqueItems" in reason.partition("unenforced")[2]
-    assert fault(json.dumps(schema | {"x-guidance": {"lenient": True}})) is None
-    assert "lenient" not in fault(json.dumps({"type": "string", "pattern": "^(?!a)["}))
+    assert grammar_error(json.dumps(schema | {"x-guidance": {"lenient": True}})) is None
+    assert "lenient" not in grammar_error(json.dumps({"type": "string", "pattern": "^(?!a)["}))

@@ -78,7 +78,7 @@ def test_compiled_kernels():
 def test_a_step_reads_nothing_back_from_its_device(tiny, monkeypatch, method):
     """Tensors on the meta device have no values, so any read fails."""
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *device: False)
-    monkeypatch.setattr(torch, "autocast", lambda *device, enabled: nullcontext())
+    monkeypatch.setattr(torch, "autocast", lambda *device, **options: nullcontext())
     model, meta = distillation(tiny, method).to("meta"), torch.device("meta")
     loss = model(pack(DOCUMENTS, WIDTH).to(meta)).loss
     loss.backward()
@@ -117,15 +117,15 @@ def test_muon_by_eigenvalues(rank):
 def test_the_example_in_the_caches_docstring():
     kv_cache = cache.KVCache(1, 8, torch.device("cpu"))
     keys = torch.arange(7.0).view(7, 1, 1)  # each token's key and value is its first place
-    kv_cache.store(0, kv_cache.advance([0], [3]), keys[:3], keys[:3])
-    step = kv_cache.advance([0], [4], parents=[2, 3, 3, 2])
+    kv_cache.store(0, kv_cache.begin_pass([0], [3]), keys[:3], keys[:3])
+    step = kv_cache.begin_pass([0], [4], parents=[2, 3, 3, 2])
     kv_cache.store(0, step, keys[3:], keys[3:])
     assert step.positions.tolist() == [3, 4, 4, 3]
     visible = step.mask(None, True, 1, kv_cache.device)[0, 0]
     assert [row.nonzero()[:, 0].tolist() for row in visible[2:]] == [[0, 1, 2, 3, 5], [0, 1, 2, 6]]
 
-    kv_cache.keep(0, 3, path=[3, 5])
-    step = kv_cache.advance([0], [1])
+    kv_cache.roll_back(0, 3, path=[3, 5])
+    step = kv_cache.begin_pass([0], [1])
     kv_cache.store(0, step, keys[:1], keys[:1])
     mean_value = kv_cache.attend(0, step, query=torch.zeros(1, 1, 1))
     assert mean_value.item() == pytest.approx((0 + 1 + 2 + 3 + 5 + 0) / 6)
@@ -135,8 +135,8 @@ def test_the_example_in_the_caches_docstring():
 def test_ragged_attention(monkeypatch, window):
     torch.manual_seed(0)
     kept, slots = cache.KVCache(5, 30, torch.device("cpu")), [4, 0, 2]
-    kept.store(0, kept.advance(slots, [20, 1, 9]), *torch.randn(2, 30, 2, 8))
-    step, query = kept.advance(slots, [1, 1, 1]), 30 * torch.randn(3, 6, 8)
+    kept.store(0, kept.begin_pass(slots, [20, 1, 9]), *torch.randn(2, 30, 2, 8))
+    step, query = kept.begin_pass(slots, [1, 1, 1]), 30 * torch.randn(3, 6, 8)
     kept.store(0, step, *torch.randn(2, 3, 2, 8))
     padded = kept.attend(0, step, query, window=window)
     monkeypatch.setattr(cache, "_MIN_RAGGED_BATCH", 1)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from specflow.base.errors import UserError
 from specflow.base.requests import Request
 from specflow.decoding.loop import Decoder
-from specflow.evaluation.measurement import accepted_in
+from specflow.evaluation.measurement import acceptance_metrics
 from specflow.runtime.runner import TargetRunner
 from specflow.target.config import Target
 from specflow.target.head import load_head
@@ -87,7 +87,7 @@ def test_vllm_serves_each_family_as_the_built_in_decoder_does(folders, tmp_path,
     assert [r.tokens for r in replies] == [
         row["tokens"] for row in read_lines(run.path("evaluate") / "outputs.jsonl")
     ]
-    served = accepted_in(replies, 3)["acceptance_length"]
+    served = acceptance_metrics(replies, 3)["acceptance_length"]
     assert served == pytest.approx(run.metrics("evaluate")["acceptance_length"], abs=0.01)
     assert served == pytest.approx(run.metrics("train")["acceptance_length"], abs=0.03)
 

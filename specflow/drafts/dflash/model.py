@@ -171,14 +171,14 @@ class _DFlashProposer(Parallel):
     def guess(self, tokens: Sequence[list[int]], states: Sequence[Tensor]) -> Tensor:
         draft, cache, slots = self.draft, self.cache, range(len(tokens))
         # 1. Drop the last block from the cache, and add the target's new states to the context.
-        context_pass = cache.advance(slots, self.rewind(tokens, states))
+        context_pass = cache.begin_pass(slots, self.rewind(tokens, states))
         aux = torch.cat(list(states))[:, :-1].flatten(1)
         for layer, key_value in enumerate(draft.context_key_values(aux, context_pass.positions)):
             cache.store(layer, context_pass, *key_value)
 
         # 2. Run one block for each sequence, anchored at its last token.
         block_size = self.depth + draft.shape.first_guess_slot
-        block_pass = cache.advance(slots, [block_size] * len(slots))
+        block_pass = cache.begin_pass(slots, [block_size] * len(slots))
 
         def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
             cache.store(layer, block_pass, *key_value)

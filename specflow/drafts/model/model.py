@@ -27,7 +27,7 @@ class ModelProposer(StepwiseProposer):
             # The states only tell how many tokens are new. A new sequence has one token more.
             is_new_sequence = len(new_states) == len(sequence) - 1
             cached_count = 0 if is_new_sequence else len(sequence) - len(new_states)
-            self.cache.keep(slot, cached_count)
+            self.cache.roll_back(slot, cached_count)
             new_tokens.append(sequence[cached_count:])
         _, output = self.runner.prefill(self.cache, range(len(tokens)), self._clamp(new_tokens))
         return output, output

@@ -69,7 +69,7 @@ class _PEagleProposer(Parallel):
             input_tokens += [self.vocabulary.new_tensor(sequence[-len(state) :]), self._mask_tokens]
             input_states += [state, self._mask_states]
         row_counts = [count + len(self._mask_tokens) for count in new_counts]
-        cache_pass = self.cache.advance(range(len(tokens)), row_counts)
+        cache_pass = self.cache.begin_pass(range(len(tokens)), row_counts)
         features, _ = self.draft.cached_step(
             self.cache,
             cache_pass,

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import file_digest
-from specflow.engines.process import find_program, run_engine, tethered
-from specflow.flow.store import made_once
+from specflow.engines.process import find_program, run_engine, tied_to_parent
+from specflow.flow.store import build_once
 from specflow.target.config import Target
 
 _CONVERTER = "convert_hf_to_gguf.py"
@@ -70,10 +70,10 @@ def converted(
     def convert(folder: Path) -> None:
         command = [python or sys.executable, str(converter), str(model.repository().folder())]
         command += ["--outtype", precision, "--outfile", str(folder / "model.gguf")]
-        with run_engine(converter.name, tethered(command), {}, None) as running:
+        with run_engine(converter.name, tied_to_parent(command), {}, None) as running:
             if running.process.wait():
                 raise running.failure(f"could not convert {model.path}")
 
     key = ["gguf", model.repository().identity(), precision, file_digest(converter)]
-    with made_once(store, "exports", key, convert) as folder:
+    with build_once(store, "exports", key, convert) as folder:
         yield folder / "model.gguf"

@@ -19,7 +19,7 @@ from specflow.base.http import open_client
 from specflow.base.requests import Reply, Request
 from specflow.engines.engine import EngineLoad, Session
 from specflow.engines.llamacpp.build import local_address
-from specflow.engines.process import EngineProcess, run_engine, tethered
+from specflow.engines.process import EngineProcess, run_engine, tied_to_parent
 from specflow.grammars.source import is_schema
 
 UNSEEN = -1  # a token that ended inside a character: the server streams no event for it
@@ -37,7 +37,7 @@ def start_server(
     defaults += ["--cache-ram", "0"]
     address = local_address()
     key = secrets.token_hex(16)  # so that other users of this machine stay out
-    full_command = tethered([program, *defaults, *model_arguments, *address])
+    full_command = tied_to_parent([program, *defaults, *model_arguments, *address])
     with (
         run_engine(name, full_command, {"LLAMA_API_KEY": key}, timeout) as engine,
         open_client(f"http://127.0.0.1:{address[-1]}", key, timeout) as client,
@@ -117,7 +117,7 @@ class LlamaServer(Session):
                 reply.tokens = answer["tokens"][: len(reply.tokens)]
         return replies
 
-    def margin(self, tokens: list[int]) -> float:
+    def logit_margin(self, tokens: list[int]) -> float:
         (answer,) = self._ask(_body(Request(tokens, 1)) | {"n_probs": 2})
         if not (choices := answer.get("completion_probabilities")):
             return math.nan  # as for the stream, the token ends inside a character

@@ -103,7 +103,7 @@ class Worker:
         prompt = ov.Tensor(np.array([request["prompt"]], np.int64))
         return self.pipeline.add_request(next(self.request_ids), prompt, config)
 
-    def margin(self, tokens: list[int]) -> Iterator[float]:
+    def logit_margin(self, tokens: list[int]) -> Iterator[float]:
         """Yield the gap between the target's two highest logits after `tokens`."""
         import numpy as np
         import openvino as ov

@@ -82,7 +82,7 @@ class Worker:
                         files[output.request_id] = Path(states_file)
             yield str(files.pop(request_id))
 
-    def margin(self, tokens: list[int]) -> Iterator[float]:
+    def logit_margin(self, tokens: list[int]) -> Iterator[float]:
         """Yield the gap between the target's two highest logits after `tokens`."""
         from vllm import SamplingParams
 

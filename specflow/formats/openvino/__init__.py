@@ -13,7 +13,7 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.files import content_digest, link_file, read_json
 from specflow.drafts.checkpoints import DraftHeader
-from specflow.flow.store import made_once
+from specflow.flow.store import build_once
 from specflow.formats.config import OpenVinoWeights
 from specflow.formats.format import Export, Format
 from specflow.formats.layers import beyond_plain_eagle3, layer_zero_obstacle
@@ -99,7 +99,7 @@ def exported(target: Target, weights: OpenVinoWeights, store: Path) -> Iterator[
         yield folder
     else:
         key: Any = ["openvino", _TARGET_EXPORT_VERSION, target.repository().identity(), weights]
-        with made_once(store, "exports", key, export) as folder:
+        with build_once(store, "exports", key, export) as folder:
             yield folder
 
 
