@@ -10,6 +10,9 @@ from specflow.data.readers import Source
 # One source, or a mix: a list of paths, or of mappings with a path and a weight.
 Paths = str | list[str | dict[str, Any]]
 
+# The settings of `data` that every source in `data.path` takes, unless it has its own.
+_SOURCE_DEFAULTS = ("config", "split", "revision", "streaming", "format", "columns")
+
 
 def sources_of(paths: Paths | None, setting: str, **shared: Any) -> list[Source]:
     """Parse a setting such as `data.path`. `shared` has defaults for the fields of each source."""
@@ -52,10 +55,10 @@ class Data(Settings):
     seed: NonNegativeInt = 0
 
     # These enter the cache key through each source's identity instead.
-    unkeyed = {"path", "config", "split", "revision", "streaming", "format", "columns"}
+    unkeyed = {"path", *_SOURCE_DEFAULTS}
 
     def sources(self) -> list[Source]:
-        source_defaults = {name: getattr(self, name) for name in self.unkeyed - {"path"}}
+        source_defaults = {name: getattr(self, name) for name in _SOURCE_DEFAULTS}
         return sources_of(self.path, "data.path", **source_defaults)
 
     def resolve(self) -> Self:

@@ -67,7 +67,7 @@ class Draft(nn.Module, ABC):
     d2t: Tensor  # target id = draft id + d2t[draft id]
     # Whether `initialise` and `restore` change nothing but the state dict. If so, one rank runs
     # them for all, and a resumed run leaves them out.
-    starts_from_state_dict: ClassVar[bool] = False
+    init_only_sets_state_dict: ClassVar[bool] = False
     # Whether `train.loss` is taken after `adjust_logits`. Set it to false for a head that only
     # re-ranks what `lm_head` proposes, and that learns from `extra_loss` alone.
     distils_adjusted_logits: ClassVar[bool] = True

@@ -47,7 +47,7 @@ class Results:
 
     def _numbers(self, stage: str) -> dict[str, float]:
         metrics = self.stages[stage].metrics if stage in self.stages else {}
-        by_path = numbers(metrics, prefix="", separator=".")
+        by_path = flatten_numbers(metrics, prefix="", separator=".")
         return {path.removeprefix("."): value for path, value in by_path.items()}
 
     def set_objective(self, name: str | None, goal: str) -> None:
@@ -69,12 +69,12 @@ class Results:
         return None
 
 
-def numbers(values: Any, prefix: str, separator: str = "/") -> dict[str, float]:
+def flatten_numbers(values: Any, prefix: str, separator: str = "/") -> dict[str, float]:
     """Flatten nested metrics to their numbers: `{"a": [5]}` gives `{"PREFIX/a/0": 5}`."""
     if not isinstance(values, dict | list):
         return {prefix: values} if isinstance(values, int | float) else {}
     items = values.items() if isinstance(values, dict) else enumerate(values)
     flat: dict[str, float] = {}
     for name, value in items:
-        flat |= numbers(value, f"{prefix}{separator}{name}", separator)
+        flat |= flatten_numbers(value, f"{prefix}{separator}{name}", separator)
     return flat

@@ -5,7 +5,7 @@ on a Unix socket. The hidden states themselves go through memory that both ends 
 
     rank                                            server
       | -- [token ids of each sample] ----------------> |  runs the target, and copies the states
-      | <- {"layouts": [where each sample's lie]} ----- |  into this connection's shared buffer
+      | <- {"layouts": [each sample's offsets]} ------- |  into this connection's shared buffer
 """
 
 import json
@@ -163,6 +163,7 @@ class OnlineStates(States):
 
     def read(self, indices: Sequence[int]) -> StoredTensors:
         with self.fetch(indices) as states:
+            # A row of zeros stands for each sample's last token, which has no states.
             return join_states([states[index] for index in indices], gap=1)
 
     @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.settings import Plugin
-from specflow.flow.results import Results, numbers
+from specflow.flow.results import Results, flatten_numbers
 from specflow.flow.runner import Observer
 from specflow.flow.stage import Event
 
@@ -51,7 +51,7 @@ class Csv(Logger):
             else:
                 return
             # Each name starts with its stage's, so no spreadsheet takes it for a formula.
-            append([[name, step, value] for name, value in numbers(values, stage).items()])
+            append([[name, step, value] for name, value in flatten_numbers(values, stage).items()])
 
         append([["name", "step", "value"]])
         yield observe

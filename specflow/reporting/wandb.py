@@ -16,12 +16,14 @@ from pydantic import PositiveFloat
 
 from specflow.base.errors import first_line
 from specflow.base.files import digest
-from specflow.flow.results import numbers
+from specflow.flow.results import flatten_numbers
 from specflow.flow.runner import Observer, StageResult
 from specflow.flow.stage import Event, Metrics
 from specflow.flow.store import MANIFEST
 from specflow.reporting.logger import Job, Logger
 from specflow.reporting.terminal import say
+
+_UPLOAD_TIMEOUT_FACTOR = 60  # a run that uploads weights may take this many times as long to end
 
 
 class Wandb(Logger):
@@ -34,7 +36,7 @@ class Wandb(Logger):
     tags: list[str] = []
     mode: Literal["auto", "online", "offline"] = "auto"  # auto: online where logged in
     weights: bool = False  # upload the converted draft, not only manifests
-    timeout: PositiveFloat = 30.0  # seconds to wait for W&B at the start, and again at the end
+    timeout: PositiveFloat = 30.0  # seconds to wait for W&B at any one point
 
     @contextmanager
     def open(self, job: Job) -> Iterator[Observer]:
@@ -71,7 +73,7 @@ class Wandb(Logger):
         if mode == "online" and not logged_in():
             mode = "offline"
         default_name = f"{job.sweep.name}/{job.folder.name}" if job.sweep else job.folder.name
-        finish_timeout = self.timeout * 60 if self.weights else self.timeout  # uploads are slow
+        finish_timeout = self.timeout * (_UPLOAD_TIMEOUT_FACTOR if self.weights else 1)
         run_id = _slurm_run_id(job)
         attempts: list[Any] = [mode] if mode == "offline" else [mode, "offline"]
         for attempt in attempts:
@@ -108,11 +110,11 @@ class Wandb(Logger):
         if event["kind"] == "start":
             run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
         elif event["kind"] == "curve":
-            run.log({f"{stage}/step": event["step"], **numbers(event["values"], stage)})
+            run.log({f"{stage}/step": event["step"], **flatten_numbers(event["values"], stage)})
         elif event["kind"] == "finish":
             result = event["result"]
             outcome = {f"{stage}/status": result.status, f"{stage}/seconds": result.seconds}
-            run.summary.update(outcome | numbers(result.metrics, stage))
+            run.summary.update(outcome | flatten_numbers(result.metrics, stage))
             if tables := _tables(result.metrics):
                 run.log({f"{stage}/{name}": table for name, table in tables.items()})
             if result.path:

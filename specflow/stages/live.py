@@ -10,7 +10,7 @@ from specflow.data.chat import Chat
 from specflow.data.screening import check_first_rows
 from specflow.data.template import first_request
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
-from specflow.engines.vllm.versions import V1_RUNNER_REMOVED, Installation
+from specflow.engines.vllm.versions import V1_RUNNER_REMOVED, release_of
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.counters import read_counters
 from specflow.evaluation.guidellm import run_load
@@ -97,9 +97,12 @@ class EvaluateServer(Stage):
             warnings.append(f"{load['failed_requests']} requests failed; see guidellm.json.")
         if not counted.accepted:
             warnings.append(f"FAULT: vllm {version} accepted no draft token at all.")
-        has_v1_runner = Installation(version, cpu_build=False).release < V1_RUNNER_REMOVED
+        has_v1_runner = release_of(version) < V1_RUNNER_REMOVED
         if settings.temperature > 0 and has_v1_runner:
-            warnings.append("If the server is a CPU build of vLLM, sampled speculation is wrong.")
+            warnings.append(
+                "If this server runs on a CPU, it garbles sampled replies when it speculates. "
+                "vLLM 0.34 and later do not."
+            )
         constrained = sum("structured_outputs" in request for request in requests)
         if constrained:
             warnings.append(

@@ -202,7 +202,7 @@ class Train(Stage):
                 target=self.target,
                 algorithm=self.draft.trained(),
                 settings=self.train,
-                devices=self.trainer,
+                trainer_settings=self.trainer,
                 seed=self.seed,
                 rank=rank,
                 splits=splits,

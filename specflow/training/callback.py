@@ -50,13 +50,13 @@ class TrainingCallback(Callback):
         self,
         module: DraftModule,
         data_module: DraftDataModule,
-        settings: TrainerSettings,
+        trainer_settings: TrainerSettings,
         context: Context,
         measured_tokens: int,
     ) -> None:
         self.module = module
         self.data_module = data_module
-        self.settings = settings
+        self.trainer_settings = trainer_settings
         self.context = context
         self.measured_tokens = measured_tokens  # how much of each reply an engine will measure
         self.is_first_rank = data_module.rank.is_first
@@ -67,7 +67,7 @@ class TrainingCallback(Callback):
         self.skipped_samples = 0
         self._stop_requested = False
         self._resume_from = self._restore_progress()
-        # The best may be from after the checkpoint. It still counts: those steps were trained.
+        # The best draft may be newer than the checkpoint that we resume from. It still counts.
         self.best = read_metadata(self.best_file) or {"score": 0.0, "step": 0}
 
     def _restore_progress(self) -> Path | None:
@@ -103,19 +103,19 @@ class TrainingCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        # Lightning calls this after every pass, and only a step's last pass updates the weights.
+        # Lightning calls this after every micro-batch, and only a step's last one updates the weights.
         if (batch_idx + 1) % self.data_module.passes == 0:
             self._after_step(trainer)
 
     def _after_step(self, trainer: Trainer) -> None:
         step, last_step = self.module.step, self.data_module.steps
-        should_log = step in (1, last_step) or _is_due(step, self.settings.log_every)
+        should_log = step in (1, last_step) or _is_due(step, self.trainer_settings.log_every)
         should_validate = (
             step == last_step
             or step in self.data_module.epoch_ends
             or _is_due(step, self.module.settings.validate_every)
         )
-        should_save = should_validate or _is_due(step, self.settings.checkpoint_steps)
+        should_save = should_validate or _is_due(step, self.trainer_settings.checkpoint_steps)
         should_read = _is_due(step, _READ_EVERY.get(self.module.device.type, 1))
         if not (should_log or should_save or should_read):
             return  # everything below waits for the device
@@ -170,8 +170,9 @@ class TrainingCallback(Callback):
         now = time.monotonic()
         vote = _Vote(
             stop=self._stop_requested,
-            save=now - self._saved_at > 60 * self.settings.checkpoint_minutes,
-            validate=now - self._validated_at > 60 * (self.settings.validate_minutes or math.inf),
+            save=now - self._saved_at > 60 * self.trainer_settings.checkpoint_minutes,
+            validate=now - self._validated_at
+            > 60 * (self.trainer_settings.validate_minutes or math.inf),
         )
         counts = summed(to_device(torch.tensor(vote).float(), self.module.device))
         return _Vote(*(count > 0 for count in counts.tolist()))

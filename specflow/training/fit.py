@@ -50,7 +50,7 @@ def fit(
     target: Target,
     algorithm: Algorithm,
     settings: Training,
-    devices: TrainerSettings,
+    trainer_settings: TrainerSettings,
     seed: int,
     rank: Rank,
     splits: dict[str, Split],
@@ -62,10 +62,10 @@ def fit(
     `measured_tokens` is how many tokens of each held-out reply an engine will be asked for.
     """
     torch.manual_seed(seed)
-    passes = devices.passes(settings.batch_tokens, rank.world_size)
+    passes = trainer_settings.passes(settings.batch_tokens, rank.world_size)
     data_module = DraftDataModule(splits, settings, seed, rank, passes)
-    bf16 = _use_bf16(settings, devices)
-    use_fsdp = rank.has_process_group and devices.strategy == "fsdp"
+    bf16 = _use_bf16(settings, trainer_settings)
+    use_fsdp = rank.has_process_group and trainer_settings.strategy == "fsdp"
 
     head = load_head(target)
     checkpoint, _ = checkpoints.latest_checkpoint(context.folder / CHECKPOINTS)
@@ -81,7 +81,7 @@ def fit(
 
     # FSDP computes in the precision of training, and the held-out rows need the engine's.
     unsharded = copy.deepcopy(distillation) if use_fsdp else distillation
-    if devices.compiles():
+    if trainer_settings.compiles():
         distillation.compile_parts()
     module = DraftModule(
         distillation,
@@ -91,8 +91,8 @@ def fit(
         use_fsdp=use_fsdp,
         bf16=bf16,
     )
-    callback = TrainingCallback(module, data_module, devices, context, measured_tokens)
-    trainer = _make_trainer(devices, rank, passes, bf16, callback)
+    callback = TrainingCallback(module, data_module, trainer_settings, context, measured_tokens)
+    trainer = _make_trainer(trainer_settings, rank, passes, bf16, callback)
     trainer.fit(module, datamodule=data_module)
 
     trainer.strategy.barrier()  # the first rank may still be writing the best weights
@@ -160,25 +160,29 @@ def _metrics(predictions: list[Prediction], callback: TrainingCallback) -> dict[
     }
 
 
-def _use_bf16(settings: Training, devices: TrainerSettings) -> bool:
+def _use_bf16(settings: Training, trainer_settings: TrainerSettings) -> bool:
     """Resolve `train.precision`: `auto` is bfloat16 where the hardware computes in it natively."""
     if settings.precision != "auto":
         return settings.precision == "bfloat16"
-    if devices.on_gpu():
+    if trainer_settings.on_gpu():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities()
     return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
 
 
 def _make_trainer(
-    devices: TrainerSettings, rank: Rank, passes: int, bf16: bool, callback: TrainingCallback
+    trainer_settings: TrainerSettings,
+    rank: Rank,
+    passes: int,
+    bf16: bool,
+    callback: TrainingCallback,
 ) -> Trainer:
     """Make a `Trainer` that only runs the loop. Logging and checkpoints are the callback's job."""
     strategy: Any = "auto"
     if callback.module.use_fsdp:
         strategy = ModelParallelStrategy(data_parallel_size=rank.world_size, tensor_parallel_size=1)
     elif rank.has_process_group:
-        comm_hook = bf16_compress_hook if bf16 and devices.on_gpu() else None
+        comm_hook = bf16_compress_hook if bf16 and trainer_settings.on_gpu() else None
         strategy = DDPStrategy(ddp_comm_hook=comm_hook, broadcast_buffers=False)
     trainer = Trainer(
         accelerator=rank.device.type,

@@ -28,8 +28,8 @@ def starting_draft(
 ) -> Draft:
     """Return the same draft on every rank, on the CPU.
 
-    Computing the first weights can be slow. If the draft's state dict holds all that comes of it,
-    only the first rank does so, and a resumed run does not do it at all.
+    Computing the first weights can be slow. For a draft with `init_only_sets_state_dict`, the first
+    rank computes them and broadcasts its state dict, and a resumed run skips them.
     """
     vocab_size = head.config.vocab_size
     draft_vocab_size = min(algorithm.vocab_size or vocab_size, vocab_size)
@@ -49,7 +49,7 @@ def starting_draft(
             token_counts = data_module.splits["train"].corpus.token_counts(vocab_size)
             draft.initialise(head, choose_vocabulary(token_counts, draft_vocab_size), example)
 
-    if not draft.starts_from_state_dict:
+    if not draft.init_only_sets_state_dict:
         set_first_weights()
     elif checkpoint is None:
         if rank.is_first:

@@ -82,7 +82,8 @@ class Muon(torch.optim.AdamW):
     """
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None  # under Lightning, this also sets each group's `lr`
+        # Lightning's closure calls `DraftModule.on_before_optimizer_step`, which sets each `lr`.
+        loss = closure() if closure else None
         with self._scaled_rates():
             for group in self.param_groups:
                 if group.get("muon"):
@@ -136,12 +137,12 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     """Bring all of a matrix's singular values close to 1, by five Newton-Schulz steps."""
     is_tall = matrix.shape[0] > matrix.shape[1]
     wide = matrix.T if is_tall else matrix  # whose Gram matrix is the smaller one
-    iterate = by_eigenvalues if matrix.is_cpu else by_products
+    iterate = newton_schulz_by_eigenvalues if matrix.is_cpu else newton_schulz_by_matmul
     wide = iterate(wide / (wide.norm() + 1e-7))
     return (wide.T if is_tall else wide).contiguous()
 
 
-def by_products(x: Tensor) -> Tensor:
+def newton_schulz_by_matmul(x: Tensor) -> Tensor:
     """Take the Newton-Schulz steps as matrix products, which suits a GPU."""
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.T
@@ -150,7 +151,7 @@ def by_products(x: Tensor) -> Tensor:
     return x
 
 
-def by_eigenvalues(x: Tensor) -> Tensor:
+def newton_schulz_by_eigenvalues(x: Tensor) -> Tensor:
     """Take the same steps on the squared singular values alone, which is less work for a CPU."""
     squares, axes = torch.linalg.eigh((x @ x.T).nan_to_num())  # divergence is reported later
     squares, gain = squares.clamp(min=0), torch.ones_like(squares)

@@ -8,7 +8,7 @@ import yaml
 from specflow.base.hardware import Gpu, gpus
 from specflow.cli import sweep_devices as devices
 from specflow.cli.objective import BUILT_IN_METRICS
-from specflow.flow.results import numbers
+from specflow.flow.results import flatten_numbers
 from tests.reporting.offline_runs import OfflineRun
 from tests.support import STAGES, Run, Started, assert_all_end, cli, family
 
@@ -82,7 +82,7 @@ def test_a_wrong_objective_is_named(run):
 
 def test_the_early_check_knows_every_number_of_the_built_in_stages(debug_run):
     for stage in STAGES:
-        paths = numbers(debug_run.metrics(stage), "")
+        paths = flatten_numbers(debug_run.metrics(stage), "")
         metrics = {path.split("/")[1] for path in paths}
         assert metrics <= BUILT_IN_METRICS.get(stage.title(), set()), stage
 

@@ -14,7 +14,7 @@ from specflow.base.requests import Drafting
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.vllm import Vllm
-from specflow.engines.vllm.versions import NEWEST_TESTED, Installation, is_cpu_build
+from specflow.engines.vllm.versions import NEWEST_TESTED, is_cpu_build, release_of
 from specflow.evaluation.measurement import acceptance_metrics
 from specflow.generation.backends import Backends
 from specflow.generation.config import Generation
@@ -43,7 +43,7 @@ def test_a_trained_draft_clears_the_floor_as_predicted(debug_run, tmp_path):
     metrics = run.metrics("evaluate")
     assert run.ran == ["evaluate"]
     assert metrics["engine"] == "vllm"
-    assert Installation(metrics["engine_version"], cpu_build=False).release == NEWEST_TESTED
+    assert release_of(metrics["engine_version"]) == NEWEST_TESTED
     assert steps_of(run) == steps_of(debug_run)
     assert metrics["acceptance_length"] > FLOOR
     assert metrics["identical_outputs"] == 1

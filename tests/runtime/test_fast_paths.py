@@ -110,7 +110,10 @@ def test_muon_by_eigenvalues(rank):
     x = torch.randn(32, rank) @ torch.randn(rank, 80)
     x /= x.norm() + 1e-7
     torch.testing.assert_close(
-        optimizers.by_eigenvalues(x), optimizers.by_products(x), atol=2e-4, rtol=0
+        optimizers.newton_schulz_by_eigenvalues(x),
+        optimizers.newton_schulz_by_matmul(x),
+        atol=2e-4,
+        rtol=0,
     )
 
 

@@ -38,7 +38,7 @@ class DFlashDraft(ScaledInputDraft):
     """DFlash's backbone. A subclass can add a head through the hooks of `Draft`."""
 
     layers: Any
-    starts_from_state_dict = True
+    init_only_sets_state_dict = True
 
     def __init__(self, shape: DFlashArchitecture, settings: DFlash) -> None:
         super().__init__(shape.model_dump(), settings.scale_inputs)

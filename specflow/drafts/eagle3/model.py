@@ -38,7 +38,7 @@ class FirstLayer(Layer):
 
 class Eagle3Draft(ScaledInputDraft, UnrolledDraft):
     layers: Any
-    starts_from_state_dict = True
+    init_only_sets_state_dict = True
 
     def __init__(self, shape: Eagle3Architecture, settings: Eagle3Network) -> None:
         super().__init__(shape.model_dump(), settings.scale_inputs)

@@ -50,7 +50,7 @@ class Model(Method):
         from specflow.runtime.runner import TargetRunner
 
         draft_runner = TargetRunner(self.language_model(runner.target))
-        return lambda room: ModelProposer(draft_runner, len(runner.embedding), room)
+        return lambda limits: ModelProposer(draft_runner, len(runner.embedding), limits)
 
     def vllm_config(self, folder: Path | None) -> dict[str, Any]:
         revision = {"revision": self.revision} if self.revision else {}

@@ -10,6 +10,7 @@ from specflow.base.hub import Repository
 from specflow.drafts.architecture import Architecture
 from specflow.drafts.config import Algorithm, DraftWork
 from specflow.target.config import Target
+from specflow.target.families import FAMILIES
 
 if TYPE_CHECKING:
     from specflow.drafts.draft import Draft
@@ -23,9 +24,9 @@ class Mtp(Algorithm):
     """The settings of `draft=mtp`. It always starts from a head that exists already."""
 
     name = "mtp"
-    shape: ClassVar[type[Architecture]] = MtpArchitecture
-    served_format = "stitched"
-    in_target = True
+    shape: ClassVar[type[Architecture]] = MtpArchitecture  # what its checkpoints record
+    served_format = "stitched"  # a copy of the target, with the head inserted
+    in_target = True  # engines load that copy as the target, and no separate draft
 
     ttt_steps: int = Field(default=3, ge=1, le=16)  # steps of training-time test
     step_decay: float = Field(default=0.6, gt=0)  # step k weighs step_decay ** k in the loss
@@ -38,13 +39,15 @@ class Mtp(Algorithm):
 
     def source(self, target: Target) -> Repository:
         if target.shape().family.mtp is None:
+            with_heads = sorted({family.name for family in FAMILIES.values() if family.mtp})
             raise UserError(
                 f"{target.path} ({target.shape().model_type}) has no MTP head. draft=mtp "
-                "fine-tunes those of Qwen3.5, Qwen3-Next and MiMo. Use draft=eagle3."
+                f"fine-tunes those of {', '.join(with_heads)}. Use draft=eagle3."
             )
         return self.checkpoint() or target.repository()
 
     def work(self) -> DraftWork:
+        """Each reply token goes through the layer and the head once for each step."""
         return DraftWork(rows=self.ttt_steps, guesses=self.ttt_steps)
 
     def build(self, architecture: dict[str, Any]) -> "Draft":

@@ -31,7 +31,7 @@ AttentionInterface.register("specflow_mtp", _attention)
 
 class MtpDraft(UnrolledDraft):
     layers: Any
-    starts_from_state_dict = True
+    init_only_sets_state_dict = True
 
     def __init__(self, architecture: dict[str, Any], steps: int, decay: float) -> None:
         super().__init__(architecture)

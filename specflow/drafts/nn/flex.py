@@ -28,7 +28,7 @@ def _kernel() -> Callable[..., Any]:
 
 
 def _padding(length: int) -> int:
-    """Return the padding to whole tiles, and to at least two: one would get its own graph."""
+    """Return the padding to whole tiles. Dynamo specialises on size 1, so there are at least two."""
     return max(-length % TILE, 2 * TILE - length)
 
 
@@ -77,6 +77,7 @@ def block_mask(ranges: Tensor, key_count: int, device: torch.device) -> BlockMas
     is_full = ((all_start <= tile_starts) & (tile_stops <= all_stop)).any(1)
     is_partial = is_seen & ~is_full
 
+    # A query sees a range of its document's keys, and a range of those of its own run of guesses.
     context_start, context_stop, run_start, run_stop = (
         to_device(bound.int(), device) for bound in ranges.T
     )

@@ -32,6 +32,15 @@ def _dotted(release: Release) -> str:
     return f"{release[0]}.{release[1]}"
 
 
+def release_of(version: str) -> Release:
+    """A version that cannot be parsed counts as the newest that is tested."""
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
+        return NEWEST_TESTED
+    return parsed.major, parsed.minor
+
+
 def serving_caution(draft: str) -> str | None:
     """If current vLLM has dropped this algorithm, say which release still serves it."""
     if draft not in DROPPED_DRAFTS:
@@ -58,12 +67,7 @@ class Installation:
 
     @property
     def release(self) -> Release:
-        """A version that cannot be parsed counts as the newest that is tested."""
-        try:
-            version = Version(self.version)
-        except InvalidVersion:
-            return NEWEST_TESTED
-        return version.major, version.minor
+        return release_of(self.version)
 
     def check_draft(self, draft: str) -> None:
         if draft in DROPPED_DRAFTS and self.release >= DROPPED_DRAFTS[draft]:
