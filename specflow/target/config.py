@@ -211,7 +211,7 @@ class Target(Settings):
             return "target.device=cuda, but no GPU is visible. Use target.device=auto."
         if self.device == "auto" and not gpus() and parameters > MAX_CPU_PARAMETERS:
             return (
-                f"{self.path} has about {parameters / 1e9:.0f}B parameters and no GPU is visible. "
+                f"{self.path} has about {parameters // 1e9:.0f}B parameters and no GPU is visible. "
                 "Run it on a GPU machine, or insist with target.device=cpu."
             )
         return None

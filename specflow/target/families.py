@@ -1,9 +1,9 @@
 """What differs between model families. This is the only table of them.
 
-A family that is not listed is taken to be like Llama: its logits are `lm_head` of an RMS norm of the
-last state, with no bias and no scale, and every layer has a plain KV cache. To add one that
-differs, give it a row here (and `Family` a field, if none says how it differs),
-a case in `tests/target/families.py`, and a line in `docs/targets.md`.
+A family that is not listed is taken to be like Llama: its logits are `lm_head` of an RMS norm of
+the last state, with no bias and no scale, and every layer has a plain KV cache. To add one that
+differs, give it a row here (and `Family` a field, if none says how it differs), a case in
+`tests/target/families.py`, and a line in `docs/targets.md`.
 """
 
 from dataclasses import dataclass

@@ -103,7 +103,7 @@ class TrainingCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        # Lightning calls this after every micro-batch, and only a step's last one updates the weights.
+        # Lightning calls this after every micro-batch. Only a step's last updates the weights.
         if (batch_idx + 1) % self.data_module.passes == 0:
             self._after_step(trainer)
 

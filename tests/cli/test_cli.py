@@ -108,7 +108,7 @@ def test_each_change_reruns_just_what_it_affects(tmp_path):
         ("data.path=absent.jsonl", ["absent.jsonl"]),
         ("data.path=empty.jsonl", ["empty.jsonl"]),
         ("eval.prompts=absent.jsonl", ["absent.jsonl"]),
-        ("draft.layer_ids=[2,4,8]", ["draft.layer_ids", "0 to 7"]),
+        ("draft.layer_ids=[2,4,9]", ["draft.layer_ids", "0 to 8"]),
         ("draft.layer_ids=[4,2]", ["rising order"]),
         ("convert.formats=[speculator]", ["'speculators'"]),
         ("trainer.devices=2", ["trainer=fsdp"]),

@@ -28,7 +28,7 @@ def _kernel() -> Callable[..., Any]:
 
 
 def _padding(length: int) -> int:
-    """Return the padding to whole tiles. Dynamo specialises on size 1, so there are at least two."""
+    """Return the padding to two or more whole tiles. Dynamo would specialise on a single tile."""
     return max(-length % TILE, 2 * TILE - length)
 
 
