@@ -7,13 +7,16 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # On a GPU, two vLLM engines would each want most of its memory.
 JOBS ?= $(if $(CUDA),0,2)
 
-.PHONY: demo test test-full test-gpu rehearse test-llamacpp lint install install-test install-engines
+.PHONY: demo test test-quick test-full test-gpu rehearse test-llamacpp lint install install-test install-engines
 
 demo: install
 	$(BIN)/python -m specflow +experiment=smollm2_eagle3
 
 test: install-engines
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal
+
+test-quick: install-test
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m 'not full and not pipeline'
 
 test-full: install-engines
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m ''

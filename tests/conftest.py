@@ -47,6 +47,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+PIPELINE_FOLDERS = {"cli", "compat", "e2e", "gpu", "rehearsal"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "debug_run" in item.fixturenames or item.path.parent.name in PIPELINE_FOLDERS:
+            item.add_marker(pytest.mark.pipeline)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     path = Path(os.environ.get("SPECFLOW_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -100,6 +100,8 @@ def compile_grammar(text: str) -> str:
         raise BadGrammar(_TOO_LARGE)
     if not is_schema(text) and "::=" not in text:
         raise BadGrammar("it is neither a JSON schema (an object) nor GBNF (root ::= ...)")
+    if not is_schema(text) and not re.search(r"\broot\s*::=", text):
+        raise BadGrammar("it has no rule named root, where GBNF starts")
     try:
         if is_schema(text):
             json.loads(text)  # for an error with a line number

@@ -45,6 +45,7 @@ def environment(tmp_path, url, offline=False):
     }
 
 
+@pytest.mark.pipeline
 def test_a_commit_changes_keys_only_if_it_changes_what_is_read(hub, tmp_path):
     def run(*overrides, url=hub.url):
         options = ["+experiment=debug", "logger=csv", "target.path=org/target", "until=prepare"]
@@ -86,7 +87,9 @@ print(Target(path="org/target").resolve().repository().folder())
 """
 
 
-@pytest.mark.parametrize("offline", [True, False], ids=["offline", "down"])
+@pytest.mark.parametrize(
+    "offline", [pytest.param(True, marks=pytest.mark.full), False], ids=["offline", "down"]
+)
 def test_what_another_tool_downloaded_works_without_the_hub(
     hub, debug_run, tiny, tmp_path, offline
 ):

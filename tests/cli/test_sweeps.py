@@ -27,9 +27,8 @@ def ranking(sweep):
     return json.loads((sweep.folder / "ranking.json").read_text())
 
 
-@pytest.mark.parametrize(
-    "mode", ["parallel", *(pytest.param(m, marks=pytest.mark.full) for m in ("sequential", "fsdp"))]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("mode", ["parallel", "sequential", "fsdp"])
 def test_six_jobs_with_and_without_a_failure(tmp_path, mode):
     def sweep(first_rate):
         rates = f"train.lr={first_rate},1e-4,1e-3,3e-3,1e-2,2e-2"
@@ -65,6 +64,7 @@ def test_six_jobs_with_and_without_a_failure(tmp_path, mode):
     assert ranked["serve_command"] in mended.output.partition("Serve the winner")[2]
 
 
+@pytest.mark.full
 def test_a_refused_job_has_its_run_and_the_objective_can_be_chosen(debug_run, tmp_path):
     overrides = ["+experiment=debug", f"store={debug_run.store}", "eval.max_prompts=0,2,12"]
     sweep = cli(tmp_path, "-m", *overrides, "objective=evaluate.prompts", "objective_goal=minimize")
@@ -87,6 +87,7 @@ def test_the_early_check_knows_every_number_of_the_built_in_stages(debug_run):
         assert metrics <= BUILT_IN_METRICS.get(stage.title(), set()), stage
 
 
+@pytest.mark.full
 def test_an_optuna_search(store, tmp_path):
     overrides = ["+experiment=debug", f"store={store}", "logger=csv", "until=train"]
     search = cli(tmp_path, "-m", *overrides, "+search=optuna", "hydra.sweeper.n_trials=3").ok()

@@ -61,7 +61,10 @@ def test_every_target_name_is_still_a_class():
 
 
 def test_every_public_call_is_still_accepted():
-    signatures = released.public_signatures()
+    # In a new process, as they were recorded: pydantic changes a class's signature on first use.
+    code = "import json, released; print(json.dumps(released.public_signatures()))"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent)
+    signatures = json.loads(printed.splitlines()[-1])
     for name, old in RECORDED["signatures"].items():
         new = signatures[name]
         positional = [parameter for parameter in old if parameter[1] == "POSITIONAL_OR_KEYWORD"]

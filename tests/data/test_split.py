@@ -62,6 +62,7 @@ def test_max_samples_counts_usable_rows(tmp_path):
 
 
 @pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.pipeline
 def test_the_smallest_data_sets_run_through(tmp_path, count):
     assert (
         prepare(tmp_path, questions(count), "until=evaluate").ok().metrics("evaluate")["prompts"]

@@ -127,6 +127,7 @@ def mimo(targets, tmp_path_factory):
     return in_process(folder, *options(targets["mimo"], folder, "train.epochs=6")).ok()
 
 
+@pytest.mark.pipeline
 def test_the_built_in_decoder_serves_a_dense_head_as_predicted(mimo):
     metrics = mimo.metrics("evaluate")
     assert metrics["identical_outputs"] == 1
@@ -135,6 +136,7 @@ def test_the_built_in_decoder_serves_a_dense_head_as_predicted(mimo):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.pipeline
 def test_stitching_changes_only_the_head_and_never_the_original(targets, tmp_path, kind):
     source = shutil.copytree(targets[kind].path, tmp_path / "target")
     before = {file.name: file.read_bytes() for file in source.iterdir()}

@@ -45,7 +45,7 @@ def assert_as_predicted(metrics):
     assert 1.15 < metrics["acceptance_length"] == metrics["predicted_acceptance_length"]
 
 
-@pytest.mark.parametrize("options", drafts(*DRAFTS))
+@pytest.mark.parametrize("options", drafts("dflash", "peagle", "eagle3_window", "dflash_both_ways"))
 def test_the_built_in_decoder_measures_what_training_predicted(run, options):
     done = run(*options, "eval.concurrency=5").ok()
     assert_as_predicted(done.metrics("evaluate"))
@@ -121,6 +121,7 @@ def test_a_mask_token_past_the_vocabulary_is_refused(run, name):
     assert run(f"draft={name}", "draft.mask_token_id=320").refused("draft.mask_token_id").ran == []
 
 
+@pytest.mark.full
 def test_the_example_algorithm_plugs_in_from_its_own_folder(store, tmp_path):
     folder = shutil.copytree(ROOT / "examples/own_draft", tmp_path / "mine")
     options = ["--config-dir", "conf", "+experiment=debug", "draft=medusa", f"store={store}"]

@@ -24,7 +24,11 @@ def training(store):
     return lambda: any(file.stat().st_size for file in store.glob("train/*.partial/history.jsonl"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.full)],
+    ids=lambda number: number.name,
+)
 def test_a_stop_signal_checkpoints_and_the_run_goes_on_to_the_same_bits(store, tmp_path, number):
     other = shutil.copytree(store, tmp_path / "other")
     started = Started(tmp_path, *LONG, f"store={store}")
@@ -41,10 +45,11 @@ def test_a_stop_signal_checkpoints_and_the_run_goes_on_to_the_same_bits(store, t
     ("first", "then"),
     [
         (["trainer=fsdp", "trainer.devices=2"], []),
-        pytest.param([], ["trainer=fsdp", "trainer.devices=3"], marks=pytest.mark.full),
+        ([], ["trainer=fsdp", "trainer.devices=3"]),
     ],
     ids=["two-to-one", "one-to-three"],
 )
+@pytest.mark.full
 def test_resuming_with_another_number_of_ranks(store, tmp_path, first, then):
     common = [*LONG, "train.epochs=4", "trainer.accelerator=cpu"]
     reference = in_process(tmp_path, *common, f"store={shutil.copytree(store, tmp_path / 'other')}")
@@ -137,10 +142,10 @@ def test_a_truncated_shard_is_named_and_then_rebuilt_alone(run):
 
 
 def test_a_truncated_checkpoint_gives_way_to_the_one_before(run, store, monkeypatch):
-    from specflow.formats import native
+    from specflow.formats.native import NativeFormat
 
     with monkeypatch.context() as patch:
-        patch.setattr(native, "write", None)  # so that it fails with its checkpoints in place
+        patch.setattr(NativeFormat, "write", None)  # so that it fails with its checkpoints in place
         run("until=train").refused()
     earlier, latest = sorted(store.rglob("*.ckpt"))
     os.truncate(latest, 1000)
@@ -165,6 +170,7 @@ def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(
     for kind in ["prepare"] if stage == "generate" else ["prepare", "generate"]:
         shutil.copytree(store / kind, small_disk / kind)
     command = ["+experiment=debug", f"store={small_disk}", "until=train"]
+    command += ["plan.disk_gb=1"]  # as if it had filled up after the run's own check
     command += ["generate.shard_rows=20"] * (stage == "generate")
     filler = small_disk / "filler"
     filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - room))

@@ -34,7 +34,10 @@ def broken_vllm(folder, code):
     ],
     ids=["crash", "hang"],
 )
-def test_a_failing_engine_stops_only_its_own_branch(run, debug_run, tmp_path, capsys, code, words):
+def test_a_failing_engine_stops_only_its_own_branch(
+    run, debug_run, tmp_path, capsys, monkeypatch, code, words
+):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # which names the tests' own vLLM
     python = broken_vllm(tmp_path / "broken", f"print('last words'); {code}")
     # These packages, but not by way of their .pth files, which is how specflow is installed.
     other = environment(tmp_path / "other", {"ours.pth": sysconfig.get_path("purelib")})

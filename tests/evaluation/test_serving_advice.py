@@ -103,6 +103,7 @@ def server(debug_run, tmp_path_factory):
         yield started
 
 
+@pytest.mark.full
 def test_a_running_server_is_measured_and_never_cached(server, debug_run, tmp_path):
     expected, key = debug_run.metrics("evaluate"), KEY
     common = ["logger=csv", f"store={debug_run.store}", f"eval.url={server.url}"]

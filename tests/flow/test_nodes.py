@@ -36,6 +36,7 @@ def nodes(tmp_path, *overrides):
     ]
 
 
+@pytest.mark.full
 def test_two_torchrun_nodes_match_one(store, tmp_path):
     reference = in_process(tmp_path, *COMMON, f"store={shutil.copytree(store, tmp_path / 'other')}")
     first, second = (
@@ -71,6 +72,7 @@ def test_a_slurm_step_on_several_nodes_is_recognised(tmp_path, monkeypatch):
     assert this_node() == Node()
 
 
+@pytest.mark.full
 def test_the_slurm_configuration_runs_under_submitits_local_launcher(store, tmp_path):
     slurm = compose("hydra/launcher=slurm", return_hydra_config=True).hydra.launcher
     assert slurm._target_.endswith("SlurmLauncher")

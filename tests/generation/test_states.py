@@ -42,6 +42,7 @@ def test_states_that_come_with_replies_are_the_targets(debug_run, tiny):
     ("storage", "tolerance", "size"),
     [("auto", 1e-4, 4), ("bfloat16", 5e-3, 2), ("fp8", 5e-2, 1.07)],
 )
+@pytest.mark.full
 def test_states_for_the_datas_replies_are_too(
     tmp_path, tiny, monkeypatch, storage, tolerance, size
 ):
@@ -54,6 +55,7 @@ def test_states_for_the_datas_replies_are_too(
     assert metrics["bytes"] / metrics["tokens"] / (4 * 64) == pytest.approx(size, rel=0.05)
 
 
+@pytest.mark.full
 def test_vllm_writes_the_same_replies_and_states(debug_run, run, tiny):
     data = debug_run.path("prepare") / "train.jsonl"
     common = [f"data.path={data}", "data.max_samples=14", "until=generate"]
@@ -132,6 +134,7 @@ def test_stored_online_and_hybrid_training_give_the_same_losses(run, store, tmp_
     assert cached[2].stat().st_mtime_ns == written
 
 
+@pytest.mark.full
 def test_several_processes_generate_what_one_does(store, run, tmp_path):
     common = ["generate.shard_rows=10", "generate.temperature=0.9", "until=generate"]
     other = shutil.copytree(store, tmp_path / "other")

@@ -81,7 +81,7 @@ def test_replies_validate_or_the_schema_is_refused(
         ('{"$ref": "http://127.0.0.1:9/schema.json"}', "127.0.0.1"),
         ('{"type": "array", "uniqueItems": true}', "uniqueItems"),
         ("root ::= missing", "missing"),
-        ('start ::= "a"', "root"),
+        ('start ::= "a"', "no rule named root"),
         ('root ::= ( "a"', "GBNF"),
         ("root ::= " + "(" * 100 + '"a"' + ")" * 100, "64 levels"),
         ('{"not":' * 5000 + "{}" + "}" * 5000, "64 levels"),
@@ -137,6 +137,7 @@ def test_evaluate_follows_each_rows_grammar_or_the_runs(run, tmp_path, template)
     assert again.ran == ["evaluate"]
 
 
+@pytest.mark.full
 def test_training_under_a_grammar_is_predicted_and_pays_in_vllm(run, tmp_path, debug_run):
     """The drafter is blind in both engines, so all that it knows of the grammar it has learnt."""
     grammar = tmp_path / "g.gbnf"

@@ -80,6 +80,7 @@ def test_the_dashboard_command_never_prompts(tmp_path):
     assert "wandb login" in command().stderr
 
 
+@pytest.mark.full
 def test_a_resumed_job_continues_its_curves(store, tmp_path):
     command = ["+experiment=debug", f"store={store}", "until=train", "train.epochs=12"]
     started = Started(tmp_path, *command, "trainer.log_every=1")

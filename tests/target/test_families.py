@@ -73,6 +73,7 @@ def assert_served_as_predicted(metrics):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.pipeline
 def test_each_family_goes_through_the_pipeline(folders, tmp_path, family):
     assert_served_as_predicted(through(tmp_path, folders[family]).ok().metrics("evaluate"))
 
@@ -106,6 +107,7 @@ def test_quantised_targets_are_refused_by_name(folders, tmp_path, method):
     assert run.refused(f"quantised ({method})", "generate.backend=vllm").ran == []
 
 
+@pytest.mark.pipeline
 def test_gpt_oss_runs_from_its_mxfp4_weights(folders, tmp_path):
     folder = quantised(folders["gpt_oss"], tmp_path / "target", "mxfp4")
     weights, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
