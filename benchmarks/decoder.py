@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--store", default="outputs/store")
     parser.add_argument("--prompts", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--eagle3-only", action="store_true", help="train no other draft")
     options = parser.parse_args()
     allocate_as_stages_do()
     experiment = ("+experiment=smollm2_eagle3", f"store={options.store}", "until=convert")
@@ -37,7 +38,7 @@ def main() -> None:
     ]
     draft = Eagle3().proposer(demo["convert"] / "speculators", runner)
     at_once = {}
-    for method in (PEagle(), DFlash()):
+    for method in [] if options.eagle3_only else [PEagle(), DFlash()]:
         folder = stage_paths(*experiment, f"draft={method.name}")["convert"] / "speculators"
         at_once[f"draft={method.name}"] = (Drafting(3), method.proposer(folder, runner))
     settings = {
