@@ -106,7 +106,8 @@ def _decode_blocks(stream: IO[bytes], name: str) -> Iterator[str]:
 
 def _encoding_of(sample: bytes, options: dict[str, Any]) -> str | None:
     # The library takes some valid UTF-8, such as a line whose only symbol is "™", for Windows-1252.
-    if b"\0" not in sample and sample.decode("utf-8", "ignore").encode() == sample:
+    is_valid_utf_8 = sample.decode("utf-8", "ignore").encode() == sample
+    if is_valid_utf_8 and b"\0" not in sample:  # zero bytes are valid too, but suggest UTF-16
         return "utf_8"
     match = charset_normalizer.from_bytes(sample, **options).best()
     return match.encoding if match else None

@@ -13,7 +13,7 @@ from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
 from specflow.data.template import ChatTemplate
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
-from specflow.grammars.source import is_schema
+from specflow.grammars.source import structured_outputs
 from specflow.grammars.state import Grammars
 from specflow.target.config import Target
 
@@ -133,7 +133,7 @@ def _request_body(request: Request) -> dict[str, Any]:
         "repetition_penalty": 1.0,
     }
     if grammar := request.grammar:
-        body["structured_outputs"] = {"json" if is_schema(grammar) else "grammar": grammar}
+        body["structured_outputs"] = structured_outputs(grammar)
     if request.temperature:
         body |= {"top_p": request.top_p, "top_k": request.top_k or -1, "seed": request.seed}
     return body

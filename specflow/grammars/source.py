@@ -28,6 +28,11 @@ def is_schema(text: str) -> bool:
     return text.startswith("{")
 
 
+def structured_outputs(text: str) -> dict[str, str]:
+    """Return a grammar as the `structured_outputs` field of a request to a vLLM server."""
+    return {"json" if is_schema(text) else "grammar": text}
+
+
 def read_grammar(value: GrammarSetting | None, setting: str) -> str | None:
     """Return the text of a grammar file or of an inline schema, without compiling it.
 

@@ -16,7 +16,7 @@ from specflow.evaluation.counters import read_counters
 from specflow.evaluation.guidellm import run_load
 from specflow.evaluation.prompts import DEFAULT_NEW_TOKENS
 from specflow.flow.stage import Context, Metrics, Stage
-from specflow.grammars.source import check_grammar, is_schema, read_grammar
+from specflow.grammars.source import check_grammar, read_grammar, structured_outputs
 
 
 class EvaluateServer(Stage):
@@ -58,7 +58,7 @@ class EvaluateServer(Stage):
         if chat.tools:
             request["tools"] = chat.tools
         if grammar := chat.grammar or default_grammar:
-            request["structured_outputs"] = {"json" if is_schema(grammar) else "grammar": grammar}
+            request["structured_outputs"] = structured_outputs(grammar)
         return request
 
     def _requests(self, context: Context) -> tuple[list[dict[str, Any]], int]:

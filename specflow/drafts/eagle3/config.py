@@ -109,8 +109,8 @@ class Eagle3(Eagle3Network):
             return []
         return [
             f"{self.path} has norm_output=true. As in vLLM and SGLang, each step passes its "
-            "normalised output on. SpecForge means only a norm before the head by it: if SpecForge "
-            "trained this draft, set draft.norm_output=false."
+            "normalised output on. In SpecForge, that key only puts a norm before the head. If "
+            "SpecForge trained this draft, set draft.norm_output=false."
         ]
 
     def build(self, architecture: dict[str, Any]) -> "Draft":

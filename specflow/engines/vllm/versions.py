@@ -28,7 +28,7 @@ def is_cpu_build(python: str | None = None) -> bool:
     return not is_another_machine() and "cpu" in (installed_version(python) or "")
 
 
-def _dotted(release: Release) -> str:
+def _as_version(release: Release) -> str:
     return f"{release[0]}.{release[1]}"
 
 
@@ -45,10 +45,10 @@ def serving_caution(draft: str) -> str | None:
     """If current vLLM has dropped this algorithm, say which release still serves it."""
     if draft not in DROPPED_DRAFTS:
         return None
-    dropped = _dotted(DROPPED_DRAFTS[draft])
+    dropped = _as_version(DROPPED_DRAFTS[draft])
     return (
-        f"vLLM dropped draft={draft} in {dropped}. It is served by vLLM {_dotted(OLDEST_TESTED)} "
-        f"(pip install 'vllm<{dropped}')."
+        f"vLLM dropped draft={draft} in {dropped}. It is served by vLLM "
+        f"{_as_version(OLDEST_TESTED)} (pip install 'vllm<{dropped}')."
     )
 
 
@@ -63,7 +63,7 @@ class Installation:
     def find(cls, python: str | None = None) -> "Installation":
         """Look it up. A plan for another machine assumes what the `vllm` extra would install."""
         version = None if is_another_machine() else installed_version(python)
-        return cls(version or _dotted(NEWEST_TESTED), is_cpu_build(python))
+        return cls(version or _as_version(NEWEST_TESTED), is_cpu_build(python))
 
     @property
     def release(self) -> Release:
@@ -85,8 +85,8 @@ class Installation:
         if self.cpu_build and self.release < V1_RUNNER_REMOVED and not chose_v2:
             raise UserError(
                 f"The V1 model runner of vLLM {self.version}, a CPU build, gives wrong text when "
-                f"it speculates at eval.temperature above 0. Use vLLM {_dotted(NEWEST_TESTED)}, a "
-                "GPU, engine=torch, or eval.temperature=0."
+                f"it speculates at eval.temperature above 0. Use vLLM "
+                f"{_as_version(NEWEST_TESTED)}, a GPU, engine=torch, or eval.temperature=0."
             )
 
     def cautions(self) -> list[str]:
@@ -94,6 +94,7 @@ class Installation:
             return []
         return [
             f"vLLM {self.version} is {'newer' if self.release > NEWEST_TESTED else 'older'} than "
-            f"those that specflow is tested with, {_dotted(OLDEST_TESTED)} to "
-            f"{_dotted(NEWEST_TESTED)}. Check that its acceptance length matches the predicted one."
+            f"those that specflow is tested with, {_as_version(OLDEST_TESTED)} to "
+            f"{_as_version(NEWEST_TESTED)}. Check that its acceptance length matches the "
+            "predicted one."
         ]
