@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from specflow.drafts.config import Algorithm, DraftWork
 from specflow.generation.workload import TokenTotals
-from specflow.target.config import Target, TargetShape
+from specflow.target.config import Target
+from specflow.target.shape import TargetShape
 from specflow.training.config import Training
 
 _LOSS_CHUNK_BYTES = 0.9e9  # the logits of one chunk, and what is computed from them

@@ -13,16 +13,15 @@ from itertools import chain
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM, Mxfp4Config
+from transformers import AttentionInterface
 
 from specflow.base.compiling import compile_for_any_rows
-from specflow.base.errors import UserError, first_line
 from specflow.base.transfers import to_device
 from specflow.runtime.attention import AttentionOptions, attend_documents
 from specflow.runtime.cache import KVCache
 from specflow.runtime.cpu.packed import pack_linears
+from specflow.runtime.loading import load_model
 from specflow.target.config import Target
 
 PASS_TOKENS = 1024  # the most new tokens in one forward pass; bounds its activations
@@ -69,7 +68,7 @@ class TargetRunner:
         """Load the target. With `device`, all of it goes there, whatever its settings say."""
         self.target = target
         self.recurrent = target.shape().recurrent  # then it cannot be fed through a cache
-        self.model = _load(target, device)
+        self.model = load_model(target, device)
         self._decoder = self.model.get_decoder()
         self.embedding: Tensor = self.model.get_input_embeddings().weight
         self.device = self.embedding.device
@@ -247,32 +246,3 @@ def _group_into_passes(lengths: dict[int, int]) -> list[list[int]]:
             longest = length
         groups[-1].append(row)
     return groups
-
-
-def _load(target: Target, device: torch.device | None) -> Any:
-    """The target as a frozen Transformers model."""
-    options = target.loading_options()
-    if target.quantisation() == "mxfp4":  # its kernels need particular GPUs
-        options["quantization_config"] = Mxfp4Config(dequantize=True)
-    if target.shape().family.runs_as:
-        options["config"] = target.text_config()
-    try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            target.path,
-            dtype=target.compute_dtype(),
-            device_map=device or target.device_map or ("cuda" if target.on_gpu() else "cpu"),
-            attn_implementation="sdpa" if target.shape().recurrent else "specflow",
-            output_loading_info=True,
-            # Newer Transformers would swap in layers from the hub's kernel repositories.
-            use_kernels=False,
-            **options,
-        )
-    except (OSError, SafetensorError, ImportError, ValueError) as error:
-        raise UserError(f"Transformers cannot load {target.path}: {first_line(error)}") from error
-    # Transformers would go on with random values in their place.
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(
-            f"{target.path} lacks {len(missing)} tensors, such as {missing[0]}. "
-            "Download or copy the target again."
-        )
-    return model.eval().requires_grad_(False)
