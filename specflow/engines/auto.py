@@ -1,11 +1,13 @@
-"""`engine=auto` chooses vLLM where it is installed, and the built-in decoder elsewhere."""
+"""`engine=auto` chooses vLLM where it is installed and runs the target, or the built-in decoder."""
 
 from contextlib import AbstractContextManager
 from typing import Any
 
+from specflow.drafts.config import Method
 from specflow.engines.builtin import Torch
 from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
 from specflow.engines.vllm import Vllm
+from specflow.engines.vllm.client import target_obstacle
 from specflow.target.config import Target
 
 
@@ -19,6 +21,15 @@ class Auto(ExternalEngine):
     def resolve(self) -> Any:
         vllm = Vllm(**dict(self))
         return vllm if self.python or vllm.is_installed() else Torch(args=self.args)
+
+    def why_not_vllm(self, target: Target, method: Method) -> str | None:
+        """Say why the built-in decoder takes the place of an installed vLLM, if it does.
+
+        `python` and `args` are for vLLM, so with either it is kept, and refuses the run itself.
+        """
+        if self.python or self.args or not Vllm().is_installed():
+            return None
+        return target_obstacle(target, needs_states=bool(method.layers(target)))
 
     def version(self) -> str:
         return str(self.resolve().version())

@@ -83,7 +83,7 @@ def _should_colocate(target: Target, settings: Generation, trainer_on_gpu: bool)
 def _colocation_obstacle(target: Target, settings: Generation, trainer_on_gpu: bool) -> str | None:
     """Return why a rank cannot run the target in Transformers on its own device, if it cannot."""
     if not target.runs_in_transformers() or target.vllm_args.get("quantization"):
-        return "only vLLM runs a quantised target"
+        return "only vLLM runs this quantised target"
     if target.device_map or gpus_per_copy(target, settings, available=1) > 1:
         return "the target is spread over several GPUs"
     if target.on_gpu() != trainer_on_gpu:

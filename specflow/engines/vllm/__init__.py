@@ -1,7 +1,8 @@
 """`engine=vllm` runs vLLM's offline engine in a worker process.
 
 `client.py` starts it, `serve.py` has the arguments for a draft, and `versions.py` knows what each
-release can do. `extraction.py` uses the same worker to get hidden states for training.
+release can do. `architectures.py` and `quantisation.py` know which targets it runs.
+`extraction.py` uses the same worker to get hidden states for training.
 """
 
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from specflow.base.errors import UserError
 from specflow.drafts.config import Method
 from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
 from specflow.engines.options import DecodingOptions
-from specflow.engines.vllm.client import check_states, check_usable, start
+from specflow.engines.vllm.client import check_usable, start
 from specflow.engines.vllm.serve import serve_command, served_model, speculative_config
 from specflow.engines.vllm.versions import Installation, installed_version
 from specflow.target.config import Target
@@ -32,11 +33,10 @@ class Vllm(ExternalEngine):
 
     def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
         super().check(target, method, settings)
-        check_usable(target, "engine=torch", self.python)
+        needs_states = bool(method.layers(target))
+        check_usable(target, "engine=torch", needs_states, self.python, self.args)
         if method.vllm_config(None) is None:
             raise UserError(f"vLLM cannot run draft={method.name}. Use engine=torch.")
-        if method.layers(target):
-            check_states(target, "engine=torch")
         if draft_llm := method.language_model(target):
             draft_size, target_size = draft_llm.shape().vocab_size, target.shape().vocab_size
             if draft_size != target_size:

@@ -10,8 +10,10 @@ from specflow.base.errors import UserError
 from specflow.base.hardware import gpus, is_another_machine
 from specflow.engines.engine import EngineLoad
 from specflow.engines.process import WorkerClient, start_worker
+from specflow.engines.vllm.architectures import architecture_obstacle
+from specflow.engines.vllm.quantisation import engine_dtype, quantisation_obstacle
 from specflow.engines.vllm.serve import GRAMMAR_ARGUMENTS, with_user_arguments
-from specflow.engines.vllm.versions import installed_version, is_cpu_build
+from specflow.engines.vllm.versions import Installation, installed_version, is_cpu_build
 from specflow.target.config import Target
 
 # The KV cache on a CPU takes at most 8 times the float32 weights, or 512 MiB if that is more.
@@ -19,10 +21,33 @@ _CPU_CACHE_IN_WEIGHTS = 8
 _LEAST_CPU_CACHE_LIMIT = 512 << 20
 
 
-def check_usable(target: Target, alternative: str, python: str | None = None) -> None:
-    """Raise `UserError` unless vLLM can load the target. The message suggests `alternative`."""
-    if is_another_machine():
-        return
+def check_usable(
+    target: Target,
+    alternative: str,
+    needs_states: bool,
+    python: str | None = None,
+    engine_args: dict[str, Any] | None = None,
+) -> None:
+    """Raise `UserError` unless vLLM can run the target. The message suggests `alternative`."""
+    if not is_another_machine():
+        _check_installation(alternative, python)
+    if obstacle := target_obstacle(target, needs_states, python, engine_args):
+        raise UserError(f"{obstacle} Use {alternative}.")
+
+
+def target_obstacle(
+    target: Target,
+    needs_states: bool,
+    python: str | None = None,
+    engine_args: dict[str, Any] | None = None,
+) -> str | None:
+    """Say why vLLM cannot run the target, or not with the hidden states that a draft reads."""
+    installation, arguments = Installation.find(python), target.vllm_args | (engine_args or {})
+    obstacle = architecture_obstacle(target, installation, arguments, needs_states)
+    return obstacle or quantisation_obstacle(target, installation, arguments)
+
+
+def _check_installation(alternative: str, python: str | None) -> None:
     if installed_version(python) is None:
         raise UserError(
             f"vLLM is not installed{f' for {python}' if python else ''}. Install specflow's "
@@ -34,18 +59,6 @@ def check_usable(target: Target, alternative: str, python: str | None = None) ->
             f"This vLLM is built for GPUs, and none is visible. Install a CPU build of vLLM "
             f"(docs/engines.md), or use {alternative}."
         )
-    if is_cpu_build(python) and target.quantisation():
-        raise UserError(
-            f"{target.path} is quantised ({target.quantisation()}), which specflow does not run "
-            "in vLLM's CPU build. Use a GPU, or the unquantised target."
-        )
-
-
-def check_states(target: Target, alternative: str) -> None:
-    """Raise `UserError` unless vLLM exposes the hidden states of the target's family."""
-    family = target.shape().family
-    if not family.vllm_gives_states:
-        raise UserError(f"vLLM gives drafts no hidden states of {family.name}. Use {alternative}.")
 
 
 @contextmanager
@@ -80,15 +93,16 @@ def start(
 
 def _default_arguments(target: Target, load: EngineLoad, python: str | None) -> dict[str, Any]:
     """The arguments of `vllm.LLM` that fit the engine to this target and load."""
-    config = target.text_config()
-    length = min(max(load.max_length + 32, 256), config.max_position_embeddings)
+    length = max(load.max_length + 32, 256)
+    length = min(length, getattr(target.text_config(), "max_position_embeddings", length))
     arguments = {
         "model": target.path,
         "tokenizer_revision": target.revision,
-        "dtype": target.compute_dtype(),
+        "dtype": engine_dtype(target),
         "max_model_len": length,
         "max_num_seqs": load.concurrency,
         "generation_config": "vllm",  # no sampling defaults from the model's own files
+        "language_model_only": True,  # requests are token ids, so a vision tower would only idle
         **target.loading_options(),
         **GRAMMAR_ARGUMENTS,
     }

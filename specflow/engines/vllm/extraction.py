@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from specflow.base.errors import StageCrash
+from specflow.base.errors import StageCrash, UserError
 from specflow.base.files import free_bytes
 from specflow.engines.engine import EngineLoad
 from specflow.engines.vllm import client
@@ -20,6 +20,8 @@ from specflow.target.config import Target
 if TYPE_CHECKING:
     from specflow.states.files import StoredTensors
 
+PROBE_REQUEST = "probe"  # the id of the request on which the teacher is verified
+_PROBED_LOG_PROBS = 64  # for each position; a whole vocabulary's take vLLM long to hand over
 _SHARED_MEMORY = Path("/dev/shm")
 _MIN_FREE_BYTES = 4 << 30  # below this, the files go to the usual temporary folder
 
@@ -31,6 +33,7 @@ def start(
     """Start vLLM so that it saves the inputs of `layers`, and the last state, as `storage` says.
 
     It hands them over as files, which stay in shared memory until they are read, if there is room.
+    Raises `UserError` unless the last state gives back the target's own logits.
     """
     has_room = _SHARED_MEMORY.is_dir() and free_bytes(_SHARED_MEMORY) > _MIN_FREE_BYTES
     parent = _SHARED_MEMORY if has_room else None
@@ -61,20 +64,57 @@ def start(
         # The connector imports specflow, which may be a checkout that was never installed.
         paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        with client.start(target, load, arguments, env=env) as worker:
+        # The probe needs these, whatever `target.vllm_args` says.
+        for_probe = {"max_logprobs": _PROBED_LOG_PROBS, "logprobs_mode": "raw_logprobs"}
+        with client.start(target, load, arguments, user_arguments=for_probe, env=env) as worker:
+            verify_teacher(worker, target)
             yield worker
+
+
+def verify_teacher(engine: client.WorkerClient, target: Target) -> None:
+    """Raise `UserError` unless the logits that training rebuilds are those that vLLM computes."""
+    import torch
+
+    from specflow.target.head import load_head
+    from specflow.target.verification import mismatch, probe_tokens
+
+    tokens = probe_tokens(target)
+    ((name, rows),) = engine.call(
+        "probe", tokens=tokens, count=_PROBED_LOG_PROBS, request_id=PROBE_REQUEST
+    )
+    last_state = _take_states(Path(name), tokens)["states"][:-1, -1]  # [T - 1, H]
+    next_tokens = torch.tensor([[token for token, _ in row] for row in rows])  # [T - 1, count]
+    log_probs = torch.tensor([[log_prob for _, log_prob in row] for row in rows])
+    with torch.no_grad():
+        logits = load_head(target).logits(last_state).float()
+    # The tokens that vLLM leaves out count through the normaliser, which is one more column.
+    # Adding it also gives the log-probabilities the size at which vLLM rounded them, as logits.
+    normaliser = logits.logsumexp(-1, keepdim=True).nan_to_num()
+    rebuilt = torch.cat([logits.gather(1, next_tokens), normaliser], dim=1)
+    reference = torch.cat([log_probs + normaliser, normaliser], dim=1)
+    if difference := mismatch(rebuilt, reference, last_state.dtype):
+        raise UserError(
+            f"The last hidden state that vLLM {installed_version()} gives of {target.path} does "
+            f"not reproduce vLLM's own predictions: {difference}. A draft would learn from a "
+            "wrong teacher. Check target.vllm_args, or use generate.backend=transformers."
+        )
 
 
 def states(
     engine: client.WorkerClient, sequences: Sequence[Sequence[int]]
 ) -> Iterator["StoredTensors"]:
     """Yield each sequence's states in order. vLLM works on later ones while the caller has each."""
-    from specflow.states.files import load_stored
-
     files = engine.call("states", sequences=[list(tokens) for tokens in sequences])
     for tokens, name in zip(sequences, files, strict=True):
-        stored = load_stored(Path(name))
-        Path(name).unlink()  # its pages last as long as the tensors that map them
-        if stored.pop("token_ids").tolist() != list(tokens):
-            raise StageCrash(f"vLLM {installed_version()} gave the states of other tokens.")
-        yield stored
+        yield _take_states(Path(name), tokens)
+
+
+def _take_states(path: Path, tokens: Sequence[int]) -> "StoredTensors":
+    """Read the file that the connector wrote for `tokens`, and delete it."""
+    from specflow.states.files import load_stored
+
+    stored = load_stored(path)
+    path.unlink()  # its pages last as long as the tensors that map them
+    if stored.pop("token_ids").tolist() != list(tokens):
+        raise StageCrash(f"vLLM {installed_version()} gave the states of other tokens.")
+    return stored

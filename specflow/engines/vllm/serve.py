@@ -5,6 +5,7 @@ import shlex
 from typing import Any
 
 from specflow.engines.engine import Speculation
+from specflow.engines.vllm.quantisation import engine_dtype
 from specflow.target.config import Target
 
 # The library that specflow's own decoder and training use, so that all mask the same tokens.
@@ -55,12 +56,12 @@ def serve_command(
     """
     if speculation and speculation.method.vllm_config(speculation.folder) is None:
         return None
-    served = served_model(target, speculation)
+    served, dtype = served_model(target, speculation), engine_dtype(target)
     options: dict[str, Any] = {
         "speculative_config": speculation and speculative_config(speculation),
         "revision": served.revision,
         "default_chat_template_kwargs": about.get("template_options", target.template_options),
-        "dtype": None if target.compute_dtype() == "auto" else target.compute_dtype(),
+        "dtype": None if dtype == "auto" else dtype,
         "trust_remote_code": target.trust_remote_code,
         **(GRAMMAR_ARGUMENTS if grammars else {}),
     }

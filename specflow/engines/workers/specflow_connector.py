@@ -16,6 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.example_hidden_states_connecto
 )
 
 from specflow.base.transfers import to_device
+from specflow.engines.vllm.extraction import PROBE_REQUEST
 from specflow.states.files import StoredTensors, encode_states
 
 
@@ -34,6 +35,8 @@ class StatesConnector(ExampleHiddenStatesConnector):
         if self._kv_transfer_config.get_from_extra_config("repeat_last", False):
             states = torch.cat([states, states[:, -1:]], dim=1)
         storage = self._kv_transfer_config.get_from_extra_config("storage", "auto")
+        if pending.req_id.startswith(PROBE_REQUEST):  # it is compared at full precision
+            storage = "auto"
         # From a GPU, these copies go to pinned memory, and the engine does not wait for them.
         tensors = {
             name: tensor.contiguous().to("cpu", non_blocking=True)

@@ -57,19 +57,36 @@ class Worker:
 
     def states(self, sequences: list[list[int]]) -> Iterator[str]:
         """Yield the file of each sequence's hidden states, in order, once it is written."""
+        self.call_number += 1
+        prompts = {f"{self.call_number}.{index}": tokens for index, tokens in enumerate(sequences)}
+        for output in self._extract(prompts):
+            yield str(states_file(output))
+
+    def probe(self, tokens: list[int], count: int, request_id: str) -> Iterator[Any]:
+        """Yield the file of the tokens' hidden states, and log-probabilities from the same pass.
+
+        Those have a row for each token but the last: `count` pairs of a next token and its value.
+        """
+        (output,) = self._extract({request_id: tokens}, prompt_logprobs=count)
+        rows = [
+            [(token, entry.logprob) for token, entry in islice(row.items(), count)]
+            for row in output.prompt_logprobs[1:]  # nothing predicts the first token
+        ]
+        yield str(states_file(output)), rows
+
+    def _extract(self, prompts: dict[str, list[int]], **options: Any) -> Iterator[Any]:
+        """Run prompts, given by request id. Yield their outputs in order, once states are saved."""
         from vllm import SamplingParams
 
         engine = self.llm.llm_engine
-        self.call_number += 1
-        request_ids = [f"{self.call_number}.{index}" for index in range(len(sequences))]
-        for request_id, tokens in zip(request_ids, sequences, strict=True):
-            parameters = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+        for request_id, tokens in prompts.items():
+            parameters = SamplingParams(max_tokens=1, temperature=0, detokenize=False, **options)
             engine.add_request(request_id, {"prompt_token_ids": tokens}, parameters)
-        files: dict[str, Path] = {}
-        for request_id in request_ids:
+        finished: dict[str, Any] = {}
+        for request_id in prompts:
             deadline = time.monotonic() + _SECONDS_TO_SAVE
             # States are saved in the step after their request's last, so even an idle engine steps.
-            while not (request_id in files and files[request_id].exists()):
+            while not (request_id in finished and states_file(finished[request_id]).exists()):
                 if engine.has_unfinished_requests():
                     deadline = time.monotonic() + _SECONDS_TO_SAVE
                 elif time.monotonic() > deadline:
@@ -78,9 +95,8 @@ class Worker:
                     time.sleep(0.001)  # the threads that write the files need the GIL
                 for output in engine.step():
                     if output.finished:
-                        states_file = output.kv_transfer_params["hidden_states_path"]
-                        files[output.request_id] = Path(states_file)
-            yield str(files.pop(request_id))
+                        finished[output.request_id] = output
+            yield finished.pop(request_id)
 
     def logit_margin(self, tokens: list[int]) -> Iterator[float]:
         """Yield the gap between the target's two highest logits after `tokens`."""
@@ -90,6 +106,10 @@ class Worker:
         (output,) = self.llm.generate({"prompt_token_ids": tokens}, parameters, use_tqdm=False)
         log_probs = sorted(entry.logprob for entry in output.outputs[0].logprobs[0].values())
         yield log_probs[-1] - log_probs[-2]
+
+
+def states_file(output: Any) -> Path:
+    return Path(output.kv_transfer_params["hidden_states_path"])
 
 
 def sampling_params(request: dict[str, Any], report_each_step: bool) -> Any:
