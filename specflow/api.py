@@ -3,12 +3,13 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from specflow.base.acceptance import DRAFT_TOKENS, acceptance
 from specflow.base.errors import UserError
+from specflow.base.files import user_cache
 from specflow.base.hub import find_repository
 from specflow.base.requests import Reply
 from specflow.base.settings import parse
@@ -104,6 +105,7 @@ class Speculator:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
             tokens = self._template.prompt(list(messages))
+            self._template.check_tokens(self._template.decode(tokens))
         except ChatRejected as error:
             raise UserError(f"The prompt cannot be used: {error}") from None
         reply_limit = min(max_new_tokens, self._template.context - len(tokens))
@@ -171,6 +173,8 @@ def load(
             "template_options": about_draft.get("template_options", {}),
         },
     ).resolve()
+    with ExitStack() as claims:  # there is no store, so an adapter is merged into the user's cache
+        target_settings = target_settings.materialise(user_cache(), claims, note=lambda text: None)
 
     target_settings.check_rollback("vLLM")
     refuse(target_settings.problems())

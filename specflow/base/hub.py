@@ -19,6 +19,7 @@ from specflow.base.revisions import (
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 # The suffixes of a model's other files: its configs, tokenizer, chat template and code.
 BESIDE_WEIGHTS = {".json", ".jinja", ".model", ".txt", ".py", ".tiktoken"}
+NAMED_TEMPLATES = "additional_chat_templates"  # a subfolder, with templates such as tool_use
 _MODEL_SUFFIXES = {".safetensors", ".bin", *BESIDE_WEIGHTS}
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _NEEDED_TO_SERVE = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
@@ -51,6 +52,11 @@ class Repository:
         except Exception as error:
             raise _download_error(self.name, error, name) from error
 
+    def has(self, name: str) -> bool:
+        """Return whether the repository has a file, without downloading it."""
+        listing = _listing(self.name, self.commit) if self.commit else None
+        return self.file(name) is not None if listing is None else name in listing
+
     def read(self, name: str) -> dict[str, Any]:
         """Return a JSON file's content, which is empty if the repository lacks the file."""
         path = self.file(name)
@@ -63,8 +69,13 @@ class Repository:
         """Return a local folder with the model's weights, configs and tokenizer."""
         if self.commit:
             self._download_weights()
+        return self.folder_without_weights("config.json")
+
+    def folder_without_weights(self, config_name: str) -> Path:
+        """Return a local folder with the file `config_name`, other configs and the tokenizer."""
+        if self.commit:
             self._download_other_files(self.commit)
-        return (self.file("config.json") or Path()).parent
+        return (self.file(config_name) or Path()).parent
 
     def _download_weights(self) -> None:
         weight_map = self.read(_WEIGHTS_INDEX).get("weight_map", {})
@@ -77,8 +88,8 @@ class Repository:
             # Without the hub, the few files that Transformers has downloaded must be enough.
             names = list(_NEEDED_TO_SERVE)
         else:
-            top_level = [name for name in _listing(self.name, commit) or {} if "/" not in name]
-            names = [name for name in top_level if Path(name).suffix in BESIDE_WEIGHTS]
+            files = _model_files(self.name, commit)
+            names = [name for name in files if Path(name).suffix in BESIDE_WEIGHTS]
         for name in names:
             self.file(name)
 
@@ -90,8 +101,13 @@ class Repository:
         return digest({path.name: file_digest(path) for path in paths if path.is_file()})
 
 
-def find_repository(name: str, revision: str | None, setting: str) -> Repository:
-    """Find the model in the folder or hub repository `name`. Errors name the key `setting`."""
+def find_repository(
+    name: str, revision: str | None, setting: str, configs: tuple[str, ...] = ("config.json",)
+) -> Repository:
+    """Find the model in the folder or hub repository `name`. Errors name the key `setting`.
+
+    It has to have one of the files `configs`.
+    """
     path = Path(name).expanduser()
     if path.is_dir():
         repository = Repository(str(path.resolve()))
@@ -99,10 +115,10 @@ def find_repository(name: str, revision: str | None, setting: str) -> Repository
         raise UserError(f"{setting}: '{name}' is not a folder. Give a model's folder or hub name.")
     else:
         repository = Repository(name, _resolve_commit(name, revision))
-    if repository.file("config.json") is None:
+    if not any(map(repository.file, configs)):
         if repository.commit and (error := hub_error(name, repository.commit, "model")):
-            raise _download_error(name, error, "config.json")
-        raise UserError(f"{setting}: '{name}' has no config.json. Point it at a model's folder.")
+            raise _download_error(name, error, configs[0])
+        raise UserError(f"{setting}: '{name}' has no {configs[0]}. Point it at a model's folder.")
     return repository
 
 
@@ -117,7 +133,9 @@ def _resolve_commit(name: str, revision: str | None) -> str:
         """Return whether the commit that the store used before is as good as the newest."""
         from huggingface_hub import try_to_load_from_cache
 
-        if error and not try_to_load_from_cache(name, "config.json", revision=earlier):
+        configs = ("config.json", "adapter_config.json")
+        cached = (try_to_load_from_cache(name, file, revision=earlier) for file in configs)
+        if error and not any(cached):
             return False
         newest_files = _model_files(name, newest) if newest else {}
         earlier_files = _model_files(name, earlier)
@@ -136,7 +154,7 @@ def _model_files(name: str, commit: str) -> dict[str, Any]:
         path: content
         for path, content in (_listing(name, commit) or {}).items()
         if Path(path).suffix in _MODEL_SUFFIXES
-        and Path(path).parent.name in ("", "additional_chat_templates")
+        and Path(path).parent.name in ("", NAMED_TEMPLATES)
         and not is_documentation(path)
     }
 

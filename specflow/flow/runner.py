@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 from specflow.base.errors import Interrupted, UserError, describe
 from specflow.flow.node_group import NodeGroup
 from specflow.flow.plan import Plan, Step, inputs_of
-from specflow.flow.stage import Context, Event, Metrics, read_history
+from specflow.flow.stage import Context, Event, Metrics, Stage, read_history
 from specflow.flow.store import Artifact, in_use
 
 Observer = Callable[[str, Event], None]  # called with a stage's name and each of its events
@@ -57,16 +57,20 @@ class Runner:
             for step in self.plan.values():
                 has_inputs = all(self.results[need].path for need in step.needs.values())
                 if step.action == "cached" or (step.action == "run" and has_inputs):
-                    self._run_step(step, partial(observer, step.name))
+                    self._run_step(step, partial(observer, step.name), stack)
 
-    def _run_step(self, step: Step, emit: Callable[[Event], None]) -> None:
+    def _run_step(self, step: Step, emit: Callable[[Event], None], claims: ExitStack) -> None:
         """Compute a stage or take it from the store, and record its result or its error."""
         assert step.artifact
         result = self.results[step.name]
         started = time.monotonic()
         emit({"kind": "start"})
         try:
-            ran = step.action == "run" and self._compute(step, step.artifact, emit)
+            # Also for a cached stage, since its serve command may name what this builds.
+            stage = step.stage.materialise(
+                step.artifact.store, claims, note=lambda text: emit({"kind": "note", "text": text})
+            )
+            ran = step.action == "run" and self._compute(step, stage, step.artifact, emit)
             result.metrics = _verified_metrics(step.artifact)
             result.status = "ran" if ran else "cached"
             result.path = str(step.artifact.path)
@@ -81,7 +85,9 @@ class Runner:
             result.seconds = round(time.monotonic() - started, 2)
             emit({"kind": "finish", "result": result})
 
-    def _compute(self, step: Step, artifact: Artifact, emit: Callable[[Event], None]) -> bool:
+    def _compute(
+        self, step: Step, stage: Stage, artifact: Artifact, emit: Callable[[Event], None]
+    ) -> bool:
         """Make the artifact, and return True. Return False if another process made it first."""
         waiting = {"kind": "note", "text": "Another run is computing this stage; waiting for it."}
         with artifact.lock(on_wait=lambda: emit(waiting)):
@@ -97,9 +103,9 @@ class Runner:
             )
             started = time.monotonic()
             if step.stage.isolated:
-                metrics = self.node_group.run(step.stage, context, self.logs / step.name)
+                metrics = self.node_group.run(stage, context, self.logs / step.name)
             else:
-                metrics = step.stage.run(context)
+                metrics = stage.run(context)
             if not isinstance(metrics, dict | None):
                 raise UserError("A stage's run() must return a dict of metrics, or nothing.")
             if step.stage.identity() != step.identity:

@@ -10,6 +10,7 @@ from specflow.base.errors import UserError
 from specflow.drafts.architecture import Layers
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.eagle3.config import NORM_FLAGS
+from specflow.target.rope import for_transformers_4
 
 _SPECFLOW_KEYS = ("draft_vocab_size", "layer_ids", "target_hidden_size", "windows")
 # The fields of an architecture that a Transformers config has under the same names.
@@ -58,11 +59,7 @@ def layer_config(architecture: dict[str, Any]) -> dict[str, Any]:
     """Turn an architecture into the Transformers config of its layers."""
     config = {"hidden_act": "silu", "attention_bias": False, "tie_word_embeddings": False}
     config |= {name: architecture[name] for name in ["model_type", *_SHARED_KEYS]}
-    # Transformers 4 reads only these two, and would otherwise take theta to be 10,000.
-    scaling = dict(architecture["rope_parameters"])
-    config["rope_theta"] = scaling.pop("rope_theta")
-    if scaling["rope_type"] != "default":
-        config["rope_scaling"] = scaling
+    config = for_transformers_4(config)
     if windows := architecture["windows"]:
         layer_types = ["sliding_attention" if window else "full_attention" for window in windows]
         config |= {"layer_types": layer_types, "use_sliding_window": True}

@@ -1,16 +1,22 @@
 """The target's settings, and what its config files say. Imports no torch."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from specflow.base.errors import DEMO_HINT, UserError
+from specflow.base.errors import DEMO_HINT, UserError, first_line
 from specflow.base.files import free_bytes, human_size
 from specflow.base.hardware import gpus, is_another_machine
 from specflow.base.hub import Repository, find_repository
 from specflow.base.settings import Settings
+from specflow.flow.store import build_once
+from specflow.target.adapters import ADAPTER_CONFIG, Adapter, is_adapter
 from specflow.target.families import family_of
+from specflow.target.quantisation import read_quantisation
 from specflow.target.shape import TargetShape, read_shape
+from specflow.target.support import rollback_error, why_it_needs_own_cache
 
 TINY = "builtin:tiny"  # the `target.path` of the debug experiment's model
 MAX_CPU_PARAMETERS = 3e9  # a larger target runs on a CPU only with `target.device=cpu`
@@ -19,8 +25,10 @@ MAX_CPU_PARAMETERS = 3e9  # a larger target runs on a CPU only with `target.devi
 class Target(Settings):
     """The `target` settings: which LLM to draft for, and how to load it."""
 
-    path: str | None = None  # a hub name or a folder
+    path: str | None = None  # a hub name or a folder, of a model or of a LoRA adapter
     revision: str | None = None
+    adapter: str | None = None  # a LoRA adapter to merge into `path`
+    adapter_revision: str | None = None
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     device_map: str | dict[str, int | str] | None = None  # for Transformers, such as auto
@@ -30,7 +38,7 @@ class Target(Settings):
     openvino_path: str | None = None  # its IR, if it has been exported already
 
     unkeyed = {"path", "revision", "device", "device_map", "vllm_args", "trust_remote_code"}
-    unkeyed |= {"openvino_path"}
+    unkeyed |= {"openvino_path", "adapter", "adapter_revision"}
 
     def repository(self) -> Repository:
         """Where its files are: a folder, or a commit on the hub."""
@@ -40,14 +48,83 @@ class Target(Settings):
             from specflow.target.tiny import tiny_target
 
             return Repository(str(tiny_target()))
-        return find_repository(self.path, self.revision, "target.path")
+        configs = ("config.json", ADAPTER_CONFIG)
+        return find_repository(self.path, self.revision, "target.path", configs)
+
+    def find_adapter(self) -> Adapter | None:
+        """The adapter that is still to be merged, if there is one."""
+        if self.adapter is None:
+            return None
+        name, revision = self.adapter, self.adapter_revision
+        return Adapter(find_repository(name, revision, "target.adapter", (ADAPTER_CONFIG,)))
 
     def resolve(self) -> Self:
+        """An adapter in `path` moves to `adapter`, so that a plan is made with its base."""
         repository = self.repository()
-        return self.model_copy(update={"path": repository.name, "revision": repository.commit})
+        if is_adapter(repository):
+            return self._on_base_of(Adapter(repository))
+        pinned = {"path": repository.name, "revision": repository.commit}
+        if adapter := self.find_adapter():
+            adapter.check()
+            if method := self.quantisation():
+                raise UserError(
+                    f"An adapter cannot be merged into {self.path}, which is quantised ({method}). "
+                    f"Set target.path=UNQUANTISED_BASE target.adapter={self.adapter}."
+                )
+            source = adapter.repository
+            pinned |= {"adapter": source.name, "adapter_revision": source.commit}
+        return self.model_copy(update=pinned)
+
+    def _on_base_of(self, adapter: Adapter) -> Self:
+        adapter.check()
+        if self.adapter:
+            raise UserError(
+                f"{self.path} is an adapter, and specflow merges only one. Give a model."
+            )
+        source, base_name = adapter.repository, adapter.base_name()
+        changes = {"path": base_name, "revision": adapter.config.get("revision")}
+        changes |= {"adapter": source.name, "adapter_revision": source.commit}
+        target = self.model_copy(update=changes)
+        try:
+            if base_name is None:
+                raise UserError(f"Its {ADAPTER_CONFIG} names none.")
+            target.repository()
+        except UserError as error:
+            raise UserError(
+                f"{self.path} is a LoRA adapter and must be merged into its base model, which "
+                f"cannot be found. Name it with target.path=BASE target.adapter={self.path}.\n"
+                + str(error).splitlines()[0].removeprefix("target.path: ")
+            ) from None
+        return target.resolve()
+
+    def materialise(self, store: Path, claims: ExitStack, note: Callable[[str], None]) -> Self:
+        """With an adapter, return the merged model. It is made once for each store."""
+        adapter = self.find_adapter()
+        if adapter is None:
+            return self
+        whole = self.model_copy(update={"adapter": None, "adapter_revision": None})
+
+        def build(folder: Path) -> None:
+            needed = self.shape().parameters * (4 if self.saved_dtype() == "float32" else 2)
+            if needed > free_bytes(folder):
+                raise UserError(
+                    f"Merging {self.adapter} needs about {human_size(needed)} of disk in {store}. "
+                    "Free some space, or set store=DIR elsewhere."
+                )
+            note(f"Merging {self.adapter} into {self.path}.")
+            from specflow.target.merging import merge
+
+            merge(whole, adapter, folder)
+
+        folder = claims.enter_context(build_once(store, "merged", self._sources(), build))
+        return whole.model_copy(update={"path": str(folder), "revision": None})
+
+    def _sources(self) -> str | list[str]:
+        model, adapter = self.repository().identity(), self.find_adapter()
+        return [model, adapter.repository.identity()] if adapter else model
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"model": self.repository().identity()}
+        return super().identity() | {"model": self._sources()}
 
     def loading_options(self) -> dict[str, Any]:
         """Keyword arguments that Transformers and vLLM both take."""
@@ -79,44 +156,63 @@ class Target(Settings):
 
     def quantisation(self) -> str | None:
         """The method that its weights are quantised with, such as fp8 or awq, if any."""
-        config = self.read_file("config.json")
-        text_config = config.get("text_config", {})
-        settings = config.get("quantization_config") or text_config.get("quantization_config")
-        return str(settings.get("quant_method", "an unnamed method")) if settings else None
+        quantisation = read_quantisation(self.repository())
+        return quantisation.method if quantisation else None
 
     def runs_in_transformers(self) -> bool:
-        """Whether specflow can load it with Transformers, which dequantises mxfp4."""
-        return self.quantisation() in (None, "mxfp4")
+        """Whether specflow can load it with Transformers, dequantised if need be."""
+        quantisation = read_quantisation(self.repository())
+        return not (quantisation and quantisation.unsupported())
 
     def check_transformers(self, alternative: str) -> None:
-        """Refuse a target that is too quantised for Transformers, and suggest `alternative`."""
-        if not self.runs_in_transformers():
+        """Refuse a target that cannot be dequantised, and suggest `alternative`."""
+        quantisation = read_quantisation(self.repository())
+        if method := quantisation and quantisation.unsupported():
             raise UserError(
-                f"{self.path} is quantised ({self.quantisation()}), which specflow does not run "
+                f"{self.path} is quantised ({method}), which specflow does not run "
                 f"in Transformers. Use {alternative} on a GPU, or the unquantised target."
             )
 
+    def cautions_in_transformers(self) -> list[str]:
+        """Warnings for a stage that runs the target in Transformers."""
+        quantisation = read_quantisation(self.repository())
+        if not (quantisation and quantisation.rounds_activations()):
+            return []
+        return [
+            f"Transformers runs {self.path} with dequantised weights and without rounding its "
+            "activations, so vLLM's hidden states differ slightly. Measure with engine=vllm."
+        ]
+
     def check_rollback(self, alternative: str) -> None:
         """Refuse a target that the built-in decoder cannot run, and suggest `alternative`."""
-        shape = self.shape()
-        if shape.recurrent:
-            raise UserError(
-                f"{self.path} ({shape.model_type}) has a recurrent state, which the built-in "
-                f"decoder cannot roll back. Use {alternative}."
-            )
+        if reason := why_it_needs_own_cache(self):
+            raise rollback_error(self, reason, alternative)
 
     def shape(self) -> TargetShape:
         """Its sizes. Raises `UserError` if it is not a kind of model that specflow can run."""
         return read_shape(self)
 
-    def text_config(self) -> Any:
-        """Transformers' config of the text model, with every default filled in."""
+    def full_config(self) -> Any:
+        """Transformers' config of the whole model, with every default filled in."""
         from transformers import AutoConfig
 
         config = self.read_file("config.json")
         if family_of(config.get("model_type")).runs_as:
             return transformers_config(config)
-        return AutoConfig.from_pretrained(self.path, **self.loading_options()).get_text_config()
+        try:
+            return AutoConfig.from_pretrained(self.path, **self.loading_options())
+        except ValueError as error:
+            raise UserError(
+                f"Transformers cannot read {self.path}'s config: {first_line(error)} "
+                "Update Transformers, or set target.trust_remote_code=true if it has its own code."
+            ) from None
+
+    def text_config(self) -> Any:
+        """Transformers' config of the text model. Where layers differ, it has the usual value."""
+        config = self.full_config().get_text_config()
+        if config.is_heterogeneous:
+            config.allow_global_per_layer_attribute_access = True
+        return config
 
     def problems(self) -> list[str]:
         """The reasons why this machine cannot run the target, each with its fix."""

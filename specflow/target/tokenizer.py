@@ -1,19 +1,26 @@
 """The target's tokenizer, with the tokens that end a reply and the length of its context."""
 
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
 from specflow.base.errors import UserError, first_line
 from specflow.target.config import Target
+from specflow.target.template_files import TEKKEN, saved_template
+
+_TRIAL_CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "What's 12 + 345?\n\nÉcris-le."},
+    {"role": "assistant", "content": "It is 357."},
+    {"role": "user", "content": "Thanks!"},
+]
 
 
 class TargetTokenizer:
     """Turns text into the target's tokens and back, exactly, and adds no token by itself."""
 
     def __init__(self, target: Target) -> None:
-        from transformers import AutoTokenizer
-
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(target.path, **target.loading_options())
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot load {target.path}'s tokenizer: {first_line(error)}") from None
+        self.tokenizer = load_tokenizer(target)
         config = target.read_file("config.json")
         text_config = config.get("text_config", config)
         # The most tokens that a prompt and its reply can have together.
@@ -35,3 +42,44 @@ class TargetTokenizer:
             tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
         return str(text)
+
+
+def load_tokenizer(target: Target) -> Any:
+    """Transformers' tokenizer, with the target's chat template if it has one."""
+    from transformers import AutoTokenizer
+
+    repository = target.repository()
+    template = saved_template(repository)
+    needs_tekken = not (template and repository.has("tokenizer_config.json"))
+    try:
+        if needs_tekken and (tekken := repository.file(TEKKEN)):
+            return _from_tekken(tekken, template)
+        # Given a tekken.json, Transformers would choose a tokenizer that has no chat template.
+        options = target.loading_options() | {"mistral_format": False}
+        tokenizer = AutoTokenizer.from_pretrained(target.path, **options)
+    except (KeyError, OSError, ValueError) as error:
+        raise UserError(f"Cannot load {target.path}'s tokenizer: {first_line(error)}") from None
+    tokenizer.chat_template = tokenizer.chat_template or template
+    return tokenizer
+
+
+def _from_tekken(path: Path, template: str | None) -> Any:
+    """Convert Mistral's tokenizer. Without `template`, mistral-common writes its rules as one."""
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    if not find_spec("mistral_common"):
+        raise UserError(f"Reading {path} needs Mistral's library. Run: pip install mistral-common")
+    tokenizer = convert_tekken_tokenizer(str(path), template)
+    if template is None and tokenizer.chat_template:
+        from mistral_common.protocol.instruct.request import ChatCompletionRequest
+        from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+
+        request = ChatCompletionRequest.from_openai(_TRIAL_CHAT)
+        expected = MistralTokenizer.from_file(path).encode_chat_completion(request).tokens
+        rendered = tokenizer.apply_chat_template(_TRIAL_CHAT, add_generation_prompt=True)
+        if rendered["input_ids"] != expected:
+            raise UserError(
+                f"The chat template that was made from {path} gives other tokens than Mistral's "
+                "tokenizer. Add a chat_template.jinja to its folder."
+            )
+    return tokenizer

@@ -45,6 +45,29 @@ def environment(tmp_path, url, offline=False):
     }
 
 
+@pytest.mark.full
+@pytest.mark.pipeline
+def test_an_adapter_and_its_base_may_both_be_on_the_hub(hub, tiny, tmp_path):
+    from tests.target.quantised import edit_config
+    from tests.target.test_adapters import ATTENTION, make_adapter
+
+    folder = tmp_path / "adapter"
+    make_adapter(tiny.path, folder, **ATTENTION)
+    edit_config(folder, "adapter_config.json", base_model_name_or_path="org/target")
+    hub.sets["org/adapter"] = {
+        "main": files_of(folder) | {"chat_template.jinja": b"{{ messages }}"}
+    }
+    options = ["+experiment=debug", "logger=csv", "target.path=org/adapter", "until=prepare"]
+    options += ["data.path=org/chats"]
+
+    cli(tmp_path, *options, "dry_run=true", env=environment(tmp_path, hub.url)).ok()
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]
+    run = cli(tmp_path, *options, env=environment(tmp_path, hub.url)).ok()
+    (merged,) = run.store.glob("merged/*/model")
+    assert (merged / "chat_template.jinja").read_text() == "{{ messages }}"
+    assert cli(tmp_path, *options, env=environment(tmp_path, hub.url, offline=True)).ok().ran == []
+
+
 @pytest.mark.pipeline
 def test_a_commit_changes_keys_only_if_it_changes_what_is_read(hub, tmp_path):
     def run(*overrides, url=hub.url):

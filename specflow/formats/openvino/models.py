@@ -26,6 +26,7 @@ from specflow.formats.layers import layer_config
 from specflow.formats.openvino.tracing import ATTENTION, TracedCache, save, trace
 from specflow.target.config import Target
 from specflow.target.head import load_embedding
+from specflow.target.rope import for_transformers_4
 
 
 class _Target(nn.Module):
@@ -82,7 +83,7 @@ def write_target(folder: Path, target: Target, weights: OpenVinoWeights) -> None
     model = AutoModelForCausalLM.from_pretrained(target.path, use_kernels=False, **options)
     save(trace(_Target(model), model.config, extra_inputs={}), folder, weights)
     template = ChatTemplate(target)
-    model.config.save_pretrained(folder)
+    write_json(folder / "config.json", for_transformers_4(model.config.to_diff_dict()))
     GenerationConfig(eos_token_id=template.stop_ids).save_pretrained(folder)
     tokenizer, detokenizer = convert_tokenizer(
         copy.deepcopy(template.tokenizer), with_detokenizer=True
