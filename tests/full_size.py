@@ -22,7 +22,7 @@ from specflow.data.template import Sample
 from specflow.flow.stage import Context
 from specflow.generation.workload import TokenTotals, Workload
 from specflow.planning.estimates import estimate_train
-from specflow.runtime import runner
+from specflow.runtime import checks, runner
 from specflow.stages import Train
 from specflow.states.corpus import Corpus
 from specflow.states.files import save_samples
@@ -128,5 +128,11 @@ def seeded_weights():
         config, (embedding, head) = target.text_config(), made.pop("tables")
         return TargetHead(config, embedding, torch.ones(config.hidden_size), head)
 
-    with mock.patch.object(runner, "_load", load), mock.patch.object(fit, "load_head", load_head):
+    with (
+        mock.patch.object(runner, "load_model", load),
+        mock.patch.object(fit, "load_head", load_head),
+        # Fake tensors have no values to compare, and there are no files to compare them with.
+        mock.patch.object(runner.TargetRunner, "_check_and_choose_attention"),
+        mock.patch.object(checks, "check_teacher"),
+    ):
         yield

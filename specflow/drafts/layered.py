@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from specflow.base.errors import UserError
 from specflow.drafts.config import Algorithm
+from specflow.drafts.sizes import llama_sizes
 from specflow.target.config import Target
 
 
@@ -21,22 +22,11 @@ class LayeredAlgorithm(Algorithm):
     scale_inputs: bool = True  # divide each channel of the target's states by its RMS
 
     def options(self, target_config: Any) -> dict[str, Any]:
-        hidden_size, heads = target_config.hidden_size, target_config.num_attention_heads
-        mlp_size = getattr(target_config, "intermediate_size", None) or 4 * hidden_size
-        # Targets with several kinds of layer have RoPE parameters for each kind.
-        rope = target_config.rope_parameters.get("full_attention", target_config.rope_parameters)
-        return {
+        sizes = llama_sizes(target_config)
+        return sizes | {
             "num_hidden_layers": self.num_layers,
             "windows": [self.sliding_window] * self.num_layers if self.sliding_window else None,
-            "intermediate_size": self.intermediate_size or mlp_size,
-            "num_attention_heads": heads,
-            "num_key_value_heads": getattr(target_config, "num_key_value_heads", None) or heads,
-            "head_dim": getattr(target_config, "head_dim", None) or hidden_size // heads,
-            "rms_norm_eps": target_config.rms_norm_eps,
-            # A draft learns its attention from nothing, so it needs none of the target's RoPE
-            # scaling, and plain RoPE is the one kind that all engines compute alike.
-            "rope_parameters": {"rope_type": "default", "rope_theta": float(rope["rope_theta"])},
-            "max_position_embeddings": target_config.max_position_embeddings,
+            "intermediate_size": self.intermediate_size or sizes["intermediate_size"],
         }
 
     def vllm_config(self, folder: Path | None) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from specflow.generation.config import Generation
 from specflow.generation.server import ServerWriter
 from specflow.grammars.state import Grammars
 from specflow.target.config import Target
+from specflow.target.support import check_architecture
 
 if TYPE_CHECKING:
     from specflow.runtime.runner import TargetRunner
@@ -65,12 +66,24 @@ class Backends(ExitStack):
             return VllmBackend(self, layers)
         return TransformersBackend(self, layers)
 
+    def verify_extractor(self, layers: Sequence[int]) -> None:
+        """Refuse a wrong teacher before any reply is written.
+
+        An extractor verifies it as it loads. Unless it is also the writer, that would be too late.
+        """
+        if self.settings.backend == "vllm":
+            with extraction.start(self.target, self.load, layers, self.settings.storage):
+                pass
+        elif self.settings.server.url:
+            with Backends(self.target, self.settings, self.load.max_length) as backends:
+                _ = TransformersBackend(backends, layers)._runner
+
 
 def check_backend(target: Target, settings: Generation) -> None:
     """Refuse a backend that cannot run this target, and suggest the other one."""
+    check_architecture(target)
     if settings.backend == "vllm":
-        client.check_usable(target, "generate.backend=transformers")
-        client.check_states(target, "generate.backend=transformers")
+        client.check_usable(target, "generate.backend=transformers", needs_states=True)
     else:
         target.check_transformers("generate.backend=vllm")
 
@@ -85,18 +98,26 @@ class TransformersBackend:
 
     @cached_property
     def _runner(self) -> "TargetRunner":
+        from specflow.runtime.checks import check_teacher
         from specflow.runtime.runner import TargetRunner
 
         runner = TargetRunner(self.backends.target, self.layers or ())
         self.backends.callback(runner.close)
+        check_teacher(runner)
         return runner
+
+    @cached_property
+    def _can_pad_batches(self) -> bool:
+        from specflow.runtime.checks import can_pad_batches
+
+        return can_pad_batches(self._runner)
 
     def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
         """Decode the replies. If their states fit in memory they come too, which saves a pass."""
         from specflow.decoding.loop import Decoder
 
-        if self._runner.recurrent:
-            return self._write_recurrent(requests, on_reply)
+        if self._runner.own_cache_reason:
+            return self._write_with_own_cache(requests, on_reply)
         bytes_per_token = (len(self.layers or ()) + 1) * self._runner.embedding[0].nbytes
         states_bytes = bytes_per_token * sum(map(_max_length, requests))
         keep_states = self.layers is not None and states_bytes <= _MAX_KEPT_BYTES
@@ -106,12 +127,12 @@ class TransformersBackend:
         )
         return decoder.decode(requests, on_reply)
 
-    def _write_recurrent(
+    def _write_with_own_cache(
         self, requests: Sequence[Request], on_reply: Callable[[], None]
     ) -> list[Reply]:
-        from specflow.generation.recurrent import write_batch
+        from specflow.generation.fallback import write_batch
 
-        batch_size = self.backends.settings.batch_size
+        batch_size = self.backends.settings.batch_size if self._can_pad_batches else 1
         replies = []
         for start in range(0, len(requests), batch_size):
             batch = requests[start : start + batch_size]

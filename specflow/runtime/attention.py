@@ -19,6 +19,7 @@ class AttentionOptions:
 
     scale: float | None = None  # of the scores; by default 1 / sqrt(D)
     window: int | None = None  # a token attends to this many positions, its own included
+    chunk: int | None = None  # the text is cut into chunks this long, and it attends within its own
     sinks: Tensor | None = None  # [heads], a score that joins the softmax and has no value
     softcap: float | None = None  # tanh squeezes the scores to within this bound
 
@@ -50,6 +51,10 @@ def attend_documents(
     lengths: Sequence[int], query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Tensor:
     """Causal attention within each document. Inputs and output are [tokens, (kv) heads, D]."""
+    if chunk := options.chunk:  # each is then like a document
+        lengths = [
+            min(chunk, length - start) for length in lengths for start in range(0, length, chunk)
+        ]
     by_document = (part.transpose(0, 1).split(list(lengths), dim=1) for part in (query, key, value))
     outputs = [
         _attend_document(queries, keys, values, options).transpose(0, 1)

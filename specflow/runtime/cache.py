@@ -27,6 +27,7 @@ sequence. D is the head size.
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,6 +43,14 @@ _MIN_RAGGED_BATCH = 16  # the fewest sequences in a pass for which the sparse CP
 # What a token off the trunk attends to: so many places from the start, and then these places, of
 # which the last is its own. For z above, that is (4, (5,)).
 Branch = tuple[int, tuple[int, ...]]
+
+
+class Reach(NamedTuple):
+    """Which places a token attends to. `AttentionOptions` explains the first two fields."""
+
+    window: int | None
+    chunk: int | None
+    causal: bool  # if not, it also sees the later new tokens
 
 
 @dataclass
@@ -83,33 +92,35 @@ class PassLayout:
             branches={},
         )
 
-    def mask(self, window: int | None, causal: bool, groups: int, device: torch.device) -> Tensor:
+    def mask(self, reach: Reach, groups: int, device: torch.device) -> Tensor:
         """[B, 1, groups * Q, length], true for the places that each query attends to.
 
-        `groups` query heads share each key head. Without `causal`, a token also sees the later new
-        tokens of its sequence.
+        `groups` query heads share each key head.
         """
-        key = (window, causal, groups, device)
+        key = (reach, groups, device)
         if key not in self._masks:
-            distance = self._distances().to(device)[self.padded_tokens.to(device)]  # [B, Q, length]
-            in_sight = (distance if causal else distance[:, -1:]) >= 0
-            visible = in_sight & (distance.abs() < (window or self.length))
+            tokens = self.padded_tokens.to(device)
+            distance = self._distances().to(device)[tokens]  # [B, Q, length]
+            in_sight = (distance if reach.causal else distance[:, -1:]) >= 0
+            visible = in_sight & (distance.abs() < (reach.window or self.length))
+            if reach.chunk:
+                visible &= distance <= self.positions.to(device)[tokens, None] % reach.chunk
             self._masks[key] = visible.repeat(1, groups, 1)[:, None]
         return self._masks[key]
 
-    def bias(self, window: int | None, causal: bool, groups: int, keys: Tensor) -> Tensor:
+    def bias(self, reach: Reach, groups: int, keys: Tensor) -> Tensor:
         """`mask` as 0 and -inf, a conversion that torch would otherwise repeat in every layer."""
-        key = (window, causal, groups, keys.device, keys.dtype)
+        key = (reach, groups, keys.device, keys.dtype)
         if key not in self._masks:
-            visible = self.mask(window, causal, groups, keys.device)
+            visible = self.mask(reach, groups, keys.device)
             self._masks[key] = keys.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
         return self._masks[key]
 
-    def ragged(self, window: int | None, heads: int, keys: Tensor) -> RaggedAttention:
+    def ragged(self, reach: Reach, heads: int, keys: Tensor) -> RaggedAttention:
         """`mask` as a sparse kernel, for a pass with one token in each sequence."""
-        key = (window, heads, keys.shape)
+        key = (reach, heads, keys.shape)
         if key not in self._ragged:
-            visible = self.mask(window, causal=True, groups=1, device=keys.device)[:, 0, 0]
+            visible = self.mask(reach, groups=1, device=keys.device)[:, 0, 0]
             self._ragged[key] = RaggedAttention(visible, self.token_slots, heads, keys.shape)
         return self._ragged[key]
 
@@ -249,6 +260,7 @@ class KVCache:
         query: Tensor,  # [N, heads, D]
         scale: float | None = None,
         window: int | None = None,
+        chunk: int | None = None,
         sinks: Tensor | None = None,  # [heads]
         softcap: float | None = None,
         causal: bool = True,
@@ -259,12 +271,13 @@ class KVCache:
         _, kv_heads, _, head_size = keys.shape
         batch, width = step.padded_tokens.shape
         scale = scale or head_size**-0.5
+        reach = Reach(window, chunk, causal)
         plain_softmax = sinks is None and softcap is None
 
         # Many single tokens on a CPU have a kernel that needs no padding.
         cpu_float32 = self.device.type == "cpu" and keys.dtype == torch.float32
         if plain_softmax and cpu_float32 and width == 1 and batch >= _MIN_RAGGED_BATCH:
-            return step.ragged(window, query.shape[1], keys).attend(query, keys, values, scale)
+            return step.ragged(reach, query.shape[1], keys).attend(query, keys, values, scale)
 
         # 1. Take the part of the cache that is in use: [B, kv heads, length, D].
         slots = step.slots if isinstance(step.slots, slice) else step.slots.to(device)
@@ -282,11 +295,11 @@ class KVCache:
 
         # 3. Attend.
         if plain_softmax:
-            bias = step.bias(window, causal, groups, keys)
+            bias = step.bias(reach, groups, keys)
             with sdpa_kernel(BACKENDS) if keys.is_cuda else nullcontext():
                 output = scaled_dot_product_attention(queries, keys, values, bias, scale=scale)
         else:
-            visible = step.mask(window, causal, groups, device)
+            visible = step.mask(reach, groups, device)
             options = AttentionOptions(scale=scale, window=window, sinks=sinks, softcap=softcap)
             output = attend_by_scores(queries, keys, values, visible, options)
 

@@ -14,44 +14,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from specflow.base.compiling import compile_for_any_rows
 from specflow.base.transfers import to_device
 from specflow.runtime.attention import AttentionOptions, attend_documents
 from specflow.runtime.cache import KVCache
+from specflow.runtime.checks import Probe, fast_path_mismatch
 from specflow.runtime.cpu.packed import pack_linears
+from specflow.runtime.delegation import IMPLEMENTATION, Attend, attending_with
 from specflow.runtime.loading import load_model
+from specflow.target.anatomy import cap_logits, examine
 from specflow.target.config import Target
+from specflow.target.support import rollback_error, why_it_needs_own_cache
+from specflow.target.verification import probe_tokens
 
 PASS_TOKENS = 1024  # the most new tokens in one forward pass; bounds its activations
 _CACHE_SHARE = 0.7  # of a GPU's free memory; the rest is for activations, logits and drafts
-
-# (layer, queries, keys, values, options) -> output. Each tensor is [tokens, (kv) heads, D].
-Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
-
-
-def _delegate_attention(
-    module: Any,
-    query: Tensor,  # [1, heads, N, D]
-    key: Tensor,
-    value: Tensor,
-    mask: None,
-    *,
-    attend: Attend,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    s_aux: Tensor | None = None,
-    softcap: float | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """An attention implementation for Transformers, which calls the pass's `attend`."""
-    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    options = AttentionOptions(scale=scaling, window=sliding_window, sinks=s_aux, softcap=softcap)
-    return attend(module.layer_idx, query, key, value, options)[None], None
-
-
-AttentionInterface.register("specflow", _delegate_attention)
 
 
 class TargetRunner:
@@ -67,17 +45,47 @@ class TargetRunner:
     ) -> None:
         """Load the target. With `device`, all of it goes there, whatever its settings say."""
         self.target = target
-        self.recurrent = target.shape().recurrent  # then it cannot be fed through a cache
+        anatomy = examine(target)
         self.model = load_model(target, device)
-        self._decoder = self.model.get_decoder()
+        self._decoder = self.model.get_submodule(anatomy.decoder)
+        self._layers = self.model.get_submodule(anatomy.layers)
+        self._final_norm = self.model.get_submodule(anatomy.norm)
         self.embedding: Tensor = self.model.get_input_embeddings().weight
         self.device = self.embedding.device
-        self._softcap = getattr(self._decoder.config, "final_logit_softcapping", None)
+        self._logit_scale, self._softcap = anatomy.logit_scale, anatomy.softcap
         self._head_device = self.model.get_output_embeddings().weight.device
-        pack_linears(self.model)
         self._captured: dict[int, Tensor] = {}  # by index in the hidden states, during a pass
         self._hooks: list[Any] = []
         self.capture_layers(layers)
+        # Why it needs Transformers' attention and cache, and so cannot be fed through a `KVCache`.
+        self.own_cache_reason = why_it_needs_own_cache(target)
+        self._check_and_choose_attention()
+
+    def _check_and_choose_attention(self) -> None:
+        """Switch to specflow's attention and CPU kernels, if they give the target's own logits."""
+        if self.own_cache_reason:
+            self.probe = self._run_probe()
+            return
+        config = self._decoder.config
+        default = config._attn_implementation
+        config._attn_implementation = "eager"  # as the fused kernels leave out a cap on the scores
+        self.probe = self._run_probe()
+        config._attn_implementation = IMPLEMENTATION
+        if problem := fast_path_mismatch(self):
+            config._attn_implementation = default
+            self.own_cache_reason = f"an attention that specflow's does not match ({problem})"
+        else:
+            pack_linears(self.model)
+
+    @torch.no_grad()
+    def _run_probe(self) -> Probe:
+        tokens = probe_tokens(self.target)
+        ids = torch.tensor([tokens], device=self.device)
+        logits = self.model(input_ids=ids, use_cache=False).logits[0]
+        return Probe(tokens, self._take_captured()[:, -1].cpu(), logits.float().cpu())
+
+    def _take_captured(self) -> Tensor:
+        return torch.stack([self._captured.pop(index) for index in sorted(self._captured)], dim=1)
 
     def capture_layers(self, layers: Sequence[int]) -> None:
         """Choose the layers whose inputs later passes return as hidden states."""
@@ -85,7 +93,7 @@ class TargetRunner:
             hook.remove()
         self._captured.clear()
         # State i is the input of module i, and the last state that of the final norm.
-        modules = [*self._decoder.layers, self._decoder.norm]
+        modules = [*self._layers, self._final_norm]
         self._hooks = [
             modules[layer].register_forward_pre_hook(partial(self._capture_input, index))
             for index, layer in enumerate([*layers, -1])
@@ -96,7 +104,7 @@ class TargetRunner:
 
     def close(self) -> None:
         """Free the target's memory at once, although its hooks keep it in a reference cycle."""
-        del self.model, self._decoder, self.embedding
+        del self.model, self._decoder, self._layers, self._final_norm, self.embedding
         self._captured.clear()
         gc.collect()
         torch.cuda.empty_cache()
@@ -115,7 +123,7 @@ class TargetRunner:
         values_per_token = 2 * shape.kv_heads * shape.head_dim  # a layer's keys and values
         bytes_per_layer = values_per_token * self.embedding.element_size() * capacity
         layers_by_device = Counter(
-            next(layer.parameters(), self.embedding).device for layer in self._decoder.layers
+            next(layer.parameters(), self.embedding).device for layer in self._layers
         )
         slots_by_gpu = [
             int(_CACHE_SHARE * _free_memory(device) / (layer_count * bytes_per_layer))
@@ -125,6 +133,8 @@ class TargetRunner:
         return min(slots_by_gpu, default=None)
 
     def new_cache(self, slots: int, capacity: int) -> KVCache:
+        if self.own_cache_reason:
+            raise rollback_error(self.target, self.own_cache_reason, "engine=vllm")
         return KVCache(slots, capacity, self.device)
 
     @torch.inference_mode()
@@ -149,12 +159,17 @@ class TargetRunner:
             return cache.attend(layer, step, query, **vars(options))
 
         ids = to_device(torch.tensor(list(chain(*tokens))), self.device)
-        return self._forward(ids, position_ids=step.positions[None], attend=attend)
+        return self._forward_with(attend, ids, step.positions)
+
+    def _forward_with(
+        self, attend: Attend, ids: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        with attending_with(attend, positions):
+            return self._forward(ids, position_ids=positions[None])
 
     def _forward(self, ids: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
         output = self._decoder(input_ids=ids[None], use_cache=False, **arguments)
-        captured = [self._captured.pop(index) for index in sorted(self._captured)]
-        return torch.stack(captured, dim=1), output.last_hidden_state[0].to(self.device)
+        return self._take_captured(), output.last_hidden_state[0].to(self.device)
 
     def prefill(
         self, cache: KVCache, slots: Sequence[int], tokens: Sequence[Sequence[int]]
@@ -186,12 +201,14 @@ class TargetRunner:
         """[tokens, V] in float32, from the output of a pass."""
         head = self.model.get_output_embeddings()
         logits: Tensor = head(output.to(self._head_device)).float().to(self.device)
-        return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
+        if self._logit_scale != 1:
+            logits = logits * self._logit_scale
+        return cap_logits(logits, self._softcap)
 
     @torch.inference_mode()
     def states(self, tokens: Sequence[int]) -> Tensor:
         """One sequence's hidden states. It runs alone, so that no batch changes their bits."""
-        if self.recurrent:
+        if self.own_cache_reason:
             states, _ = self._forward(to_device(torch.tensor(tokens), self.device))
         else:
             cache = self.new_cache(slots=1, capacity=len(tokens))
@@ -202,13 +219,13 @@ class TargetRunner:
     def packed_states(self, tokens: Tensor, lengths: Sequence[int]) -> Tensor:
         """The hidden states of documents that lie end to end in `tokens`, on the same device."""
         with torch.autocast(self.device.type, enabled=False):
-            if self.recurrent:  # its state would carry over from one document to the next
+            if self.own_cache_reason:  # Transformers would take them for one document
                 return torch.cat([self._forward(ids)[0] for ids in tokens.split(list(lengths))])
             positions = torch.cat([torch.arange(length) for length in lengths])
-            states, _ = self._forward(
+            states, _ = self._forward_with(
+                lambda layer, *inputs: attend_documents(lengths, *inputs),
                 tokens,
-                position_ids=to_device(positions, self.device)[None],
-                attend=lambda layer, *inputs: attend_documents(lengths, *inputs),
+                to_device(positions, self.device),
             )
             return states
 

@@ -14,7 +14,7 @@ from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.stage import Context, Metrics, Stage
-from specflow.flow.store import shared_folder
+from specflow.flow.store import is_from_first_release, shared_folder
 from specflow.formats.format import Export
 from specflow.formats.native import NativeFormat
 from specflow.generation import disk
@@ -24,6 +24,7 @@ from specflow.generation.placement import Placement, place_target
 from specflow.grammars.source import read_grammar
 from specflow.stages.generate import DESCRIPTION
 from specflow.target.config import Target, refuse
+from specflow.target.families import is_listed
 from specflow.training.config import TrainerSettings, Training
 from specflow.training.launch import launch_ranks
 
@@ -73,6 +74,13 @@ class Train(Stage):
 
     def cautions(self) -> list[str]:
         return self.draft.trained().cautions(self.target)
+
+    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        shape = self.target.shape()
+        is_like_llama = is_listed(shape.model_type) and not shape.own_attention
+        if is_from_first_release(manifest) and not is_like_llama:
+            return "its teacher ignored any logit scale, bias or unusual final norm of the target"
+        return None
 
     def placement(self) -> Placement:
         """How this node's GPUs are divided between the target and the trainer."""
@@ -154,6 +162,7 @@ class Train(Stage):
         from specflow.generation.colocated import ColocatedStates
         from specflow.generation.hybrid import HybridStates, cacheable_counts
         from specflow.generation.online import OnlineStates, has_servers
+        from specflow.runtime import checks
         from specflow.runtime.runner import TargetRunner
         from specflow.states.corpus import StoredStates
 
@@ -164,6 +173,7 @@ class Train(Stage):
         if not has_servers():  # the rank runs the target on its own device
             runner = TargetRunner(self.target, layers, rank.device)
             stack.callback(runner.close)
+            checks.check_teacher(runner)
             if self.trainer.compiles() and rank.device.type == "cuda":
                 runner.compile_parts()
             return dict.fromkeys(corpora, ColocatedStates(runner, self.generate.storage))

@@ -1,12 +1,13 @@
-"""What differs between model families. This is the only table of them.
+"""What specflow has to be told about a model family. This is the only table of them.
 
-A family that is not listed is taken to be like Llama: its logits are `lm_head` of an RMS norm of
-the last state, with no bias and no scale, and every layer has a plain KV cache. To add one that
-differs, give it a row here (and `Family` a field, if none says how it differs), a case in
-`tests/target/families.py`, and a line in `docs/targets.md`.
+A family needs no row to work: `anatomy.py` finds its parts, and `runtime/checks.py` verifies them.
+A row records what cannot be found out that way, and spares a common family the seconds that
+examining it takes before the first stage.
 """
 
 from dataclasses import dataclass
+
+from specflow.base.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -24,21 +25,14 @@ class MtpHead:
 
 @dataclass(frozen=True)
 class Family:
-    """How a family differs from Llama, and which engines can serve it with a draft."""
+    """What is known of a family beforehand."""
 
     name: str = "this family"  # for messages
-    # Whether some layers have a recurrent state, which cannot roll back. Such a target runs with
-    # Transformers' cache, and not in the built-in decoder.
-    recurrent: bool = False
-    norm_adds_one: bool = False  # its RMS norms multiply by 1 + weight
+    # Whether its attention does what specflow's does not, although its config does not show it.
+    own_attention: bool = False
     runs_as: str | None = None  # the `model_type` whose classes Transformers is to run it with
-    vllm_gives_states: bool = True  # whether vLLM hands its inner hidden states to a draft
     exports_to_openvino: bool = False  # whether specflow's own export has been tested on it
     mtp: MtpHead | None = None  # if its checkpoints come with a multi-token prediction head
-
-
-def _qwen_hybrid(name: str, mtp: MtpHead) -> Family:
-    return Family(name, recurrent=True, norm_adds_one=True, mtp=mtp)
 
 
 # By the `model_type` of `config.json`, without the `_text` of a wrapper's text model.
@@ -47,27 +41,32 @@ FAMILIES = {
     "mistral": Family("Mistral", exports_to_openvino=True),
     "qwen2": Family("Qwen2", exports_to_openvino=True),
     "qwen3": Family("Qwen3", exports_to_openvino=True),
-    "gemma": Family("Gemma", norm_adds_one=True),
-    "gemma2": Family("Gemma 2", norm_adds_one=True),
-    "gemma3": Family("Gemma 3", norm_adds_one=True, vllm_gives_states=False),
+    "qwen3_moe": Family("Qwen3-MoE"),
+    "gpt_oss": Family("gpt-oss"),
+    "phi3": Family("Phi-3"),
+    "gemma": Family("Gemma"),
+    "gemma2": Family("Gemma 2"),
+    "gemma3": Family("Gemma 3"),
+    "stablelm": Family("StableLM"),  # which uses the attention interface, but does not declare it
+    "diffllama": Family("DiffLlama", own_attention=True),
+    "doge": Family("Doge", own_attention=True),
+    "phimoe": Family("Phi-MoE", own_attention=True),
     # MiMo is Qwen2 with an MTP head, and its own code is written for an older Transformers.
     "mimo": Family(
         "MiMo",
         runs_as="qwen2",
-        vllm_gives_states=False,
         mtp=MtpHead("qwen2", "Qwen2", "Qwen2", mimo_layout=True),
     ),
-    "qwen3_next": _qwen_hybrid("Qwen3-Next", MtpHead("qwen3_next", "Qwen3Next", "Qwen3Next")),
-    "qwen3_5": _qwen_hybrid("Qwen3.5", MtpHead("qwen3_5", "Qwen3_5", "Qwen3_5Text", (3,))),
-    "qwen3_5_moe": _qwen_hybrid(
-        "Qwen3.5", MtpHead("qwen3_5_moe", "Qwen3_5Moe", "Qwen3_5MoeText", (3,))
+    "qwen3_next": Family("Qwen3-Next", mtp=MtpHead("qwen3_next", "Qwen3Next", "Qwen3Next")),
+    "qwen3_5": Family("Qwen3.5", mtp=MtpHead("qwen3_5", "Qwen3_5", "Qwen3_5Text", (3,))),
+    "qwen3_5_moe": Family(
+        "Qwen3.5", mtp=MtpHead("qwen3_5_moe", "Qwen3_5Moe", "Qwen3_5MoeText", (3,))
     ),
 }
 
 
-# A family with no row above is refused if its `config.json` shows a recurrent state: by one of
-# these keys (of Mamba, RWKV, Griffin, gated-delta layers and their hybrids), or by a layer type
-# that is not attention.
+# A config shows a recurrent state by one of these keys (of Mamba, RWKV, Griffin, gated-delta layers
+# and their hybrids), or by one of these types of layer.
 RECURRENT_CONFIG_KEYS = {
     "conv_L_cache",
     "linear_conv_kernel_dim",
@@ -77,9 +76,23 @@ RECURRENT_CONFIG_KEYS = {
     "ssm_state_size",
     "state_size",
 }
-ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
+RECURRENT_LAYER_TYPES = {"linear_attention", "mamba", "conv", "hybrid"}
+# The types of layer that specflow's attention runs.
+ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def family_of(model_type: str | None) -> Family:
     """The row for a `model_type`, or the defaults if it has none."""
     return FAMILIES.get((model_type or "").removesuffix("_text"), Family())
+
+
+def is_listed(model_type: str | None) -> bool:
+    return (model_type or "").removesuffix("_text") in FAMILIES
+
+
+def unsupported_target(path: str | None, model_type: str | None, reason: str) -> UserError:
+    """The refusal of an architecture. `reason` continues a sentence that starts with its name."""
+    return UserError(
+        f"target.path: '{path}' ({model_type}) {reason}, so specflow cannot train a draft for it. "
+        "docs/targets.md lists the families that work."
+    )

@@ -3,11 +3,20 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from specflow.base.errors import UserError
-from specflow.target.families import ATTENTION_LAYER_TYPES, RECURRENT_CONFIG_KEYS, Family, family_of
+from specflow.target.families import (
+    ATTENTION_LAYER_TYPES,
+    RECURRENT_CONFIG_KEYS,
+    RECURRENT_LAYER_TYPES,
+    Family,
+    family_of,
+    unsupported_target,
+)
 
 if TYPE_CHECKING:
     from specflow.target.config import Target
+
+_REQUIRED = ("num_hidden_layers", "hidden_size", "vocab_size")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
@@ -25,33 +34,37 @@ class TargetShape:
     head_dim: int
     parameters: float  # an estimate
     active_parameters: float  # those in the layers that one token is multiplied by
+    recurrent: bool  # whether some layers have a recurrent state
+    own_attention: bool  # whether some have a kind of attention that specflow's does not run
 
     @property
     def family(self) -> Family:
         return family_of(self.model_type)
 
-    @property
-    def recurrent(self) -> bool:
-        return self.family.recurrent
-
 
 def read_shape(target: "Target") -> TargetShape:
     outer = target.read_file("config.json")
     config = outer.get("text_config") or outer  # a multimodal model nests its text model's
-    _check_architecture(target, config, outer.get("model_type"))
+    if not all(config.get(key) for key in _REQUIRED):
+        config = _completed_by_transformers(target)
+    if outer.get("is_encoder_decoder") or not all(config[key] for key in _REQUIRED):
+        raise unsupported_target(
+            target.path, outer.get("model_type"), "is not a decoder-only model"
+        )
 
-    layers, hidden = config["num_hidden_layers"], config["hidden_size"]
-    # Some configs leave this to their config class, at the cost of a slow import.
-    vocab_size = config.get("vocab_size") or int(target.text_config().vocab_size)
+    layers, hidden, vocab_size = (config[key] for key in _REQUIRED)
+    layer_types = set(config.get("layer_types") or [])
+    family = family_of(config.get("model_type"))
     heads = config.get("num_attention_heads") or max(hidden // 128, 1)
     kv_heads = config.get("num_key_value_heads") or heads
     head_dim = config.get("head_dim") or hidden // heads
-    intermediate = config.get("intermediate_size") or 4 * hidden
+    intermediate = _largest(config.get("intermediate_size")) or 4 * hidden
 
     # A dense MLP counts as one expert.
-    experts = config.get("num_experts") or config.get("num_local_experts") or 1
-    experts_per_token = min(config.get("num_experts_per_tok") or 1, experts)
-    expert_weights = 3 * hidden * (config.get("moe_intermediate_size") or intermediate)
+    expert_counts = (config.get(key) for key in _EXPERT_COUNTS)
+    experts = _largest(next(filter(None, expert_counts), 1))
+    experts_per_token = min(_largest(config.get("num_experts_per_tok")) or 1, experts)
+    expert_weights = 3 * hidden * (_largest(config.get("moe_intermediate_size")) or intermediate)
     attention_weights = 2 * hidden * head_dim * (heads + kv_heads)
     is_tied = outer.get("tie_word_embeddings", True)
     embedding_and_head = vocab_size * hidden * (1 if is_tied else 2)
@@ -67,26 +80,20 @@ def read_shape(target: "Target") -> TargetShape:
         head_dim=head_dim,
         parameters=layers * (attention_weights + experts * expert_weights) + embedding_and_head,
         active_parameters=layers * (attention_weights + experts_per_token * expert_weights),
+        recurrent=bool(
+            RECURRENT_CONFIG_KEYS & config.keys() or RECURRENT_LAYER_TYPES & layer_types
+        ),
+        own_attention=family.own_attention or not layer_types <= ATTENTION_LAYER_TYPES,
     )
 
 
-def _check_architecture(
-    target: "Target", text_config: dict[str, Any], model_type: str | None
-) -> None:
-    may_be_recurrent = family_of(text_config.get("model_type")).recurrent
-    if RECURRENT_CONFIG_KEYS & text_config.keys() and not may_be_recurrent:
-        raise UserError(
-            f"target.path: '{target.path}' ({model_type}) has a recurrent state, "
-            "which cannot roll back. docs/targets.md lists the families that work."
-        )
-    if not {"num_hidden_layers", "hidden_size"} <= text_config.keys():
-        raise UserError(
-            f"target.path: '{target.path}' ({model_type}) is not a Llama-style "
-            "decoder. docs/targets.md lists the families that work."
-        )
-    other_types = set(text_config.get("layer_types") or []) - ATTENTION_LAYER_TYPES
-    if other_types and not may_be_recurrent:
-        raise UserError(
-            f"target.path: '{target.path}' has {', '.join(sorted(other_types))} layers, whose "
-            "state cannot roll back. docs/targets.md lists the families that work."
-        )
+def _completed_by_transformers(target: "Target") -> dict[str, Any]:
+    """The text model's config, where it leaves sizes to its class or has other names for them."""
+    config = target.text_config()
+    names = (*_REQUIRED, "num_attention_heads")
+    return {**config.to_dict(), **{name: getattr(config, name, None) for name in names}}
+
+
+def _largest(size: int | list[int] | None) -> int:
+    """A size that some configs give for each layer. It is 0 if they leave it out."""
+    return max(size) if isinstance(size, list) else size or 0

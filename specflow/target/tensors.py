@@ -32,12 +32,21 @@ def _opened(path: Path, framework: str) -> Iterator[Any]:
         raise UserError(f"{path} is damaged ({error}). Download or copy it again.") from None
 
 
+def tensor_names(repository: Repository) -> list[str]:
+    """The names of all of a model's tensors, as they are saved."""
+    if file_by_tensor := repository.read("model.safetensors.index.json").get("weight_map"):
+        return list(file_by_tensor)
+    (path,) = weight_files(repository, re.compile(".*"))
+    with _opened(path, "numpy") as file:
+        return list(file.keys())
+
+
 def weight_files(repository: Repository, pattern: re.Pattern[str]) -> list[Path]:
     """The weight files that hold a tensor whose name matches `pattern`."""
     file_by_tensor = repository.read("model.safetensors.index.json").get("weight_map")
     if file_by_tensor:
-        tensor_names = filter(pattern.fullmatch, file_by_tensor)
-        file_names = sorted({file_by_tensor[name] for name in tensor_names})
+        matches = filter(pattern.fullmatch, file_by_tensor)
+        file_names = sorted({file_by_tensor[name] for name in matches})
     else:
         file_names = ["model.safetensors"]
 

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm
 
 from specflow.base.compiling import compile_for_any_rows
 from specflow.base.transfers import to_device
 from specflow.drafts.draft import Draft, adjusts_logits, has_extra_loss
 from specflow.drafts.nn.layers import compile_layers
 from specflow.states.packing import Pack
-from specflow.target.head import TargetHead
+from specflow.target.anatomy import cap_logits
+from specflow.target.head import TargetHead, normalise
 from specflow.training.chunked import DraftHooks, head_and_loss
 from specflow.training.losses import RowLoss
 
@@ -41,6 +41,7 @@ class Distillation(nn.Module):
 
     teacher_norm: Tensor
     teacher_head: Tensor
+    teacher_bias: Tensor | None
 
     def __init__(
         self, draft: Draft, target: TargetHead, loss: RowLoss, temperature: float, bf16: bool
@@ -49,9 +50,11 @@ class Distillation(nn.Module):
         self.draft = draft
         draft.share_embedding(target.embedding)
         head = target.head[draft.vocabulary.cpu()].to(torch.bfloat16 if bf16 else torch.float32)
-        self.register_buffer("teacher_norm", target.norm, persistent=False)
+        self.register_buffer("teacher_norm", target.norm * target.scale, persistent=False)
         self.register_buffer("teacher_head", head, persistent=False)
-        self.eps = target.config.rms_norm_eps
+        bias = None if target.bias is None else target.bias[draft.vocabulary.cpu()] * target.scale
+        self.register_buffer("teacher_bias", bias, persistent=False)
+        self.eps, self.subtracts_mean = target.eps, target.subtracts_mean
         self.softcap = target.softcap
         self.row_loss = loss
         self.temperature = temperature
@@ -109,24 +112,23 @@ class Distillation(nn.Module):
 
     def _teacher(self, pack: Pack, indices: Tensor) -> Tensor:
         """Return the target's log-probabilities [n, D] for the tokens at these indices."""
-        norm, head = self.teacher_norm, self.teacher_head
-        normed = rms_norm(pack.last[indices - 1].float(), norm.shape, norm, self.eps)
+        normed = normalise(pack.last[indices - 1], self.teacher_norm, self.eps, self.subtracts_mean)
+        logits = normed.to(self.teacher_head.dtype) @ self.teacher_head.T
+        if self.teacher_bias is not None:
+            logits = logits + self.teacher_bias
         allowed = None
         if pack.allowed is not None and pack.rule is not None:
             allowed = pack.allowed[pack.rule[indices]]
         to_log_probs = _teacher_log_probs
         if self.compiled:
             to_log_probs = compile_for_any_rows(to_log_probs, varying=1 if allowed is None else 2)
-        return to_log_probs(normed.to(head.dtype) @ head.T, allowed, self.temperature, self.softcap)
+        return to_log_probs(logits, allowed, self.temperature, self.softcap)
 
 
 def _teacher_log_probs(
     logits: Tensor, allowed: Tensor | None, temperature: float, softcap: float | None
 ) -> Tensor:
-    logits = logits.float()
-    if softcap:
-        logits = torch.tanh(logits / softcap) * softcap
-    logits = logits / temperature
+    logits = cap_logits(logits.float(), softcap) / temperature
     if allowed is not None:
         logits = logits.where(allowed, _BANNED_LOGIT)
     return logits.log_softmax(-1)

@@ -124,7 +124,7 @@ def test_the_example_in_the_caches_docstring():
     step = kv_cache.begin_pass([0], [4], parents=[2, 3, 3, 2])
     kv_cache.store(0, step, keys[3:], keys[3:])
     assert step.positions.tolist() == [3, 4, 4, 3]
-    visible = step.mask(None, True, 1, kv_cache.device)[0, 0]
+    visible = step.mask(cache.Reach(window=None, chunk=None, causal=True), 1, kv_cache.device)[0, 0]
     assert [row.nonzero()[:, 0].tolist() for row in visible[2:]] == [[0, 1, 2, 3, 5], [0, 1, 2, 6]]
 
     kv_cache.roll_back(0, 3, path=[3, 5])

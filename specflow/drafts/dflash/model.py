@@ -55,7 +55,7 @@ class DFlashDraft(ScaledInputDraft):
 
     def initialise(self, target: TargetHead, vocabulary: Tensor, example: Pack) -> None:
         super().initialise(target, vocabulary, example)
-        self.norm.weight.data.copy_(target.norm)
+        self.norm.weight.data.copy_(target.norm * target.scale)
 
     def sharded_layers(self) -> list[nn.Module]:
         return list(self.layers)

@@ -30,6 +30,8 @@ class HalfLinear(nn.Module):
 def pack_linears(model: nn.Module) -> None:
     """Replace a model's float32 `nn.Linear` layers on a CPU, in place and for inference only."""
     for parent in model.modules():
+        if type(parent).__name__.endswith(("Router", "Gate")):  # some read their layer's weight
+            continue
         for name, child in parent.named_children():
             # Not a subclass, whose `forward` may do more.
             if type(child) is not nn.Linear:

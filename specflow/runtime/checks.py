@@ -1,0 +1,87 @@
+"""Hold what specflow computes for a loaded target to the logits of its own forward pass."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from specflow.base.errors import UserError, first_line
+from specflow.runtime.fallback import decode_batch
+from specflow.target.head import load_head
+from specflow.target.verification import mismatch
+
+if TYPE_CHECKING:
+    from specflow.runtime.runner import TargetRunner
+
+_DECODED = 4  # of the probe's tokens are fed one at a time
+_SHORT_PROMPT = 7  # tokens of a second sequence, which shares the batch
+
+
+class Probe(NamedTuple):
+    """What the target's own forward pass, with no cache, gives for a few tokens."""
+
+    tokens: list[int]
+    last_state: Tensor  # [tokens, H], before the final norm
+    logits: Tensor  # [tokens, V]
+
+
+def fast_path_mismatch(runner: "TargetRunner") -> str | None:
+    """Say how specflow's attention and cache fail to give the probe's logits, if they do."""
+    tokens, _, reference = runner.probe
+    half = len(tokens) // 2
+    try:
+        # The second half follows a cached one, and another sequence, in its pass.
+        cache = runner.new_cache(slots=2, capacity=len(tokens))
+        runner.feed(cache, slots=[1], tokens=[tokens[:half]])
+        _, output = runner.feed(cache, [0, 1], tokens=[tokens[-_SHORT_PROMPT:], tokens[half:]])
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model's own code may raise anything
+        return first_line(error)
+    logits = runner.logits(output[_SHORT_PROMPT:])
+    return mismatch(logits, reference[half:], runner.embedding.dtype)
+
+
+def can_pad_batches(runner: "TargetRunner") -> bool:
+    """Whether Transformers' cache gives a padded row its true logits. Not all families mask it.
+
+    Raises `UserError` if it does not give them even to a sequence that is alone.
+    """
+    tokens, _, reference = runner.probe
+
+    def cached_mismatch(other_prompts: list[list[int]]) -> str | None:
+        steps: list[Tensor] = []
+
+        def follow_probe(logits: Tensor) -> tuple[list[int], bool]:
+            steps.append(logits[0])
+            return [tokens[_SHORT_PROMPT + len(steps) - 1]] * len(logits), False
+
+        prompts = [tokens[:_SHORT_PROMPT], *other_prompts]
+        try:
+            decode_batch(runner.model, prompts, _DECODED, follow_probe)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return first_line(error)
+        expected = reference[_SHORT_PROMPT - 1 :][:_DECODED]
+        return mismatch(torch.stack(steps), expected, runner.embedding.dtype)
+
+    if cached_mismatch([tokens]) is None:
+        return True
+    if problem := cached_mismatch([]):
+        raise UserError(
+            f"In Transformers, {runner.target.path} does not decode with a cache as it does "
+            f"without ({problem}). Use generate.backend=vllm."
+        )
+    return False
+
+
+def check_teacher(runner: "TargetRunner") -> None:
+    """Stop unless the logits that training rebuilds from the last hidden state are the target's."""
+    target = runner.target
+    rebuilt = load_head(target).logits(runner.probe.last_state)
+    if problem := mismatch(rebuilt, runner.probe.logits, runner.embedding.dtype):
+        raise UserError(
+            f"specflow cannot rebuild {target.path}'s logits from its last hidden state: "
+            f"{problem}. A draft would learn the wrong thing. Use another target, or report this."
+        )

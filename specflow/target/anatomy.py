@@ -1,0 +1,205 @@
+"""Find the parts of a target, and how it makes logits, by running a copy that has no layers.
+
+The copy is built from the config alone, so this needs no weights and takes a fraction of a second.
+Nothing here goes by a family's name.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from specflow.base.errors import UserError, first_line
+from specflow.target.config import Target
+from specflow.target.families import unsupported_target
+
+_TOKENS = 3  # in each trial pass
+_SMALL, _LARGE = 2.0**-20, 2.0**20  # powers of two, so that dividing by them rounds nothing
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Where a model keeps its parts, as names for `get_submodule`, and what follows its head."""
+
+    skeleton: Any  # the model, without weights
+    decoder: str  # holds the layers and the final norm
+    layers: str
+    embedding: str
+    norm: str
+    head: str
+    is_tied: bool  # whether the head is the embedding, unless the checkpoint has its own
+    logit_scale: float  # multiplies the head's output
+    softcap: float | None  # tanh then squeezes the logits to within this bound
+
+    @property
+    def has_replaceable_attention(self) -> bool:
+        """Whether its layers call Transformers' attention interface, and so can call specflow's."""
+        return bool(self.skeleton._supports_attention_backend)
+
+
+class _Unsupported(Exception):
+    """Its message continues a sentence that starts with the target's name."""
+
+
+def auto_class(config: Any) -> Any:
+    """The Transformers class that loads a model with this config."""
+    import transformers as hf
+
+    is_vision_only = type(config) not in hf.MODEL_FOR_CAUSAL_LM_MAPPING and (
+        type(config) in hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    return hf.AutoModelForImageTextToText if is_vision_only else hf.AutoModelForCausalLM
+
+
+def examine(target: Target) -> Anatomy:
+    """Return the target's anatomy. Raises `UserError` if no draft can be trained on its states."""
+    config = target.full_config()
+    try:
+        # Making stand-in weights must not move the random state of whoever is training.
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            with torch.device("meta"):
+                model = auto_class(config).from_config(
+                    config, dtype=torch.float32, trust_remote_code=target.trust_remote_code
+                )
+            return _examine(model.eval(), target.shape().layers)
+    except _Unsupported as error:
+        reason = str(error)
+    except UserError:
+        raise
+    except Exception as error:  # a model's own code may raise anything
+        reason = (
+            f"does not run on text as a stack of layers, a norm and a head ({first_line(error)})"
+        )
+    raise unsupported_target(target.path, config.model_type, reason)
+
+
+def _examine(model: Any, layer_count: int) -> Anatomy:
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not isinstance(embedding, nn.Embedding) or not isinstance(head, nn.Linear):
+        raise _Unsupported("has no single embedding and linear head")
+    if embedding.weight.shape != head.weight.shape:
+        raise _Unsupported("has an embedding and a head of different sizes")
+
+    decoder_name = names[embedding].rpartition(".")[0]
+    decoder = model.get_submodule(decoder_name)
+    stacks = [
+        name
+        for name, child in decoder.named_children()
+        if isinstance(child, nn.ModuleList) and len(child) == layer_count
+    ]
+    if len(stacks) != 1:
+        raise _Unsupported(f"is not an embedding followed by one stack of {layer_count} layers")
+    layers_name = names[getattr(decoder, stacks[0])]
+
+    is_tied = head.weight is embedding.weight
+    first_layer = getattr(decoder, stacks[0])[:1]
+    setattr(decoder, stacks[0], first_layer)
+    first_layer[0].forward = _stop_at_layer
+    _fill_with_stand_ins(decoder)
+    with _calls_of_norms(decoder) as calls_before_layers:
+        state_shape = _shape_of_layer_input(model)
+    if state_shape != (1, _TOKENS, head.in_features):
+        raise _Unsupported("passes something other than one state per token between its layers")
+
+    setattr(decoder, stacks[0], nn.ModuleList())
+    with _calls_of_norms(decoder) as calls:
+        head_input, logit_scale, softcap = _measure_after_head(model, head)
+    if len(calls) == len(calls_before_layers):
+        raise _Unsupported("has no final norm")
+    norm, normed = calls[-1]
+    state_scale = float(head_input.norm() / normed.norm())
+    if not head_input.allclose(normed * state_scale, atol=1e-5):
+        raise _Unsupported("has more layers between its final norm and its head")
+
+    return Anatomy(
+        skeleton=model,
+        decoder=decoder_name,
+        layers=layers_name,
+        embedding=names[embedding],
+        norm=names[norm],
+        head=names[head],
+        is_tied=is_tied,
+        logit_scale=_rounded(logit_scale * state_scale),
+        softcap=softcap,
+    )
+
+
+def _fill_with_stand_ins(module: nn.Module) -> None:
+    """Replace meta tensors with random ones. A matrix repeats one row, and so takes no memory."""
+    for part in module.modules():
+        for tensors in (part._parameters, part._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None and tensor.is_meta:
+                    row = (torch.rand(tensor.shape[-1:]) + 0.5).to(tensor.dtype)
+                    tensors[name] = nn.Parameter(row.expand(tensor.shape), requires_grad=False)
+
+
+class _ReachedLayers(Exception):
+    """Ends a trial pass. Its argument is the shape of the first layer's input."""
+
+
+def _stop_at_layer(hidden_states: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
+    raise _ReachedLayers(tuple(hidden_states.shape))
+
+
+def _run(model: Any) -> Tensor:
+    tokens = torch.arange(_TOKENS)[None] + 10
+    logits: Tensor = model(input_ids=tokens, use_cache=False).logits
+    return logits
+
+
+def _shape_of_layer_input(model: Any) -> tuple[int, ...] | None:
+    try:
+        _run(model)
+    except _ReachedLayers as reached:
+        return tuple(reached.args[0])
+    return None
+
+
+@contextmanager
+def _calls_of_norms(decoder: nn.Module) -> Iterator[list[tuple[nn.Module, Tensor]]]:
+    """Record each norm that is called, with its output."""
+    calls: list[tuple[nn.Module, Tensor]] = []
+    hooks = [
+        module.register_forward_hook(lambda norm, _, output: calls.append((norm, output)))
+        for module in decoder.children()
+        if "Norm" in type(module).__name__
+    ]
+    yield calls
+    for hook in hooks:
+        hook.remove()
+
+
+def _measure_after_head(model: Any, head: Any) -> tuple[Tensor, float, float | None]:
+    """Have the head give known values. Return its input, and the scale and cap that they get."""
+    known = torch.empty(1, _TOKENS, head.out_features)
+    known[0, 0], known[0, 1], known[0, 2] = _SMALL, _LARGE, torch.linspace(-50, 50, known.shape[2])
+    inputs = []
+
+    def give_known_values(state: Tensor) -> Tensor:
+        inputs.append(state)
+        return known.clone()
+
+    head.forward = give_known_values
+    logits = _run(model)
+    from_small, from_large = logits[0, :2, 0].tolist()
+    scale = from_small / _SMALL
+    softcap = _rounded(from_large) if from_large < 0.5 * scale * _LARGE else None
+    expected = cap_logits(known * scale, softcap)
+    if logits.shape != known.shape or not logits.allclose(expected, rtol=1e-4, atol=1e-4):
+        raise _Unsupported("changes its logits by more than a scale and a cap")
+    return inputs[0], scale, softcap
+
+
+def cap_logits(logits: Tensor, softcap: float | None) -> Tensor:
+    """Squeeze the logits to within `softcap`, if there is one."""
+    return torch.tanh(logits / softcap) * softcap if softcap else logits
+
+
+def _rounded(measured: float) -> float:
+    """Drop the digits that float32 does not have, so that a scale of 1 is exactly 1."""
+    return float(f"{measured:.6g}")
