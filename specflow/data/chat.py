@@ -4,6 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
+
+
+class ChatRejected(Exception):
+    """A chat cannot be turned into tokens. The message says why."""
 
 
 @dataclass
@@ -16,10 +21,11 @@ class Chat:
     """
 
     messages: list[Message]
-    tools: list[dict[str, Any]] | None = None
+    tools: Tools = None
     category: str | None = None
     origin: str = field(default="", compare=False)  # such as "chats.jsonl:12"
     grammar: str | None = None  # GBNF or a JSON schema, which each reply has to follow
+    had_media: bool = field(default=False, compare=False)  # images or the like were dropped
 
 
 @dataclass
@@ -28,3 +34,28 @@ class BadRow:
 
     origin: str
     reason: str
+
+
+def is_reply(message: Message) -> bool:
+    """Tell whether this is an assistant's message that has something in it."""
+    keys = ("content", "tool_calls", "reasoning_content")
+    return message["role"] == "assistant" and any(message.get(key) for key in keys)
+
+
+def reply_points(messages: list[Message]) -> list[int]:
+    """Return each index at which the assistant starts to speak, or would at the chat's end.
+
+    `messages[:index]` is then a request. For system, user, assistant, user, that gives [2, 4].
+    """
+    roles = [message["role"] for message in messages]
+    points = []
+    for index in range(roles.index("user") + 1, len(roles) + 1):
+        assistant_is_next = index == len(roles) or roles[index] == "assistant"
+        if assistant_is_next and roles[index - 1] != "assistant":
+            points.append(index)
+    return points
+
+
+def first_request(chat: Chat) -> list[Message]:
+    """Return the messages before the first reply."""
+    return chat.messages[: reply_points(chat.messages)[0]]

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from specflow.base.files import digest
 from specflow.base.requests import Reply, Request
 from specflow.data.chat import Chat, Message
+from specflow.data.notices import Notice
 from specflow.data.template import ChatRejected, ChatTemplate, Transcript, reply_points
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def data_replies(
     rows = [AnsweredChat(chat) for chat in chats]
     for row in rows:
         try:
-            row.transcript = Transcript(template.samples(row.chat, max_length))
+            row.transcript = template.transcript(row.chat, max_length)
             if not row.transcript.samples:
                 row.fault = "it has no reply that fits"
         except ChatRejected as error:
@@ -61,15 +62,22 @@ def target_replies(
         for index, (chat, row) in enumerate(zip(chats, rows, strict=True)):
             if turn >= turn_counts[index]:
                 continue
-            context = _context(row.chat.messages, chat.messages, points[index], turn)
+            context, kept_data_call = _context(
+                row.chat.messages, chat.messages, points[index], turn
+            )
             try:
+                for message in row.chat.messages[-1:]:  # its text may spell out any token
+                    template.check_tokens(str(message))
                 prompt = template.prompt(context, chat.tools)
                 requests[index] = _request(pattern, chat, prompt, max_length)
             except ChatRejected as error:
                 if turn == 0:  # later on, the turns before this one are still good
                     row.fault = str(error)
+                row.transcript.notices.add(Notice.CUT_SHORT)
                 turn_counts[index] = turn
                 continue
+            if kept_data_call:
+                row.transcript.notices.add(Notice.DATA_CALL_KEPT)
             row.chat.messages = context
 
         replies = write(list(requests.values()))
@@ -81,7 +89,14 @@ def target_replies(
                 turn_counts[index] = 0
                 continue
             row.transcript.add(request.prompt, reply.tokens, request.grammar)
-            row.chat.messages.append(template.message(reply.tokens))
+            data_reply = chats[index].messages[points[index][turn] :][:1]
+            call_ids = [call["id"] for call in _calls_in(data_reply)]
+            message, is_exact = template.read_reply(
+                reply.tokens, row.chat.messages, row.chat.tools, call_ids
+            )
+            row.chat.messages.append(message)
+            if not is_exact:
+                row.transcript.notices.add(Notice.INEXACT_REPLY)
             if reply.states is not None:
                 row.states[len(row.transcript.samples) - 1] = reply.states
     return rows
@@ -102,16 +117,32 @@ def _request(pattern: Request, chat: Chat, prompt: list[int], max_length: int) -
 
 def _context(
     rewritten: list[Message], original: list[Message], points: list[int], turn: int
-) -> list[Message]:
-    """Return the messages that the target answers in this turn.
+) -> tuple[list[Message], bool]:
+    """Return the messages that the target answers in this turn, and whether the data's call stays.
 
     `rewritten` is the chat so far, which ends in the target's last reply. `original` is the data's
     chat, and `points` are its `reply_points`.
     """
     if turn == 0:
-        return original[: points[0]]
+        return original[: points[0]], False
     since_last_request = original[points[turn - 1] : points[turn]]  # starts with the data's reply
+    new_messages = [message for message in since_last_request if message["role"] != "assistant"]
+    if not any(message["role"] == "tool" for message in new_messages):
+        return rewritten + new_messages, False
+
     # A tool's result answers the data's call, which the target may not have made.
-    if any(message["role"] == "tool" for message in since_last_request):
-        return rewritten[:-1] + since_last_request
-    return rewritten + [message for message in since_last_request if message["role"] != "assistant"]
+    data_calls, target_calls = _calls_in(since_last_request), _calls_in(rewritten[-1:])
+    functions = [call["function"] for call in target_calls]
+    if not functions or functions != [call["function"] for call in data_calls]:
+        return rewritten[:-1] + since_last_request, True
+    new_ids = {old["id"]: new["id"] for old, new in zip(data_calls, target_calls, strict=True)}
+    return rewritten + [
+        message | {"tool_call_id": new_ids[message["tool_call_id"]]}
+        if message.get("tool_call_id") in new_ids
+        else message
+        for message in new_messages
+    ], False
+
+
+def _calls_in(messages: list[Message]) -> list[dict[str, Any]]:
+    return [call for message in messages for call in message.get("tool_calls", [])]

@@ -1,5 +1,6 @@
 """Lets usable chats through, reports the others, and stops the run if there are too many."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -8,6 +9,7 @@ from pathlib import Path
 from specflow.base.errors import UserError
 from specflow.base.files import json_line
 from specflow.data.chat import BadRow, Chat
+from specflow.data.notices import Notice
 from specflow.data.readers import Source, read_chats
 from specflow.data.template import ChatRejected, ChatTemplate, first_request, is_reply, reply_points
 from specflow.grammars.source import grammar_error
@@ -33,6 +35,7 @@ class RowFilter:
     turns: int = 0
     characters: int = 0
     rows_with_replies: int = 0
+    notices: Counter[str] = field(default_factory=Counter)  # usable rows, by `Notice`
     examples: list[BadRow] = field(default_factory=list)  # the first skipped rows
 
     def usable(self, rows: Iterable[Chat | BadRow], limit: int | None = None) -> Iterator[Chat]:
@@ -61,8 +64,7 @@ class RowFilter:
         later_messages = chat.messages[points[0] :]
         try:
             prompt_length = len(self.template.prompt(first_request(chat), chat.tools))
-            if later_messages:  # the template has to take those too
-                self.template.render(chat.messages, chat.tools)
+            notices = self.template.check(chat)
         except ChatRejected as error:
             return BadRow(chat.origin, str(error))
         if prompt_length > self.max_prompt_tokens:
@@ -72,6 +74,8 @@ class RowFilter:
                 "(max_length)",
             )
 
+        self.notices.update(notices)
+        self.notices[Notice.IMAGES] += chat.had_media
         self.prompt_tokens += prompt_length
         self.characters += sum(len(message["content"]) for message in chat.messages)
         self.turns += len(points)

@@ -1,27 +1,47 @@
 """Turns chats into tokens and loss masks, through the target's own chat template.
 
-Nothing here knows a model's markers. A reply is what the template adds to the prompt that an
-engine would be given, so each reply is trained in the context in which it is served.
+Nothing here knows a model's markers. Each reply follows the prompt that an engine would be given,
+so it is trained in the context in which it is served.
 """
 
-import json
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from os.path import commonprefix
-from typing import Any
 
-from specflow.base.errors import UserError, first_line
-from specflow.data.chat import Chat, Message
-from specflow.target.config import Target
-from specflow.target.tokenizer import TargetTokenizer
+from specflow.base.files import digest
+from specflow.data.chat import (
+    Chat,
+    ChatRejected,
+    Message,
+    Tools,
+    first_request,
+    is_reply,
+    reply_points,
+)
+from specflow.data.markup import TAG
+from specflow.data.notices import Notice
+from specflow.data.omissions import check_omissions
+from specflow.data.rendering import (
+    ANSWER,
+    ASKED,
+    QUESTION,
+    SHORT_ID_LENGTH,
+    Renderer,
+    reply_message,
+    short_ids,
+)
+from specflow.data.reply_format import ReplyFormat
 
-# Rendered as a message's content, to find where the template puts that. No real text has it.
-_PLACEHOLDER = "\ue000specflow\ue000"
-Tools = list[dict[str, Any]] | None
-
-
-class ChatRejected(Exception):
-    """A chat cannot be turned into tokens. The message says why."""
+__all__ = [
+    "ChatRejected",
+    "ChatTemplate",
+    "Sample",
+    "Transcript",
+    "first_request",
+    "is_reply",
+    "reply_points",
+]
 
 
 @dataclass
@@ -41,6 +61,7 @@ class Transcript:
     """
 
     samples: list[Sample] = field(default_factory=list)
+    notices: set[Notice] = field(default_factory=set)
 
     def add(self, prompt: list[int], reply: list[int], grammar: str | None = None) -> None:
         """Add a turn to the last sample if its prompt continues that, and else start a new one."""
@@ -53,75 +74,96 @@ class Transcript:
         sample.tokens = prompt + reply
 
 
-def is_reply(message: Message) -> bool:
-    """Tell whether this is an assistant's message that has something in it."""
-    keys = ("content", "tool_calls", "reasoning_content")
-    return message["role"] == "assistant" and any(message.get(key) for key in keys)
-
-
-def reply_points(messages: list[Message]) -> list[int]:
-    """Return each index at which the assistant starts to speak, or would at the chat's end.
-
-    `messages[:index]` is then a request. For system, user, assistant, user, that gives [2, 4].
-    """
-    roles = [message["role"] for message in messages]
-    points = []
-    for index in range(roles.index("user") + 1, len(roles) + 1):
-        assistant_is_next = index == len(roles) or roles[index] == "assistant"
-        if assistant_is_next and roles[index - 1] != "assistant":
-            points.append(index)
-    return points
-
-
-def first_request(chat: Chat) -> list[Message]:
-    """Return the messages before the first reply."""
-    return chat.messages[: reply_points(chat.messages)[0]]
-
-
-class ChatTemplate(TargetTokenizer):
+class ChatTemplate(Renderer):
     """The target's tokenizer, with the methods that go through its chat template."""
 
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        if not self.tokenizer.chat_template:
-            raise UserError(
-                f"{target.path} has no chat template. Use its instruction-tuned variant, or add a "
-                "chat_template.jinja to its folder."
-            )
-        self.options = target.template_options
-
-    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        """Render messages as text. With `prompt`, the text ends where the assistant starts.
-
-        Some templates want a tool call's arguments as an object and others as JSON text, and some
-        drop the other form silently. So both are tried, and the result is checked for the calls.
-        """
-        calls = [call for message in messages for call in message.get("tool_calls", [])]
-        reason = "it leaves tool calls out"
-        attempts = (False, True) if calls else (False,)
-        for arguments_as_text in attempts:
-            try:
-                text: str = self.tokenizer.apply_chat_template(
-                    [_for_template(message, arguments_as_text) for message in messages],
-                    tools=tools,
-                    add_generation_prompt=prompt,
-                    tokenize=False,
-                    **self.options,
-                )
-            except Exception as error:  # a template can raise anything
-                if not arguments_as_text:
-                    reason = first_line(error)
-                continue
-            if all(call["function"]["name"] in text for call in calls):
-                return text
-        raise ChatRejected(f"the chat template rejects it: {reason}")
+    @cached_property
+    def _replies(self) -> ReplyFormat:
+        return ReplyFormat(self)
 
     def prompt(self, messages: list[Message], tools: Tools = None) -> list[int]:
         """Return the tokens that an engine is given to answer `messages`."""
         return self.encode(self.render(messages, tools, prompt=True))
 
+    def user_prefix(self) -> list[int]:
+        """Return the tokens up to where a user starts to speak."""
+        return self.encode(self.render([ASKED], prompt=True).partition(QUESTION)[0])
+
+    def check(self, chat: Chat) -> set[Notice]:
+        """Return what is lost or changed in rendering a chat. Raises if it cannot be used."""
+        # An empty reply stands for one that the target will write.
+        messages = [
+            reply_message(ANSWER)
+            if message["role"] == "assistant" and not is_reply(message)
+            else message
+            for message in chat.messages
+        ]
+        notices = self._check_turn_markers(messages) | check_omissions(self, messages, chat.tools)
+        if self._tokens_past_embedding:
+            self.check_tokens(self.render(messages, chat.tools))
+            for message in messages:  # a later turn may drop what its own turn shows
+                self.check_tokens(message["content"] + message.get("reasoning_content", ""))
+        if self.form.short_ids and short_ids(messages):
+            notices.add(Notice.CALL_IDS_CHANGED)
+        return notices
+
+    def check_tokens(self, text: str) -> None:
+        """Reject text with a token that the tokenizer knows and the model does not."""
+        if not self._tokens_past_embedding:
+            return
+        if unknown := self._tokens_past_embedding.intersection(self.encode(text)):
+            token = min(unknown)
+            raise ChatRejected(
+                f"its token {self.decode([token])!r} has id {token}, which is past the target's "
+                f"embedding (vocab_size {self.target.shape().vocab_size})"
+            )
+
+    @cached_property
+    def _tokens_past_embedding(self) -> set[int]:
+        vocab_size = self.target.shape().vocab_size
+        return {token for token in self.tokenizer.get_vocab().values() if token >= vocab_size}
+
+    def _check_turn_markers(self, messages: list[Message]) -> set[Notice]:
+        """Reject a prompt that is a formatted chat. One that only mentions a marker is noted."""
+        notices = set()
+        for message in messages:
+            text = message["content"].lstrip()
+            if not (markers := [marker for marker in self._turn_markers if marker in text]):
+                continue
+            header = self._replies.header.strip()
+            has_turn = len(TAG.findall(header)) > 1 and header in text
+            if message["role"] == "user" and (has_turn or text.startswith(tuple(markers))):
+                raise ChatRejected(
+                    f"its prompt already holds the target's turn markers, such as {markers[0]}. "
+                    "Give the chat as a list of messages"
+                )
+            notices.add(Notice.TURN_MARKERS)
+        return notices
+
+    @cached_property
+    def _turn_markers(self) -> list[str]:
+        """The tags that the template puts around turns, and the stop tokens."""
+        text = self.probe([ASKED, reply_message(ANSWER), ASKED], prompt=True)
+        if thoughts := self._replies.thoughts:
+            text = text.replace(thoughts.opener.strip(), "")
+            if TAG.fullmatch(thoughts.closer.strip()):
+                text = text.replace(thoughts.closer.strip(), "")
+        # Before the first question, a default system prompt may use tags in its prose.
+        opening, _, turns = text.partition(QUESTION)
+        tokens = [tag for tag in TAG.findall(opening) if len(self.encode(tag)) == 1]
+        stops = [self.decode([token]) for token in self.stop_ids]
+        markers = [*tokens, *TAG.findall(turns), *filter(TAG.fullmatch, stops)]
+        header = self._replies.header.strip()
+        if not TAG.search(header) and any(map(str.isalpha, header)):  # such as "ASSISTANT:"
+            markers.append(header)
+        return list(dict.fromkeys(markers))
+
     def samples(self, chat: Chat, max_length: int) -> list[Sample]:
         """Tokenize a chat with the data's replies, as far as it has them and they fit."""
+        return self.transcript(chat, max_length).samples
+
+    def transcript(self, chat: Chat, max_length: int) -> Transcript:
+        """Return `samples`, together with what they lack."""
         transcript = Transcript()
         first_reply_index = reply_points(chat.messages)[0]
         for index, message in enumerate(chat.messages[first_reply_index:], first_reply_index):
@@ -129,74 +171,54 @@ class ChatTemplate(TargetTokenizer):
                 continue
             if not is_reply(message):
                 break
-            prompt, reply = self._tokenize_turn(chat.messages[:index], message, chat.tools)
+            context = chat.messages[:index]
+            prompt_text = self.render(context, chat.tools, prompt=True)
+            prompt = self.encode(prompt_text)
             if len(prompt) >= max_length:
+                transcript.notices.add(Notice.CUT_SHORT)
                 break
-            transcript.add(prompt, reply[: max_length - len(prompt)])
-        return transcript.samples
-
-    def _tokenize_turn(
-        self, context: list[Message], message: Message, tools: Tools
-    ) -> tuple[list[int], list[int]]:
-        """Return the tokens of the prompt for `context`, and of `message` as the reply to it."""
-        prompt_text = self.render(context, tools, prompt=True)
-        full_text = self.render([*context, message], tools)
-        reply_start = len(prompt_text)
-        if not full_text.startswith(prompt_text):
-            # The template writes the prompt differently once it is answered. Find the reply by
-            # comparing with a placeholder, and keep the served prompt if the reply can follow it.
-            answered_prompt = commonprefix([self._text_before_reply(context, tools), full_text])
-            reply_start = len(answered_prompt)
-            if self.encode(answered_prompt)[-1:] != self.encode(prompt_text)[-1:]:
-                prompt_text = answered_prompt
-        reply = self.encode(full_text[reply_start:])
-        # An engine stops at the end-of-turn token: what the template adds after it is not a reply.
-        stop_positions = [index for index, token in enumerate(reply) if token in self.stop_ids]
-        if stop_positions:
-            reply = reply[: stop_positions[-1] + 1]
-        return self.encode(prompt_text), reply
-
-    def _text_before_reply(self, context: list[Message], tools: Tools = None) -> str:
-        """Render `context` with a reply, and return the text up to that reply's content."""
-        text = self.render([*context, {"role": "assistant", "content": _PLACEHOLDER}], tools)
-        if _PLACEHOLDER not in text:
-            raise ChatRejected("the chat template rejects it: it leaves the reply out")
-        return text.partition(_PLACEHOLDER)[0]
-
-    @cached_property
-    def _content_marker(self) -> str:
-        """The text, often none, that the template puts between a prompt and a reply's content."""
-        question = [{"role": "user", "content": "?"}]
-        prompt_text = self.render(question, prompt=True)
-        text = self._text_before_reply(question)
-        return text.removeprefix(prompt_text) if text.startswith(prompt_text) else ""
+            reply, lost_reasoning = self._replies.write(message, context, chat.tools, prompt_text)
+            if lost_reasoning:
+                transcript.notices.add(Notice.REASONING_LEFT_OUT)
+            reply_tokens = self.encode(reply)
+            if len(prompt) + len(reply_tokens) > max_length:
+                transcript.notices.add(Notice.CUT_SHORT)
+            transcript.add(prompt, reply_tokens[: max_length - len(prompt)])
+        else:
+            index = len(chat.messages)
+        check_omissions(self, chat.messages[:index], chat.tools)
+        return transcript
 
     def message(self, reply: list[int]) -> Message:
-        """Turn a reply that the target wrote into a message that can be rendered again."""
-        marker = self._content_marker
-        text = self.decode(reply)
-        if marker and marker in text:  # the template will write the marker itself
-            reply = self.encode(text.rpartition(marker)[2])
-        content_tokens = [token for token in reply if token not in self.stop_ids]
-        return {"role": "assistant", "content": self.decode(content_tokens, special=False)}
+        """Turn a reply to a single question into a message. See `read_reply`."""
+        return self.read_reply(reply, [ASKED], None)[0]
 
-    def user_prefix(self) -> list[int]:
-        """Return the tokens up to where a user starts to speak."""
-        text = self.render([{"role": "user", "content": _PLACEHOLDER}], prompt=True)
-        return self.encode(text.partition(_PLACEHOLDER)[0])
+    def read_reply(
+        self, reply: list[int], context: list[Message], tools: Tools, call_ids: Sequence[str] = ()
+    ) -> tuple[Message, bool]:
+        """Turn the target's reply to `context` into a message, with its reasoning and calls apart.
 
+        The flag says whether that message, rendered again, gives the text that the target wrote.
+        Calls for which the target wrote no id take those in `call_ids`, and then made-up ones.
+        """
+        prompt = self.render(context, tools, prompt=True)
+        is_finished = bool(reply) and reply[-1] in self.stop_ids
+        text = self.decode([token for token in reply if token not in self.stop_ids])
+        messages = self._replies.read(text, prompt, tools, is_finished)
+        for message in messages:
+            for number, call in enumerate(message.get("tool_calls", [])):
+                made_up = digest([len(context), number, call["function"]])[:SHORT_ID_LENGTH]
+                call["id"] = call["id"] or (call_ids[number] if number < len(call_ids) else made_up)
+        for message in messages:
+            with suppress(ChatRejected):
+                again = self._replies.write(message, context, tools, prompt)[0]
+                again = self._replies.without_stop(again)
+                if again == text or (not is_finished and again.startswith(text.rstrip())):
+                    return message, True
+        return messages[0], False
 
-def _for_template(message: Message, arguments_as_text: bool) -> Message:
-    """Return a message in the spellings that chat templates look for."""
-    if reasoning := message.get("reasoning_content"):
-        message = {**message, "reasoning": reasoning, "thinking": reasoning}
-    if arguments_as_text and message.get("tool_calls"):
-        calls = [_with_arguments_as_text(call) for call in message["tool_calls"]]
-        message = {**message, "content": message["content"] or None, "tool_calls": calls}
-    return message
-
-
-def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
-    function = call["function"]
-    arguments = json.dumps(function["arguments"], ensure_ascii=False)
-    return call | {"function": function | {"arguments": arguments}}
+    def stop_token(self, reply: list[int]) -> int:
+        """Return the token that ends such a reply, for a server that does not say."""
+        message = self._replies.read(self.decode(reply), "", None, is_finished=True)[0]
+        ending = self.encode(self._replies.ending(message))
+        return ending[-1] if ending else int(self.tokenizer.eos_token_id)

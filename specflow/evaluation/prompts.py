@@ -6,6 +6,7 @@ from typing import Any
 
 from specflow.base.requests import Request
 from specflow.data.chat import Chat
+from specflow.data.notices import notice_metrics
 from specflow.data.screening import RowFilter
 from specflow.data.template import ChatTemplate, first_request
 from specflow.engines.engine import EngineLoad
@@ -25,6 +26,7 @@ class PromptSet:
     requests: list[Request]
     max_new_tokens: int  # a request near the end of the target's context has fewer
     skipped: int  # rows that could not be used
+    notices: dict[str, Any]  # metrics and warnings on what the other rows lost
 
     @property
     def constrained(self) -> int:
@@ -61,4 +63,10 @@ def make_prompt_set(
             prompt, room, template.stop_ids, seed=seed + index, grammar=chat.grammar or grammar
         )
         requests.append(request)
-    return PromptSet(chats, requests, max_new_tokens=limit, skipped=row_filter.skipped)
+    return PromptSet(
+        chats,
+        requests,
+        max_new_tokens=limit,
+        skipped=row_filter.skipped,
+        notices=notice_metrics(row_filter.notices),
+    )

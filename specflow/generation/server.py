@@ -109,7 +109,8 @@ class ServerWriter:
         has_stopped = choice["finish_reason"] == "stop" or not tokens
         ends_with_stop = bool(tokens) and tokens[-1] in stop_ids
         if has_stopped and not ends_with_stop:
-            tokens.append(self._template.tokenizer.eos_token_id)
+            named = choice.get("stop_reason") or choice.get("matched_stop")  # vLLM's, SGLang's
+            tokens.append(named if named in stop_ids else self._template.stop_token(tokens))
         return tokens
 
     def _check_grammar(self, grammar: str, tokens: list[int]) -> None:

@@ -6,6 +6,7 @@ describes the files.
 """
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
@@ -150,14 +151,16 @@ class ShardMaker:
         chats_path = self.replies_folder / shard.chats_file
         write_jsonl(chats_path, (chat_to_row(row.chat) for row in rows if not row.fault))
         skipped = [[row.chat.origin, row.fault] for row in rows if row.fault]
-        metadata = {"chat_bytes": file_size(chats_path), "skipped": skipped}
+        notices = Counter(name for row in rows if not row.fault for name in row.transcript.notices)
+        metadata = {"chat_bytes": file_size(chats_path), "skipped": skipped, "notices": notices}
         save_samples(self.replies_folder / shard.tokens_file, samples, metadata)
 
     def finish(self, shard: Shard, extractor: HiddenStateExtractor) -> None:
         """Put a shard that has its replies into the artifact, with its states in stored mode."""
         tokens_path = self.replies_folder / shard.tokens_file
         samples = load_samples(tokens_path)
-        skipped = (read_metadata(tokens_path) or {})["skipped"]
+        metadata = read_metadata(tokens_path) or {}
+        skipped = metadata["skipped"]
         state_files = []
         if self.settings.mode == "stored":
             state_files = self._write_states(shard, samples, known_states={}, extractor=extractor)
@@ -168,6 +171,7 @@ class ShardMaker:
         record = {
             "rows": shard.rows - len(skipped),
             "skipped": skipped,
+            "notices": metadata.get("notices"),
             "samples": len(samples),
             "tokens": sum(len(sample.tokens) for sample in samples),
             "reply_tokens": sum(sum(sample.mask) for sample in samples),

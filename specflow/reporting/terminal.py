@@ -123,6 +123,9 @@ def print_summary(results: Results) -> None:
             print_table(header, figures.measurement_facts(stage.metrics))
             for warning in stage.metrics["warnings"]:
                 say(f"Warning: {warning}", "yellow")
+        elif isinstance(warnings := stage.metrics.get("warnings"), list):
+            for warning in warnings:
+                say(f"Warning: {name}: {warning}", "yellow")
         if figures.is_tuning(stage.metrics):
             print_table(*figures.tuning_table(stage.metrics))
             say(f"\n{stage.metrics['advice']}", "bold")

@@ -1,5 +1,6 @@
 """The second stage: give the chats replies, and store the target's hidden states for them."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from specflow.base.files import free_bytes, human_size, read_json, write_json, w
 from specflow.base.processes import environment
 from specflow.data.chat import BadRow
 from specflow.data.config import Data
+from specflow.data.notices import notice_metrics
 from specflow.data.screening import check_skipped
 from specflow.data.template import ChatTemplate
 from specflow.drafts.config import Method
@@ -26,6 +28,7 @@ from specflow.generation.server import ServerWriter
 from specflow.generation.workload import measure_workload, sample_prepared
 from specflow.grammars.source import check_grammar
 from specflow.target.config import Target, refuse
+from specflow.target.template_files import saved_template
 
 if TYPE_CHECKING:
     from specflow.generation.shards import Shard
@@ -66,6 +69,28 @@ class Generate(Stage):
 
     def cautions(self) -> list[str]:
         return Installation.find().cautions() if self.generate.backend == "vllm" else []
+
+    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        is_checked = "warnings" in manifest["metrics"]  # which came with the checks of samples
+        return None if is_checked else self._doubt_about_unchecked_replies()
+
+    def _doubt_about_unchecked_replies(self) -> str | None:
+        if self.generate.backend == "transformers" and self.target.quantisation() not in (
+            None,
+            "mxfp4",
+        ):
+            return "it ran the quantised target without its scales"
+        repository = self.target.repository()
+        template = str(saved_template(repository))
+        if re.search("think|thought|reasoning_content", template):
+            return "its later turns and saved chats may mix reasoning into a reply, or lose it"
+        eos_token = repository.read("tokenizer_config.json").get("eos_token")
+        writes_eos = (
+            "eos_token" in template or not isinstance(eos_token, str) or eos_token in template
+        )
+        if self.generate.replies == "data" and not writes_eos:
+            return "its replies may lack their stop token"
+        return None
 
     def bytes_per_token(self) -> int:
         """The size of one token's stored hidden states."""
@@ -126,6 +151,8 @@ class Generate(Stage):
             template = ChatTemplate(self.target)
             maker = ShardMaker(context.folder, replies_folder, settings, self.data, template)
             unfinished = [shard for shard in shards if not maker.is_finished(shard)]
+            if not all(map(maker.has_replies, unfinished)):
+                backends.verify_extractor(layers)
 
             # Transformers has the states at hand as it writes, so one copy of it does both jobs.
             writer_gives_states = settings.writer() == "transformers" and settings.mode == "stored"
@@ -169,10 +196,14 @@ class Generate(Stage):
     def _count_and_check(self, context: Context, shards: Sequence["Shard"]) -> Metrics:
         """Add up the shards' records, and refuse a result that has too little to train on."""
         totals: Counter[str] = Counter()
+        notices: Counter[str] = Counter()
+        is_checked = True  # replies may be reused from an older specflow
         skipped: list[BadRow] = []
         for shard in shards:
             record = read_json(context.folder / shard.record_file)
             skipped += [BadRow(*row) for row in record["skipped"]]
+            notices.update(record.get("notices"))
+            is_checked &= record.get("notices") is not None
             totals.update({name: record[name] for name in ("rows", "samples", "tokens")})
             totals["bytes"] += sum(record["files"][name] for name, _ in record["states"])
             totals["reply_tokens"] += record["reply_tokens"] if shard.split == "train" else 0
@@ -184,7 +215,13 @@ class Generate(Stage):
         check_skipped(totals["rows"], len(skipped), self.data.max_skipped, skipped, report)
         if skipped:
             context.note(f"Skipped {len(skipped)} rows: see {context.destination / report.name}")
-        return {**totals, "skipped_rows": len(skipped)}
+        metrics = {**totals, "skipped_rows": len(skipped), **notice_metrics(notices)}
+        if not is_checked and (doubt := self._doubt_about_unchecked_replies()):
+            metrics["warnings"].append(
+                f"It reuses replies from an older specflow: {doubt}. "
+                "Remake them with force=[generate]."
+            )
+        return metrics
 
     def _write_preview(self, context: Context, shard: "Shard") -> None:
         from specflow.states.files import load_samples

@@ -7,6 +7,7 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.settings import parse
 from specflow.data.chat import Chat
+from specflow.data.notices import Notice, notice_metrics
 from specflow.data.screening import check_first_rows
 from specflow.data.template import first_request
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
@@ -61,24 +62,25 @@ class EvaluateServer(Stage):
             request["structured_outputs"] = structured_outputs(grammar)
         return request
 
-    def _requests(self, context: Context) -> tuple[list[dict[str, Any]], int]:
-        """Return a request for each usable row, and the number of rows that were skipped."""
+    def _requests(self, context: Context) -> tuple[list[dict[str, Any]], int, int]:
+        """Return a request for each usable row, and how many rows were skipped and lost media."""
         grammar = read_grammar(self.eval.grammar, "eval.grammar")
         requests: list[dict[str, Any]] = []
-        skipped = 0
+        skipped = with_media = 0
         for row in self.eval.rows(context, self.seed):
             if isinstance(row, Chat):
                 requests.append(self._request(row, grammar, self.seed + len(requests)))
+                with_media += row.had_media
             else:
                 skipped += 1
             if len(requests) == self.eval.max_prompts:
                 break
-        return requests, skipped
+        return requests, skipped, with_media
 
     def run(self, context: Context) -> Metrics:
         settings, endpoint = self.eval, self._endpoint()
         model = endpoint.model("eval.model", retries=0)
-        requests, skipped = self._requests(context)
+        requests, skipped, with_media = self._requests(context)
         limit = settings.max_new_tokens or DEFAULT_NEW_TOKENS
         _warm_up(endpoint, model, requests)
         context.note(f"GuideLLM is sending {len(requests)} prompts to {endpoint.root}.")
@@ -87,7 +89,8 @@ class EvaluateServer(Stage):
         counted = read_counters(endpoint).since(before)
         version = endpoint.version()
 
-        warnings = []
+        notices = notice_metrics({Notice.IMAGES: with_media})
+        warnings = notices.pop("warnings")
         if counted.requests > load["prompts"] + load["failed_requests"]:
             warnings.append(
                 f"The server finished {counted.requests:.0f} requests, and {load['prompts']} were "
@@ -117,6 +120,7 @@ class EvaluateServer(Stage):
             "url": endpoint.root,
             "constrained_prompts": constrained,
             "skipped_prompts": skipped,
+            **notices,
             "max_new_tokens": limit,
             "num_draft_tokens": len(counted.by_position),
             "temperature": settings.temperature,

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from specflow.data.chat import BadRow, Chat
 from specflow.data.config import Data
+from specflow.data.notices import Notice, notice_metrics
 from specflow.data.own_prompts import own_prompts
 from specflow.data.readers import read_chats
 from specflow.data.screening import RowFilter, check_first_rows
@@ -73,6 +74,8 @@ class Prepare(Stage):
             "turns": row_filter.turns,
             "prompt_tokens": row_filter.prompt_tokens,
             "characters": row_filter.characters,
+            Notice.IMAGES.value: 0,
+            **notice_metrics(row_filter.notices),
         }
 
     def _read_rows(self, template: ChatTemplate, context: Context) -> Iterable[Chat | BadRow]:

@@ -58,5 +58,6 @@ class Tune(EngineStage):
             "recommended": choices,
             "advice": advice,
             "grid": grid,
+            **prompt_set.notices,
             "serve_command": self.serve_command(context, tokens, load),
         }

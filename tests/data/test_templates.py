@@ -2,83 +2,28 @@
 
 import json
 import re
-import shutil
-from itertools import groupby
 
 import pytest
-from transformers import AutoTokenizer
 
 from specflow.base.requests import Reply, Request
 from specflow.data.chat import Chat
 from specflow.data.readers import Source, read_chats
 from specflow.data.replies import target_replies
 from specflow.data.template import ChatRejected, ChatTemplate
-from specflow.target.config import Target
+from tests.data.templates import CALL, REAL, TOOLS, supervised, target_with
 from tests.support import chat, in_process, questions, read_lines, write_lines
 
-# Each template's tokens that end a turn, and what it makes the model write before its content.
-REAL = {
-    "Qwen-Qwen2.5-7B-Instruct": (["<|im_end|>"], ""),
-    "Qwen-Qwen3-0.6B": (["<|im_end|>"], "<think>\n\n</think>\n\n"),
-    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": (["<｜end▁of▁sentence｜>"], ""),
-    "google-gemma-2-2b-it": (["<end_of_turn>"], ""),
-    "meta-llama-Llama-3.1-8B-Instruct": (["<|eot_id|>", "<|eom_id|>"], ""),
-    "mistralai-Mistral-Nemo-Instruct-2407": (["</s>"], ""),
-    "openai-gpt-oss-120b": (["<|return|>", "<|call|>"], "<|channel|>final<|message|>"),
-}
 FORGETFUL = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system role') }}"
     "{% endif %}[{{ m.role }}]{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
     "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
 )
-CALL = {
-    "id": "abcdefghi",
-    "type": "function",
-    "function": {"name": "look_up", "arguments": {"q": 1}},
-}
-PARAMETERS = {"type": "object", "properties": {"q": {"type": "integer", "description": "What"}}}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": "look_up", "description": "Find", "parameters": PARAMETERS},
-    }
-]
 WITH_TOOLS = [
     {"role": "user", "content": "QUESTION"},
     {"role": "assistant", "content": "", "tool_calls": [CALL]},
     {"role": "tool", "content": "RESULT", "tool_call_id": "abcdefghi", "name": "look_up"},
     {"role": "assistant", "content": "It is 3."},
 ]
-
-
-def target_with(tiny, folder, text, stops=("<|im_end|>",), **options):
-    folder = shutil.copytree(tiny.path, folder / "target")
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    markers = re.findall(r"<[|｜][^|｜ ]+[|｜]>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]", text)
-    tokenizer.add_tokens(sorted({*markers, *stops}), special_tokens=True)
-    tokenizer.eos_token, tokenizer.chat_template = stops[0], text
-    tokenizer.save_pretrained(folder)
-    ids = tokenizer.convert_tokens_to_ids(list(stops))
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ids}))
-    return Target(path=str(folder), template_options=options)
-
-
-@pytest.fixture
-def real(shared_data, tiny, tmp_path):
-    def load(name, **options):
-        text = (shared_data / "templates" / f"{name}.jinja").read_text()
-        return ChatTemplate(target_with(tiny, tmp_path, text, REAL[name][0], **options))
-
-    return load
-
-
-def supervised(template, conversation, max_length=10**6):
-    return [
-        template.decode([token for token, _ in run])
-        for sample in template.samples(conversation, max_length)
-        for on, run in groupby(zip(sample.tokens, sample.mask, strict=True), lambda pair: pair[1])
-        if on
-    ]
 
 
 def test_every_real_template_is_covered(shared_data):
@@ -99,10 +44,9 @@ def test_masks_decode_to_exactly_the_replies(real, name, system):
             supervised(template, conversation)
         return
     assert supervised(template, conversation) == [opener + text + stops[0] for text in replies]
-    if "R1" not in name:  # whose prompt opens a <think> that it never writes out again
-        last = template.samples(conversation, 10**6)[-1]
-        served = template.prompt(conversation.messages[:-1])
-        assert last.tokens[: len(served)] == served
+    last = template.samples(conversation, 10**6)[-1]
+    served = template.prompt(conversation.messages[:-1])
+    assert last.tokens[: len(served)] == served
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -110,12 +54,14 @@ def test_tool_calls_are_supervised_and_their_results_are_not(real, name):
     template, (stops, opener) = real(name), REAL[name]
     if "gemma" in name:
         with pytest.raises(ChatRejected, match="leaves tool calls out"):
-            supervised(template, Chat(WITH_TOOLS, TOOLS))
+            supervised(template, Chat(WITH_TOOLS[:2], TOOLS))
         return
     call, answer = supervised(template, Chat(WITH_TOOLS, TOOLS))
     assert "look_up" in call
     assert '"q": 1' in call
     assert not re.search("QUESTION|RESULT|Find", call)
+    if "R1" in name:  # whose prompt opens no thought after a tool's result
+        opener = ""
     assert answer == opener + "It is 3." + stops[0]
 
 

@@ -8,10 +8,12 @@ from contextlib import ExitStack
 from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from specflow.base.errors import UserError, first_line
 from specflow.data.readers.layout import Layout
+from specflow.data.readers.media import is_media_key
 from specflow.data.readers.values import RawRows, RowError, parse_json
 
 BATCH_ROWS = 256
@@ -39,7 +41,11 @@ def table_rows(tables: Iterable[pa.Table | pa.RecordBatch], name: str, layout: L
     number = 0
     for table in tables:
         columns = _columns_to_read(table.schema.names, name, layout)
-        for row in _python_rows(table.select(columns)):
+        selected = table.select(columns)
+        for index, column in enumerate(columns):
+            if not layout.uses(column):  # of media, only the presence is kept
+                selected = selected.set_column(index, column, _true_if_filled(table[column]))
+        for row in _python_rows(selected):
             number += 1
             yield f"{name}:row {number}", row
 
@@ -47,7 +53,17 @@ def table_rows(tables: Iterable[pa.Table | pa.RecordBatch], name: str, layout: L
 def _columns_to_read(columns: list[str], name: str, layout: Layout) -> list[str]:
     if not layout.finds_prompt(columns) or layout.missing_fields(columns):
         raise layout.columns_error(name, columns)
-    return [column for column in columns if layout.uses(column)]
+    return [column for column in columns if layout.uses(column) or is_media_key(column)]
+
+
+def _true_if_filled(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Replace each cell with true, or with null if it is missing or empty."""
+    is_filled = cells.is_valid()
+    if pa.types.is_list(cells.type) or pa.types.is_large_list(cells.type):
+        is_filled = pc.greater(pc.list_value_length(cells), 0)
+    elif pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+        is_filled = pc.greater(pc.binary_length(cells), 0)
+    return pc.if_else(is_filled, True, None)
 
 
 def _python_rows(table: pa.Table | pa.RecordBatch) -> Iterator[dict[str, Any] | RowError]:

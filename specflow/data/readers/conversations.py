@@ -1,9 +1,11 @@
 """Builds a `Chat` from a row's fields, be they messages, user turns, or a prompt and a response."""
 
+from contextlib import suppress
 from typing import Any
 
 from specflow.data.chat import Chat, Message
 from specflow.data.readers.grammars import read_row_grammar
+from specflow.data.readers.media import holds_media
 from specflow.data.readers.messages import (
     assistant_message,
     content_text,
@@ -25,8 +27,9 @@ def chat_from_fields(fields: dict[str, Any], origin: str) -> Chat:
     prompts = [message["content"] for message in messages if message["role"] == "user"]
     if not prompts:
         raise RowError("there is no user message")
+    had_media = _has_media(fields)
     if any(map(is_blank, prompts)):
-        raise RowError("a user message is empty")
+        raise RowError("a user message is empty" + " without its images or other media" * had_media)
     pair_results(messages)
     return Chat(
         messages,
@@ -34,7 +37,19 @@ def chat_from_fields(fields: dict[str, Any], origin: str) -> Chat:
         category=as_text(fields.get("category")).strip() or None,
         origin=origin,
         grammar=read_row_grammar(fields.get("grammar")),
+        had_media=had_media,
     )
+
+
+def _has_media(fields: dict[str, Any]) -> bool:
+    values = [fields.get(name) for name in ("system", "prompt", "input", "response")]
+    for name in ("messages", "turns", "history"):
+        value = fields.get(name)
+        if isinstance(value, str):  # a cell with JSON in it
+            with suppress(RowError):
+                value = as_list(value, name)
+        values.append(value)
+    return holds_media(values)
 
 
 def is_message_list(value: Any) -> bool:

@@ -6,6 +6,7 @@ A message's content is a string, or a list of "parts" such as {"type": "text", "
 from typing import Any
 
 from specflow.data.chat import Message
+from specflow.data.readers.media import is_media_part
 from specflow.data.readers.tools import read_calls
 from specflow.data.readers.values import (
     RowError,
@@ -37,7 +38,6 @@ _REASONING_AND_TOOL_PARTS = (
     "tool_use",
     "tool_result",
 )
-_MEDIA_PARTS = ("image", "audio", "video", "file", "document")
 
 
 def is_message(value: Any) -> bool:
@@ -137,8 +137,7 @@ def _is_part(value: Any) -> bool:
     part_type = as_text(value.get("type"))
     if not part_type:
         return value.keys() == {"text"}
-    is_media = part_type.removeprefix("input_").removesuffix("_url") in _MEDIA_PARTS
-    return is_media or part_type in _TEXT_PARTS or part_type in _REASONING_AND_TOOL_PARTS
+    return is_media_part(value) or part_type in (*_TEXT_PARTS, *_REASONING_AND_TOOL_PARTS)
 
 
 def content_text(content: Any) -> str:

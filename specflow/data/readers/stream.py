@@ -9,6 +9,7 @@ from specflow.data.chat import BadRow, Chat
 from specflow.data.readers.hub import hub_rows
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.local import file_rows
+from specflow.data.readers.media import has_media_field
 from specflow.data.readers.paths import data_files
 from specflow.data.readers.source import Source
 from specflow.data.readers.values import RawRows, RowError
@@ -82,7 +83,10 @@ def _convert_row(raw_row: Any, origin: str, layout: Layout) -> tuple[Chat | BadR
     cells = {}
     try:
         cells = layout.as_columns(raw_row)
-        return layout.chat(cells, origin), cells
+        chat = layout.chat(cells, origin)
+        unused_cells = {name: cell for name, cell in cells.items() if not layout.uses(name)}
+        chat.had_media |= has_media_field(unused_cells)
+        return chat, cells
     except RowError as error:
         return BadRow(origin, str(error)), cells
 

@@ -1,0 +1,184 @@
+"""Renders messages with the target's chat template, in the form that the template takes.
+
+Templates differ in the form that they want, and most drop another form silently. So the form is
+found once, by rendering small chats of marks and looking for the marks.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from specflow.base.errors import UserError, first_line
+from specflow.base.files import digest
+from specflow.data.chat import ChatRejected, Message, Tools
+from specflow.data.markup import mark
+from specflow.target.config import Target
+from specflow.target.tokenizer import TargetTokenizer
+
+SHORT_ID_LENGTH = 9  # Mistral's templates take no other length
+QUESTION, ANSWER, THOUGHT = mark("question"), mark("answer"), mark("thought")
+FUNCTION, KEY, VALUE, CALL_ID = mark("function"), mark("key"), mark("value"), mark("call")
+ASKED: Message = {"role": "user", "content": QUESTION}
+
+
+def tool_call(name: str, arguments: dict[str, Any], call_id: str = CALL_ID) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def reply_message(content: str = "", reasoning: str = "", calls: Sequence[Any] = ()) -> Message:
+    """Build an assistant's message, without the fields that would be empty."""
+    optional = {"reasoning_content": reasoning, "tool_calls": list(calls)}
+    filled = {name: value for name, value in optional.items() if value}
+    return {"role": "assistant", "content": content, **filled}
+
+
+def result_message(call: dict[str, Any], content: str) -> Message:
+    name = call["function"]["name"]
+    return {"role": "tool", "content": content, "tool_call_id": call["id"], "name": name}
+
+
+@dataclass(frozen=True)
+class MessageForm:
+    """How a template wants its messages. The defaults are the form of `Chat`."""
+
+    roles_with_parts: frozenset[str] = frozenset()  # whose content is a list of parts
+    arguments_as_text: bool = False
+    null_beside_calls: bool = False  # no text beside tool calls is None, and not ""
+    short_ids: bool = False
+
+    def apply(self, messages: list[Message]) -> list[Message]:
+        new_ids = short_ids(messages) if self.short_ids else {}
+        return [self._message(message, new_ids) for message in messages]
+
+    def _message(self, message: Message, new_ids: dict[str, str]) -> Message:
+        message = dict(message)
+        content = message.get("content")
+        if reasoning := message.get("reasoning_content"):
+            message |= {"reasoning": reasoning, "thinking": reasoning}
+        if message.get("role") in self.roles_with_parts and isinstance(content, str):
+            message["content"] = [{"type": "text", "text": content}]
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [self._call(call, new_ids) for call in calls]
+            if self.null_beside_calls and not content:
+                message["content"] = None
+        if message.get("tool_call_id") in new_ids:
+            message["tool_call_id"] = new_ids[message["tool_call_id"]]
+        return message
+
+    def _call(self, call: dict[str, Any], new_ids: dict[str, str]) -> dict[str, Any]:
+        if call.get("id") in new_ids:
+            call = call | {"id": new_ids[call["id"]]}
+        function = call["function"]
+        if self.arguments_as_text and not isinstance(function["arguments"], str):
+            arguments = json.dumps(function["arguments"], ensure_ascii=False)
+            call = call | {"function": function | {"arguments": arguments}}
+        return call
+
+
+def short_ids(messages: list[Message]) -> dict[str, str]:
+    """Map each call id that is not nine letters and digits to one that is.
+
+    As in vLLM, that is the id's end. A hash stands in where the end is unfit or taken.
+    """
+    new_ids: dict[str, str] = {}
+    taken = set()
+    for message in messages:
+        call_ids = [call.get("id") for call in message.get("tool_calls") or []]
+        for call_id in [*call_ids, message.get("tool_call_id")]:
+            if call_id and call_id not in new_ids:
+                end = call_id[-SHORT_ID_LENGTH:]
+                fits = len(end) == SHORT_ID_LENGTH and end.isalnum() and end not in taken
+                new_ids[call_id] = end if fits else digest(call_id)[:SHORT_ID_LENGTH]
+                taken.add(new_ids[call_id])
+    return {old: new for old, new in new_ids.items() if old != new}
+
+
+class Renderer(TargetTokenizer):
+    """The target's tokenizer, which also renders chats as text."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        if not self.tokenizer.chat_template:
+            raise UserError(
+                f"{target.path} has no chat template. Use its instruction-tuned variant, or add a "
+                "chat_template.jinja to its folder."
+            )
+        self.target = target
+        self.options = target.template_options
+
+    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        """Render messages as text. With `prompt`, the text ends where the assistant starts."""
+        return self._render(self.form, messages, tools, prompt)
+
+    def probe(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        """Like `render`, but the text is empty if the template rejects the messages."""
+        return self._probe(self.form, messages, tools, prompt)
+
+    @cached_property
+    def special_tokens(self) -> list[str]:
+        """The texts that an engine leaves out of a reply, the longest first."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special}
+        texts = special | set(self.tokenizer.all_special_tokens)
+        return sorted(texts, key=lambda text: (-len(text), text))
+
+    @cached_property
+    def form(self) -> MessageForm:
+        """The form that is nearest to `Chat`'s, among those of which the template shows most."""
+        form = self._with_parts_if_needed(
+            MessageForm(), "user", [{"role": "user", "content": VALUE}]
+        )
+        form = self._with_parts_if_needed(form, "assistant", [ASKED, reply_message(VALUE)])
+        system = {"role": "system", "content": VALUE}
+        form = self._with_parts_if_needed(form, "system", [system, ASKED])
+
+        call = tool_call(FUNCTION, {KEY: ANSWER}, "call_0123456789abcdef")
+        called = [ASKED, reply_message(calls=[call])]
+        forms = [
+            replace(form, short_ids=short, arguments_as_text=as_text, null_beside_calls=null)
+            for short, as_text, null in product((False, True), repeat=3)
+        ]
+
+        def marks_shown(candidate: MessageForm) -> int:
+            text = self._probe(candidate, called)
+            return (FUNCTION in text) + (ANSWER in text)
+
+        form = max(forms, key=marks_shown)
+        return self._with_parts_if_needed(form, "tool", [*called, result_message(call, VALUE)])
+
+    def _with_parts_if_needed(
+        self, form: MessageForm, role: str, messages: list[Message]
+    ) -> MessageForm:
+        """Pass the role's content as parts, if only then the template shows its `VALUE`."""
+        with_parts = replace(form, roles_with_parts=form.roles_with_parts | {role})
+        for candidate in (form, with_parts):
+            is_request = messages[-1]["role"] != "assistant"
+            if VALUE in self._probe(candidate, messages, prompt=is_request):
+                return candidate
+        return form
+
+    def _probe(
+        self, form: MessageForm, messages: list[Message], tools: Tools = None, prompt: bool = False
+    ) -> str:
+        try:
+            return self._render(form, messages, tools, prompt)
+        except ChatRejected:
+            return ""
+
+    def _render(
+        self, form: MessageForm, messages: list[Message], tools: Tools, prompt: bool
+    ) -> str:
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                form.apply(messages),
+                tools=tools,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **self.options,
+            )
+        except Exception as error:  # a template can raise anything
+            raise ChatRejected(f"the chat template rejects it: {first_line(error)}") from None
+        return text
