@@ -76,7 +76,8 @@ class ReplyFormat:
         `text` has special tokens, but not the stop token. A reply that is not finished was cut off.
         """
         reasoning, rest = self._split_reasoning(text, prompt, is_finished)
-        content, calls = rest, []
+        content = rest
+        calls: Calls = []
         if self._call_syntax and is_finished:
             content, calls = self._call_syntax.split(rest, tools)
         message = reply_message(self._plain(content), self._plain(reasoning), calls)

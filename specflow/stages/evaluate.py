@@ -14,6 +14,8 @@ from specflow.data.screening import check_first_rows
 from specflow.data.template import ChatTemplate, first_request
 from specflow.decoding.pieces import pieces
 from specflow.drafts.config import Method
+from specflow.engines.auto import Auto
+from specflow.engines.builtin import Torch
 from specflow.engines.engine import Engine, EngineLoad, Speculation
 from specflow.evaluation import measurement, verdict
 from specflow.evaluation.config import Evaluation
@@ -46,6 +48,17 @@ class EngineStage(Stage):
 
     unkeyed = {"generate"}
 
+    _engine_caution: str | None = None  # why engine=auto passed over vLLM
+
+    def resolve(self) -> Any:
+        stage = super().resolve()
+        if isinstance(self.engine, Auto) and (
+            obstacle := self.engine.why_not_vllm(stage.target, stage.draft)
+        ):
+            stage = stage.model_copy(update={"engine": Torch()})
+            stage._engine_caution = f"{obstacle} So engine=auto measures the draft in torch."
+        return stage
+
     def uses(self, role: str) -> bool:
         if role == "prepare":
             return not self.eval.sources()
@@ -76,7 +89,7 @@ class EngineStage(Stage):
         self.engine.check(self.target, self.draft, settings)
 
     def cautions(self) -> list[str]:
-        return self.engine.cautions()
+        return [*filter(None, [self._engine_caution]), *self.engine.cautions()]
 
     def outdated_because(self, manifest: dict[str, Any]) -> str | None:
         if not is_from_first_release(manifest):
@@ -202,7 +215,9 @@ class Evaluate(EngineStage):
         )
         has_weights = self.draft.lookup() is None
         warnings = verdict.warnings(metrics, about, self.target, longest, has_weights)
-        return metrics | {"warnings": warnings}
+        return (
+            metrics | prompt_set.notices | {"warnings": warnings + prompt_set.notices["warnings"]}
+        )
 
     def _differences_from_training(self, load: EngineLoad) -> set[str]:
         """Name whatever the engine does that training's prediction does not model."""
