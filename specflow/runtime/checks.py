@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _DECODED = 4  # of the probe's tokens are fed one at a time
 _SHORT_PROMPT = 7  # tokens of a second sequence, which shares the batch
+# Two passes round differently in every layer, and may then route a token to other experts.
+_SLACK = 4
 
 
 class Probe(NamedTuple):
@@ -39,7 +41,7 @@ def fast_path_mismatch(runner: "TargetRunner") -> str | None:
     except Exception as error:  # a model's own code may raise anything
         return first_line(error)
     logits = runner.logits(output[_SHORT_PROMPT:])
-    return mismatch(logits, reference[half:], runner.embedding.dtype)
+    return mismatch(logits, reference[half:], runner.embedding.dtype, _SLACK)
 
 
 def can_pad_batches(runner: "TargetRunner") -> bool:
@@ -64,7 +66,7 @@ def can_pad_batches(runner: "TargetRunner") -> bool:
         except Exception as error:
             return first_line(error)
         expected = reference[_SHORT_PROMPT - 1 :][:_DECODED]
-        return mismatch(torch.stack(steps), expected, runner.embedding.dtype)
+        return mismatch(torch.stack(steps), expected, runner.embedding.dtype, _SLACK)
 
     if cached_mismatch([tokens]) is None:
         return True

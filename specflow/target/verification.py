@@ -19,10 +19,13 @@ def probe_tokens(target: Target) -> list[int]:
     return random.Random(0).choices(ordinary, k=_PROBE_LENGTH)
 
 
-def mismatch(rebuilt: Tensor, reference: Tensor, dtype: torch.dtype) -> str | None:
+def mismatch(
+    rebuilt: Tensor, reference: Tensor, dtype: torch.dtype, slack: float = 1
+) -> str | None:
     """Say how far two sets of logits, [tokens, n], differ, if rounding in `dtype` cannot be why.
 
     A constant added to a row changes no probability, so either may be log-probabilities.
+    `slack` multiplies the tolerance.
     """
     rebuilt, reference = (rows.float().cpu() for rows in (rebuilt, reference))
     if not reference.isfinite().all():
@@ -31,7 +34,7 @@ def mismatch(rebuilt: Tensor, reference: Tensor, dtype: torch.dtype) -> str | No
     difference = rebuilt - rebuilt.mean(-1, keepdim=True) - centred
     # A large logit is rounded more coarsely, however close its neighbours are.
     rounding = torch.finfo(dtype).eps * _rms(reference)
-    if _rms(difference) <= _TOLERANCES[dtype] * _rms(centred) + rounding:
+    if _rms(difference) <= slack * _TOLERANCES[dtype] * _rms(centred) + rounding:
         return None
     same_best = (rebuilt.argmax(-1) == reference.argmax(-1)).float().mean()
     return (
