@@ -8,11 +8,12 @@ import sys
 import pytest
 import torch
 
+from specflow.base.errors import UserError
 from specflow.engines.vllm import architectures, versions
 from specflow.generation.backends import Backends
 from specflow.generation.config import Generation
 from specflow.target.config import Target
-from tests.support import ROOT, cli, in_process, questions, write_lines
+from tests.support import ROOT, in_process, questions, write_lines
 from tests.target.quantised import LAYOUTS, edit_config, quantise
 from tests.target.vllm_support import served_with_a_draft
 
@@ -116,13 +117,12 @@ def test_a_wrong_teacher_stops_the_run_before_any_reply(debug, tmp_path, mode):
 
 
 @pytest.mark.full
-def test_a_state_server_verifies_the_teacher_too(tmp_path):
-    data = write_lines(tmp_path / "chats.jsonl", questions(30))
-    overrides = ["+experiment=debug", f"data.path={data}", "generate.max_new_tokens=4"]
-    overrides += ["generate.backend=vllm", "generate.mode=hybrid", f"store={tmp_path / 'store'}"]
-    in_process(tmp_path, *overrides, "until=generate").ok()
-    run = cli(tmp_path, *overrides, "logger=csv", WRONG_TEACHER).refused("wrong teacher")
-    assert run.results["stages"]["generate"]["status"] == "cached"
+def test_nor_does_an_extractor_give_its_states(tiny):
+    """As in a state server, or when the replies are already written."""
+    target = tiny.model_copy(update={"vllm_args": {"hf_overrides": {"rms_norm_eps": 1.0}}})
+    backends = Backends(target, Generation(backend="vllm"), 64)
+    with backends, pytest.raises(UserError, match="wrong teacher"):
+        backends.extractor([3]).states([[5, 6, 7]])
 
 
 @pytest.mark.full
