@@ -22,7 +22,7 @@ from specflow.target.config import Target
 from specflow.target.head import load_head
 from specflow.target.tensors import tensor_names
 from specflow.target.tokenizer import TargetTokenizer
-from tests.support import cli, in_process, questions, write_lines
+from tests.support import in_process, questions, write_lines
 from tests.target.families import SIZES, make_target
 from tests.target.quantised import edit_config, quantise
 
@@ -196,7 +196,7 @@ def test_every_stage_sees_the_merged_model(adapter, tmp_path):
     data = write_lines(tmp_path / "rows.jsonl", questions(12))
     arguments = ["+experiment=debug", "logger=csv", "engine=torch", f"data.path={data}"]
     arguments += ["train.epochs=1", "generate.max_new_tokens=8", f"store={tmp_path / 'store'}"]
-    run = cli(tmp_path, *arguments, f"target.path={adapter}").ok()
+    run = in_process(tmp_path, *arguments, f"target.path={adapter}").ok()
     (folder,) = run.store.glob("merged/*/model")
     assert run.metrics("convert")["serve_command"].startswith(f"vllm serve {folder} ")
     about = json.loads((run.path("convert") / "about.json").read_text())
