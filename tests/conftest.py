@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -107,3 +108,9 @@ def vllm_v1(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", _PATH_WITHOUT_IT.strip(os.pathsep))
     monkeypatch.delenv("VLLM_CACHE_ROOT", raising=False)
     assert installed_version().startswith("0.32.")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_finish():
+    """Spare every later garbage collection the million objects that the imports have made."""
+    gc.freeze()

@@ -7,6 +7,7 @@ from typing import Any
 
 from specflow.data.chat import Message
 from specflow.target.config import Target
+from specflow.target.template_files import saved_template
 
 CHARACTERS_PER_TOKEN = 4  # for a target whose tokenizer.json is not at hand
 # Typical figures, for a chat template that cannot be rendered here.
@@ -48,7 +49,6 @@ class TokenCounter:
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         config = target.read_file("tokenizer_config.json")
-        template_file = target.repository().file("chat_template.jinja")
         special_tokens = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in config.items()
@@ -66,8 +66,7 @@ class TokenCounter:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         try:
-            source = template_file.read_text() if template_file else config["chat_template"]
-            template = jinja.from_string(source)
+            template = jinja.from_string(saved_template(target.repository()))
             first_prompt = template.render(messages=[question], **variables)
             second_prompt = template.render(messages=[question, reply, question], **variables)
         except Exception:  # a template can raise anything, and the usual figures will do

@@ -68,7 +68,9 @@ class Generate(Stage):
             ServerWriter(settings.server, self.target).model(retries=0)  # is it there?
 
     def cautions(self) -> list[str]:
-        return Installation.find().cautions() if self.generate.backend == "vllm" else []
+        if self.generate.backend == "vllm":
+            return Installation.find().cautions()
+        return self.target.cautions_in_transformers()
 
     def outdated_because(self, manifest: dict[str, Any]) -> str | None:
         is_checked = "warnings" in manifest["metrics"]  # which came with the checks of samples

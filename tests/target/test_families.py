@@ -101,12 +101,6 @@ def quantised(source, destination, method):
     return folder
 
 
-@pytest.mark.parametrize("method", ["fp8", "awq"])
-def test_quantised_targets_are_refused_by_name(folders, tmp_path, method):
-    run = through(tmp_path, quantised(folders["qwen3"], tmp_path / "target", method))
-    assert run.refused(f"quantised ({method})", "generate.backend=vllm").ran == []
-
-
 @pytest.mark.pipeline
 def test_gpt_oss_runs_from_its_mxfp4_weights(folders, tmp_path):
     folder = quantised(folders["gpt_oss"], tmp_path / "target", "mxfp4")

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from specflow.base.errors import UserError, first_line
+from specflow.base.errors import UserError
 from specflow.drafts.config import Method
 from specflow.target.config import Target, refuse
+from specflow.target.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from specflow.decoding.proposer import MakeProposer
@@ -24,6 +25,8 @@ class Model(Method):
         changes: dict[str, Any] = {
             "path": self.path,
             "revision": self.revision,
+            "adapter": None,
+            "adapter_revision": None,
             "vllm_args": {},
             "device_map": None,
             "openvino_path": None,
@@ -62,12 +65,7 @@ def _vocabulary(model: Target) -> dict[str, int]:
 
     Added tokens are left out: they differ within a family, and only cost the draft a guess.
     """
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model.path, **model.loading_options())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot load {model.path}'s tokenizer: {first_line(error)}") from None
+    tokenizer = load_tokenizer(model)
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         return dict(backend.get_vocab(with_added_tokens=False))
     return dict(tokenizer.get_vocab())

@@ -7,6 +7,7 @@ from typing import Any
 from specflow.engines.engine import Speculation
 from specflow.engines.vllm.quantisation import engine_dtype
 from specflow.target.config import Target
+from specflow.target.template_files import vllm_template_arguments
 
 # The library that specflow's own decoder and training use, so that all mask the same tokens.
 GRAMMAR_ARGUMENTS = {"structured_outputs_config": {"backend": "guidance"}}
@@ -63,6 +64,7 @@ def serve_command(
         "default_chat_template_kwargs": about.get("template_options", target.template_options),
         "dtype": None if dtype == "auto" else dtype,
         "trust_remote_code": target.trust_remote_code,
+        **vllm_template_arguments(target.repository()),
         **(GRAMMAR_ARGUMENTS if grammars else {}),
     }
     arguments = {name: value for name, value in options.items() if value}
