@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
+from specflow.base.former_keys import overlooks
 
 TEMPORARY = ".tmp"  # the suffix of a file that is still being written
 _MIN_BYTES_TO_CACHE = 32 << 20  # smaller files are quicker to hash than to look up
@@ -109,9 +110,21 @@ def content_digest(path: Path) -> str:
         return file_digest(path)
     if not path.is_dir():
         raise UserError(f"'{path}' does not exist. Check the path, which starts at {Path.cwd()}.")
-    names = (file.relative_to(path) for file in path.rglob("*") if file.is_file())
-    visible = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-    return digest({str(name): file_digest(path / name) for name in visible})
+    return digest({str(file.relative_to(path)): file_digest(file) for file in _files_under(path)})
+
+
+def _files_under(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the visible files, also through links to folders, unless those lead back up."""
+    ancestors |= {folder.resolve()}
+    for entry in folder.iterdir():
+        if entry.name.startswith("."):
+            continue
+        if entry.is_file():
+            yield entry
+        elif entry.is_dir() and entry.resolve() not in ancestors:
+            is_overlooked = entry.is_symlink() and overlooks(f"the files in {entry}")
+            if not is_overlooked:
+                yield from _files_under(entry, ancestors)
 
 
 def _hash_file(path: Path) -> str:

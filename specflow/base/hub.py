@@ -8,6 +8,7 @@ from typing import Any
 
 from specflow.base.errors import DEMO_HINT, UserError, first_line
 from specflow.base.files import digest, file_digest, read_json
+from specflow.base.former_keys import overlooks, under_former_rules
 from specflow.base.revisions import (
     hub_error,
     is_commit,
@@ -97,8 +98,21 @@ class Repository:
         """Return what stands for the model in cache keys: its commit, or a hash of its files."""
         if self.commit:
             return f"{self.name}@{self.commit}"
-        paths = [path for path in Path(self.name).iterdir() if path.suffix in _MODEL_SUFFIXES]
-        return digest({path.name: file_digest(path) for path in paths if path.is_file()})
+        folder = Path(self.name)
+        names = [path.name for path in folder.iterdir() if path.suffix in _MODEL_SUFFIXES]
+        if not under_former_rules():
+            names = [name for name in names if not is_documentation(name)]
+        if (nested := self._files_in_subfolders()) and not overlooks(str(folder / nested[0])):
+            names += nested
+        paths = {name: folder / name for name in names}
+        return digest({name: file_digest(path) for name, path in paths.items() if path.is_file()})
+
+    def _files_in_subfolders(self) -> list[str]:
+        """Those that Transformers reads: further chat templates, and any weights that lie there."""
+        templates = (Path(self.name) / NAMED_TEMPLATES).glob("*.jinja")
+        weights = self.read(_WEIGHTS_INDEX).get("weight_map", {}).values()
+        nested_weights = {name for name in weights if "/" in name}
+        return sorted({f"{NAMED_TEMPLATES}/{path.name}" for path in templates} | nested_weights)
 
 
 def find_repository(

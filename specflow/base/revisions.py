@@ -17,7 +17,8 @@ from specflow.base.files import digest, read_json, write_json
 
 TIMEOUT = 10  # seconds, after which the hub counts as down
 _DOCUMENTATION = re.compile(
-    r"(.*/)?(README|LICEN[CS]E|NOTICE)(\.\w+)?|\..*|.*\.(md|pdf|png|jpe?g|gif|svg|webp)", re.I
+    r"(.*/)?(README|LICEN[CS]E|NOTICE)([-_.][\w.-]+)?|\..*|.*\.(md|pdf|png|jpe?g|gif|svg|webp)",
+    re.I,
 )
 
 

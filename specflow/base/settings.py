@@ -17,10 +17,8 @@ from pydantic import (
 from pydantic_core import to_jsonable_python
 
 from specflow.base.errors import UserError, first_line
-from specflow.base.files import content_digest, file_digest
-
-# Code from these packages is left out of cache keys: a stage's `version` stands for it.
-_UNHASHED_PACKAGES = ("specflow", "pydantic", "abc", "builtins", "typing")
+from specflow.base.files import content_digest
+from specflow.base.sources import source_digests
 
 
 class Settings(BaseModel):
@@ -126,19 +124,6 @@ def locate(name: str) -> Any:
             f"Cannot import '{name}': {first_line(error)}. Write it as module.Name, and keep the "
             "module beside the pipeline file, in the working folder or on PYTHONPATH."
         ) from error
-
-
-def source_digests(code: Any) -> list[str]:
-    """Hash the user's files that define a function, or a class and its bases.
-
-    These go into cache keys, so that editing a plug-in runs it again.
-    """
-    definitions = code.__mro__ if isinstance(code, type) else [code]
-    return [
-        file_digest(Path(inspect.getfile(definition)))
-        for definition in definitions
-        if definition.__module__.partition(".")[0] not in _UNHASHED_PACKAGES
-    ]
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)

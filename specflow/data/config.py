@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from specflow.base.former_keys import under_former_rules
 from specflow.base.settings import Settings, parse
 from specflow.data.readers import Source
 
@@ -68,4 +69,13 @@ class Data(Settings):
         return self.model_copy(update={"path": pin_revisions(self.sources())})
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"sources": [source.identity() for source in self.sources()]}
+        sources = [source.identity() for source in self.sources()]
+        identity = super().identity() | {"sources": sources}
+        if under_former_rules():
+            return identity
+        # Settings that change no row enter the key as version 0.1's defaults, which keeps most of
+        # its keys. `max_skipped` only decides whether the run stops.
+        identity["max_skipped"] = 0.2
+        if sources or self.max_samples:
+            identity["own_prompts"] = 1000
+        return identity

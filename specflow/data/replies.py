@@ -68,7 +68,7 @@ def target_replies(
             try:
                 for message in row.chat.messages[-1:]:  # its text may spell out any token
                     template.check_tokens(str(message))
-                prompt = template.prompt(context, chat.tools)
+                prompt = template.prompt(context, chat.tools, max_length)
                 requests[index] = _request(pattern, chat, prompt, max_length)
             except ChatRejected as error:
                 if turn == 0:  # later on, the turns before this one are still good
@@ -84,8 +84,9 @@ def target_replies(
         for (index, request), reply in zip(requests.items(), replies, strict=True):
             row = rows[index]
             if reply.refusal:
-                row.fault = f"the server refused it ({reply.refusal})"
+                row.fault = reply.refusal
                 row.transcript = Transcript()
+                row.states.clear()
                 turn_counts[index] = 0
                 continue
             row.transcript.add(request.prompt, reply.tokens, request.grammar)
@@ -109,8 +110,8 @@ def _request(pattern: Request, chat: Chat, prompt: list[int], max_length: int) -
         pattern,
         prompt=prompt,
         max_new_tokens=min(pattern.max_new_tokens, max_length - len(prompt)),
-        # From the row alone, so that a reply does not depend on its batch or its shard.
-        seed=int(digest([pattern.seed, chat.origin, prompt])[:7], 16),
+        # From the row's content, so that its batch, its shard and its file's name do not matter.
+        seed=int(digest([pattern.seed, chat.messages, prompt])[:7], 16),
         grammar=chat.grammar or pattern.grammar,
     )
 

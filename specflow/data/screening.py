@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.base.files import json_line
+from specflow.base.files import json_line, read_jsonl
 from specflow.data.chat import BadRow, Chat
 from specflow.data.notices import Notice
 from specflow.data.readers import Source, read_chats
@@ -63,16 +64,14 @@ class RowFilter:
         points = reply_points(chat.messages)
         later_messages = chat.messages[points[0] :]
         try:
-            prompt_length = len(self.template.prompt(first_request(chat), chat.tools))
+            limit = self.max_prompt_tokens
+            prompt_length = len(self.template.prompt(first_request(chat), chat.tools, limit + 1))
+            if prompt_length > limit:
+                reason = f"its prompt has more than the {limit} tokens that fit (max_length)"
+                return BadRow(chat.origin, reason)
             notices = self.template.check(chat)
         except ChatRejected as error:
             return BadRow(chat.origin, str(error))
-        if prompt_length > self.max_prompt_tokens:
-            return BadRow(
-                chat.origin,
-                f"its prompt has {prompt_length} tokens, and {self.max_prompt_tokens} fit "
-                "(max_length)",
-            )
 
         self.notices.update(notices)
         self.notices[Notice.IMAGES] += chat.had_media
@@ -112,13 +111,25 @@ def check_skipped(
     total = rows + skipped
     if total == 0:
         raise UserError("The data set is empty. Point the path at one that has rows.")
-    tolerated = max_share * total
-    if max_share:
-        tolerated = max(tolerated, min(_ALWAYS_TOLERATED, rows))
-    if skipped > tolerated or rows == 0:
+    if is_over_limit(rows, skipped, max_share):
         lines = [
             f"{skipped} of {total} rows cannot be used, such as:",
             *(f"  {example.origin}: {example.reason}" for example in examples[:_MAX_EXAMPLES]),
             f"All are in {report}. Mend them, or raise data.max_skipped ({max_share:g}).",
         ]
         raise UserError("\n".join(lines))
+
+
+def is_over_limit(rows: int, skipped: int, max_share: float) -> bool:
+    tolerated = max_share * (rows + skipped)
+    if max_share:
+        tolerated = max(tolerated, min(_ALWAYS_TOLERATED, rows))
+    return skipped > tolerated or rows == 0
+
+
+def check_stored_skipped(folder: Path, metrics: dict[str, Any], max_share: float) -> None:
+    """Apply `check_skipped` to a finished stage, which may have run with a higher limit."""
+    rows, skipped, report = metrics["rows"], metrics["skipped_rows"], folder / "skipped.jsonl"
+    if is_over_limit(rows, skipped, max_share):
+        examples = [BadRow(**row) for row in islice(read_jsonl(report), _MAX_EXAMPLES)]
+        check_skipped(rows, skipped, max_share, examples, report)

@@ -79,14 +79,19 @@ class Endpoint:
         It is the configured name, else the server's only model, else `likely`. `setting` is the
         key that the error message tells the user to set.
         """
+        return str(self.model_entry(setting, retries, likely)["id"])
+
+    def model_entry(self, setting: str, retries: int, likely: str | None) -> dict[str, Any]:
+        """Return all that the server's list says of that model."""
         try:
-            served = [entry["id"] for entry in self.ask("models", None, retries)["data"]]
+            entries = {entry["id"]: entry for entry in self.ask("models", None, retries)["data"]}
         except (KeyError, TypeError):
             raise UserError(f"{self.url}/models is not a list of models. Check the URL.") from None
+        served = list(entries)
         name = self.server.model or (served[0] if len(served) == 1 else likely)
         if name not in served:
             raise UserError(f"{self.url} serves {served[:10]}. Set {setting} to one of them.")
-        return str(name)
+        return dict(entries[name])
 
     def version(self) -> str:
         """vLLM's version, or words that can take its place in a message."""

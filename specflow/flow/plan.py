@@ -1,14 +1,13 @@
 """Work out each stage's cache key, and which stages have to run."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from specflow.base.errors import UserError, suggest
-from specflow.base.files import digest
-from specflow.base.settings import source_digests
 from specflow.flow.graph import Graph
+from specflow.flow.keys import Location, locate_stage
 from specflow.flow.stage import Stage
 from specflow.flow.store import Artifact
 
@@ -21,6 +20,7 @@ class Step:
     stage: Stage
     needs: dict[str, str]  # role -> stage name, for the inputs that the stage uses
     identity: dict[str, Any] | None = None  # as planned, to notice a file that changes mid-run
+    location: Location | None = None
     artifact: Artifact | None = None  # None where the run's goals do not depend on the stage
     action: Literal["run", "cached", "skip"] = "skip"
     forced_by: str = ""  # this invocation's name, if it forces the stage
@@ -79,15 +79,11 @@ def _assign_artifact(step: Step, plan: Plan, store: Path) -> None:
     """Compute the step's key and stamp (see `Artifact`). Its inputs must have theirs already."""
     step.stage = step.stage.resolve()
     step.identity = step.stage.identity()
-    stage_class = type(step.stage)
-    inputs = inputs_of(step, plan)
-    input_keys = {role: artifact.key for role, artifact in inputs.items()}
-    code = [stage_class.__name__, stage_class.version, source_digests(stage_class)]
-    key = digest([*code, step.identity, input_keys])
-    artifact = Artifact(store, kind=stage_class.__name__.lower(), key=key[:20])
-    input_stamps = [inputs[role].stamp for role in sorted(inputs)]
-    stamps = [step.forced_by or artifact.last_force(), *input_stamps]
-    step.artifact = replace(artifact, stamp=digest(stamps)[:12] if any(stamps) else "")
+    inputs = {
+        role: location for role, name in step.needs.items() if (location := plan[name].location)
+    }
+    step.location = locate_stage(step.stage, step.identity, inputs, store, step.forced_by)
+    step.artifact = step.location.artifact
 
 
 def _choose_actions(plan: Plan, goals: set[str]) -> None:
@@ -113,11 +109,14 @@ def check_plan(plan: Plan, store: Path) -> None:
     """Raise one error with every reason why a stage that has to run cannot."""
     problems: list[str] = []
     for step in plan.values():
-        if step.action == "run":
-            try:
+        manifest = step.artifact and step.artifact.manifest()
+        try:
+            if step.action == "run":
                 step.stage.check(store)
-            except UserError as error:
-                problems += str(error).splitlines()
+            elif step.artifact and manifest:
+                step.stage.check_cached(step.artifact.path, manifest["metrics"])
+        except UserError as error:
+            problems += str(error).splitlines()
     if problems:
         raise UserError("\n".join(_without_repeats(problems)))
 
@@ -129,12 +128,18 @@ def plan_warnings(plan: Plan) -> list[str]:
         manifest = step.artifact and step.artifact.manifest()
         if step.action == "run":
             warnings += step.stage.cautions()
-        elif manifest and (reason := step.stage.outdated_because(manifest)):
+        elif manifest and (reason := _doubt_about(step, manifest)):
             warnings.append(
                 f"The cached {step.name} is from an older specflow: {reason}. "
                 f"Remake it with force=[{step.name}]."
             )
     return _without_repeats(warnings)
+
+
+def _doubt_about(step: Step, manifest: dict[str, Any]) -> str | None:
+    if step.location and step.location.is_former and step.location.overlooked:
+        return f"its key left out {' and '.join(step.location.overlooked)}, which may have differed"
+    return step.stage.outdated_because(manifest)
 
 
 def _without_repeats(lines: list[str]) -> list[str]:

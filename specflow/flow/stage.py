@@ -40,6 +40,9 @@ class Stage(Plugin):
     def check(self, store: Path) -> None:
         """Raise `UserError` if the stage cannot succeed. Runs before any stage does."""
 
+    def check_cached(self, folder: Path, metrics: Metrics) -> None:
+        """Raise `UserError` if a cached result breaks a limit that is not part of its key."""
+
     def cautions(self) -> list[str]:
         """Return warnings to show before this stage runs. They stop nothing."""
         return []

@@ -168,13 +168,17 @@ def is_from_first_release(manifest: dict[str, Any]) -> bool:
     return "versions" not in manifest
 
 
+def shared_path(store: Path, kind: str, identity: Any) -> Path:
+    return store / kind / digest(identity)[:20]
+
+
 @contextmanager
 def shared_folder(store: Path, kind: str, identity: Any) -> Iterator[Path]:
     """Yield a cache folder that all stages with the same `identity` share.
 
     It is never published as a whole, so each file in it must be written atomically.
     """
-    folder = store / kind / digest(identity)[:20]
+    folder = shared_path(store, kind, identity)
     with in_use(folder):
         if not (folder / MANIFEST).exists():
             manifest = {"format": FORMAT, "kind": kind, "key": folder.name, "created": time.time()}

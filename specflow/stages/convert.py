@@ -9,7 +9,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import write_json
 from specflow.base.hub import Repository
 from specflow.base.requests import Drafting
-from specflow.base.settings import source_digests
+from specflow.base.sources import source_digests
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, Speculation

@@ -98,6 +98,8 @@ class EngineStage(Stage):
             return "its n-gram lookup had another rule than vLLM's"
         if self.target.revision or self.target.vllm_args or self.engine.args:
             return "its serve command may lack the revision or arguments that were measured"
+        if self.generate and self.generate.temperature:
+            return "it may be of another draft, if the data was ever given by another path"
         return None
 
     def _untrained_about(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from specflow.base.processes import environment
 from specflow.data.chat import BadRow
 from specflow.data.config import Data
 from specflow.data.notices import notice_metrics
-from specflow.data.screening import check_skipped
+from specflow.data.screening import check_skipped, check_stored_skipped
 from specflow.data.template import ChatTemplate
 from specflow.drafts.config import Method
 from specflow.engines.vllm.versions import Installation
@@ -22,8 +22,10 @@ from specflow.flow.store import shared_folder
 from specflow.generation import disk
 from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
+from specflow.generation.identity import extractor_identity, find_replies_key, writer_identity
 from specflow.generation.placement import generating_copies
 from specflow.generation.preview import preview
+from specflow.generation.served_model import doubt_about_server, other_served_model
 from specflow.generation.server import ServerWriter
 from specflow.generation.workload import measure_workload, sample_prepared
 from specflow.grammars.source import check_grammar
@@ -56,7 +58,9 @@ class Generate(Stage):
     unkeyed = {"draft", "data"}  # only the draft's layers count; the data is in prepare's key
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"layers": self._layers()}
+        writer = writer_identity(self.target, self.generate)
+        extractor = extractor_identity(self.target, self.generate)
+        return super().identity() | {"layers": self._layers(), **writer, **extractor}
 
     def check(self, store: Path) -> None:
         settings = self.generate
@@ -67,20 +71,26 @@ class Generate(Stage):
         if settings.server.url:
             ServerWriter(settings.server, self.target).model(retries=0)  # is it there?
 
+    def check_cached(self, folder: Path, metrics: Metrics) -> None:
+        check_stored_skipped(folder, metrics, self.data.max_skipped)
+
     def cautions(self) -> list[str]:
         if self.generate.backend == "vllm":
-            return Installation.find().cautions()
-        return self.target.cautions_in_transformers()
+            cautions = Installation.find().cautions()
+        else:
+            cautions = self.target.cautions_in_transformers()
+        server = self.generate.server
+        if served := server.url and other_served_model(server, self.target):
+            cautions.append(f"{server.url} serves {served}. Check that this is {self.target.path}.")
+        return cautions
 
     def outdated_because(self, manifest: dict[str, Any]) -> str | None:
         is_checked = "warnings" in manifest["metrics"]  # which came with the checks of samples
         return None if is_checked else self._doubt_about_unchecked_replies()
 
     def _doubt_about_unchecked_replies(self) -> str | None:
-        if self.generate.backend == "transformers" and self.target.quantisation() not in (
-            None,
-            "mxfp4",
-        ):
+        is_quantised = self.target.quantisation() not in (None, "mxfp4")
+        if is_quantised and self.generate.backend == "transformers":
             return "it ran the quantised target without its scales"
         repository = self.target.repository()
         template = str(saved_template(repository))
@@ -126,6 +136,9 @@ class Generate(Stage):
             return None
 
         metrics = self._count_and_check(context, shards)
+        can_compare = self.generate.server.url and self.generate.mode == "stored"
+        if doubt := can_compare and doubt_about_server(self.target, context.folder):
+            metrics["warnings"].append(doubt)
         self._write_preview(context, shards[0])
         self._write_description(context.folder)
         return metrics | {"resumed_shards": finished}
@@ -136,16 +149,12 @@ class Generate(Stage):
         All replies come before any states, so that only one backend holds the target at a time.
         """
         from specflow.generation.shards import ShardMaker
+        from specflow.generation.skip_limit import SkipLimit
 
         settings, layers = self.generate, self._layers()
         shards = self._shards(context)
         max_length = self.data.max_length + settings.held_out_length()
-        # Replies have a key of their own, so that a draft with other layers can reuse them.
-        replies_key = [
-            [context.inputs["prepare"].name, self.target.identity(), settings.reply_identity()],
-            self.version,
-            context.stamp,
-        ]
+        replies_key = find_replies_key(context, self.target, settings, self.version)
         with (
             shared_folder(context.store, "replies", replies_key) as replies_folder,
             Backends(self.target, settings, max_length) as backends,
@@ -160,14 +169,18 @@ class Generate(Stage):
             writer_gives_states = settings.writer() == "transformers" and settings.mode == "stored"
             writer = backends.writer(layers if writer_gives_states else None)
             progress = _ShardProgress(context, "replies", shards)
+            skip_limit = SkipLimit(maker, shards, context.note)
+            skip_limit.check()
             for shard in maker.claim(unfinished, maker.has_replies):
                 progress.start(shard)
                 maker.write_replies(shard, writer, progress.add_row)
-                if writer_gives_states:
+                skip_limit.check()
+                if writer_gives_states and settings.replies == "target":
                     maker.finish(shard, writer)  # type: ignore[arg-type]
-            backends.close()
+            if not writer_gives_states:
+                backends.close()
 
-            extractor = backends.extractor(layers)
+            extractor: Any = writer if writer_gives_states else backends.extractor(layers)
             progress = _ShardProgress(context, "states", shards)
             for shard in maker.claim(unfinished, maker.is_finished):
                 progress.start(shard)

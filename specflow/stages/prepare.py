@@ -13,12 +13,13 @@ from specflow.data.config import Data
 from specflow.data.notices import Notice, notice_metrics
 from specflow.data.own_prompts import own_prompts
 from specflow.data.readers import read_chats
-from specflow.data.screening import RowFilter, check_first_rows
+from specflow.data.screening import RowFilter, check_first_rows, check_stored_skipped
 from specflow.data.split import write_splits
 from specflow.data.template import ChatTemplate
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
+from specflow.generation.identity import writer_identity
 from specflow.target.config import Target, refuse
 
 
@@ -34,7 +35,8 @@ class Prepare(Stage):
     def identity(self) -> dict[str, Any]:
         if self.data.sources():
             return super().identity()
-        return super().identity() | {"writer": self.generate.writer()}
+        writer = {"writer": self.generate.writer(), **writer_identity(self.target, self.generate)}
+        return super().identity() | writer
 
     def check(self, store: Path) -> None:
         if sources := self.data.sources():
@@ -42,6 +44,9 @@ class Prepare(Stage):
         else:
             refuse(self.target.problems())
             check_backend(self.target, self.generate)
+
+    def check_cached(self, folder: Path, metrics: Metrics) -> None:
+        check_stored_skipped(folder, metrics, self.data.max_skipped)
 
     def run(self, context: Context) -> Metrics:
         data, template = self.data, ChatTemplate(self.target)

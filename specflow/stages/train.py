@@ -8,6 +8,7 @@ from pydantic import Field
 
 from specflow.base.errors import UserError
 from specflow.base.files import read_json, write_json, write_jsonl
+from specflow.base.former_keys import former_rules
 from specflow.base.hardware import gpus
 from specflow.base.processes import environment
 from specflow.drafts.checkpoints import DraftHeader
@@ -134,6 +135,9 @@ class Train(Stage):
             "layers": self._layers(),
             "mode": self.generate.mode,
         }
+        with former_rules():
+            if stored["target"] == self.target.identity()["model"]:
+                del expected["target"]
         for name, value in expected.items():
             if stored[name] != value:
                 raise UserError(

@@ -8,7 +8,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 
 from specflow.base.errors import UserError, suggest
 from specflow.base.hardware import gpus
-from specflow.base.settings import Settings, locate, source_digests
+from specflow.base.settings import Settings, locate
+from specflow.base.sources import source_digests
 from specflow.flow.nodes import Node
 
 LOSSES = ("kl", "ce", "soft_ce", "tv", "lk", "lk_hybrid")  # in losses.py

@@ -33,8 +33,11 @@ def old_store(tmp_path):
 
 
 @pytest.mark.parametrize("run", RECORDED["stage_keys"])
-def test_stage_keys_are_unchanged(tmp_path, run):
-    overrides = [*run.split(), *OLD_RECIPES.get(run, "").split()]
+def test_what_is_stored_under_the_old_keys_is_found(tmp_path, run):
+    store = tmp_path / "store"
+    for kind, key in RECORDED["stage_keys"][run].items():
+        (store / kind / f"{key}.partial").mkdir(parents=True)
+    overrides = [*run.split(), *OLD_RECIPES.get(run, "").split(), f"store={store}"]
     assert released.stage_keys(tmp_path, overrides) == RECORDED["stage_keys"][run]
 
 

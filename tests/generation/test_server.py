@@ -12,6 +12,7 @@ from specflow.base.http import bypasses_proxy
 from specflow.base.requests import Request
 from specflow.data.template import ChatTemplate
 from specflow.engines.endpoint import ServerSettings
+from specflow.generation.served_model import doubt_about_server
 from specflow.generation.server import ServerWriter
 from tests.support import (
     Started,
@@ -60,12 +61,12 @@ def test_a_real_server_that_dies_midway(tiny, run, store, tmp_path):
 
 
 @contextmanager
-def scripted(answer):
+def scripted(answer, model=None):
     """A server for what a real one does not do on demand. `answer` gives a status and a body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(200, {"data": [{"id": "served"}]})
+            self.reply(200, {"data": [{"id": "served", **(model or {})}]})
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -200,3 +201,24 @@ def test_a_row_that_the_server_refuses_is_skipped_and_counted(run, tmp_path):
     assert (
         metrics["skipped_rows"] == len(skipped) == 22 - metrics["rows"] == 22 - metrics["samples"]
     )
+
+
+@pytest.mark.pipeline
+def test_replies_of_another_model_are_keyed_apart_and_doubted(run, tiny, tmp_path):
+    options = [f"data.path={write_lines(tmp_path / 'rows.jsonl', questions(12))}", "until=generate"]
+    model = {"root": "/models/other"}
+    with scripted(lambda body, headers: COMPLETION, model) as url:
+        options.append(f"generate.server.url={url}")
+        other = run(*options).ok()
+        assert "serves /models/other" in str(other.results["warnings"])
+        assert "probably serves another model" in str(other.metrics("generate")["warnings"])
+        model["root"] = tiny.path
+        named_like_target = run(*options).ok()
+        assert named_like_target.ran == ["generate"] and not named_like_target.results["warnings"]
+        model["root"] = "/models/other"
+        assert run(*options).ok().path("generate") == other.path("generate")
+    assert run(*options).ok().path("generate") == other.path("generate")  # with the server gone
+
+
+def test_the_targets_own_replies_are_not_doubted(debug_run, tiny):
+    assert doubt_about_server(tiny, debug_run.path("generate")) is None

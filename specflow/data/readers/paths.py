@@ -29,6 +29,7 @@ _KIND_BY_EXTENSION = {
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _EXTENSION = re.compile(r"\.([a-z]+|bz2|lz4|7z)$", re.IGNORECASE)
 
+_STORE_ENTRY = re.compile(r"[0-9a-f]{20}(\.partial|\.removed)?")
 _HIDDEN_PREFIXES = (".", "__", "~$")  # as in .git, __MACOSX, and Excel's lock files
 # Files that describe a data set, and come with it.
 _DESCRIPTION_FILE = re.compile(
@@ -115,7 +116,21 @@ def _files_matching(pattern: str) -> list[Path]:
             known_files.add(match)
         else:
             unknown_files.append(match)
-    return sorted(known_files) or unknown_files
+    # A pattern that finds nothing else is meant for them, as when saved chats are reused.
+    own_files = {file for file in known_files if any(map(_is_own_output, file.parents))}
+    return sorted(known_files - own_files or own_files) or unknown_files
+
+
+def _is_own_output(folder: Path) -> bool:
+    """Whether specflow wrote this folder: that of a run or a sweep, or an entry of a store."""
+    is_store_entry = _STORE_ENTRY.fullmatch(folder.name)
+    markers = ("manifest.json", ".attempt") if is_store_entry else (".hydra", "multirun.yaml")
+    return any((folder / marker).exists() for marker in markers)
+
+
+def _holds_no_data(subfolder: Path) -> bool:
+    is_model = (subfolder / "config.json").exists() and any(subfolder.glob("*.safetensors"))
+    return is_model or _is_own_output(subfolder)
 
 
 def _files_in_folder(
@@ -130,6 +145,8 @@ def _files_in_folder(
             continue
         kind = kind_by_name(entry)
         if entry.is_dir():
+            if _holds_no_data(entry):
+                continue
             yield from _files_in_folder(
                 entry, is_named_by_user=False, ancestors=ancestors | {real_folder}
             )

@@ -1,0 +1,71 @@
+"""Add to a cache key what decides replies and states beyond the settings' own identities."""
+
+from typing import Any
+
+from specflow.base.former_keys import former_rules, overlooks
+from specflow.flow.stage import Context
+from specflow.flow.store import shared_path
+from specflow.generation.config import Generation
+from specflow.generation.served_model import other_served_model
+from specflow.target.config import Target
+
+# vLLM's arguments that say where and how fast to compute, and not what. All others are keyed.
+_PLACEMENT_ARGUMENTS = {
+    "compilation_config",
+    "cpu_offload_gb",
+    "data_parallel_size",
+    "disable_custom_all_reduce",
+    "disable_log_stats",
+    "distributed_executor_backend",
+    "download_dir",
+    "enable_chunked_prefill",
+    "enable_expert_parallel",
+    "enable_prefix_caching",
+    "enforce_eager",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "pipeline_parallel_size",
+    "swap_space",
+    "tensor_parallel_size",
+    "trust_remote_code",
+}
+
+
+def writer_identity(target: Target, settings: Generation) -> dict[str, Any]:
+    """Return what decides the text that is written. It is empty for the plain target."""
+    if settings.writer() == "server":
+        served = other_served_model(settings.server, target)
+        is_keyed = served and not overlooks("the model that the server serves")
+        return {"served_model": served} if is_keyed else {}
+    return extractor_identity(target, settings)
+
+
+def extractor_identity(target: Target, settings: Generation) -> dict[str, Any]:
+    """Return what decides the hidden states of given text. It is empty for the plain target."""
+    arguments = {name.replace("-", "_"): value for name, value in target.vllm_args.items()}
+    keyed = {name: arguments[name] for name in sorted(arguments.keys() - _PLACEMENT_ARGUMENTS)}
+    if settings.backend != "vllm" or not keyed or overlooks("target.vllm_args"):
+        return {}
+    return {"vllm_args": keyed}
+
+
+def find_replies_key(context: Context, target: Target, settings: Generation, version: int) -> Any:
+    """Return the identity of the shared folder of replies.
+
+    They are keyed apart from their states, so that a draft with other layers can reuse them.
+    """
+
+    def key() -> list[Any]:
+        replies = settings.reply_identity() | writer_identity(target, settings)
+        return [
+            [context.inputs["prepare"].name, target.identity(), replies],
+            version,
+            context.stamp,
+        ]
+
+    with former_rules() as overlooked:
+        former = key()
+    is_found = not overlooked and shared_path(context.store, "replies", former).exists()
+    return former if is_found else key()
