@@ -88,8 +88,8 @@ def _dispatch(arguments: list[str]) -> None:
     if arguments and not _is_for_hydra(arguments[0]):
         raise UserError(unknown_command(arguments[0], _COMMANDS))
     # Hydra quotes a faulty override in its errors, so secrets are refused before it sees them.
-    overrides = [argument.split("=", 1) for argument in arguments if "=" in argument]
-    refuse_secrets({key.lstrip("+"): value for key, value in overrides})
+    for key, _, value in (argument.partition("=") for argument in arguments):
+        refuse_secrets({key.lstrip("+~"): value})
     hydra.main(str(packaged_folder("conf")), "config", version_base="1.3")(_hydra_task)()
 
 

@@ -2,11 +2,16 @@
 
 import io
 import sys
-from contextlib import redirect_stderr
+from collections.abc import Iterator
+from contextlib import redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
+from hydra import compose
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
+from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
@@ -20,15 +25,59 @@ class BeforeSaving(Callback):
     sweep_folder: Path | None = None  # noted for `main`, which ranks the jobs at the end
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
-        values: Any = OmegaConf.to_container(config)
-        try:
-            refuse_secrets({name: value for name, value in values.items() if name != "hydra"})
-        except UserError as error:
-            sys.exit(f"Error: {error}")  # Hydra would turn an exception into a warning
+        _exit_on_secrets([_saved_settings(config)])
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        self.on_run_start(config)
+        _exit_on_secrets([_saved_settings(config), *_swept_settings(config)])
         BeforeSaving.sweep_folder = Path(config.hydra.sweep.dir).absolute()
+
+
+def _exit_on_secrets(all_settings: list[dict[str, Any]]) -> None:
+    try:
+        for settings in all_settings:
+            refuse_secrets(settings)
+    except UserError as error:
+        sys.exit(f"Error: {error}")  # Hydra would turn an exception into a warning
+
+
+def _saved_settings(config: DictConfig) -> dict[str, Any]:
+    """Return the config as Hydra saves it. Of Hydra's own part, that is what users fill in."""
+    values: Any = OmegaConf.to_container(config)
+    hydra_values = values["hydra"]
+    user_parts = {name: hydra_values.get(name) for name in ("job", "launcher", "sweeper")}
+    return dict(values) | {"hydra": user_parts}
+
+
+def _swept_settings(config: DictConfig) -> Iterator[dict[str, Any]]:
+    """Yield what each choice of a sweep sets, since `config` has none of them yet.
+
+    Hydra saves a job's config before it calls anything of the job's, so that would be too late.
+    """
+    loader = GlobalHydra.instance().config_loader()
+    hydra_values: Any = OmegaConf.to_container(config.hydra)
+    params = hydra_values["sweeper"].get("params") or {}
+    lines = [*hydra_values["overrides"]["task"], *(f"{key}={params[key]}" for key in params)]
+    for line in lines:
+        with suppress(HydraException):  # the sweeper reports a faulty override
+            override = OverridesParser.create(loader).parse_override(line)
+            if override.is_range_sweep() or override.is_interval_sweep():
+                continue  # numbers
+            is_group = bool(loader.get_group_options(override.key_or_group))
+            is_sweep = override.is_sweep_override()
+            for choice in override.sweep_iterator() if is_sweep else [override.value()]:
+                yield {override.key_or_group: choice}
+                if is_group and isinstance(choice, str):
+                    yield from _settings_with(f"{override.get_key_element()}={choice}", config)
+
+
+def _settings_with(group_choice: str, config: DictConfig) -> Iterator[dict[str, Any]]:
+    """Yield the config that one option of a group gives, if it can be composed."""
+    search_path = [line for line in config.hydra.overrides.hydra if "hydra.searchpath" in line]
+    with suppress(HydraException):
+        overrides = [*search_path, group_choice]
+        yield _saved_settings(
+            compose(config.hydra.job.config_name, overrides, return_hydra_config=True)
+        )
 
 
 class QuietFailures(Callback):

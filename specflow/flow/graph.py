@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field, StringConstraints
 
 from specflow.base.errors import UserError, first_line, suggest
+from specflow.base.secrets import refuse_secrets
 from specflow.base.settings import Settings, parse
 from specflow.flow.stage import Stage
 
@@ -125,6 +126,7 @@ def build_graph(pipeline: dict[str, Any], config: DictConfig) -> Graph:
         filled = OmegaConf.to_container(OmegaConf.create(pipeline, parent=config), resolve=True)
     except OmegaConfBaseException as error:
         raise UserError(f"Pipeline, at {error.full_key}: {first_line(error)}") from None
+    refuse_secrets({"pipeline": [pipeline, filled]})  # a stage's settings are saved too
     entries = parse(_Pipeline, filled, "Pipeline: ").stages
     entries = {name: entry for name, entry in entries.items() if entry.when}
     if not entries:
