@@ -13,8 +13,9 @@ from specflow.base.sources import source_digests
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, Speculation
+from specflow.engines.vllm.architectures import architecture_obstacle
 from specflow.engines.vllm.serve import serve_command
-from specflow.engines.vllm.versions import serving_caution
+from specflow.engines.vllm.versions import Installation, serving_caution
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.flow.store import is_from_first_release
 from specflow.formats import FORMATS, Export, find_format
@@ -36,6 +37,7 @@ class Convert(Stage):
 
     version = 2
     inputs = ("train",)
+    product = True
 
     target: Target
     draft: Method
@@ -100,6 +102,9 @@ class Convert(Stage):
         cautions = list(algorithm.cautions(self.target))
         if self._writes_served_format() and (caution := serving_caution(algorithm.name)):
             cautions.append(caution)
+        vllm, arguments = Installation.find(), self.target.vllm_args
+        if obstacle := architecture_obstacle(self.target, vllm, arguments, not algorithm.in_target):
+            cautions.append(f"The command to serve this draft will not work as it is: {obstacle}")
         return cautions
 
     def outdated_because(self, manifest: dict[str, Any]) -> str | None:
