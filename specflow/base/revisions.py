@@ -97,8 +97,9 @@ def pinned_commit(
     if record.name in pins.chosen:
         return pins.chosen[record.name]
     earlier = None
-    with suppress(OSError, ValueError, KeyError):
-        earlier = read_json(record)["commit"]
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged record counts as none
+        recorded = read_json(record)["commit"]
+        earlier = recorded if is_commit(recorded) else None
     keeps_earlier = earlier and (earlier == newest or can_keep(earlier))
     commit = earlier if keeps_earlier else newest
     if commit is None:

@@ -18,6 +18,9 @@ from specflow.base.versions import versions
 from specflow.cli.config import Config, packaged_folder
 from specflow.cli.mistakes import intended_setting
 from specflow.cli.objective import check_objective
+from specflow.cli.recording import record_provenance
+from specflow.flow.claims import check_locks, claim, wait_until_claimable
+from specflow.flow.forcing import job_name
 from specflow.flow.graph import Graph, build_graph, find_pipeline, read_pipeline
 from specflow.flow.node_group import NodeGroup, follow, lead
 from specflow.flow.nodes import Node, this_node
@@ -25,9 +28,9 @@ from specflow.flow.plan import Plan, check_plan, make_plan, plan_warnings
 from specflow.flow.results import FILE
 from specflow.flow.runner import Observer, Runner
 from specflow.flow.stage import Event
-from specflow.flow.store import check_locks
 from specflow.planning.budget import PLAN_FILE, make_budget
 from specflow.planning.printing import print_budget
+from specflow.reporting.changes import reasons_to_run
 from specflow.reporting.logger import Job, Logger
 from specflow.reporting.report import write_run_report
 from specflow.reporting.terminal import ProgressBars, print_plan, print_summary, say
@@ -64,16 +67,30 @@ def _plan_and_run(
     # only after the checks, so that a mistake is reported fast.
     log = _open_logger(job, logger_stack) if job.sweep else None
     config, graph = _read_pipeline(raw_config, job)
-    with config.plan.assumed():
-        plan = _make_plan(config, graph, job)
-        runner = Runner(plan, job.folder / "logs", node_group)
-        job.results.stages = runner.results
-        _check(config, plan, job)
-    if not config.dry_run:
-        _run_stages(runner, log or _open_logger(job, logger_stack), job)
+    with ExitStack() as claims:
+        runner = _plan_and_claim(config, graph, job, node_group, claims)
+        if not config.dry_run:
+            _run_stages(runner, log or _open_logger(job, logger_stack), job)
     node_group.succeeded = not any(stage.error for stage in job.results.stages.values())
     if node_group.succeeded and not config.dry_run:
         job.results.set_objective(config.objective, config.objective_goal)
+
+
+def _plan_and_claim(
+    config: Config, graph: Graph, job: Job, node_group: NodeGroup, claims: ExitStack
+) -> Runner:
+    """Make a plan, check it, and claim its artifacts. After a wait for them, plan again."""
+    while True:
+        with config.plan.assumed():
+            plan = _make_plan(config, graph, job)
+            runner = Runner(plan, job.folder / "logs", node_group)
+            job.results.stages = runner.results
+            _check(config, plan, job)
+        if config.dry_run or not (contested := claim(runner.artifacts(), claims)):
+            return runner
+        say(f"Another run is using {contested.path}, which a force replaces; waiting for it.")
+        wait_until_claimable(runner.artifacts())
+        job.results.warnings.clear()
 
 
 def _report(job: Job, job_error: str | None) -> None:
@@ -86,6 +103,8 @@ def _report(job: Job, job_error: str | None) -> None:
     results.save(job.folder)
     with suppress(OSError):
         write_run_report(job.folder, results)
+    if command := results.serve_command():
+        say(f"\nServe it: {command}")
     say(f"Results: {job.folder / FILE}, and report.html beside it")
     for error in errors:
         say(f"Error: {error}", "red", stderr=True)
@@ -144,8 +163,10 @@ def _make_plan(config: Config, graph: Graph, job: Job) -> Plan:
     if not config.dry_run:
         check_locks(store)
     with pinned_revisions(store, remember=not config.dry_run) as pins:
-        plan = make_plan(graph, store, config.until, force, job.results.invocation)
+        invocation, name = job.results.invocation, job_name(job.results.overrides)
+        plan = make_plan(graph, store, config.until, force, invocation, name)
     job.results.warnings += pins.warnings
+    record_provenance(plan, graph, config, job)
     return plan
 
 
@@ -154,6 +175,8 @@ def _check(config: Config, plan: Plan, job: Job) -> None:
     store = Path(config.store).expanduser()
     if config.dry_run:
         print_plan(plan)
+    for reason in reasons_to_run(plan):
+        say(reason)
     check_plan(plan, store)
     job.results.warnings += plan_warnings(plan)
     for warning in job.results.warnings:
@@ -177,5 +200,10 @@ def _run_stages(runner: Runner, log: Observer | None, job: Job) -> None:
             if log:
                 log(stage, event)
 
-        runner.run(observe)
+        try:
+            runner.run(observe, job.results.invocation, job_name(job.results.overrides))
+        finally:
+            job.results.warnings += runner.warnings
     print_summary(job.results)
+    for warning in runner.warnings:
+        say(f"Warning: {warning}", "yellow")

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from specflow.base.errors import UserError, suggest
+from specflow.base.files import digest
+from specflow.flow.forcing import force_to_continue
 from specflow.flow.graph import Graph
 from specflow.flow.keys import Location, locate_stage
+from specflow.flow.provenance import Provenance
 from specflow.flow.stage import Stage
 from specflow.flow.store import Artifact
 
@@ -23,7 +26,9 @@ class Step:
     location: Location | None = None
     artifact: Artifact | None = None  # None where the run's goals do not depend on the stage
     action: Literal["run", "cached", "skip"] = "skip"
-    forced_by: str = ""  # this invocation's name, if it forces the stage
+    forced_by: str = ""  # this invocation's name if it forces the stage, or the one it continues
+    continues_force: bool = False
+    provenance: Provenance | None = None  # for its manifest
 
 
 Plan = dict[str, Step]  # by name, with every step after its inputs
@@ -35,11 +40,12 @@ def make_plan(
     until: str | None = None,
     force: Collection[str] = (),
     invocation: str = "",
+    job: str = "",
 ) -> Plan:
     """Plan a run without changing the store.
 
     `invocation` names this command line, so that the jobs of one sweep force a stage only once
-    between them.
+    between them. `job` is the `job_name`, by which an interrupted force is recognised.
     """
     if until:
         _check_stage_name("until", until, graph)
@@ -58,6 +64,12 @@ def make_plan(
         if step.name in selected:
             step.forced_by = invocation if step.name in force else ""
             _assign_artifact(step, plan, store)
+        if step.forced_by and step.artifact:
+            earlier = force_to_continue(step.artifact, invocation, job)
+            if earlier and earlier != invocation:
+                step.stage, step.forced_by = graph[step.name].stage, earlier
+                step.continues_force = True
+                _assign_artifact(step, plan, store)
     _choose_actions(plan, goals)
     return plan
 
@@ -88,15 +100,52 @@ def _assign_artifact(step: Step, plan: Plan, store: Path) -> None:
 
 def _choose_actions(plan: Plan, goals: set[str]) -> None:
     """Walk back from the goals, so that a pruned artifact is remade only if something reads it."""
-    required = set(goals)
+    required = goals | {step.name for step in plan.values() if step.stage.product}
     for step in reversed(plan.values()):
         if step.artifact is None:
             continue
-        if step.artifact.manifest():
+        if is_stored(step, plan):
             step.action = "cached"
         elif step.name in required:
             step.action = "run"
             required.update(step.needs.values())
+
+
+def is_stored(step: Step, plan: Plan) -> bool:
+    """Return whether the store has the step's result, and has the very products it was made from.
+
+    A draft that is trained again after pruning has the old key, but may have other weights.
+    """
+    if not (manifest := step.artifact and step.artifact.manifest()):
+        return False
+    for key, product in _product_manifests(step, plan).items():
+        if product is None:
+            return False
+        if "products" not in manifest:  # as in version 0.1
+            if manifest.get("created", 0) < product.get("created", 0):
+                return False
+        elif manifest["products"].get(key) != _content_of(product):
+            return False
+    return True
+
+
+def product_contents(step: Step, plan: Plan) -> dict[str, str]:
+    """Return a hash of the files of each product that comes before a step, by the product's key."""
+    manifests = _product_manifests(step, plan)
+    return {key: _content_of(manifest or {}) for key, manifest in manifests.items()}
+
+
+def _content_of(manifest: dict[str, Any]) -> str:
+    return digest(manifest.get("checksums"))[:20]
+
+
+def _product_manifests(step: Step, plan: Plan) -> dict[str, dict[str, Any] | None]:
+    ancestors = [plan[name] for name in _with_ancestors(set(step.needs.values()), plan)]
+    return {
+        ancestor.artifact.key: ancestor.artifact.manifest()
+        for ancestor in ancestors
+        if ancestor.stage.product and ancestor.artifact
+    }
 
 
 def inputs_of(step: Step, plan: Plan) -> dict[str, Artifact]:
@@ -126,6 +175,11 @@ def plan_warnings(plan: Plan) -> list[str]:
     warnings = []
     for step in plan.values():
         manifest = step.artifact and step.artifact.manifest()
+        if step.artifact and step.continues_force:
+            warnings.append(
+                f"An earlier force=[{step.name}] did not finish, so this run goes on with it. To "
+                f"start over, delete {step.artifact.path.with_suffix('.forcing')}."
+            )
         if step.action == "run":
             warnings += step.stage.cautions()
         elif manifest and (reason := _doubt_about(step, manifest)):

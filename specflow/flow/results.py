@@ -26,7 +26,7 @@ class Results:
     overrides: list[str] = field(default_factory=list)
     objective: dict[str, Any] | None = None  # name, goal and value
     versions: dict[str, str] = field(default_factory=dict)  # of specflow and its main libraries
-    warnings: list[str] = field(default_factory=list)  # those known before any stage ran
+    warnings: list[str] = field(default_factory=list)  # those that are in no stage's metrics
     stages: dict[str, StageResult] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
@@ -62,7 +62,12 @@ class Results:
             raise UserError(f"objective: the job has no number '{name}'. {hint}")
 
     def serve_command(self) -> str | None:
-        """Return the command that serves the draft. The last stage that has one knows the most."""
+        """Return the command that serves the draft, unless the job failed.
+
+        The last stage that has one knows the most.
+        """
+        if self.status != "ok":
+            return None
         for stage in reversed(self.stages.values()):
             if "serve_command" in stage.metrics:
                 return stage.metrics["serve_command"]

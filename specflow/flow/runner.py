@@ -10,11 +10,13 @@ from typing import Literal
 
 from pydantic_core import to_jsonable_python
 
-from specflow.base.errors import Interrupted, UserError, describe
+from specflow.base.errors import Interrupted, UserError, describe, is_full_disk
+from specflow.flow.forcing import begin_force, end_force
 from specflow.flow.node_group import NodeGroup
-from specflow.flow.plan import Plan, Step, inputs_of
+from specflow.flow.plan import Plan, Step, inputs_of, is_stored, product_contents
 from specflow.flow.stage import Context, Event, Metrics, Stage, read_history
-from specflow.flow.store import Artifact, in_use
+from specflow.flow.store import Artifact
+from specflow.flow.verification import verified_metrics
 
 Observer = Callable[[str, Event], None]  # called with a stage's name and each of its events
 
@@ -39,6 +41,8 @@ class Runner:
         self.node_group = node_group
         self.plan = plan
         self.logs = logs
+        self.warnings: list[str] = []  # about damage that stopped no stage
+        self._has_work_to_resume = False
         self.results = {
             name: StageResult(
                 key=step.artifact.key if step.artifact else None, needs=list(step.needs.values())
@@ -46,18 +50,25 @@ class Runner:
             for name, step in plan.items()
         }
 
-    def run(self, observer: Observer) -> None:
+    def artifacts(self) -> list[Artifact]:
+        """Return all that the run reads or writes. The caller claims them before it calls `run`."""
+        steps = self.plan.values()
+        return [step.artifact for step in steps if step.artifact and step.action != "skip"]
+
+    def run(self, observer: Observer, invocation: str, job: str) -> None:
+        """Run the stages. `invocation` and `job` are as in `make_plan`."""
+        for step in self.plan.values():
+            if step.artifact and step.forced_by:
+                begin_force(step.artifact, step.forced_by, invocation, job)
         with ExitStack() as stack:
-            # Everything is claimed first, so that no later stage finds its input pruned.
-            for step in self.plan.values():
-                if step.artifact and step.action != "skip":
-                    stack.enter_context(in_use(step.artifact.path))
-                if step.artifact and step.forced_by:
-                    step.artifact.record_force(step.forced_by)
             for step in self.plan.values():
                 has_inputs = all(self.results[need].path for need in step.needs.values())
                 if step.action == "cached" or (step.action == "run" and has_inputs):
                     self._run_step(step, partial(observer, step.name), stack)
+        if not self._has_work_to_resume:
+            for step in self.plan.values():
+                if step.artifact:
+                    end_force(step.artifact, job)
 
     def _run_step(self, step: Step, emit: Callable[[Event], None], claims: ExitStack) -> None:
         """Compute a stage or take it from the store, and record its result or its error."""
@@ -71,7 +82,9 @@ class Runner:
                 step.artifact.store, claims, note=lambda text: emit({"kind": "note", "text": text})
             )
             ran = step.action == "run" and self._compute(step, stage, step.artifact, emit)
-            result.metrics = _verified_metrics(step.artifact)
+            result.metrics = verified_metrics(
+                step.name, stage, step.artifact, is_fresh=ran, warn=self.warnings.append
+            )
             result.status = "ran" if ran else "cached"
             result.path = str(step.artifact.path)
             if not ran:  # so that a logger gets the curves of a cached stage too
@@ -79,6 +92,7 @@ class Runner:
                     emit({"kind": "curve", **point})
         except (Exception, Interrupted) as error:
             result.status, result.error = "failed", describe(error)
+            self._has_work_to_resume |= step.stage.resumable or is_full_disk(error)
             if isinstance(error, Interrupted):
                 raise
         finally:
@@ -91,7 +105,7 @@ class Runner:
         """Make the artifact, and return True. Return False if another process made it first."""
         waiting = {"kind": "note", "text": "Another run is computing this stage; waiting for it."}
         with artifact.lock(on_wait=lambda: emit(waiting)):
-            if artifact.manifest():
+            if is_stored(step, self.plan):
                 return False
             inputs = inputs_of(step, self.plan)
             context = Context(
@@ -115,23 +129,9 @@ class Runner:
                 {
                     "seconds": round(time.monotonic() - started, 2),
                     "inputs": input_folders,
+                    "provenance": step.provenance and step.provenance.model_dump(),
+                    "products": product_contents(step, self.plan),
                     "metrics": to_jsonable_python(metrics or {}, inf_nan_mode="null"),
                 }
             )
         return True
-
-
-def _verified_metrics(artifact: Artifact) -> Metrics:
-    """Return a finished artifact's metrics. A damaged one raises, and the next run rebuilds it."""
-    if artifact.damaged_files():
-        with artifact.lock():  # and look again: another process may have been replacing it
-            if damaged := artifact.damaged_files():
-                artifact.reopen(damaged)
-                raise UserError(
-                    f"{artifact.path / damaged[0]} is truncated, changed or missing "
-                    f"({len(damaged)} damaged in all). Run the same command again to rebuild it."
-                )
-    manifest = artifact.manifest()
-    if manifest is None:
-        raise UserError(f"Another process removed {artifact.path}. Run the same command again.")
-    return dict(manifest["metrics"])

@@ -1,16 +1,19 @@
 """Define `Stage`, the base class of a pipeline's steps, and the `Context` that it runs with."""
 
+import json
 import time
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from specflow.base.files import json_line, read_json, read_jsonl, write_jsonl
+from specflow.base.errors import UserError
+from specflow.base.files import json_line, write_jsonl
 from specflow.base.settings import Plugin
+from specflow.flow.manifest import read_manifest
 from specflow.flow.nodes import Node
-from specflow.flow.store import MANIFEST
 
 Metrics = dict[str, Any]
 # What a stage reports to the terminal and the logger. Its "kind" is "start", "note", "progress",
@@ -32,6 +35,8 @@ class Stage(Plugin):
     isolated: ClassVar[bool] = True  # run in a child process
     resumable: ClassVar[bool] = False  # keep the folder of an unfinished attempt
     distributed: ClassVar[bool] = False  # run on every node of the job
+    product: ClassVar[bool] = False  # a run must end with this artifact, even if no stage reads it
+    disposable: ClassVar[tuple[str, ...]] = ()  # entries of the folder that only serve to resume
 
     def uses(self, role: str) -> bool:
         """Return whether these settings call for the input that the pipeline offers as `role`."""
@@ -77,7 +82,9 @@ class Context:
 
     def metrics_of(self, role: str) -> Metrics:
         """Return the metrics of the stage that made the input `role`."""
-        return dict(read_json(self.inputs[role] / MANIFEST)["metrics"])
+        if not (manifest := read_manifest(self.inputs[role])):
+            raise UserError(f"{self.inputs[role]} lost its manifest. Run the same command again.")
+        return dict(manifest["metrics"])
 
     def note(self, text: str) -> None:
         """Tell the user something."""
@@ -104,6 +111,11 @@ class Context:
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:
-    """Return the points that a stage gave to `Context.log`, from its artifact's folder."""
+    """Return the points that a stage gave to `Context.log`, without any that are unreadable."""
     path = folder / HISTORY
-    return list(read_jsonl(path)) if path.exists() else []
+    points = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError, KeyError, TypeError):
+            point = json.loads(line)
+            points.append({"step": point["step"], "values": dict(point["values"])})
+    return points

@@ -7,16 +7,17 @@ Under STORE/KIND/, one key may have these entries:
     KEY.removed/    a folder that is being deleted
     KEY.lock        locked by the process that computes the key
     KEY.used        locked by every job that uses the key, and dated by its last use
+    KEY.claim       has the stamp with which those jobs use it; see `claims.py`
     KEY.forced      names the last command that had this stage in `force`
+    KEY.forcing     says whether that command came to its end; see `forcing.py`
+    KEY.pinned      keeps the key from being pruned
 """
 
-import errno
 import fcntl
 import os
 import shutil
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,20 +25,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from specflow.base.errors import UserError
-from specflow.base.files import (
-    TEMPORARY,
-    digest,
-    file_size,
-    nearest_existing,
-    read_json,
-    sync,
-    write_json,
-)
+from specflow.base.checksums import changed_files, describe_files
+from specflow.base.files import TEMPORARY, digest, read_json, sync, write_json
 from specflow.base.versions import versions
+from specflow.flow.manifest import FORMAT, MANIFEST, SPARE_MANIFEST, read_manifest, write_manifest
 
-FORMAT = 1
-MANIFEST = "manifest.json"
 ATTEMPT = ".attempt"  # in a partial folder; holds the stamp with which the attempt began
 
 
@@ -64,18 +56,12 @@ class Artifact:
 
     def manifest(self) -> dict[str, Any] | None:
         """Return the manifest, if the artifact is finished and current."""
-        try:
-            manifest: dict[str, Any] = read_json(self.path / MANIFEST)
-        except (FileNotFoundError, ValueError):
-            return None
-        if manifest["format"] > FORMAT:
-            raise UserError(f"{self.path} is from a newer specflow. Upgrade, or set another store.")
-        return manifest if manifest["stamp"] == self.stamp else None
+        manifest = read_manifest(self.path)
+        return manifest if manifest and manifest["stamp"] == self.stamp else None
 
-    def damaged_files(self) -> list[str]:
-        """Return the files that are gone, or no longer have the size that the manifest gives."""
-        sizes = (self.manifest() or {}).get("files", {})
-        return [name for name, size in sizes.items() if file_size(self.path / name) != size]
+    def damaged_files(self, skip: Collection[str] = ()) -> list[str]:
+        """Return the files that are gone or changed, except those under the entries `skip`."""
+        return changed_files(self.path, self.manifest() or {}, skip)
 
     @contextmanager
     def lock(self, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
@@ -98,7 +84,7 @@ class Artifact:
         """
         marker = self.partial / ATTEMPT
         if self.partial.exists():
-            if resume and marker.exists() and read_json(marker) == self.stamp:
+            if resume and _read_note(marker) == self.stamp:
                 for leftover in self.partial.rglob(f".*{TEMPORARY}"):
                     leftover.unlink()
                 return self.partial
@@ -108,59 +94,58 @@ class Artifact:
 
     def publish(self, details: dict[str, Any]) -> None:
         """Make the partial folder the artifact, in one rename. The caller holds the lock."""
-        file_sizes = {}
-        for file in sorted(self.partial.rglob("*")):
-            name = str(file.relative_to(self.partial))
-            if file.is_file() and name not in (MANIFEST, ATTEMPT):
-                sync(file)
-                file_sizes[name] = file.stat().st_size
+        contents = describe_files(self.partial, leave_out=(MANIFEST, SPARE_MANIFEST, ATTEMPT))
+        for name in contents["files"]:
+            sync(self.partial / name)
         manifest = {
             "format": FORMAT,
             "kind": self.kind,
             "key": self.key,
             "stamp": self.stamp,
+            "forced_by": self.last_force(),
             "created": time.time(),
             "versions": versions(),
             **details,
-            "files": file_sizes,
+            **contents,
         }
-        write_json(self.partial / MANIFEST, manifest)
+        write_manifest(self.partial, manifest)
         if self.path.exists():
             remove(self.path)
         self.partial.rename(self.path)
         (self.path / ATTEMPT).unlink()
 
-    def reopen(self, damaged: list[str]) -> None:
-        """Turn a damaged artifact into an unfinished attempt. The caller holds the lock."""
+    def reopen(self, disposable: Collection[str] = ()) -> None:
+        """Turn a damaged artifact into an attempt with its whole files. The caller holds the lock.
+
+        An entry in `disposable` stays only if all of it is whole, so that no stage resumes from
+        half of its checkpoints.
+        """
+        damaged = self.damaged_files()
+        spoilt = {name.partition("/")[0] for name in damaged}.intersection(disposable)
+        whole = (self.manifest() or {}).get("files", {}).keys() - set(damaged)
         if self.partial.exists():
             remove(self.partial)
         self.path.rename(self.partial)
-        for name in [*damaged, MANIFEST]:
-            (self.partial / name).unlink(missing_ok=True)
+        for file in list(self.partial.rglob("*")):
+            name = file.relative_to(self.partial)
+            if file.is_file() and (str(name) not in whole or name.parts[0] in spoilt):
+                file.unlink()
         write_json(self.partial / ATTEMPT, self.stamp)
 
     def last_force(self) -> str:
         """Return the name of the last invocation that forced this key, or "" if none has."""
-        path = self.path.with_suffix(".forced")
-        return str(read_json(path)) if path.exists() else ""
+        recorded = _read_note(self.path.with_suffix(".forced"))
+        return str(recorded or (read_manifest(self.path) or {}).get("forced_by", ""))
 
     def record_force(self, invocation: str) -> None:
         write_json(self.path.with_suffix(".forced"), invocation)
 
 
-def check_locks(store: Path) -> None:
-    """Refuse a file system without `flock`, on which jobs would overwrite each other's work."""
-    try:
-        # The store is not made yet, since a run that is refused should leave none behind.
-        with tempfile.TemporaryFile(dir=nearest_existing(store)) as probe:
-            fcntl.flock(probe, fcntl.LOCK_EX)
-    except OSError as error:
-        # A store that is read-only or full can still be read.
-        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise UserError(
-                f"The file system of {store} has no file locks ({error.strerror}). Mount it with "
-                "them (Lustre: -o flock; NFS: a running lock daemon), or set store=DIR elsewhere."
-            ) from None
+def _read_note(path: Path) -> Any:
+    """Return what a small JSON file holds, or None if it is missing or damaged."""
+    with suppress(FileNotFoundError, ValueError):
+        return read_json(path)
+    return None
 
 
 def is_from_first_release(manifest: dict[str, Any]) -> bool:
@@ -180,9 +165,9 @@ def shared_folder(store: Path, kind: str, identity: Any) -> Iterator[Path]:
     """
     folder = shared_path(store, kind, identity)
     with in_use(folder):
-        if not (folder / MANIFEST).exists():
+        if not read_manifest(folder):
             manifest = {"format": FORMAT, "kind": kind, "key": folder.name, "created": time.time()}
-            write_json(folder / MANIFEST, manifest | {"versions": versions(), "shared": True})
+            write_manifest(folder, manifest | {"versions": versions(), "shared": True})
         yield folder
 
 
@@ -190,16 +175,20 @@ def shared_folder(store: Path, kind: str, identity: Any) -> Iterator[Path]:
 def build_once(
     store: Path, kind: str, identity: Any, make: Callable[[Path], None]
 ) -> Iterator[Path]:
-    """Yield a shared folder, after calling `make` to fill it unless some process has done so."""
+    """Yield a shared folder, after calling `make` to fill it unless it is there and whole."""
     with shared_folder(store, kind, identity) as shared:
         finished, partial = shared / "model", shared / "partial"
         with FileLock(shared / "lock"):
+            manifest = read_manifest(shared) or {}
+            if finished.is_dir() and changed_files(finished, manifest):
+                remove(finished)
             if not finished.is_dir():
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir()
                 make(partial)
                 for file in partial.iterdir():
                     sync(file)
+                write_manifest(shared, manifest | describe_files(partial))
                 partial.rename(finished)
         yield finished
 

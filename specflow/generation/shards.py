@@ -15,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from specflow.base.checksums import is_intact, with_checksum
 from specflow.base.files import copy_file, digest, file_size, read_json, write_json, write_jsonl
 from specflow.base.requests import Request
 from specflow.data.chat import Chat
@@ -132,8 +133,8 @@ class ShardMaker:
 
     def has_replies(self, shard: Shard) -> bool:
         """Return whether the shard's tokens and chats are both in the replies folder, and whole."""
-        metadata = read_metadata(self.replies_folder / shard.tokens_file)
-        if not metadata:
+        files = [self.replies_folder / name for name in (shard.tokens_file, shard.chats_file)]
+        if not (all(map(is_intact, files)) and (metadata := read_metadata(files[0]))):
             return False
         return bool(file_size(self.replies_folder / shard.chats_file) == metadata["chat_bytes"])
 
@@ -149,11 +150,15 @@ class ShardMaker:
             # returns states is an extractor too.
             self._write_states(shard, samples, known_states, writer)  # type: ignore[arg-type]
         chats_path = self.replies_folder / shard.chats_file
-        write_jsonl(chats_path, (chat_to_row(row.chat) for row in rows if not row.fault))
+        tokens_path = self.replies_folder / shard.tokens_file
+        tokens_path.unlink(missing_ok=True)  # it marks the shard as done, so it must come last
+        with with_checksum(chats_path):
+            write_jsonl(chats_path, (chat_to_row(row.chat) for row in rows if not row.fault))
         skipped = [[row.chat.origin, row.fault] for row in rows if row.fault]
         notices = Counter(name for row in rows if not row.fault for name in row.transcript.notices)
         metadata = {"chat_bytes": file_size(chats_path), "skipped": skipped, "notices": notices}
-        save_samples(self.replies_folder / shard.tokens_file, samples, metadata)
+        with with_checksum(tokens_path):
+            save_samples(tokens_path, samples, metadata)
 
     def finish(self, shard: Shard, extractor: HiddenStateExtractor) -> None:
         """Put a shard that has its replies into the artifact, with its states in stored mode."""

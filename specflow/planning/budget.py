@@ -83,7 +83,7 @@ def _workload(source: Step, plan: Plan, settings: Planning) -> Workload:
     assert isinstance(stage, Prepare | Generate)
     prepare = plan[source.needs["prepare"]] if isinstance(stage, Generate) else source
     assert prepare.artifact
-    if manifest := prepare.artifact.manifest():
+    if (manifest := prepare.artifact.manifest()) and not prepare.artifact.damaged_files():
         sample = sample_prepared(prepare.artifact.path, manifest["metrics"]["rows"])
     else:
         sample = sample_sources(stage.data, settings.rows)

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from specflow.base.files import atomic, read_json
+from specflow.flow.manifest import read_manifest
 from specflow.flow.results import Results
 from specflow.flow.runner import StageResult
 from specflow.flow.stage import read_history
@@ -37,9 +38,8 @@ class Section:
 
 
 def write_run_report(folder: Path, results: Results) -> Path:
-    outcome = Section(
-        title="", warnings=[results.error] if results.error else [], command=results.serve_command()
-    )
+    errors = [results.error] if results.error else []
+    outcome = Section("", warnings=errors + results.warnings, command=results.serve_command())
     return _write_page(
         folder,
         title=f"specflow run: {results.status}",
@@ -59,6 +59,7 @@ def write_sweep_report(folder: Path, ranking: Ranking) -> Path:
     sections = [overview]
     if winner := ranking.winner:
         scored = [entry for entry in ranking.entries if entry.score is not None]
+        overview.warnings += winner.results.warnings
         overview.command = winner.results.serve_command()
         overview.charts = _score_charts(ranking.objective, scored) | _training_charts(scored)
         sections += _job_sections(winner.results, prefix=f"The winner, job {winner.job}: ")
@@ -147,6 +148,8 @@ def _stages_overview(title: str, stages: dict[str, StageResult]) -> Section:
 
 def _stage_section(title: str, stage: StageResult) -> Section:
     section = Section(title)
+    if isinstance(warnings := stage.metrics.get("warnings"), list):
+        section.warnings = warnings
     curves = _read_curves(stage)
     main_metrics = [metric for metric in _MAIN_CURVES if metric in curves]
     for metric in main_metrics or list(curves)[:_MAX_CURVES]:
@@ -164,8 +167,8 @@ def _stage_section(title: str, stage: StageResult) -> Section:
 def _duration(stage: StageResult) -> str:
     """The words that follow a stage's status. For a cached one, the time that it first took."""
     if stage.status == "cached":
-        with suppress(OSError, ValueError):
-            manifest = read_json(Path(stage.path or "") / "manifest.json")
+        manifest = read_manifest(Path(stage.path or "")) or {}
+        if "seconds" in manifest:
             return f" (took {manifest['seconds']:.0f} s)"
     return f" in {stage.seconds:.0f} s" if stage.status in ("ran", "failed") else ""
 
@@ -187,7 +190,6 @@ def _add_measurement(section: Section, stage: StageResult) -> None:
     metrics = stage.metrics
     section.note = figures.measurement_conditions(metrics)
     section.facts = figures.measurement_facts(metrics)
-    section.warnings = metrics["warnings"]
 
     shares = {"served": metrics["acceptance_by_position"]}
     if predicted := metrics.get("predicted_acceptance_by_position"):
@@ -211,7 +213,7 @@ def _add_measurement(section: Section, stage: StageResult) -> None:
             lengths = {"": [group["acceptance_length"] for _, group in groups]}
             section.charts[title] = charts.bars(title, names, lengths)
 
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, ValueError):
         section.samples = read_json(Path(stage.path or "") / "samples.json")
 
 

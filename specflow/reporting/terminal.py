@@ -105,7 +105,7 @@ def print_table(header: list[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def print_summary(results: Results) -> None:
-    """Print the end of a job: a line for each stage, what was measured, and how to serve it."""
+    """Print the end of a job: a line for each stage, and what was measured."""
     table = _new_table("stage", "status", "seconds", "result")
     for name, stage in results.stages.items():
         table.add_row(
@@ -131,5 +131,3 @@ def print_summary(results: Results) -> None:
             say(f"\n{stage.metrics['advice']}", "bold")
     if engines := figures.engines_table([stage.metrics for stage in results.stages.values()]):
         print_table(*engines)
-    if command := results.serve_command():
-        say(f"\nServe it: {command}")

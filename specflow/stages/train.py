@@ -26,7 +26,7 @@ from specflow.grammars.source import read_grammar
 from specflow.stages.generate import DESCRIPTION
 from specflow.target.config import Target, refuse
 from specflow.target.families import is_listed
-from specflow.training.config import TrainerSettings, Training
+from specflow.training.config import CHECKPOINTS, TrainerSettings, Training
 from specflow.training.launch import launch_ranks
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class Train(Stage):
     inputs = ("generate",)
     resumable = True
     distributed = True
+    disposable = (CHECKPOINTS,)
 
     target: Target
     draft: Method
@@ -199,7 +200,6 @@ class Train(Stage):
 
     def work(self, context: Context) -> None:
         """Be one training rank. Rank 0 then writes the draft, its predictions and the metrics."""
-        from specflow.training.callback import CHECKPOINTS
         from specflow.training.checkpoints import keep_latest
         from specflow.training.data_module import Split
         from specflow.training.distributed import join_ranks

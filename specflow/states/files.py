@@ -48,7 +48,7 @@ def read_metadata(path: Path) -> dict[str, Any] | None:
     try:
         with safe_open(path, "pt") as file:
             return dict(json.loads(file.metadata()["specflow"]))
-    except (FileNotFoundError, SafetensorError):
+    except (FileNotFoundError, SafetensorError, ValueError, KeyError, TypeError):
         return None
 
 

@@ -13,16 +13,15 @@ from specflow.base.acceptance import DRAFT_TOKENS
 from specflow.base.errors import Interrupted, UserError
 from specflow.base.transfers import to_device
 from specflow.flow.stage import Context
-from specflow.states.files import read_metadata, save_tensors
+from specflow.states.files import read_metadata
 from specflow.training import checkpoints
-from specflow.training.config import TrainerSettings
+from specflow.training.config import CHECKPOINTS, TrainerSettings
 from specflow.training.data_module import DraftDataModule
 from specflow.training.meter import ThroughputMeter
 from specflow.training.module import DraftModule, StepReport
 from specflow.training.sharding import summed
 from specflow.training.validation import predict, predicted_acceptance
 
-CHECKPOINTS = "checkpoints"  # the folder, within the stage's
 # Samples with NaN or infinite states are skipped. The run stops once they pass both these limits.
 _MAX_SKIPPED_SHARE = 0.05
 _MAX_SKIPPED_PER_EPOCH = 3
@@ -68,7 +67,7 @@ class TrainingCallback(Callback):
         self._stop_requested = False
         self._resume_from = self._restore_progress()
         # The best draft may be newer than the checkpoint that we resume from. It still counts.
-        self.best = read_metadata(self.best_file) or {"score": 0.0, "step": 0}
+        self.best = checkpoints.read_progress(self.best_file) or {"score": 0.0, "step": 0}
 
     def _restore_progress(self) -> Path | None:
         """Take the step, curves and counts from the latest checkpoint, and return its path."""
@@ -211,7 +210,7 @@ class TrainingCallback(Callback):
             draft = self.module.distillation.draft
             tensors = checkpoints.gather_state(draft, optimizer=None, keep=self.is_first_rank)
             if self.is_first_rank:
-                save_tensors(self.best_file, tensors, self.best)
+                checkpoints.save_state(self.best_file, tensors, self.best)
         return {"val_loss": loss, "val_acceptance_length": score} if predictions else {}
 
     def _checkpoint(self, trainer: Trainer) -> None:
@@ -229,7 +228,7 @@ class TrainingCallback(Callback):
 
     def best_weights(self) -> Path:
         """Return the file with the best weights, or the last checkpoint if that file is lost."""
-        if read_metadata(self.best_file):
+        if checkpoints.read_progress(self.best_file):
             return self.best_file
         latest, _ = checkpoints.latest_checkpoint(self.folder)
         assert latest

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from specflow.base.checksums import checksum_file, is_intact, with_checksum
 from specflow.states.files import read_metadata, save_tensors
 from specflow.training.sharding import full_tensor, shard_like
 
@@ -62,21 +63,32 @@ def restore_optimizer(path: Path, draft: nn.Module, optimizer: Optimizer) -> Non
 
 def save_checkpoint(folder: Path, tensors: dict[str, Tensor], progress: dict[str, Any]) -> None:
     """Write the checkpoint for `progress["step"]`, and delete old ones."""
-    save_tensors(folder / f"step-{progress['step']:08d}.ckpt", tensors, progress)
+    save_state(folder / f"step-{progress['step']:08d}.ckpt", tensors, progress)
     keep_latest(folder, _KEPT_CHECKPOINTS)
+
+
+def save_state(path: Path, tensors: dict[str, Tensor], progress: dict[str, Any]) -> None:
+    with with_checksum(path):
+        save_tensors(path, tensors, progress)
+
+
+def read_progress(path: Path) -> dict[str, Any] | None:
+    """Return the `progress` that `save_state` was given; None for a missing or damaged file."""
+    return read_metadata(path) if is_intact(path) else None
 
 
 def keep_latest(folder: Path, count: int) -> None:
     """Delete all but the newest `count` checkpoints."""
     for path in sorted(folder.glob("step-*.ckpt"))[:-count]:
         path.unlink()
+        checksum_file(path).unlink(missing_ok=True)
 
 
 def latest_checkpoint(folder: Path) -> tuple[Path | None, list[Path]]:
     """Return the newest readable checkpoint, and the damaged ones that are newer still."""
     damaged: list[Path] = []
     for path in sorted(folder.glob("step-*.ckpt"), reverse=True):
-        if read_metadata(path):
+        if read_progress(path):
             return path, damaged
         damaged.append(path)
     return None, damaged

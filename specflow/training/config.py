@@ -12,6 +12,7 @@ from specflow.base.settings import Settings, locate
 from specflow.base.sources import source_digests
 from specflow.flow.nodes import Node
 
+CHECKPOINTS = "checkpoints"  # the folder, within the stage's
 LOSSES = ("kl", "ce", "soft_ce", "tv", "lk", "lk_hybrid")  # in losses.py
 PASS_TOKENS = 8192  # in one forward pass: enough to keep a GPU busy, and to hold several samples
 

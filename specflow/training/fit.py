@@ -23,8 +23,8 @@ from specflow.grammars.state import Grammars
 from specflow.target.config import Target
 from specflow.target.head import load_head
 from specflow.training import checkpoints
-from specflow.training.callback import CHECKPOINTS, TrainingCallback
-from specflow.training.config import TrainerSettings, Training
+from specflow.training.callback import TrainingCallback
+from specflow.training.config import CHECKPOINTS, TrainerSettings, Training
 from specflow.training.constraints import Constraints
 from specflow.training.data_module import DraftDataModule, Split
 from specflow.training.distillation import Distillation

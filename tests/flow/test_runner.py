@@ -1,9 +1,7 @@
 import os
 import shutil
-from pathlib import Path
 
 import pytest
-import yaml
 
 from tests.support import Started, cli, in_process
 
@@ -20,22 +18,6 @@ def diamond(**changes):
         "right": stage(needs=["top"], value=100),
         "top": stage(value=1),
     } | changes
-
-
-@pytest.fixture
-def pipeline(tmp_path):
-    shutil.copy(Path(__file__).with_name("toy_stages.py"), tmp_path)
-
-    def write(stages):
-        (tmp_path / "graph.yaml").write_text(yaml.safe_dump({"stages": stages}))
-        return f"pipeline={tmp_path / 'graph.yaml'}"
-
-    return write
-
-
-@pytest.fixture
-def go(pipeline, tmp_path):
-    return lambda stages, *overrides: in_process(tmp_path, pipeline(stages), *overrides)
 
 
 def test_any_graph_runs_in_order_and_once(go):

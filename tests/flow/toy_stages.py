@@ -1,9 +1,11 @@
 import os
+import shlex
 import signal
 import time
 from pathlib import Path
 
 from specflow import Stage, UserError
+from specflow.base.errors import Interrupted
 
 
 class Number(Stage):
@@ -30,6 +32,60 @@ class Number(Stage):
 
 class Apart(Number):
     isolated = True
+
+
+class Product(Number):
+    """Differs each time that it is made if `tally` is set, as a draft trained on GPUs may."""
+
+    product = True
+
+    def run(self, context):
+        super().run(context)
+        made = Path(self.tally).read_text() if self.tally else ""
+        (context.folder / "n").write_text(str(len(made)))
+        return {"serve_command": shlex.join(["serve", str(context.destination / "n")])}
+
+
+class Reports(Stage):
+    isolated = False
+    metrics: dict
+
+    def run(self, context):
+        return self.metrics
+
+
+class Steps(Stage):
+    """Takes three steps, and resumes. If the file `stop` exists, the second is interrupted."""
+
+    isolated = False
+    resumable = True
+    stop: str
+
+    def run(self, context):
+        first_step = len(list(context.folder.glob("step-*")))
+        for step in range(first_step, 3):
+            if step == 1 and Path(self.stop).exists():
+                Path(self.stop).unlink()
+                raise Interrupted
+            (context.folder / f"step-{step}").touch()
+        (context.folder / "n").write_text("3")
+        return {"first_step": first_step}
+
+
+class SlowReader(Stage):
+    """Reads its input before and after the file `until` appears, and fails if that changed."""
+
+    isolated = False
+    until: str
+
+    def run(self, context):
+        (source,) = context.inputs.values()
+        before = (source / "n").read_text()
+        Path(f"{self.until}.waiting").touch()
+        while not Path(self.until).exists():
+            time.sleep(0.02)
+        if (source / "n").read_text() != before:
+            raise UserError("the input changed")
 
 
 class NeedsLeft(Number):

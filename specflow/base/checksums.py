@@ -1,0 +1,84 @@
+"""Notice that a stored file has changed since it was written, even if its size has not."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_64
+
+from specflow.base.files import atomic, file_size
+
+# Reading terabytes of hidden states on every run would take hours. In a folder that is larger than
+# this, a checksum therefore covers only the start of each file, which is where its header is.
+MAX_FOLDER_BYTES = 8_000_000_000
+HEADER_BYTES = 64 << 10
+_BLOCK_BYTES = 4 << 20
+
+
+def checksum(path: Path, length: int) -> str:
+    """Return the checksum of a file's first `length` bytes, as "LENGTH:HASH"."""
+    hasher = xxh3_64()
+    with path.open("rb") as file:
+        for start in range(0, length, _BLOCK_BYTES):
+            hasher.update(file.read(min(_BLOCK_BYTES, length - start)))
+    return f"{length}:{hasher.hexdigest()}"
+
+
+def describe_files(folder: Path, leave_out: Collection[str] = ()) -> dict[str, Any]:
+    """Return the sizes ("files") and the "checksums" of the files under a folder, by name."""
+    names = (str(file.relative_to(folder)) for file in sorted(folder.rglob("*")) if file.is_file())
+    sizes = {name: (folder / name).stat().st_size for name in names if name not in leave_out}
+    bytes_by_folder: Counter[Path] = Counter()
+    for name, size in sizes.items():
+        bytes_by_folder[Path(name).parent] += size
+    checksums = {}
+    for name, size in sizes.items():
+        is_bulk = bytes_by_folder[Path(name).parent] > MAX_FOLDER_BYTES
+        checksums[name] = checksum(folder / name, min(size, HEADER_BYTES) if is_bulk else size)
+    return {"files": sizes, "checksums": checksums}
+
+
+def changed_files(
+    folder: Path, description: dict[str, Any], skip: Collection[str] = ()
+) -> list[str]:
+    """Return the files that differ from what `describe_files` gave, or are gone.
+
+    `skip` names entries of the folder that are not looked at. Version 0.1 recorded only sizes.
+    """
+
+    def is_whole(name: str, size: int) -> bool:
+        if file_size(folder / name) != size:
+            return False
+        recorded = description.get("checksums", {}).get(name)
+        return not recorded or recorded == checksum(folder / name, int(recorded.partition(":")[0]))
+
+    return [
+        name
+        for name, size in description.get("files", {}).items()
+        if name.partition("/")[0] not in skip and not is_whole(name, size)
+    ]
+
+
+def checksum_file(path: Path) -> Path:
+    """Return the hidden file that holds the checksum of a file which no manifest lists."""
+    return path.with_name(f".{path.name}.checksum")
+
+
+@contextmanager
+def with_checksum(path: Path) -> Iterator[Path]:
+    """Record the checksum of the file that the block writes, for `is_intact`."""
+    checksum_file(path).unlink(missing_ok=True)  # a kill must not leave it beside a newer file
+    yield path
+    with atomic(checksum_file(path)) as temporary:
+        temporary.write_text(checksum(path, path.stat().st_size))
+
+
+def is_intact(path: Path) -> bool:
+    """Return whether a file exists and matches its checksum, if one was recorded."""
+    try:
+        recorded = checksum_file(path).read_bytes()
+    except FileNotFoundError:
+        return path.is_file()
+    return path.is_file() and recorded == checksum(path, path.stat().st_size).encode()

@@ -1,0 +1,47 @@
+"""Point a stored serve command at the store's present place, which may not be where it was made."""
+
+import ast
+import json
+import re
+import shlex
+from contextlib import suppress
+from pathlib import Path
+
+_PATH_IN_A_STORE = re.compile(r"/(?:.*/)?(\w+/[0-9a-f]{20}(?:/.*)?)", re.DOTALL)
+_STRING_LITERAL = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+
+
+def relocate_command(command: str, store: Path) -> tuple[str, list[Path]]:
+    """Return the command with today's paths, and those of its stored folders that are gone.
+
+    A path may be a word of the command, or a string inside a word of JSON or Python.
+    """
+    missing: list[Path] = []
+
+    def relocate_path(text: str) -> str:
+        if not (match := _PATH_IN_A_STORE.fullmatch(text)):
+            return text
+        present = store / match[1]
+        if present.exists():
+            return str(present)
+        if not Path(text).exists():  # where it does, it may be a model in another store
+            missing.append(present)
+        return text
+
+    def relocate_literal(match: re.Match[str]) -> str:
+        is_json = match[0].startswith('"')
+        with suppress(ValueError, SyntaxError):
+            text = json.loads(match[0]) if is_json else ast.literal_eval(match[0])
+            if (path := relocate_path(text)) != text:
+                return json.dumps(path) if is_json else repr(path)
+        return match[0]
+
+    try:
+        words = shlex.split(command)
+    except ValueError:  # a plug-in's command need not be one for a shell
+        return command, []
+    relocated = [
+        relocate_path(word) if word.startswith("/") else _STRING_LITERAL.sub(relocate_literal, word)
+        for word in words
+    ]
+    return command if relocated == words else shlex.join(relocated), missing
