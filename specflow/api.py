@@ -66,6 +66,8 @@ class Stream:
         splitter = PieceSplitter(self._template, special=False)
         for running in steps:
             self._reply = running.reply
+            if running.reply.refusal:
+                raise UserError(f"The reply cannot be written: {running.reply.refusal}.")
             yield from splitter.new_pieces(running.reply, running.finished)
 
     @property

@@ -29,7 +29,7 @@ class Reply:
     accepted: list[int] = field(default_factory=list)  # draft tokens, per verification step
     # The hidden states of all tokens but the last, where they were asked for.
     states: "Tensor | None" = field(default=None, compare=False)
-    refusal: str | None = None  # why a server wrote no reply
+    refusal: str | None = None  # why there is no reply, or only the start of one
 
 
 @dataclass(frozen=True)
@@ -47,4 +47,5 @@ class Drafting:
     @property
     def guesses(self) -> int:
         """The number of draft tokens that the target verifies in a step."""
-        return self.tree_tokens or self.tokens * self.tree_width
+        grown = self.tree_width + (self.tokens - 1) * self.tree_width**2  # for a chain, `tokens`
+        return min(self.tree_tokens or self.tokens * self.tree_width, grown)

@@ -45,7 +45,7 @@ def own_prompts(
             for index in range(request_count)
         ]
         for reply in write(requests):
-            text = _prompt_text(template, reply.tokens)
+            text = "" if reply.refusal else _prompt_text(template, reply.tokens)
             normalized = " ".join(text.casefold().split())
             if normalized and normalized not in seen and len(seen) < count:
                 seen.add(normalized)

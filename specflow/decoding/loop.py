@@ -15,6 +15,7 @@ target's choice, so a draft changes the speed and not the text.
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from os.path import commonprefix
 
 import torch
@@ -24,10 +25,12 @@ from specflow.base.requests import Drafting, Reply, Request
 from specflow.base.transfers import lists_to_device
 from specflow.decoding.drafter import DraftContext, Drafter, draft_cache_tokens
 from specflow.decoding.proposer import CacheLimits, MakeProposer
-from specflow.decoding.sampling import NextToken, Sampler, next_token
+from specflow.decoding.sampling import NO_TOKEN, NextToken, Sampler, next_token
 from specflow.decoding.tree import Tree, verify
 from specflow.grammars.state import Grammars, GrammarState
 from specflow.runtime.runner import TargetRunner
+
+NOT_FINITE = "the target's logits are NaN or infinite (try target.dtype=float32)"
 
 
 @dataclass
@@ -46,10 +49,19 @@ class RunningRequest:
 
     @property
     def finished(self) -> bool:
+        if self.reply.refusal:
+            return True
         tokens = self.reply.tokens
         return bool(tokens) and (
             len(tokens) >= self.request.max_new_tokens or tokens[-1] in self.request.stop_ids
         )
+
+    def append(self, token: int) -> None:
+        """Add the sampler's choice to the reply, or give the reply up if there was none."""
+        if token == NO_TOKEN:
+            self.reply.refusal = NOT_FINITE
+        else:
+            self.reply.tokens.append(token)
 
     def next_token(self) -> NextToken:
         """What the sampler needs to choose this reply's next token."""
@@ -80,7 +92,7 @@ class Decoder:
         replies = {}
         for running in self.steps(requests):
             if running.finished:
-                if self.keep_states:
+                if self.keep_states and not running.reply.refusal:
                     running.reply.states = torch.cat(running.states).cpu()
                 replies[running.index] = running.reply
                 on_reply()
@@ -184,13 +196,15 @@ class _Batch:
         # So node n lies n + 1 after the root, both in the cache and in the rows of the output.
         # That holds for ROOT too, which is -1.
         root_places = self.cache.lengths[: len(self.active)]
-        tokens, parent_places = [], []
-        for running, tree, root_place in zip(self.active, trees, root_places, strict=True):
-            tokens.append([running.reply.tokens[-1], *tree.tokens])
-            parent_places.append(root_place - 1)
-            parent_places += [root_place + 1 + parent for parent in tree.parents]
-        states, output = self.runner.feed(self.cache, range(len(tokens)), tokens, parent_places)
-        sampler = Sampler(self.runner.logits(output))
+        states, sampler = self._score(trees, root_places)
+        bounds = accumulate((1 + len(tree) for tree in trees), initial=0)
+        are_finite = [sampler.is_finite(slice(*rows)) for rows in pairwise(bounds)]
+        if not all(are_finite):
+            # A NaN in one node spoils its whole tree, though the target may never choose that node.
+            trees = [tree if ok else Tree() for tree, ok in zip(trees, are_finite, strict=True)]
+            for slot, root_place in enumerate(root_places):
+                self.cache.erase(slot, root_place)
+            states, sampler = self._score(trees, root_places)
 
         # 3. Accept, and 4. roll back to the root and the accepted nodes.
         kept_rows = []  # by slot
@@ -209,11 +223,24 @@ class _Batch:
         for running, rows in zip(self.active, row_indices, strict=True):
             self._record_states(running, states[rows])
 
+    def _score(self, trees: list[Tree], root_places: list[int]) -> tuple[Tensor, Sampler]:
+        """Feed the trees to the target. Returns its states, and a sampler of its logits."""
+        tokens, parent_places = [], []
+        for running, tree, root_place in zip(self.active, trees, root_places, strict=True):
+            tokens.append([running.reply.tokens[-1], *tree.tokens])
+            parent_places.append(root_place - 1)
+            parent_places += [root_place + 1 + parent for parent in tree.parents]
+        states, output = self.runner.feed(self.cache, range(len(tokens)), tokens, parent_places)
+        return states, Sampler(self.runner.logits(output))
+
     def _accept(
         self, running: RunningRequest, tree: Tree, sampler: Sampler, root_row: int
     ) -> list[int]:
         """Extend the reply with the target's choices. Returns the nodes that stay in the cache."""
         request, reply = running.request, running.reply
+        if not sampler.is_finite(slice(root_row, root_row + 1)):
+            reply.refusal = NOT_FINITE
+            return []
 
         def choose_after(node: int, new_tokens: list[int]) -> int:
             row = root_row + 1 + node
@@ -231,7 +258,7 @@ class _Batch:
         sampler = Sampler(self.runner.logits(output))
         tokens = sampler.for_all_rows([running.next_token() for running in requests])
         for running, token in zip(requests, tokens, strict=True):
-            running.reply.tokens.append(token)
+            running.append(token)
 
     def _record_states(self, running: RunningRequest, states: Tensor) -> None:
         running.new_states = states

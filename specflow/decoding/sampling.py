@@ -17,6 +17,8 @@ from specflow.base.requests import Request
 from specflow.base.transfers import to_device
 from specflow.grammars.state import GrammarState
 
+NO_TOKEN = -1  # the choice from logits that are NaN or infinite
+
 
 class NextToken(NamedTuple):
     """What the choice of one token depends on, apart from the logits."""
@@ -43,9 +45,18 @@ class Sampler:
 
     @cached_property
     def _greedy_tokens(self) -> list[int]:
-        # On a CPU, NumPy's argmax is several times as fast as torch's.
-        logits = self._logits.numpy() if self._logits.is_cpu else self._logits
-        return logits.argmax(-1).tolist()
+        # Both libraries take a NaN for the largest value, so only that one needs checking.
+        if not self._logits.is_cpu:
+            largest, tokens = self._logits.max(-1)
+            return tokens.where(largest.isfinite(), NO_TOKEN).tolist()
+        logits = self._logits.numpy()  # NumPy's argmax is several times as fast as torch's
+        columns = logits.argmax(-1)
+        is_finite = np.isfinite(logits[np.arange(len(logits)), columns])
+        return np.where(is_finite, columns, NO_TOKEN).tolist()
+
+    def is_finite(self, rows: slice) -> bool:
+        """Whether a token can be chosen from each of these rows."""
+        return NO_TOKEN not in self._greedy_tokens[rows]
 
     def __call__(
         self, row: int, request: Request, reply: list[int], grammar: GrammarState | None = None
@@ -68,6 +79,7 @@ class Sampler:
 def _choose(logits: Tensor, rows: Sequence[NextToken]) -> list[int]:
     """A token for each row, under any mix of grammars and sampling settings."""
     device = logits.device
+    is_finite = logits.amax(-1).isfinite()
     if any(row.allowed is not None for row in rows):
         anything = np.ones(logits.shape[1], bool)
         allowed = np.stack([anything if row.allowed is None else row.allowed for row in rows])
@@ -88,7 +100,7 @@ def _choose(logits: Tensor, rows: Sequence[NextToken]) -> list[int]:
         seeds = (f"{rows[index].request.seed}:{rows[index].position}" for index in indices)
         draws = torch.tensor([random.Random(seed).random() for seed in seeds], dtype=torch.float64)
         tokens[group] = _sample(logits[group], to_device(draws, device), temperature, top_k, top_p)
-    return tokens.tolist()
+    return tokens.where(is_finite, NO_TOKEN).tolist()
 
 
 def _sample(logits: Tensor, draws: Tensor, temperature: float, top_k: int, top_p: float) -> Tensor:
@@ -104,5 +116,6 @@ def _sample(logits: Tensor, draws: Tensor, temperature: float, top_k: int, top_p
     cumulative = probabilities.double().cumsum(-1)
     # Scaling the draw by the mass that is left saves normalising again.
     columns = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])  # [rows, 1]
+    columns = columns.clamp(max=logits.shape[1] - 1)  # a row of NaNs has no such column
     tokens = columns if sorted_ids is None else sorted_ids.gather(1, columns)
     return tokens[:, 0]

@@ -9,6 +9,7 @@ from os.path import commonprefix
 from typing import Any
 
 from specflow.base.acceptance import acceptance, count_repeated_ngrams
+from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Session
 
@@ -43,12 +44,19 @@ def time_requests(
     started = time.perf_counter()
     replies = session.generate(requests, lambda: progress(next(done)), concurrency)
     seconds = time.perf_counter() - started
+    if all(reply.refusal for reply in replies):
+        raise UserError(f"No prompt got a whole reply: {replies[0].refusal}.")
     return TimedReplies(session.complete_replies(requests, replies), seconds)
 
 
 def acceptance_metrics(replies: Sequence[Reply], draft_tokens: int) -> dict[str, Any]:
-    """The acceptance length over all steps, and the rate at each of `draft_tokens` positions."""
-    return acceptance(chain(*(reply.accepted for reply in replies)), draft_tokens)
+    """The acceptance length over all steps, and the rate at each of `draft_tokens` positions.
+
+    `failed_replies`, if there are any, counts those that the engine had to give up.
+    """
+    metrics = acceptance(chain(*(reply.accepted for reply in replies)), draft_tokens)
+    failed = sum(bool(reply.refusal) for reply in replies)
+    return metrics | {"failed_replies": failed} if failed else metrics
 
 
 def acceptance_length(replies: Sequence[Reply]) -> float:

@@ -86,6 +86,11 @@ def warnings(
             f"{engine} measured {served:.2f} where training predicted {expected:.2f}. Check that "
             "it runs the target in the same precision, or compare with another engine."
         )
+    if failed := metrics.get("failed_replies"):
+        messages.append(
+            f"{failed} of the replies ended where the target's logits were NaN or infinite. Try "
+            "target.dtype=float32."
+        )
     trained_options = about.get("template_options", target.template_options)
     if trained_options != target.template_options:
         messages.append(

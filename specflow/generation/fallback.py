@@ -32,10 +32,10 @@ def write_batch(
         sampler = Sampler(logits[[running.index for running in unfinished]])
         tokens = sampler.for_all_rows([running.next_token() for running in unfinished])
         for running, token in zip(unfinished, tokens, strict=True):
-            running.reply.tokens.append(token)
+            running.append(token)
             if running.finished:
                 on_reply()
-        last_tokens = [running.reply.tokens[-1] for running in batch]
+        last_tokens = [(running.reply.tokens or running.request.prompt)[-1] for running in batch]
         return last_tokens, all(running.finished for running in batch)
 
     max_new_tokens = max(request.max_new_tokens for request in requests)

@@ -87,7 +87,7 @@ class ServerWriter:
     def _reply(self, request: Request, answer: Any) -> Reply:
         """Turn the server's answer into a reply, and check that the target could have given it."""
         if isinstance(answer, RequestRefused):
-            return Reply([], refusal=answer.reason)
+            return Reply([], refusal=f"the server refused it ({answer.reason})")
         try:
             tokens = self._tokens(answer["choices"][0], request.stop_ids)
             in_vocabulary = 0 <= min(tokens) <= max(tokens) < self._vocab_size

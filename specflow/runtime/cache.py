@@ -155,11 +155,13 @@ class PassLayout:
 class KVCache:
     """The keys and values of `slots` sequences, of up to `capacity` tokens each.
 
-    Rolling back only lowers a slot's length: the masks hide whatever lies beyond it.
+    Rolling back only lowers a slot's length, as the masks hide whatever lies beyond it. No mask
+    hides a NaN, though, so what a sequence leaves in a slot is erased before the next one uses it.
     """
 
     def __init__(self, slots: int, capacity: int, device: torch.device) -> None:
         self.lengths = [0] * slots  # places in use, branches included
+        self._written = [0] * slots  # all later places hold zeros
         self.capacity = capacity
         self.device = device
         # Each is [2, slots, kv heads, capacity, D]. A layer's first `store` allocates it, on the
@@ -186,6 +188,7 @@ class KVCache:
             token_slots += [slot] * count
             places += range(self.lengths[slot], self.lengths[slot] + count)
             self.lengths[slot] += count
+            self._written[slot] = max(self._written[slot], self.lengths[slot])
 
         positions = list(places)
         branches: dict[int, Branch] = {}
@@ -228,13 +231,23 @@ class KVCache:
                 layer[:, slot, :, length:end] = layer[:, slot][:, :, places.to(layer.device)]
         self.lengths[slot] = end
         self._branches[slot].clear()
+        if end == 0:
+            self.erase(slot, 0)
+
+    def erase(self, slot: int, length: int) -> None:
+        """Roll a slot back to its first `length` places, and put zeros in all the later ones."""
+        if length < self._written[slot]:
+            for layer in self._layers.values():
+                layer[:, slot, :, length : self._written[slot]] = 0
+        self.lengths[slot] = self._written[slot] = length
+        self._branches[slot].clear()
 
     def copy(self, source: int, destination: int, length: int) -> None:
         """Replace what the slot `destination` holds with the first `length` places of `source`."""
         if source != destination:
             for layer in self._layers.values():
                 layer[:, destination, :, :length] = layer[:, source, :, :length]
-        self.roll_back(destination, length)
+        self.erase(destination, length)
 
     def store(self, layer: int, step: PassLayout, key: Tensor, value: Tensor) -> None:
         """Write one layer's keys and values of the new tokens, each [N, kv heads, D]."""

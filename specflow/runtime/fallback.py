@@ -20,8 +20,10 @@ def decode_batch(
     It goes through `generate`, which alone knows every family's cache and positions.
     """
     longest = max(map(len, prompts))
-    padded = [[-1] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
-    input_ids = torch.tensor(padded, device=model.get_input_embeddings().weight.device)
+    device = model.get_input_embeddings().weight.device
+    # No mask hides a NaN, so a row is padded with a token that it has to read anyway.
+    padded = [[prompt[0]] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
+    mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     is_done = False
 
     def force_chosen_tokens(_: Tensor, logits: Tensor) -> Tensor:
@@ -35,8 +37,8 @@ def decode_batch(
 
     model.generation_config = GenerationConfig()  # without the checkpoint's penalties and stops
     model.generate(
-        input_ids=input_ids.clamp(min=0),
-        attention_mask=(input_ids >= 0).long(),
+        input_ids=torch.tensor(padded, device=device),
+        attention_mask=torch.tensor(mask, device=device),
         max_new_tokens=max_new_tokens,
         logits_processor=[force_chosen_tokens],
         stopping_criteria=[stop_when_done],

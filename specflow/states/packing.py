@@ -4,7 +4,7 @@ A batch is the samples of one optimizer step, over all ranks. A pack is the part
 goes through one forward pass on one rank. A sample that lies in a pack is called a document.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -67,8 +67,9 @@ class Pack:
     def with_states(self, states: Tensor) -> Self:
         """Add hidden states [T, layers + 1, H]. Those of a document's last token are ignored.
 
-        A document with a NaN or infinite state gets zeros, and is marked as not usable. Taking it
-        out would mean waiting for the device.
+        A document with a NaN or infinite state is marked as not usable. Its states and its tokens,
+        which could overflow the draft too, become zeros. Taking it out would mean waiting for the
+        device.
         """
         device, lengths = states.device, torch.tensor(self.lengths)
         document_ids = to_device(torch.arange(len(lengths)).repeat_interleave(lengths), device)
@@ -82,7 +83,7 @@ class Pack:
         keep = (usable & ~is_last)[:, None]  # [T, 1]
         aux = torch.where(keep[..., None], states[:, :-1], 0).flatten(1)
         last = torch.where(keep, states[:, -1], 0)
-        return replace(self, aux=aux, last=last, usable=usable)
+        return replace(self, tokens=self.tokens * usable, aux=aux, last=last, usable=usable)
 
     def usable_documents(self) -> Tensor:
         """Return whether each document is usable: [documents], on the device."""
@@ -124,16 +125,19 @@ def batch_by_tokens(order: np.ndarray, lengths: np.ndarray, budget: int) -> list
 
     A sample that is longer than that makes a batch of its own.
     """
-    cumulative_tokens = np.cumsum(lengths[order])
-    all_batches = []
+    return [order[start:stop] for start, stop in batch_bounds(lengths[order], budget)]
+
+
+def batch_bounds(lengths: np.ndarray, budget: int) -> Iterator[tuple[int, int]]:
+    """Yield where each batch of `batch_by_tokens` starts and stops, for samples in this order."""
+    ends = np.cumsum(lengths)
+    # For each sample, where the batch would stop that starts with it.
+    stops = np.searchsorted(ends, ends - lengths + budget, side="right")
     start = 0
-    while start < len(order):
-        tokens_before = cumulative_tokens[start - 1] if start else 0
-        stop = int(np.searchsorted(cumulative_tokens, tokens_before + budget, side="right"))
-        stop = max(stop, start + 1)
-        all_batches.append(order[start:stop])
+    while start < len(lengths):
+        stop = max(stops.item(start), start + 1)
+        yield start, stop
         start = stop
-    return all_batches
 
 
 def balance_by_tokens(batch: Iterable[int], lengths: np.ndarray, count: int) -> list[list[int]]:
