@@ -6,11 +6,17 @@ from os.path import commonprefix
 # Such as <think>, <|im_end|>, <channel|>, ◁think▷ or [/INST].
 TAG = re.compile(r"<[^<>\s]+>|◁[^◁▷\s]+▷|\[/?[A-Za-z_]+\]")
 _UNIT = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
+_MARK = re.compile(r"zq\d+xvj")
 
 
 def mark(label: object) -> str:
     """Return a word that no real text has. Rendered in a message, it shows where that goes."""
     return f"zq{label}xvj"
+
+
+def numbered_marks(text: str) -> set[str]:
+    """Return the marks in a text whose labels are numbers."""
+    return set(_MARK.findall(text))
 
 
 def units(text: str) -> list[str]:

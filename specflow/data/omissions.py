@@ -4,17 +4,21 @@ Each piece of the chat gets a mark of its own, and the chat is rendered with the
 therefore cannot pass because the same words stand elsewhere in the chat.
 """
 
+from bisect import bisect_right
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from specflow.data.chat import ChatRejected, Message, Tools, reply_points
-from specflow.data.markup import mark
+from specflow.data.markup import mark, numbered_marks
 from specflow.data.notices import Notice
 from specflow.data.rendering import Renderer
 
 # A row without one of these is another chat, so it is skipped. Other pieces have a `Notice`.
 _USER_WORDS, _REPLY, _CALLS, _RESULTS = "the user's words", "a reply", "tool calls", "tool results"
 _PIECE_BY_ROLE = {"user": _USER_WORDS, "tool": _RESULTS, "system": Notice.SYSTEM_LEFT_OUT}
+_EXCERPT_TURNS = 4  # the turns before its own that a piece of a long chat is rendered with
 
 
 @dataclass
@@ -77,21 +81,29 @@ def _missing_pieces(
     for message in messages:
         chat.add(message)
     points = reply_points(messages)
-    texts: dict[int, str] = {}  # by the number of messages rendered
 
-    def text_up_to(end: int) -> str:
-        if end not in texts:
-            is_request = messages[end - 1]["role"] != "assistant"
-            texts[end] = renderer.render(chat.messages[:end], marked_tools, prompt=is_request)
-        return texts[end]
+    @cache
+    def marks_shown(start: int, end: int) -> set[str]:
+        """Render the first request, followed by the messages from `start` to `end`."""
+        excerpt = chat.messages[: points[0]] + chat.messages[start:end]
+        is_request = excerpt[-1]["role"] != "assistant"
+        return numbered_marks(renderer.render(excerpt, marked_tools, prompt=is_request))
 
-    def end_of_turn(index: int) -> int:
-        if messages[index]["role"] == "assistant" and index >= points[0]:
-            return index + 1
-        return next((point for point in points if point > index), len(messages))
+    def shows_in_its_turn(word: str, index: int) -> bool:
+        turn = bisect_right(points, index)
+        end = points[turn] if turn < len(points) else len(messages)
+        if turn and messages[index]["role"] == "assistant":
+            end = index + 1
+        # Rendering a long chat up to each of its turns would take quadratic time.
+        with suppress(ChatRejected):
+            if word in marks_shown(points[max(turn - 1 - _EXCERPT_TURNS, 0)], end):
+                return True
+        return word in marks_shown(points[0], end)
 
-    return {
-        piece
-        for word, (index, piece) in chat.pieces.items()
-        if word not in text_up_to(len(messages)) and word not in text_up_to(end_of_turn(index))
-    }
+    missing: set[str] = set()
+    for word, (index, piece) in chat.pieces.items():
+        if piece in missing or word in marks_shown(points[0], len(messages)):
+            continue
+        if not shows_in_its_turn(word, index):
+            missing.add(piece)
+    return missing

@@ -19,6 +19,8 @@ from specflow.target.config import Target
 from specflow.target.tokenizer import TargetTokenizer
 
 SHORT_ID_LENGTH = 9  # Mistral's templates take no other length
+_TOKENS_NEAR_A_CUT = 1024  # the last tokens of a cut text, which may differ from the whole text's
+_USUAL_TOKEN_LENGTH = 6  # in characters, rounded up
 QUESTION, ANSWER, THOUGHT = mark("question"), mark("answer"), mark("thought")
 FUNCTION, KEY, VALUE, CALL_ID = mark("function"), mark("key"), mark("value"), mark("call")
 ASKED: Message = {"role": "user", "content": QUESTION}
@@ -116,6 +118,16 @@ class Renderer(TargetTokenizer):
     def probe(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """Like `render`, but the text is empty if the template rejects the messages."""
         return self._probe(self.form, messages, tools, prompt)
+
+    def encode_start(self, text: str, count: int) -> list[int]:
+        """Return the first `count` tokens of a text, without tokenizing all of a far longer one."""
+        needed = count + _TOKENS_NEAR_A_CUT
+        characters = _USUAL_TOKEN_LENGTH * needed
+        while True:
+            tokens = self.encode(text[:characters])
+            if characters >= len(text) or len(tokens) >= needed:
+                return tokens[:count]
+            characters *= 4
 
     @cached_property
     def special_tokens(self) -> list[str]:

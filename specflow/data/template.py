@@ -6,7 +6,6 @@ so it is trained in the context in which it is served.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cached_property
 
 from specflow.base.files import digest
@@ -32,6 +31,7 @@ from specflow.data.rendering import (
     short_ids,
 )
 from specflow.data.reply_format import ReplyFormat
+from specflow.data.transcript import Sample, Transcriber, Transcript
 
 __all__ = [
     "ChatRejected",
@@ -44,36 +44,6 @@ __all__ = [
 ]
 
 
-@dataclass
-class Sample:
-    """One training sequence: prompts and replies, and which of its tokens count for the loss."""
-
-    tokens: list[int]
-    mask: list[bool]  # true on the tokens of replies
-    grammar: str | None = None  # the one that the target wrote the replies under
-
-
-@dataclass
-class Transcript:
-    """The samples of one chat.
-
-    There is one, unless the template rewrites earlier turns, as those that drop old reasoning do.
-    """
-
-    samples: list[Sample] = field(default_factory=list)
-    notices: set[Notice] = field(default_factory=set)
-
-    def add(self, prompt: list[int], reply: list[int], grammar: str | None = None) -> None:
-        """Add a turn to the last sample if its prompt continues that, and else start a new one."""
-        sample = self.samples[-1] if self.samples else None
-        if sample is None or prompt[: len(sample.tokens)] != sample.tokens:
-            sample = Sample(tokens=[], mask=[], grammar=grammar)
-            self.samples.append(sample)
-        new_prompt_length = len(prompt) - len(sample.tokens)
-        sample.mask += [False] * new_prompt_length + [True] * len(reply)
-        sample.tokens = prompt + reply
-
-
 class ChatTemplate(Renderer):
     """The target's tokenizer, with the methods that go through its chat template."""
 
@@ -81,9 +51,12 @@ class ChatTemplate(Renderer):
     def _replies(self) -> ReplyFormat:
         return ReplyFormat(self)
 
-    def prompt(self, messages: list[Message], tools: Tools = None) -> list[int]:
-        """Return the tokens that an engine is given to answer `messages`."""
-        return self.encode(self.render(messages, tools, prompt=True))
+    def prompt(
+        self, messages: list[Message], tools: Tools = None, limit: int | None = None
+    ) -> list[int]:
+        """Return the tokens that an engine is given to answer `messages`, or the first `limit`."""
+        text = self.render(messages, tools, prompt=True)
+        return self.encode(text) if limit is None else self.encode_start(text, limit)
 
     def user_prefix(self) -> list[int]:
         """Return the tokens up to where a user starts to speak."""
@@ -109,9 +82,9 @@ class ChatTemplate(Renderer):
 
     def check_tokens(self, text: str) -> None:
         """Reject text with a token that the tokenizer knows and the model does not."""
-        if not self._tokens_past_embedding:
+        if not any(spelling in text for spelling in self._tokens_past_embedding.values()):
             return
-        if unknown := self._tokens_past_embedding.intersection(self.encode(text)):
+        if unknown := self._tokens_past_embedding.keys() & self.encode(text):
             token = min(unknown)
             raise ChatRejected(
                 f"its token {self.decode([token])!r} has id {token}, which is past the target's "
@@ -119,9 +92,15 @@ class ChatTemplate(Renderer):
             )
 
     @cached_property
-    def _tokens_past_embedding(self) -> set[int]:
+    def _tokens_past_embedding(self) -> dict[int, str]:
+        """Each such token, with text that it cannot occur without, which is "" if none is known."""
         vocab_size = self.target.shape().vocab_size
-        return {token for token in self.tokenizer.get_vocab().values() if token >= vocab_size}
+        added = self.tokenizer.added_tokens_decoder
+        return {
+            token: added[token].content if token in added and not added[token].normalized else ""
+            for token in self.tokenizer.get_vocab().values()
+            if token >= vocab_size
+        }
 
     def _check_turn_markers(self, messages: list[Message]) -> set[Notice]:
         """Reject a prompt that is a formatted chat. One that only mentions a marker is noted."""
@@ -164,30 +143,7 @@ class ChatTemplate(Renderer):
 
     def transcript(self, chat: Chat, max_length: int) -> Transcript:
         """Return `samples`, together with what they lack."""
-        transcript = Transcript()
-        first_reply_index = reply_points(chat.messages)[0]
-        for index, message in enumerate(chat.messages[first_reply_index:], first_reply_index):
-            if message["role"] != "assistant":
-                continue
-            if not is_reply(message):
-                break
-            context = chat.messages[:index]
-            prompt_text = self.render(context, chat.tools, prompt=True)
-            prompt = self.encode(prompt_text)
-            if len(prompt) >= max_length:
-                transcript.notices.add(Notice.CUT_SHORT)
-                break
-            reply, lost_reasoning = self._replies.write(message, context, chat.tools, prompt_text)
-            if lost_reasoning:
-                transcript.notices.add(Notice.REASONING_LEFT_OUT)
-            reply_tokens = self.encode(reply)
-            if len(prompt) + len(reply_tokens) > max_length:
-                transcript.notices.add(Notice.CUT_SHORT)
-            transcript.add(prompt, reply_tokens[: max_length - len(prompt)])
-        else:
-            index = len(chat.messages)
-        check_omissions(self, chat.messages[:index], chat.tools)
-        return transcript
+        return Transcriber(self, self._replies, chat, max_length).transcript()
 
     def message(self, reply: list[int]) -> Message:
         """Turn a reply to a single question into a message. See `read_reply`."""

@@ -10,6 +10,7 @@ from specflow.target.config import Target
 from specflow.target.template_files import saved_template
 
 CHARACTERS_PER_TOKEN = 4  # for a target whose tokenizer.json is not at hand
+_MAX_COUNTED_CHARACTERS = 200_000  # the rest of a longer text is taken to be like its start
 # Typical figures, for a chat template that cannot be rendered here.
 _USUAL_OPENING_TOKENS = 40
 _USUAL_TURN_TOKENS = 12
@@ -37,7 +38,9 @@ class TokenCounter:
     def count(self, text: str) -> int:
         if self.tokenizer is None:
             return math.ceil(len(text) / CHARACTERS_PER_TOKEN)
-        return len(self.tokenizer.encode(text, add_special_tokens=False).ids)
+        start = text[:_MAX_COUNTED_CHARACTERS]
+        tokens = len(self.tokenizer.encode(start, add_special_tokens=False).ids)
+        return tokens * len(text) // max(len(start), 1)
 
     def count_message(self, message: Message) -> int:
         """Count a message's content, reasoning and tool calls, without the template's tokens."""

@@ -17,6 +17,7 @@ TOY_ARGUMENTS = {
     "--tokens 8",
     "generation": "rows.jsonl --rows 4 --batch 2 --tokens 8",
     "grammars": "--prompts 2 --tokens 8",
+    "long_rows": "--target builtin:tiny --characters 20000 --turns 2",
     "recipe": "race",
     "scale": "prepare --rows 30 --target builtin:tiny",
     "state_servers": "--tokens 16 --repeats 1",
