@@ -6,12 +6,13 @@ pack. The batches depend only on the seed, so a run trains on the same data with
 ranks, and can resume at any step.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import accumulate, compress
+from itertools import compress, pairwise
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from specflow.states.files import StoredTensors
 from specflow.states.packing import (
     Pack,
     balance_by_tokens,
+    batch_bounds,
     batch_by_tokens,
     pack_tokens,
     seeded_generator,
@@ -108,17 +110,32 @@ class DraftDataModule(LightningDataModule):
         self.seed = seed
         self.rank = rank
         self.passes = passes  # in each optimizer step
-        steps_per_epoch = [len(self.epoch_batches(epoch)) for epoch in range(settings.epochs)]
-        self.epoch_ends = list(accumulate(steps_per_epoch))  # the step at which each epoch ends
+        self.epoch_ends = list(self._count_steps())  # the step at which each epoch ends
         self.steps = min(self.epoch_ends[-1], settings.max_steps or self.epoch_ends[-1])
         self.first_step = 0  # the callback raises this when the run resumes
         self.waited_seconds = 0.0  # in all, for packs that were not read in time
 
+    def _count_steps(self) -> Iterator[int]:
+        """Yield the last step of each epoch that the run begins.
+
+        The learning rate's schedule needs the total. The batches are not made until their turn.
+        """
+        lengths, steps = self.splits["train"].corpus.lengths, 0
+        for epoch in range(self.settings.epochs):
+            bounds = batch_bounds(lengths[self._order(epoch)], self.settings.batch_tokens)
+            steps += sum(1 for _ in bounds)
+            yield steps
+            if steps >= (self.settings.max_steps or math.inf):
+                return
+
+    def _order(self, epoch: int) -> np.ndarray:
+        samples = len(self.splits["train"].corpus)
+        return np.random.RandomState([self.seed, epoch]).permutation(samples)
+
     def epoch_batches(self, epoch: int) -> list[np.ndarray]:
         """Return the indices of the samples for each of an epoch's steps."""
         lengths = self.splits["train"].corpus.lengths
-        order = np.random.RandomState([self.seed, epoch]).permutation(len(lengths))
-        return batch_by_tokens(order, lengths, self.settings.batch_tokens)
+        return batch_by_tokens(self._order(epoch), lengths, self.settings.batch_tokens)
 
     def example(self, device: torch.device) -> Pack:
         """Return a pack of usable training samples on the CPU, to initialise a draft on.
@@ -127,7 +144,8 @@ class DraftDataModule(LightningDataModule):
         """
         train = self.splits["train"]
         order = np.random.RandomState(0).permutation(len(train.corpus))
-        indices = batch_by_tokens(order, train.corpus.lengths, _EXAMPLE_TOKENS)[0].tolist()
+        _, count = next(batch_bounds(train.corpus.lengths[order], _EXAMPLE_TOKENS))
+        indices = order[:count].tolist()
         pack = train.read(indices).to(device)
         usable_indices = list(compress(pack.indices, pack.usable_documents().tolist()))
         if usable_indices != pack.indices:
@@ -148,7 +166,9 @@ class DraftDataModule(LightningDataModule):
 
     def training_requests(self) -> Iterator[_PackRequest]:
         """Yield what this rank has to read for each pass, from `first_step` on."""
-        for epoch, epoch_start in enumerate([0, *self.epoch_ends[:-1]]):
+        for epoch, (epoch_start, epoch_end) in enumerate(pairwise([0, *self.epoch_ends])):
+            if epoch_end <= self.first_step:
+                continue
             finished_steps = max(self.first_step - epoch_start, 0)
             for batch in self.epoch_batches(epoch)[finished_steps:]:
                 for indices in self.shares("train", batch)[self.rank.index]:
