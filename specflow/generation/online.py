@@ -12,7 +12,6 @@ import json
 import os
 import signal
 import socket
-import tempfile
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,10 +20,12 @@ from itertools import count, islice
 from multiprocessing.connection import wait
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from specflow.base.errors import StageCrash, UserError, describe, is_user_error
 from specflow.base.processes import environment, spawn
+from specflow.base.sockets import socket_folder
 from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
 from specflow.flow.stage import Context
 from specflow.flow.stage_process import worker_command
@@ -45,7 +46,8 @@ def state_servers(context: Context, environments: list[dict[str, str]]) -> Itera
     Each server calls the stage's `serve_states`.
     """
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specflow-")))
+        temporary = TemporaryDirectory(prefix="specflow-", dir=socket_folder())
+        folder = Path(stack.enter_context(temporary))
         addresses = [str(folder / str(number)) for number in range(len(environments))]
         for address, variables in zip(addresses, environments, strict=True):
             # The socket is opened here, so that ranks can connect while the server is loading.

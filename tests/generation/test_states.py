@@ -135,6 +135,15 @@ def test_stored_online_and_hybrid_training_give_the_same_losses(run, store, tmp_
 
 
 @pytest.mark.full
+def test_state_servers_work_with_a_long_temporary_folder(store, tmp_path):
+    folder = tmp_path / ("long" * 30)
+    folder.mkdir()
+    options = ["+experiment=debug", f"store={store}", *SHORT, "train.max_steps=2"]
+    options += ["generate.mode=online", "generate.online_devices=2"]
+    cli(tmp_path, *options, env={"TMPDIR": str(folder)}).ok()
+
+
+@pytest.mark.full
 def test_several_processes_generate_what_one_does(store, run, tmp_path):
     common = ["generate.shard_rows=10", "generate.temperature=0.9", "until=generate"]
     other = shutil.copytree(store, tmp_path / "other")

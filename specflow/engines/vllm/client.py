@@ -8,6 +8,7 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.hardware import gpus, is_another_machine
+from specflow.base.sockets import socket_folder
 from specflow.engines.engine import EngineLoad
 from specflow.engines.process import WorkerClient, start_worker
 from specflow.engines.vllm.architectures import architecture_obstacle
@@ -80,7 +81,7 @@ def start(
         _default_arguments(target, load, python) | arguments,
         target.vllm_args | (user_arguments or {}),
     )
-    default_env = {"VLLM_NO_USAGE_STATS": "1"}
+    default_env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_RPC_BASE_PATH": socket_folder()}
     if is_cpu_build(python):
         # It starts sooner, and keeps all the cores.
         default_env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
