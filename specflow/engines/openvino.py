@@ -148,7 +148,8 @@ def _check_trees(width: int, concurrency: int) -> None:
     if width > 1 and concurrency > 1:
         raise UserError(
             "OpenVINO GenAI crashes on trees when several requests share a batch. Use "
-            "eval.tree_width=1, a concurrency of 1, or engine=torch."
+            "eval.tree_width=1, or eval.concurrency=1 (to tune, tune.concurrency=[1]), or "
+            "engine=torch."
         )
 
 

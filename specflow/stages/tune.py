@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
@@ -25,6 +26,15 @@ class Tune(EngineStage):
         for swept in ("num_draft_tokens", "concurrency"):
             del identity["eval"][swept]
         return identity
+
+    def check(self, store: Path) -> None:
+        """Check what will be timed, in the place of the two `eval` settings that it replaces."""
+        largest = {
+            "num_draft_tokens": max(self.tune.draft_tokens),
+            "concurrency": max(self.tune.concurrency),
+        }
+        stage = self.model_copy(update={"eval": self.eval.model_copy(update=largest)})
+        EngineStage.check(stage, store)
 
     def run(self, context: Context) -> Metrics:
         about = self.about(context)

@@ -64,6 +64,13 @@ def test_batches_and_trees(served, tiny):
     assert length(tree) > length(batched) + 0.2
 
 
+def test_a_chain_has_as_many_tokens_as_is_reported(served, tiny):
+    """`tree_tokens` picks among the guesses, and cannot make the chain longer."""
+    folder = served.path("convert") / "openvino"
+    found = replies(served, tiny, Eagle3(), folder, Drafting(2, tree_tokens=10), 1)
+    assert max(count for reply in found for count in reply.accepted) == 2
+
+
 @pytest.mark.parametrize(("mistake", "drop"), [("layers", 0.02), ("absolute ids", 0.05)])
 def test_a_mistake_in_the_export_would_show(served, tiny, tmp_path, mistake, drop):
     import numpy as np
@@ -143,6 +150,7 @@ def test_a_target_that_is_already_exported(run, served, tmp_path):
         ("draft.layer_ids=[0,2,4]", "0 among"),
         ("draft.layer_ids=[2,4]", "three"),
         ("eval.tree_width=2 eval.concurrency=2", "crashes on trees"),
+        ("eval.tree_width=2 pipeline=tune", "tune.concurrency=[1]"),
         ("draft=dflash", "draft=dflash"),
         ("draft.num_layers=2", "draft.num_layers"),
         ("eval.min_lead=2", "eval.min_lead"),
