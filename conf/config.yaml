@@ -36,7 +36,8 @@ hydra:
         specflow +experiment=llama3_eagle3 train.lr=2e-3    override any setting
         specflow -m +experiment=debug train.lr=1e-3,3e-3    a sweep
         specflow stream --draft FOLDER "A prompt"           watch a draft at work
-        specflow store list                                 what is stored; also `store prune`
+        specflow store list                                 what is stored; also pin, unpin, prune
+        specflow store show KEY_OR_RUN_FOLDER               its settings, and the command for it
         specflow dashboard --entity NAME                    a W&B workspace
 
       Groups (GROUP=OPTION, and +experiment=OPTION):

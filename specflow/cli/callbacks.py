@@ -59,7 +59,7 @@ def _swept_settings(config: DictConfig) -> Iterator[dict[str, Any]]:
     lines = [*hydra_values["overrides"]["task"], *(f"{key}={params[key]}" for key in params)]
     for line in lines:
         with suppress(HydraException):  # the sweeper reports a faulty override
-            override = OverridesParser.create(loader).parse_override(line)
+            (override,) = OverridesParser.create(loader).parse_overrides([line])
             if override.is_range_sweep() or override.is_interval_sweep():
                 continue  # numbers
             is_group = bool(loader.get_group_options(override.key_or_group))

@@ -1,4 +1,4 @@
-"""`specflow store list` shows what the store holds, and `specflow store prune` frees space."""
+"""`specflow store`: list what the store holds, show or pin an entry, and prune to free space."""
 
 import argparse
 import time
@@ -7,34 +7,95 @@ from pathlib import Path
 from specflow.base.errors import UserError, suggest
 from specflow.base.files import human_size
 from specflow.cli.config import Config
-from specflow.flow.inventory import Entry, entries, prune
-from specflow.reporting.terminal import print_table, say
+from specflow.cli.store_show import print_entries, show_entry, show_run
+from specflow.flow.inventory import Entry, entries, pin, prune, unpin
+from specflow.reporting.artifacts import Store
+from specflow.reporting.terminal import say
 
 _SECONDS_PER_DAY = 86400
 
 
 def _parse_arguments(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("specflow store", description="List or prune the store.")
-    parser.add_argument("action", choices=["list", "prune"])
+    parser = argparse.ArgumentParser("specflow store", description="Look after the store.")
+    parser.add_argument("action", choices=["list", "show", "pin", "unpin", "prune"])
+    parser.add_argument("keys", nargs="*", metavar="KEY", help="show also takes a run's folder")
     parser.add_argument("--store", type=Path, default=Config().store, metavar="DIR")
     parser.add_argument("--kind", action="append", help="such as generate or cache; may repeat")
     parser.add_argument("--key", action="append", help="a key, or its beginning; may repeat")
     parser.add_argument("--unused-days", type=float, metavar="N", help="not used for N days")
     parser.add_argument("--unfinished", action="store_true", help="what stopped runs left")
+    parser.add_argument("--damaged", action="store_true", help="with no readable manifest")
     parser.add_argument("--yes", action="store_true", help="remove; otherwise prune only lists")
     # `store=DIR`, as a run takes it, works here too.
     words = [f"--{word}" if word.startswith("store=") else word for word in arguments]
-    return parser.parse_args(words)
+    options = parser.parse_intermixed_args(words)
+    options.keys = [*options.keys, *(options.key or [])]
+    return options
 
 
 def main(arguments: list[str]) -> None:
     options = _parse_arguments(arguments)
-    store = options.store.expanduser()
-    if not store.is_dir():
-        raise UserError(f"There is no store at {store}. Name it with store=DIR.")
-    chosen = _choose(list(entries(store)), options)
-    print_table(["kind", "key", "state", "size", "last used"], map(_row, chosen))
+    if options.action in ("list", "prune"):
+        _list_or_prune(_read_store(options.store), options)
+        return
+    if not options.keys:
+        raise UserError(f"Name a key: specflow store {options.action} KEY. `store list` has them.")
+    if options.action == "show":
+        for name in options.keys:
+            _show(name, options.store)
+        return
+    store = _read_store(options.store)
+    for entry in [_find(key, store) for key in options.keys]:
+        (pin if options.action == "pin" else unpin)(entry)
+        say(f"{entry.name} is {'pinned' if entry.is_pinned else 'not pinned'}.")
+
+
+def _read_store(folder: Path) -> Store:
+    folder = folder.expanduser()
+    if not folder.is_dir():
+        raise UserError(f"There is no store at {folder}. Name it with store=DIR.")
+    return {entry.name: entry for entry in entries(folder.absolute())}
+
+
+def _show(name: str, store_folder: Path) -> None:
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        path = path.resolve()
+        store = {entry.name: entry for entry in entries(path.parent.parent)}
+        if entry := store.get(f"{path.parent.name}/{path.name}"):
+            show_entry(entry, store)
+        else:
+            show_run(path)
+    else:
+        store = _read_store(store_folder)
+        show_entry(_find(name, store), store)
+
+
+def _has_key(entry: Entry, key: str) -> bool:
+    """Match KEY or KIND/KEY, or their beginning."""
+    kind, _, beginning = key.rpartition("/")
+    # An empty key, as an unset shell variable gives, must not match everything.
+    return bool(beginning) and entry.path.name.startswith(beginning) and kind in ("", entry.kind)
+
+
+def _find(key: str, store: Store) -> Entry:
+    matches = [entry for entry in store.values() if _has_key(entry, key)]
+    if not matches:
+        raise UserError(f"The store has no key '{key}'. `specflow store list` shows what it has.")
+    if len({entry.key for entry in matches}) > 1:
+        names = ", ".join(entry.name for entry in matches[:5])
+        raise UserError(f"Several keys begin with '{key}', such as {names}. Give more of it.")
+    return matches[0]  # the finished one, if there is also a new attempt
+
+
+def _list_or_prune(store: Store, options: argparse.Namespace) -> None:
+    chosen = _choose(list(store.values()), options)
+    pinned = [entry for entry in chosen if entry.is_pinned and options.action == "prune"]
+    chosen = [entry for entry in chosen if entry not in pinned]
+    print_entries(sorted(chosen, key=lambda entry: entry.created), store)
     say(f"{len(chosen)} entries, {_total_size(chosen)}.")
+    if pinned:
+        say(f"Left out {len(pinned)} pinned. `specflow store unpin KEY` releases one.")
     if options.action == "prune" and not options.yes:
         say("Nothing was removed. Add --yes to remove these.")
     elif options.action == "prune":
@@ -48,16 +109,13 @@ def _total_size(chosen: list[Entry]) -> str:
     return human_size(sum(entry.size for entry in chosen))
 
 
-def _row(entry: Entry) -> list[str]:
-    last_used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
-    return [entry.kind, entry.path.stem, entry.state, human_size(entry.size), last_used]
-
-
 def _choose(stored: list[Entry], options: argparse.Namespace) -> list[Entry]:
     """Return the entries that meet every condition on the command line."""
-    filtered = options.kind or options.key or options.unfinished or options.unused_days is not None
-    if options.action == "prune" and not filtered:
-        raise UserError("Say what to prune: --kind, --key, --unused-days or --unfinished.")
+    filters = [options.kind, options.keys, options.unfinished, options.damaged]
+    if options.action == "prune" and not any(filters) and options.unused_days is None:
+        raise UserError(
+            "Say what to prune: --kind, --key, --unused-days, --unfinished or --damaged."
+        )
     kinds = {entry.kind for entry in stored}
     for kind in options.kind or []:
         if stored and kind not in kinds:
@@ -68,10 +126,10 @@ def _choose(stored: list[Entry], options: argparse.Namespace) -> list[Entry]:
 def _matches(entry: Entry, options: argparse.Namespace) -> bool:
     if options.kind and entry.kind not in options.kind:
         return False
-    # An empty key, as an unset shell variable gives, must not match everything.
-    if options.key and not any(key and entry.path.name.startswith(key) for key in options.key):
+    if options.keys and not any(_has_key(entry, key) for key in options.keys):
         return False
-    if options.unfinished and entry.state != "unfinished":
+    states = [state for state in ("unfinished", "damaged") if getattr(options, state)]
+    if states and entry.state not in states:
         return False
     unused_seconds = time.time() - entry.last_used
     return not options.unused_days or unused_seconds >= options.unused_days * _SECONDS_PER_DAY

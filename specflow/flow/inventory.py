@@ -1,13 +1,17 @@
-"""List what the store holds, and remove entries from it."""
+"""List what the store holds, pin entries, and remove them."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from specflow.base.files import file_size, read_json
-from specflow.flow.store import ATTEMPT, MANIFEST, last_used, remove, sole_use
+from specflow.base.errors import UserError
+from specflow.base.files import file_size
+from specflow.flow.manifest import MANIFEST, read_manifest
+from specflow.flow.store import ATTEMPT, in_use, last_used, remove, sole_use
 
 _ENTRY_NAME = re.compile(r"[0-9a-f]{20}(\.partial|\.removed)?")
 
@@ -17,36 +21,90 @@ class Entry:
     """One folder of the store: an artifact, an unfinished attempt at one, or a shared cache."""
 
     path: Path
-    state: str  # finished, unfinished or cache
-    size: int  # in bytes
-    last_used: float  # as time.time() counts
+    state: str  # finished, unfinished, cache, damaged or newer
+    manifest: dict[str, Any]  # empty unless it is finished or a cache
+    created: float  # as time.time() counts
+    last_used: float
 
     @property
     def kind(self) -> str:
         return self.path.parent.name
 
+    @property
+    def key(self) -> str:
+        return self.path.stem
 
-def entries(store: Path) -> Iterator[Entry]:
+    @property
+    def name(self) -> str:
+        """KIND/KEY, which is how a manifest names its inputs."""
+        return f"{self.kind}/{self.path.name}"
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The `name` of each artifact that this one was made from, by role."""
+        return dict(self.manifest.get("inputs", {}))
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.path.suffix != ".removed" and _pin_file(self.path).exists()
+
+    @cached_property
+    def size(self) -> int:
+        """In bytes."""
+        with suppress(FileNotFoundError):  # a job has just renamed it
+            return sum(file_size(file) or 0 for file in self.path.rglob("*") if file.is_file())
+        return 0
+
+
+def entries(store: Path, kind: str = "*") -> Iterator[Entry]:
     """Yield only the folders that specflow made, so that pruning a wrong path removes nothing."""
-    for path in sorted(store.glob("*/*")):
+    for path in sorted(store.glob(f"{kind}/*")):
         if not (_ENTRY_NAME.fullmatch(path.name) and path.is_dir()) or path.is_symlink():
             continue
-        with suppress(FileNotFoundError, ValueError):  # not ours, or a job has just renamed it
-            state = _state_of(path)
-            size = sum(file_size(file) or 0 for file in path.rglob("*") if file.is_file())
-            yield Entry(path, state, size, last_used(path))
+        # A job may have just renamed it, and in a shared store it may be closed to this user.
+        with suppress(FileNotFoundError, PermissionError):
+            state, manifest = _inspect(path)
+            if state:
+                created = manifest.get("created")
+                created = created if isinstance(created, float) else path.stat().st_mtime
+                yield Entry(path, state, manifest, created, last_used(path))
 
 
-def _state_of(path: Path) -> str:
-    """Return an entry's state. A folder that specflow did not make raises FileNotFoundError."""
+def _inspect(path: Path) -> tuple[str | None, dict[str, Any]]:
+    """Return a folder's state and manifest. The state is None if specflow did not make it."""
     if path.suffix == ".removed" or (path.suffix == ".partial" and (path / ATTEMPT).exists()):
-        return "unfinished"
-    return "cache" if read_json(path / MANIFEST).get("shared") else "finished"
+        return "unfinished", {}
+    try:
+        manifest = read_manifest(path)
+    except UserError:
+        return "newer", {}
+    if manifest:
+        return "cache" if manifest.get("shared") else "finished", manifest
+    traces = [path / MANIFEST, path.with_suffix(".used")]
+    return "damaged" if any(trace.exists() for trace in traces) else None, {}
+
+
+def _pin_file(path: Path) -> Path:
+    # Beside the folder, so that the pin outlasts a `force=` that replaces it.
+    return path.with_suffix(".pinned")
+
+
+def pin(entry: Entry) -> None:
+    """Keep an entry's key from being pruned."""
+    with in_use(entry.path):  # so that a prune is either over, or sees the pin
+        if not entry.path.exists():
+            raise UserError(f"{entry.name} has just been removed.")
+        _pin_file(entry.path).touch()
+
+
+def unpin(entry: Entry) -> None:
+    _pin_file(entry.path).unlink(missing_ok=True)
 
 
 def prune(entry: Entry) -> bool:
-    """Remove an entry, unless a running job is using it. Return whether it is gone."""
+    """Remove an entry, unless it is pinned or a running job uses it. Return whether it is gone."""
     with sole_use(entry.path) as is_unused:
-        if is_unused and entry.path.exists():
+        can_go = is_unused and not entry.is_pinned
+        if can_go and entry.path.exists():
             remove(entry.path)
-        return is_unused
+        return can_go

@@ -8,8 +8,24 @@ RANDOM = "q7Zr2LmX9vTb41KpWc8d"
 
 @pytest.mark.parametrize(
     "name",
-    "api-key API_KEY apiKey --api-key x-api-key api_keys api_key_2 hf-token HF_TOKEN hfToken token "
-    "github_token db.password aws_secret_access_key client-secret Authorization".split(),
+    [
+        "api-key",
+        "API_KEY",
+        "apiKey",
+        "--api-key",
+        "x-api-key",
+        "api_keys",
+        "api_key_2",
+        "hf-token",
+        "HF_TOKEN",
+        "hfToken",
+        "token",
+        "github_token",
+        "db.password",
+        "aws_secret_access_key",
+        "client-secret",
+        "Authorization",
+    ],
 )
 def test_a_secret_is_known_by_its_name_in_any_spelling(name):
     for value in ("abc", 1234, ["abc"], {"first": "abc"}):

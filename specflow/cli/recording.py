@@ -1,0 +1,70 @@
+"""Record how a job's artifacts are made, for `specflow store` and for later runs to compare."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from specflow.base.files import write_json
+from specflow.base.settings import Settings, unparse
+from specflow.base.sources import source_digests
+from specflow.cli.config import Config
+from specflow.flow.graph import Graph
+from specflow.flow.plan import Plan
+from specflow.flow.provenance import RECIPE_FILE, Provenance, Recipe, Subject
+from specflow.flow.stage import Stage
+from specflow.reporting.artifacts import subject_of_stage
+from specflow.reporting.logger import Job
+
+_COMMIT = re.compile(r"\b[0-9a-f]{40}\b")
+
+
+def record_provenance(plan: Plan, graph: Graph, config: Config, job: Job) -> None:
+    """Give each step the record for its manifest, and save the recipe in the run's folder."""
+    steps = [step for step in plan.values() if step.artifact]
+    pinned = {step.name: _pinned_sections(graph[step.name].stage, step.stage) for step in steps}
+    values = dict(job.config)
+    for name, sections in pinned.items():
+        # A pipeline may also give a stage other settings than those of the config.
+        values |= {
+            section: settings
+            for section, settings in sections.items()
+            if getattr(graph[name].stage, section) == getattr(config, section, None)
+        }
+    recipe = Recipe(folder=str(Path.cwd()), config=_as_json(values))
+    with suppress(OSError):  # a full disk is reported by the stage that needs the space
+        write_json(job.folder / RECIPE_FILE, recipe.model_dump())
+
+    subjects: dict[str, Subject] = {}
+    for step in steps:
+        stage = graph[step.name].stage  # as it was typed, which is what people recognise
+        inputs = [subjects[name] for name in step.needs.values()]
+        subjects[step.name] = subject_of_stage(stage, inputs)
+        step.provenance = Provenance(
+            stage=step.name,
+            subject=subjects[step.name],
+            settings=_as_json(unparse(dict(stage)) | pinned[step.name]),
+            identity=_as_json(step.identity),
+            code=[type(step.stage).version, *source_digests(type(step.stage))],
+            recipe=recipe,
+        )
+
+
+def _pinned_sections(typed: Stage, resolved: Stage) -> dict[str, Any]:
+    """Return the groups of settings in which `resolve` has fixed a commit of the hub."""
+    sections = {}
+    for name, before in typed:
+        after = getattr(resolved, name, None)
+        if isinstance(before, Settings) and after and _commits(after) != _commits(before):
+            sections[name] = unparse(after)
+    return sections
+
+
+def _commits(settings: Settings) -> set[str]:
+    return set(_COMMIT.findall(str(unparse(settings))))
+
+
+def _as_json(values: Any) -> Any:
+    """Return the values as they will be read back, so that they compare equal to stored ones."""
+    return json.loads(json.dumps(values, default=str))

@@ -1,0 +1,108 @@
+"""Print the store's entries: many as a table, or one with its settings, lineage and command."""
+
+import json
+import os
+import shlex
+import time
+from pathlib import Path
+
+from specflow.base.files import human_size
+from specflow.base.settings import flatten_keys
+from specflow.cli.repeating import command_for, recipe_of_run
+from specflow.flow.inventory import Entry
+from specflow.flow.provenance import Provenance, provenance_of
+from specflow.reporting.artifacts import Store, lineage, score_of, subject_of
+from specflow.reporting.figures import one_line_summary
+from specflow.reporting.terminal import say
+
+_COLUMNS = ["kind", "key", "state", "target", "data", "draft", "score", "age", "unused", "size"]
+_SHORT_KEY = 10  # characters, which are enough to tell a store's keys apart
+_SECONDS_PER_UNIT = {"d": 86400, "h": 3600, "min": 60}
+_WHY_NO_RECORD = {
+    "finished": "An older specflow made it, and did not record its settings. Find its key in a "
+    "run's results.json, and show that run's folder.",
+    "unfinished": "Settings are recorded when a stage has finished.",
+    "cache": "Stages share this folder, and fill it again when they need it.",
+    "damaged": "Its manifest cannot be read. Run its command again, or prune it.",
+    "newer": "A newer specflow made it. Upgrade to read it.",
+}
+
+
+def print_entries(chosen: list[Entry], store: Store) -> None:
+    """Print one line for each entry, never folded, so that it can be piped into grep or sort."""
+    rows = [_COLUMNS, *(_row(entry, store) for entry in chosen)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        say(line.rstrip(), "bold" if row is _COLUMNS else "")
+
+
+def _row(entry: Entry, store: Store) -> list[str]:
+    subject = subject_of(entry, store)
+    cells = [
+        entry.kind,
+        entry.key[:_SHORT_KEY],
+        entry.state + (", pinned" if entry.is_pinned else ""),
+        subject.target,
+        subject.data,
+        subject.draft,
+        score_of(entry, store),
+        _time_since(entry.created),
+        _time_since(entry.last_used),
+        human_size(entry.size),
+    ]
+    return [cell or "-" for cell in cells]
+
+
+def _time_since(moment: float) -> str:
+    seconds = max(time.time() - moment, 0)
+    unit = next((unit for unit, length in _SECONDS_PER_UNIT.items() if seconds >= length), "min")
+    return f"{seconds // _SECONDS_PER_UNIT[unit]:.0f} {unit}"
+
+
+def show_entry(entry: Entry, store: Store) -> None:
+    print_entries([entry], store)
+    say(f"\nFolder: {entry.path}")
+    if metrics := entry.manifest.get("metrics"):
+        say(f"Result: {one_line_summary(metrics)}")
+    if sources := lineage(entry, store):
+        say("\nMade from:", "bold")
+        for depth, name in sources:
+            say(f"{'  ' * depth}{name}  {_summary_of(store.get(name))}")
+    if products := [other for other in store.values() if entry.name in other.inputs.values()]:
+        say("\nUsed by:", "bold")
+        for product in products:
+            say(f"  {product.name}  {_summary_of(product)}")
+    if provenance := provenance_of(entry.manifest):
+        _show_provenance(provenance, store_folder=entry.path.parent.parent)
+    else:
+        say(f"\n{_WHY_NO_RECORD[entry.state]}")
+
+
+def _summary_of(entry: Entry | None) -> str:
+    if entry is None:
+        return "(not in the store)"
+    metrics = entry.manifest.get("metrics")
+    return one_line_summary(metrics) if metrics else f"({entry.state})"
+
+
+def _show_provenance(provenance: Provenance, store_folder: Path) -> None:
+    say("\nSettings:", "bold")
+    for name, value in flatten_keys(provenance.settings).items():
+        if value not in (None, {}, []):
+            say(f"  {name}: {json.dumps(value, ensure_ascii=False)}")
+    recipe = provenance.recipe
+    command = command_for(recipe.config, until=provenance.stage, store=str(store_folder))
+    if os.access(recipe.folder, os.X_OK):
+        command = f"cd {shlex.quote(recipe.folder)} && {command}"
+    else:
+        say(f"\nIts relative paths begin at {recipe.folder}, which is gone or closed to you.")
+    say("\nThe command that makes it:", "bold")
+    say(command)
+
+
+def show_run(folder: Path) -> None:
+    recipe = recipe_of_run(folder)
+    say(f"The run was started in {recipe.folder}, which is where its relative paths begin.")
+    say("\nThe command that repeats it:", "bold")
+    say(command_for(recipe.config))

@@ -1,0 +1,117 @@
+"""Say why a stage has to run, by comparing it with the nearest artifact in the store."""
+
+import json
+import re
+from typing import Any
+
+from specflow.base.settings import flatten_keys
+from specflow.flow.inventory import Entry, entries
+from specflow.flow.plan import Plan, Step, inputs_of
+from specflow.flow.provenance import Provenance, provenance_of
+
+_MAX_CHANGES_SHOWN = 4
+_MAX_VALUE_LENGTH = 60
+_HASH = re.compile(r"[0-9a-f]{32}")
+# The parts of a key that stand for files, and the settings that name those files.
+_NAMED_BY = {
+    "target.model": "target.path",
+    "data.sources": "data.path",
+    "eval.sources": "eval.prompts",
+    "draft.checkpoint": "draft.path",
+}
+# Parts of the built-in stages' keys whose names would tell a user nothing.
+_IN_WORDS = {
+    "name": "the target's path or target.vllm_args",
+    "placement": "the target's device, device_map or vllm_args",
+    "layers": "the layers that the draft reads",
+}
+
+
+def reasons_to_run(plan: Plan) -> list[str]:
+    """Return a line for each stage that has to run although the store has one of its kind."""
+    reasons = {step.name: _reason(step, plan) for step in plan.values() if step.action == "run"}
+    return [f"{name} runs again: {reason}." for name, reason in reasons.items() if reason]
+
+
+def _reason(step: Step, plan: Plan) -> str | None:
+    assert step.artifact and step.provenance
+    stored = list(entries(step.artifact.store, step.artifact.kind))
+    if same := next((entry for entry in stored if entry.path == step.artifact.path), None):
+        if step.forced_by:
+            return "it is forced"
+        if same.state == "finished" and same.manifest["stamp"] != step.artifact.stamp:
+            return "it or a stage before it was forced after its result was stored"
+        return "its stored result is damaged"
+    if step.artifact.partial.exists():
+        return "an earlier attempt did not finish"
+    inputs = {role: f"{at.kind}/{at.key}" for role, at in inputs_of(step, plan).items()}
+    comparisons = [
+        (_changes(earlier, step.provenance) + _changed_inputs(entry, inputs), entry)
+        for entry in stored
+        if (earlier := provenance_of(entry.manifest))
+    ]
+    if not comparisons:
+        return None
+    changes, nearest = min(comparisons, key=lambda pair: (len(pair[0]), -pair[1].last_used))
+    shown = changes[:_MAX_CHANGES_SHOWN] or ["specflow computes its key differently"]
+    if len(changes) > len(shown):
+        shown.append(f"and {len(changes) - len(shown)} more")
+    return f"since {nearest.name}, {'; '.join(shown)}"
+
+
+def _changed_inputs(entry: Entry, inputs: dict[str, str]) -> list[str]:
+    roles = [role for role in entry.inputs | inputs if entry.inputs.get(role) != inputs.get(role)]
+    return [f"its input {role} changed" for role in roles]
+
+
+def _changes(earlier: Provenance, current: Provenance) -> list[str]:
+    """Describe what differs between two keys. A setting that is in neither is not a reason."""
+    before, after = (flatten_keys(_unwrap(record.identity)) for record in (earlier, current))
+    names = [name for name in after | before if before.get(name) != after.get(name)]
+    # An empty mapping that has gained an entry is told by that entry.
+    names = [name for name in names if {} not in (before.get(name), after.get(name))]
+    # With another plug-in, all its settings differ.
+    swapped = [name for name in names if _is_plugin(earlier, current, name)]
+    names = [name for name in names if not name.startswith(tuple(f"{s}." for s in swapped))]
+
+    settings_before, settings_after = flatten_keys(earlier.settings), flatten_keys(current.settings)
+    changes = ["its code changed"] if earlier.code != current.code else []
+    for name in names:
+        old, new = before.get(name), after.get(name)
+        if name in _NAMED_BY or _HASH.search(f"{old} {new}"):
+            name = _NAMED_BY.get(name, name)
+            old, new = settings_before.get(name), settings_after.get(name)
+        if name in _IN_WORDS and name not in settings_after:
+            changes.append(f"{_IN_WORDS[name]} changed")
+        elif old != new:
+            changes.append(f"{name} changed from {_show(old)} to {_show(new)}")
+        elif name in settings_after:
+            changes.append(f"what {name} holds, or how it is read, changed")
+        else:
+            changes.append(f"{name} changed")
+    return list(dict.fromkeys(changes))
+
+
+def _is_plugin(earlier: Provenance, current: Provenance, name: str) -> bool:
+    return any(f"{name}._target_" in flatten_keys(one.settings) for one in (earlier, current))
+
+
+def _unwrap(identity: dict[str, Any]) -> dict[str, Any]:
+    """Spread each plug-in, which a key has as [class, source hashes, settings], over names."""
+    spread: dict[str, Any] = {}
+    for name, value in identity.items():
+        match value:
+            case [str(class_name), list(sources), dict(settings)]:
+                spread[name] = class_name.lower()
+                spread |= _unwrap({f"{name}.{key}": item for key, item in settings.items()})
+                spread[f"{name}.source"] = sources
+            case dict():
+                spread[name] = _unwrap(value)
+            case _:
+                spread[name] = value
+    return spread
+
+
+def _show(value: Any) -> str:
+    text = value if isinstance(value, str) and value else json.dumps(value)
+    return text if len(text) <= _MAX_VALUE_LENGTH else f"…{text[-_MAX_VALUE_LENGTH:]}"
