@@ -30,7 +30,9 @@ class ReplyFormat:
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
-        self._stop_texts = [renderer.decode([token]) for token in renderer.stop_ids]
+        # A config may name a stop token that the tokenizer lacks, and which has no text.
+        stop_texts = (renderer.decode([token]) for token in renderer.stop_ids)
+        self._stop_texts = [text for text in stop_texts if text]
 
     @cached_property
     def thoughts(self) -> ThoughtMarkers | None:

@@ -4,6 +4,7 @@ The copy is built from the config alone, so this needs no weights and takes a fr
 Nothing here goes by a family's name.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -58,7 +59,7 @@ def examine(target: Target) -> Anatomy:
     """Return the target's anatomy. Raises `UserError` if no draft can be trained on its states."""
     config = target.full_config()
     try:
-        # Making stand-in weights must not move the random state of whoever is training.
+        # Building a model must not move the random state of whoever is training.
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             with torch.device("meta"):
                 model = auto_class(config).from_config(
@@ -129,13 +130,14 @@ def _examine(model: Any, layer_count: int) -> Anatomy:
 
 
 def _fill_with_stand_ins(module: nn.Module) -> None:
-    """Replace meta tensors with random ones. A matrix repeats one row, and so takes no memory."""
+    """Replace meta tensors with non-zero ones. A matrix repeats one row, and so takes no memory."""
     for part in module.modules():
         for tensors in (part._parameters, part._buffers):
             for name, tensor in tensors.items():
                 if tensor is not None and tensor.is_meta:
-                    row = (torch.rand(tensor.shape[-1:]) + 0.5).to(tensor.dtype)
-                    tensors[name] = nn.Parameter(row.expand(tensor.shape), requires_grad=False)
+                    row = torch.linspace(1, 1.9, math.prod(tensor.shape[-1:])).to(tensor.dtype)
+                    stand_in = row.view(tensor.shape[-1:]).expand(tensor.shape)
+                    tensors[name] = nn.Parameter(stand_in, requires_grad=False)
 
 
 class _ReachedLayers(Exception):

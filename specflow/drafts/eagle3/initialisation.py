@@ -69,6 +69,8 @@ def initialise_attention(
         pairs, copying_query = [(kv_head, kv_head) for kv_head in range(kv_heads)], 1
     else:
         pairs, copying_query = [(first, first + 1) for first in range(0, kv_heads - 1, 2)], 0
+    if not pairs:  # a single head cannot do both jobs, and keeps its random weights
+        return
     output_gain = _OUTPUT_RMS * state_rms * (len(pairs) * head_dim) ** -0.5
 
     for pair, (reader, copier) in enumerate(pairs):
