@@ -57,17 +57,20 @@ def _swept_settings(config: DictConfig) -> Iterator[dict[str, Any]]:
     hydra_values: Any = OmegaConf.to_container(config.hydra)
     params = hydra_values["sweeper"].get("params") or {}
     lines = [*hydra_values["overrides"]["task"], *(f"{key}={params[key]}" for key in params)]
+    parser = OverridesParser.create(loader)
     for line in lines:
         with suppress(HydraException):  # the sweeper reports a faulty override
-            (override,) = OverridesParser.create(loader).parse_overrides([line])
+            (override,) = parser.parse_overrides([line])
             if override.is_range_sweep() or override.is_interval_sweep():
                 continue  # numbers
-            is_group = bool(loader.get_group_options(override.key_or_group))
-            is_sweep = override.is_sweep_override()
-            for choice in override.sweep_iterator() if is_sweep else [override.value()]:
-                yield {override.key_or_group: choice}
-                if is_group and isinstance(choice, str):
-                    yield from _settings_with(f"{override.get_key_element()}={choice}", config)
+            choices = [line]
+            if override.is_sweep_override():
+                key = override.get_key_element()
+                choices = [f"{key}={choice}" for choice in override.sweep_string_iterator()]
+            for choice in choices:
+                yield {override.key_or_group: parser.parse_override(choice).value()}
+                if loader.get_group_options(override.key_or_group):
+                    yield from _settings_with(choice, config)
 
 
 def _settings_with(group_choice: str, config: DictConfig) -> Iterator[dict[str, Any]]:

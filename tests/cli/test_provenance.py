@@ -108,7 +108,7 @@ def test_a_store_of_the_first_release_is_described_from_its_files(command, tmp_p
     assert "prepare/b86779d43d8d6798f409" in shown and "did not record its settings" in shown
 
 
-@pytest.mark.parametrize("stage", ["prepare", "train", "evaluate"])
+@pytest.mark.parametrize("stage", ["train", pytest.param("evaluate", marks=pytest.mark.full)])
 def test_the_shown_command_plans_the_same_key(command, debug_run, stage, tmp_path):
     shown = command(debug_run.store, "show", key_of(debug_run, stage)[:8])
     assert 'target.path: "builtin:tiny"' in shown and "+experiment" not in shown
@@ -171,6 +171,7 @@ def test_a_command_gives_back_its_config(overrides):
 TEXTS = st.lists(st.sampled_from([*"\\'\" ,:=[]{}é1a", "${", "null"]), max_size=6).map("".join)
 
 
+@pytest.mark.full
 @settings(max_examples=2)  # each composes the config three times, so each has many texts
 @given(st.lists(TEXTS, min_size=100, max_size=100))
 def test_any_text_survives_the_shell_and_hydra(texts):

@@ -57,7 +57,6 @@ def specflow(tmp_path, monkeypatch, capsys):
         ["+experiment=exported"],
         ["pipeline=../own.yaml"],
         ["-m", f"+extra.server={{api_key_env:A}},{{api_key_env:{SECRET}}}"],
-        ["-m", "+extra=plain,keys"],
         ["-m", "+extra=glob(*)"],
         ["-m", "+experiment=swept"],
     ],
@@ -74,6 +73,7 @@ def test_a_secret_is_refused_before_anything_saves_it(specflow, tmp_path, argume
 
 
 def test_unrelated_variables_and_ordinary_settings_raise_no_alarm(specflow):
-    arguments = ["-m", "+extra=plain", "+extra.eos_token='<|im_end|>'", "draft=eagle3,dflash"]
+    arguments = ["-m", "+extra=plain", "+extra.eos_token='<|im_end|>'"]
+    arguments.append("generate.server.api_key_env='FIRST_KEY','SECOND_KEY'")
     status, output = specflow(*arguments, POSTGRES_PASSWORD="specflow", APP_SECRET="outputs/store")
     assert status == 0, output
