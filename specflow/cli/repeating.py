@@ -47,7 +47,8 @@ def command_for(config: dict[str, Any], **changes: str) -> str:
 
     It sets whatever differs from the defaults, so it does not depend on an experiment's file.
     """
-    wanted = {name: value for name, value in config.items() if name not in _NOT_REPEATED} | changes
+    wanted = {name: value for name, value in config.items() if name not in _NOT_REPEATED}
+    wanted.update(changes)
     overrides = []
     for group in _PLUGIN_GROUPS:
         class_path = str(wanted.get(group, {}).get("_target_"))

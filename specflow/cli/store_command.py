@@ -61,7 +61,7 @@ def _show(name: str, store_folder: Path) -> None:
     path = Path(name).expanduser()
     if name and path.is_dir():
         path = path.resolve()
-        store = {entry.name: entry for entry in entries(path.parent.parent)}
+        store: Store = {entry.name: entry for entry in entries(path.parent.parent)}
         if entry := store.get(f"{path.parent.name}/{path.name}"):
             show_entry(entry, store)
         else:
