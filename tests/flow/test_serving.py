@@ -100,7 +100,7 @@ def test_a_command_whose_export_was_pruned_is_left_out(go, tmp_path):
 
 def test_the_report_shows_the_warnings_of_any_stage(go):
     run = go({"prepare": stage("Reports", metrics={"warnings": ["3 rows lost <images>"]})}).ok()
-    assert "3 rows lost &lt;images&gt;" in (run.folder / "report.html").read_text()
+    assert '"warning">3 rows lost &lt;images&gt;' in (run.folder / "report.html").read_text()
 
 
 def test_a_moved_store_of_the_first_release_names_the_draft(debug_run, tmp_path):
