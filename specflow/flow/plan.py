@@ -100,7 +100,7 @@ def _assign_artifact(step: Step, plan: Plan, store: Path) -> None:
 
 def _choose_actions(plan: Plan, goals: set[str]) -> None:
     """Walk back from the goals, so that a pruned artifact is remade only if something reads it."""
-    required = goals | {step.name for step in plan.values() if step.stage.product}
+    required = goals | {step.name for step in plan.values() if step.stage.is_product}
     for step in reversed(plan.values()):
         if step.artifact is None:
             continue
@@ -144,7 +144,7 @@ def _product_manifests(step: Step, plan: Plan) -> dict[str, dict[str, Any] | Non
     return {
         ancestor.artifact.key: ancestor.artifact.manifest()
         for ancestor in ancestors
-        if ancestor.stage.product and ancestor.artifact
+        if ancestor.stage.is_product and ancestor.artifact
     }
 
 

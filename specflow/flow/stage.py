@@ -35,8 +35,8 @@ class Stage(Plugin):
     isolated: ClassVar[bool] = True  # run in a child process
     resumable: ClassVar[bool] = False  # keep the folder of an unfinished attempt
     distributed: ClassVar[bool] = False  # run on every node of the job
-    product: ClassVar[bool] = False  # a run must end with this artifact, even if no stage reads it
-    disposable: ClassVar[tuple[str, ...]] = ()  # entries of the folder that only serve to resume
+    is_product: ClassVar[bool] = False  # a run must end with it stored, even if no stage reads it
+    disposable_entries: ClassVar[tuple[str, ...]] = ()  # of its folder, which only serve to resume
 
     def uses(self, role: str) -> bool:
         """Return whether these settings call for the input that the pipeline offers as `role`."""

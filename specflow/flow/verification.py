@@ -36,13 +36,13 @@ def verified_metrics(
 def _check_files(stage: Stage, artifact: Artifact, warn: Callable[[str], None]) -> None:
     if restore_manifest(artifact.path):
         warn(f"{artifact.path / MANIFEST} was damaged or missing, so its spare copy is used.")
-    damaged = artifact.damaged_files(skip=stage.disposable)
+    damaged = artifact.damaged_files(skip=stage.disposable_entries)
     if damaged == [HISTORY]:  # curves are not worth training again for
         warn(f"{artifact.path / HISTORY} is damaged or missing, so its curves may be wrong.")
     elif damaged:
         with artifact.lock():  # and look again: another process may have been replacing it
-            if damaged := artifact.damaged_files(skip=[*stage.disposable, HISTORY]):
-                artifact.reopen(stage.disposable)
+            if damaged := artifact.damaged_files(skip=[*stage.disposable_entries, HISTORY]):
+                artifact.reopen(stage.disposable_entries)
                 raise UserError(
                     f"{artifact.path / damaged[0]} is truncated, changed or missing "
                     f"({len(damaged)} damaged in all). Run the same command again to rebuild it."

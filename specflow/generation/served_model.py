@@ -46,7 +46,8 @@ def doubt_about_server(target: Target, artifact: Path) -> str | None:
 
     corpus = Corpus(artifact, "held_out")
     stored = StoredStates(corpus)
-    last_states, next_tokens = [], []
+    last_states: list[torch.Tensor] = []
+    next_tokens: list[torch.Tensor] = []
     for index in range(len(corpus)):
         if sum(map(len, next_tokens)) >= _COMPARED_TOKENS:
             break

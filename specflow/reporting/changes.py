@@ -24,6 +24,8 @@ _IN_WORDS = {
     "name": "the target's path or target.vllm_args",
     "placement": "the target's device, device_map or vllm_args",
     "layers": "the layers that the draft reads",
+    "served_model": "the model that the server serves",
+    "vllm_args": "target.vllm_args",
 }
 
 

@@ -37,7 +37,7 @@ class Convert(Stage):
 
     version = 2
     inputs = ("train",)
-    product = True
+    is_product = True
 
     target: Target
     draft: Method

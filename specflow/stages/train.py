@@ -50,7 +50,7 @@ class Train(Stage):
     inputs = ("generate",)
     resumable = True
     distributed = True
-    disposable = (CHECKPOINTS,)
+    disposable_entries = (CHECKPOINTS,)
 
     target: Target
     draft: Method

@@ -8,7 +8,7 @@ from specflow.base.errors import UserError, first_line
 from specflow.target.config import Target
 from specflow.target.template_files import TEKKEN, saved_template
 
-_TRIAL_CHAT = [
+_TRIAL_CHAT: list[dict[str, Any]] = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "What's 12 + 345?\n\nÉcris-le."},
     {"role": "assistant", "content": "It is 357."},

@@ -37,7 +37,7 @@ class Apart(Number):
 class Product(Number):
     """Differs each time that it is made if `tally` is set, as a draft trained on GPUs may."""
 
-    product = True
+    is_product = True
 
     def run(self, context):
         super().run(context)
