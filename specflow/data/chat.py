@@ -26,6 +26,10 @@ class Chat:
     origin: str = field(default="", compare=False)  # such as "chats.jsonl:12"
     grammar: str | None = None  # GBNF or a JSON schema, which each reply has to follow
     had_media: bool = field(default=False, compare=False)  # images or the like were dropped
+    # What the row was read as, such as "OpenAI requests (request.messages, response)". Not stored.
+    form: str = field(default="", compare=False)
+    # The row is one logged request. Its response, if the log has it, is the last message.
+    is_logged: bool = field(default=False, compare=False)
 
 
 @dataclass
