@@ -9,6 +9,7 @@ from specflow.base.requests import Reply, Request
 from specflow.data.chat import Chat, Message
 from specflow.data.notices import Notice
 from specflow.data.template import ChatRejected, ChatTemplate, Transcript, reply_points
+from specflow.data.turns import Answerer, fill_replies, measured_points
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,8 +54,50 @@ def target_replies(
     `write` runs the target on a batch of requests: first on the first turn of every chat, then on
     the second, and so on. Each request takes its sampling settings from `pattern`.
     """
-    rows = [AnsweredChat(replace(chat, messages=[])) for chat in chats]
     points = [reply_points(chat.messages)[:max_turns] for chat in chats]
+    return _write_replies(chats, points, template, write, pattern, max_length)
+
+
+def measured_replies(
+    chats: Sequence[Chat],
+    template: ChatTemplate,
+    write: Callable[[list[Request]], list[Reply]],
+    pattern: Request,
+    history_tokens: int,
+) -> list[AnsweredChat]:
+    """Have the target answer the one request of each chat that `evaluate` measures by default.
+
+    Its earlier replies stay the data's. Those that the data lacks get up to `history_tokens`.
+    """
+    points = [measured_points(chat) for chat in chats]
+    answer = answerer(template, write, replace(pattern, max_new_tokens=history_tokens))
+    chats = fill_replies(chats, [point for (point,) in points], answer)
+    return _write_replies(chats, points, template, write, pattern, template.context)
+
+
+def answerer(
+    template: ChatTemplate, write: Callable[[list[Request]], list[Reply]], pattern: Request
+) -> Answerer:
+    """Return a function that has the target reply to whole requests."""
+
+    def answer(requests: list[Chat]) -> list[Message | None]:
+        ends = [[len(request.messages)] for request in requests]
+        rows = _write_replies(requests, ends, template, write, pattern, template.context)
+        return [None if row.fault else row.chat.messages[-1] for row in rows]
+
+    return answer
+
+
+def _write_replies(
+    chats: Sequence[Chat],
+    points: list[list[int]],
+    template: ChatTemplate,
+    write: Callable[[list[Request]], list[Reply]],
+    pattern: Request,
+    max_length: int,
+) -> list[AnsweredChat]:
+    """Write a reply at each of a chat's `points`, which are consecutive `reply_points`."""
+    rows = [AnsweredChat(replace(chat, messages=[])) for chat in chats]
     turn_counts = [len(chat_points) for chat_points in points]  # lowered when a chat has to stop
 
     for turn in range(max(turn_counts, default=0)):
@@ -122,7 +165,7 @@ def _context(
     """Return the messages that the target answers in this turn, and whether the data's call stays.
 
     `rewritten` is the chat so far, which ends in the target's last reply. `original` is the data's
-    chat, and `points` are its `reply_points`.
+    chat, and `points` are where its replies are written.
     """
     if turn == 0:
         return original[: points[0]], False

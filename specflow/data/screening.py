@@ -12,12 +12,14 @@ from specflow.base.files import json_line, read_jsonl
 from specflow.data.chat import BadRow, Chat
 from specflow.data.notices import Notice
 from specflow.data.readers import Source, read_chats
-from specflow.data.template import ChatRejected, ChatTemplate, first_request, is_reply, reply_points
+from specflow.data.template import ChatRejected, ChatTemplate, is_reply, reply_points
+from specflow.data.turns import Turns, measured_points, missing_replies
 from specflow.grammars.source import grammar_error
 
 _ALWAYS_TOLERATED = 5  # so that a few bad rows in a small file do not stop the run
 _MAX_LEADING_BAD_ROWS = 2000  # a file with no usable row among so many is given up
 _MAX_EXAMPLES = 3  # bad rows that an error message shows
+_MAX_LENGTH = "data.max_length"
 
 
 @dataclass
@@ -28,11 +30,12 @@ class RowFilter:
     max_prompt_tokens: int
     max_skipped: float  # the share of bad rows that stops the run
     report: Path  # a JSONL file of the skipped rows
+    measured_turns: Turns | None = None  # the first of these requests has to fit
 
     rows: int = 0  # usable ones
     skipped: int = 0
     # These four are sums over the usable rows.
-    prompt_tokens: int = 0  # before the first reply
+    prompt_tokens: int = 0  # of the first request that would be measured
     turns: int = 0
     characters: int = 0
     rows_with_replies: int = 0
@@ -64,11 +67,7 @@ class RowFilter:
         points = reply_points(chat.messages)
         later_messages = chat.messages[points[0] :]
         try:
-            limit = self.max_prompt_tokens
-            prompt_length = len(self.template.prompt(first_request(chat), chat.tools, limit + 1))
-            if prompt_length > limit:
-                reason = f"its prompt has more than the {limit} tokens that fit (max_length)"
-                return BadRow(chat.origin, reason)
+            prompt_length = self._prompt_length(chat)
             notices = self.template.check(chat)
         except ChatRejected as error:
             return BadRow(chat.origin, str(error))
@@ -81,6 +80,26 @@ class RowFilter:
         if later_messages and is_reply(later_messages[0]):
             self.rows_with_replies += 1
         return chat
+
+    def fits(self, chat: Chat) -> bool:
+        """Tell whether the first request that would be measured leaves room for a reply."""
+        try:
+            self._prompt_length(chat)
+        except ChatRejected:
+            return False
+        return True
+
+    def _prompt_length(self, chat: Chat) -> int:
+        """Count that request's tokens, as far as the data has its replies. Raises if too many."""
+        point = measured_points(chat, self.measured_turns)[0]
+        request = chat.messages[: min([point, *missing_replies(chat, point)])]
+        limit = self.max_prompt_tokens
+        length = len(self.template.prompt(request, chat.tools, limit + 1))
+        if length > limit:
+            fills_context = limit + 2 >= self.template.context
+            bound = "the target's context, which caps max_length" if fills_context else _MAX_LENGTH
+            raise ChatRejected(f"its prompt has more than the {limit} tokens that fit in {bound}")
+        return length
 
 
 def check_first_rows(sources: list[Source], setting: str) -> None:
@@ -112,10 +131,12 @@ def check_skipped(
     if total == 0:
         raise UserError("The data set is empty. Point the path at one that has rows.")
     if is_over_limit(rows, skipped, max_share):
+        are_too_long = any(_MAX_LENGTH in example.reason for example in examples)
+        fix = f"Raise {_MAX_LENGTH}" if are_too_long else "Mend them"
         lines = [
             f"{skipped} of {total} rows cannot be used, such as:",
             *(f"  {example.origin}: {example.reason}" for example in examples[:_MAX_EXAMPLES]),
-            f"All are in {report}. Mend them, or raise data.max_skipped ({max_share:g}).",
+            f"All are in {report}. {fix}, or raise data.max_skipped ({max_share:g}).",
         ]
         raise UserError("\n".join(lines))
 

@@ -1,20 +1,23 @@
 """Splits chats into training, validation and held-out rows, in constant memory.
 
-Each chat is ranked by a seeded hash of its first question. The lowest ranks are held out, and the
-next lowest are for validation. So the split does not depend on the order of the rows, and a
-question that is measured on is never trained on.
+Rows that repeat or extend one another are one conversation (see `overlaps.py`). Conversations are
+ranked by a seeded hash. The lowest ranks are held out, and the next lowest are for validation. So
+the split does not depend on the order of the rows, and a measured request is never trained on.
 """
 
-import heapq
-import unicodedata
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 from specflow.base.errors import UserError
-from specflow.base.files import digest, json_line, read_jsonl
+from specflow.base.files import json_line, read_jsonl
 from specflow.data.chat import Chat
+from specflow.data.overlaps import ConversationIndex
+from specflow.data.turns import BranchedChat
 
 SPLITS = ("train", "validation", "held_out")
 # In a small data set, only one in so many prompts is set aside.
@@ -23,11 +26,11 @@ _PROMPTS_PER_VALIDATION_ROW = 10
 
 
 def chat_to_row(chat: Chat) -> dict[str, Any]:
-    return {name: value for name, value in vars(chat).items() if value}
+    return {name: value for name, value in vars(chat).items() if value and name != "form"}
 
 
 def chat_from_row(row: dict[str, Any]) -> Chat:
-    return Chat(**row)
+    return BranchedChat(**row) if "shared_turns" in row else Chat(**row)
 
 
 def read_split(folder: Path, split: str) -> Iterator[Chat]:
@@ -43,66 +46,90 @@ def rows_set_aside(prompts: int, held_out: int, validation: int) -> tuple[int, i
 
 
 def write_splits(
-    chats: Iterable[Chat], folder: Path, held_out: int, validation: int, seed: int
+    chats: Iterable[Chat],
+    folder: Path,
+    held_out: int,
+    validation: int,
+    seed: int,
+    can_measure: Callable[[Chat], bool] = lambda chat: True,
+    on_distinct_rows: Callable[[int], None] = lambda count: None,
 ) -> dict[str, int]:
-    """Write a JSONL file per split, and count the rows of each.
+    """Write a JSONL file per split, and count the rows of each, and those that are left out.
 
-    A chat that opens like one that is set aside is dropped, and counted as "duplicate".
+    A row that another extends is "merged" into that. A "duplicate" repeats a row that is set aside,
+    or is a logged request that repeats any row. Other repeats are trained on, each with its reply.
+
+    Args:
+        can_measure: Whether a chat may be set aside.
+        on_distinct_rows: Is told how many of the rows differ from each other.
     """
-    # With this many distinct prompts nothing is capped, so there is no need to count further.
-    enough_prompts = max(
-        held_out * _PROMPTS_PER_HELD_OUT_ROW, validation * _PROMPTS_PER_VALIDATION_ROW, 3
-    )
-    ranked_file = folder / "all.jsonl"
-    lowest_ranks = _write_ranked(chats, ranked_file, seed, keep=enough_prompts)
-    if len(lowest_ranks) < 2:
-        raise UserError(
-            f"The data has {len(lowest_ranks)} distinct usable prompts. At least 2 are needed, one "
-            "to train on and one to measure on: add rows, or raise data.max_samples."
-        )
-    held_out, validation = rows_set_aside(len(lowest_ranks), held_out, validation)
-    split_by_rank = dict.fromkeys(lowest_ranks[:held_out], "held_out")
-    split_by_rank |= dict.fromkeys(lowest_ranks[held_out : held_out + validation], "validation")
+    with ExitStack() as stack:
+        all_rows = stack.enter_context(TemporaryFile(dir=folder))
+        index = stack.enter_context(closing(ConversationIndex(seed)))
+        for chat in chats:
+            index.add(all_rows.tell(), chat)
+            all_rows.write(json_line(chat_to_row(chat)).encode())
+        conversations = index.group()
+        if conversations < 2:
+            raise UserError(
+                f"The data has {conversations} distinct usable prompts. At least 2 are needed, one "
+                "to train on and one to measure on: add rows, or raise data.max_samples."
+            )
+        on_distinct_rows(index.distinct_rows())
+        held_out, validation = rows_set_aside(conversations, held_out, validation)
+        candidates = islice(_candidates(index, all_rows, can_measure), held_out + validation)
+        set_aside = {
+            offset: ("held_out" if place < held_out else "validation", chat)
+            for place, (offset, chat) in enumerate(candidates)
+        }
+        if not set_aside:
+            raise UserError(
+                "No chat can be held out: they open alike, and are too long where they start to "
+                "differ. Raise data.max_length."
+            )
+        return _write_rows(index, all_rows, set_aside, folder)
 
-    counts = dict.fromkeys([*SPLITS, "duplicate"], 0)
+
+def _candidates(
+    index: ConversationIndex, all_rows: IO[bytes], can_measure: Callable[[Chat], bool]
+) -> Iterator[tuple[int, Chat]]:
+    """Yield the chats that may be set aside, each after its offset, the lowest rank first."""
+    for offset in index.ranked():
+        all_rows.seek(offset)
+        chat = chat_from_row(json.loads(all_rows.readline()))
+        if shared_turns := index.shared_turns(chat):
+            chat = BranchedChat(**vars(chat), shared_turns=shared_turns)
+        if can_measure(chat):
+            yield offset, chat
+
+
+def _write_rows(
+    index: ConversationIndex,
+    all_rows: IO[bytes],
+    set_aside: dict[int, tuple[str, Chat]],
+    folder: Path,
+) -> dict[str, int]:
+    """Copy each row to its split. `set_aside` has the split and the chat, by the row's offset."""
+    counts = dict.fromkeys([*SPLITS, "duplicate", "merged"], 0)
     with ExitStack() as stack:
         files = {
-            split: stack.enter_context((folder / f"{split}.jsonl").open("w", encoding="utf-8"))
-            for split in SPLITS
+            split: stack.enter_context((folder / f"{split}.jsonl").open("wb")) for split in SPLITS
         }
-        for rank, row in read_jsonl(ranked_file):
-            split = split_by_rank.get(rank, "train")
+        all_rows.seek(0)
+        for first_offset in index.first_rows():
+            offset, line = all_rows.tell(), all_rows.readline()
+            if first_offset is None:
+                split = "merged"
+            elif offset in set_aside:
+                split, chat = set_aside[offset]
+                line = json_line(chat_to_row(chat)).encode()
+            elif first_offset != offset and (
+                first_offset in set_aside or json.loads(line).get("is_logged")
+            ):
+                split = "duplicate"
+            else:
+                split = "train"
             counts[split] += 1
             if split in files:
-                files[split].write(json_line(row))
-            if rank in split_by_rank:
-                split_by_rank[rank] = "duplicate"
-    ranked_file.unlink()
+                files[split].write(line)
     return counts
-
-
-def _write_ranked(chats: Iterable[Chat], path: Path, seed: int, keep: int) -> list[int]:
-    """Write each chat with its rank, and return the `keep` lowest distinct ranks in order."""
-    lowest_ranks: set[int] = set()
-    negated_heap: list[int] = []  # the same ranks, with the highest on top
-    with path.open("w", encoding="utf-8") as file:
-        for chat in chats:
-            rank = _rank(chat, seed)
-            file.write(json_line([rank, chat_to_row(chat)]))
-            if rank not in lowest_ranks:
-                lowest_ranks.add(rank)
-                heapq.heappush(negated_heap, -rank)
-                if len(negated_heap) > keep:
-                    lowest_ranks.remove(-heapq.heappop(negated_heap))
-    return sorted(lowest_ranks)
-
-
-def _rank(chat: Chat, seed: int) -> int:
-    """Hash a chat's first question, whatever its letter case and spacing."""
-    question = next(
-        message["content"]
-        for message in chat.messages
-        if message["role"] == "user" and message["content"]
-    )
-    words = unicodedata.normalize("NFKC", question).casefold().split()
-    return int(digest([seed, words])[:24], 16)

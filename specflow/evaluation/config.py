@@ -11,6 +11,7 @@ from specflow.data.chat import BadRow, Chat
 from specflow.data.config import Paths, pin_revisions, sources_of
 from specflow.data.readers import Source, read_chats
 from specflow.data.split import read_split
+from specflow.data.turns import Turns
 from specflow.engines.options import DecodingOptions
 from specflow.flow.stage import Context
 from specflow.grammars.source import read_grammar
@@ -31,6 +32,7 @@ class Evaluation(DecodingOptions):
     """Adds the prompts, and any running server, to the settings that an engine is given."""
 
     prompts: Paths | None = None  # null: the held-out rows
+    turns: Turns | None = None  # null: the last of a logged request, and else the first
     max_prompts: PositiveInt | None = None
     max_new_tokens: int | None = Field(default=None, ge=2)  # null: as the held-out replies had
     url: str | None = None  # of a running vLLM server, to measure that

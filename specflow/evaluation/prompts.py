@@ -1,16 +1,21 @@
 """Turns chats into the requests that an engine is measured on. Imports no torch."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from specflow.base.requests import Request
-from specflow.data.chat import Chat
+from specflow.base.errors import UserError
+from specflow.base.requests import Reply, Request
+from specflow.data.chat import Chat, ChatRejected, Message
 from specflow.data.notices import notice_metrics
+from specflow.data.replies import answerer
 from specflow.data.screening import RowFilter
-from specflow.data.template import ChatTemplate, first_request
-from specflow.engines.engine import EngineLoad
+from specflow.data.template import ChatTemplate
+from specflow.engines.engine import EngineLoad, Session
 from specflow.evaluation.config import Evaluation
+from specflow.evaluation.selection import select_requests
 from specflow.flow.stage import Context
 from specflow.grammars.source import read_grammar
 
@@ -20,12 +25,12 @@ MAX_SKIPPED = 0.2  # the share of rows that may be unusable
 
 @dataclass
 class PromptSet:
-    """The requests to measure, each beside the chat that it was made from."""
+    """The requests to measure, each beside its chat, which ends where the reply would start."""
 
     chats: list[Chat]
     requests: list[Request]
     max_new_tokens: int  # a request near the end of the target's context has fewer
-    skipped: int  # rows that could not be used
+    skipped: int  # rows and turns that could not be used
     notices: dict[str, Any]  # metrics and warnings on what the other rows lost
 
     @property
@@ -44,29 +49,65 @@ class PromptSet:
 
 
 def make_prompt_set(
-    settings: Evaluation, template: ChatTemplate, about: dict[str, Any], context: Context, seed: int
+    settings: Evaluation,
+    template: ChatTemplate,
+    about: dict[str, Any],
+    context: Context,
+    seed: int,
+    open_target: Callable[[EngineLoad], AbstractContextManager[Session]],
 ) -> PromptSet:
-    """Make a request of the first turn of each row. `about` is the draft's metadata."""
+    """Make a request of each measured turn of each row. `about` is the draft's metadata.
+
+    `open_target` starts the engine without a draft. It is called only if the rows lack replies that
+    come before a measured turn.
+    """
     limit = settings.max_new_tokens or about.get("held_out_tokens") or DEFAULT_NEW_TOKENS
-    row_filter = RowFilter(
-        template, template.context - 2, MAX_SKIPPED, context.folder / "skipped.jsonl"
-    )
-    chats = list(row_filter.usable(settings.rows(context, seed), settings.max_prompts))
+    max_prompt_tokens, report = template.context - 2, context.folder / "skipped.jsonl"
+    row_filter = RowFilter(template, max_prompt_tokens, MAX_SKIPPED, report, settings.turns)
+    rows = list(row_filter.usable(settings.rows(context, seed), settings.max_prompts))
     grammar = read_grammar(settings.grammar, "eval.grammar")
     if not settings.sources():  # held-out rows are measured as their replies were written
         grammar = grammar or about.get("grammar")
-    requests = []
-    for index, chat in enumerate(chats):
-        prompt = template.prompt(first_request(chat), chat.tools)
+
+    def answer(unanswered: list[Chat]) -> list[Message | None]:
+        def write(requests: list[Request]) -> list[Reply]:
+            if not requests:
+                return []
+            batch = PromptSet([], requests, limit, skipped=0, notices={})
+            with open_target(batch.load(settings.concurrency, context.store)) as session:
+                replies = session.generate(requests, concurrency=settings.concurrency)
+                return session.complete_replies(requests, replies)
+
+        context.note(f"The target writes {len(unanswered)} earlier replies that the rows lack.")
+        greedy = Request([], limit, template.stop_ids, grammar=grammar)
+        return answerer(template, write, greedy)(unanswered)
+
+    selection = select_requests(rows, settings.turns, settings.max_prompts, answer)
+    chats: list[Chat] = []
+    requests: list[Request] = []
+    for chat in selection.requests:
+        try:
+            prompt = template.prompt(chat.messages, chat.tools, max_prompt_tokens + 1)
+        except ChatRejected as error:
+            selection.skip(chat, str(error))
+            continue
+        if len(prompt) > max_prompt_tokens:
+            selection.skip(chat, "a later turn exceeds the target's context")
+            continue
         room = min(limit, template.context - len(prompt))
         request = settings.request(
-            prompt, room, template.stop_ids, seed=seed + index, grammar=chat.grammar or grammar
+            prompt, room, template.stop_ids, seed + len(requests), chat.grammar or grammar
         )
+        chats.append(chat)
         requests.append(request)
+    if not requests:
+        raise UserError(f"{selection.warnings()[-1]} None is left. Try eval.turns=first.")
+    notices = notice_metrics(row_filter.notices)
+    notices["warnings"] += selection.warnings()
     return PromptSet(
         chats,
         requests,
         max_new_tokens=limit,
-        skipped=row_filter.skipped,
-        notices=notice_metrics(row_filter.notices),
+        skipped=row_filter.skipped + len(selection.skipped),
+        notices=notices | {"ignored_turns": selection.ignored_turns},
     )

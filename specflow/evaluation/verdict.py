@@ -86,6 +86,15 @@ def warnings(
             f"{engine} measured {served:.2f} where training predicted {expected:.2f}. Check that "
             "it runs the target in the same precision, or compare with another engine."
         )
+    looked_up = metrics.get("lookup_acceptance_length", 1)
+    if has_weights and looked_up > served:
+        outside = metrics.get("outside_vocabulary")
+        cause = f" {outside:.0%} of their tokens are outside its vocabulary." if outside else ""
+        messages.append(
+            f"N-gram lookup, which needs no training, would accept {looked_up:.2f} on these "
+            f"replies, and the draft accepts {served:.2f}.{cause} Train on prompts like these, or "
+            "try draft=ngram."
+        )
     if failed := metrics.get("failed_replies"):
         messages.append(
             f"{failed} of the replies ended where the target's logits were NaN or infinite. Try "

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from specflow.base.checksums import is_intact, with_checksum
 from specflow.base.files import copy_file, digest, file_size, read_json, write_json, write_jsonl
-from specflow.base.requests import Request
+from specflow.base.requests import Reply, Request
 from specflow.data.chat import Chat
 from specflow.data.config import Data
-from specflow.data.replies import AnsweredChat, data_replies, target_replies
+from specflow.data.replies import AnsweredChat, data_replies, measured_replies, target_replies
 from specflow.data.split import SPLITS, chat_from_row, chat_to_row
 from specflow.data.template import ChatTemplate, Sample
 from specflow.generation.backends import HiddenStateExtractor, ReplyWriter
@@ -194,34 +194,27 @@ class ShardMaker:
             return data_replies(shard.chats(), template, max_length)
 
         grammar = read_grammar(settings.grammar, "generate.grammar")
-        if shard.split == "train":
-            max_turns = settings.max_turns
-            request_pattern = Request(
-                prompt=[],
-                max_new_tokens=settings.max_new_tokens,
-                stop_ids=template.stop_ids,
-                temperature=settings.temperature,
-                top_k=settings.top_k,
-                top_p=settings.top_p,
-                seed=self.data.seed,
-                grammar=grammar,
-            )
-        else:
+
+        def write(requests: list[Request]) -> list[Reply]:
+            return writer.write(requests, on_reply)
+
+        if shard.split != "train":
             # One greedy reply, which is what an engine will write when the draft is measured.
-            max_length, max_turns = template.context, 1
-            request_pattern = Request(
-                prompt=[],
-                max_new_tokens=settings.held_out_length(),
-                stop_ids=template.stop_ids,
-                grammar=grammar,
-            )
+            greedy = Request([], settings.held_out_length(), template.stop_ids, grammar=grammar)
+            history_tokens = settings.measured_tokens()
+            return measured_replies(shard.chats(), template, write, greedy, history_tokens)
+        pattern = Request(
+            prompt=[],
+            max_new_tokens=settings.max_new_tokens,
+            stop_ids=template.stop_ids,
+            temperature=settings.temperature,
+            top_k=settings.top_k,
+            top_p=settings.top_p,
+            seed=self.data.seed,
+            grammar=grammar,
+        )
         return target_replies(
-            shard.chats(),
-            template,
-            lambda requests: writer.write(requests, on_reply),
-            request_pattern,
-            max_length,
-            max_turns,
+            shard.chats(), template, write, pattern, max_length, settings.max_turns
         )
 
     def _write_states(

@@ -10,11 +10,12 @@ Table = tuple[list[str], list[list[str]]]  # the header and the rows
 # Stages can have any name, so a stage gets the first of these whose metrics it has.
 _SUMMARIES = (
     "{samples} samples, {reply_tokens} reply tokens, {size}",
-    "{rows} rows, {held_out_rows} held out, {skipped_rows} skipped",
+    "{rows} rows, {held_out_rows} held out, {skipped_rows} skipped{left_out}",
     "{steps} steps, predicted acceptance length {acceptance_length:.3f}",
     "acceptance length {acceptance_length:.3f} in {engine}",
     "speed-up {speedup:.2f}x at best, in {engine}",
 )
+_LEFT_OUT = {"duplicate_rows": "duplicates dropped", "merged_rows": "merged into longer ones"}
 
 
 def is_measurement(metrics: Metrics) -> bool:
@@ -32,6 +33,9 @@ def one_line_summary(metrics: Metrics) -> str:
     fields = dict(metrics)
     if isinstance(metrics.get("bytes"), int):
         fields["size"] = human_size(metrics["bytes"])
+    fields["left_out"] = "".join(
+        f", {metrics[name]} {words}" for name, words in _LEFT_OUT.items() if metrics.get(name)
+    )
     for summary in _SUMMARIES:
         try:
             return summary.format(**fields)
@@ -66,6 +70,11 @@ def _acceptance_facts(metrics: Metrics) -> list[tuple[str, str]]:
         if not metrics["comparable"]:
             predicted += f" (not comparable: {metrics['not_comparable_because']})"
         facts.append(("predicted in training", predicted))
+    if "lookup_acceptance_length" in metrics:
+        facts.append(("n-gram lookup would get", f"{metrics['lookup_acceptance_length']:.3f}"))
+    if metrics.get("outside_vocabulary") is not None:
+        share = f"{metrics['outside_vocabulary']:.1%} of the replies' tokens"
+        facts.append(("outside its vocabulary", share))
     by_position = "  ".join(f"{share:.3f}" for share in metrics["acceptance_by_position"])
     facts.append(("by position", by_position))
     categories = metrics.get("acceptance_by_category", {})

@@ -150,6 +150,8 @@ def _stage_section(title: str, stage: StageResult) -> Section:
     section = Section(title)
     if isinstance(warnings := stage.metrics.get("warnings"), list):
         section.warnings = warnings
+    if isinstance(forms := stage.metrics.get("forms"), list):
+        section.facts = [("read as", str(form)) for form in forms]
     curves = _read_curves(stage)
     main_metrics = [metric for metric in _MAIN_CURVES if metric in curves]
     for metric in main_metrics or list(curves)[:_MAX_CURVES]:

@@ -118,6 +118,9 @@ def print_summary(results: Results) -> None:
     Console().print(table)
 
     for name, stage in results.stages.items():
+        forms = stage.metrics.get("forms")
+        if stage.status == "cached" and forms and isinstance(forms, list):  # else it has said so
+            say(f"{name} read {'; '.join(map(str, forms))}.")
         if figures.is_measurement(stage.metrics):
             header = [name, figures.measurement_conditions(stage.metrics)]
             print_table(header, figures.measurement_facts(stage.metrics))

@@ -12,6 +12,7 @@ from specflow.base.requests import Drafting
 from specflow.base.sources import source_digests
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
+from specflow.drafts.weights import target_ids
 from specflow.engines.engine import Engine, Speculation
 from specflow.engines.vllm.architectures import architecture_obstacle
 from specflow.engines.vllm.serve import serve_command
@@ -26,6 +27,7 @@ from specflow.stages.train import DRAFT
 from specflow.target.config import Target
 
 ABOUT = "about.json"  # the draft's metadata, for the stages that measure it
+VOCABULARY = "vocabulary.json"  # the target's ids of the draft's tokens, for the same stages
 
 
 class Convert(Stage):
@@ -136,6 +138,8 @@ class Convert(Stage):
             format = find_format(name)
             format.write(context.folder / format.name, export)
         write_json(context.folder / ABOUT, header.about)
+        if "d2t" in weights:
+            write_json(context.folder / VOCABULARY, target_ids(weights["d2t"]).tolist())
         metrics: Metrics = {"formats": self.formats()}
         if command := self._vllm_command(context, header):
             served = algorithm.served_format

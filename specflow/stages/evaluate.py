@@ -10,14 +10,16 @@ from typing import Any, Literal
 from specflow.base.files import read_json, read_jsonl, write_json, write_jsonl
 from specflow.base.hardware import describe_hardware
 from specflow.base.requests import Reply
+from specflow.data.outdated import has_logged_requests
 from specflow.data.screening import check_first_rows
-from specflow.data.template import ChatTemplate, first_request
+from specflow.data.template import ChatTemplate
 from specflow.decoding.pieces import pieces
 from specflow.drafts.config import Method
 from specflow.engines.auto import Auto
 from specflow.engines.builtin import Torch
 from specflow.engines.engine import Engine, EngineLoad, Speculation
 from specflow.evaluation import measurement, verdict
+from specflow.evaluation.baselines import lookup_acceptance_length, share_outside
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.prompts import PromptSet, make_prompt_set
 from specflow.flow.stage import Context, Metrics, Stage
@@ -25,7 +27,7 @@ from specflow.flow.store import is_from_first_release
 from specflow.formats import find_format
 from specflow.generation.config import Generation
 from specflow.grammars.source import check_grammar, read_grammar
-from specflow.stages.convert import ABOUT
+from specflow.stages.convert import ABOUT, VOCABULARY
 from specflow.stages.live import EvaluateServer
 from specflow.stages.train import PREDICTIONS
 from specflow.target.config import Target, refuse
@@ -92,6 +94,9 @@ class EngineStage(Stage):
         return [*filter(None, [self._engine_caution]), *self.engine.cautions()]
 
     def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        knows_turns = "ignored_turns" in manifest["metrics"]
+        if not knows_turns and has_logged_requests(self.eval.sources()):
+            return "it may have misread the logged requests, and measured only their first turns"
         if not is_from_first_release(manifest):
             return None
         if self.engine.name == "torch" and self.eval.drafting(self.draft).lookup:
@@ -114,6 +119,12 @@ class EngineStage(Stage):
         if not self.uses("convert"):
             return self._untrained_about()
         return dict(read_json(context.inputs["convert"] / ABOUT))
+
+    def prompt_set(self, context: Context, template: ChatTemplate) -> PromptSet:
+        """The requests to measure."""
+        open_target = partial(self.engine.open, self.target, None)
+        about = self.about(context)
+        return make_prompt_set(self.eval, template, about, context, self.seed, open_target)
 
     def speculation(self, context: Context, tokens: int) -> Speculation | None:
         """What to open the engine with for this many draft tokens. With 0, it is the baseline."""
@@ -155,7 +166,7 @@ class Evaluate(EngineStage):
     def run(self, context: Context) -> Metrics:
         settings, template = self.eval, ChatTemplate(self.target)
         about = self.about(context)
-        prompt_set = make_prompt_set(settings, template, about, context, self.seed)
+        prompt_set = self.prompt_set(context, template)
         requests = prompt_set.requests
         load = prompt_set.load(settings.concurrency, context.store)
         context.note(f"Measuring {len(requests)} prompts in {self.engine.name}.")
@@ -197,6 +208,10 @@ class Evaluate(EngineStage):
             "acceptance_by_category": measurement.by_group(replies, categories),
             "acceptance_by_prompt_length": measurement.by_prompt_length(replies, prompts),
             "repeated_ngrams": measurement.repeated_ngrams(replies),
+            "lookup_acceptance_length": lookup_acceptance_length(
+                prompts, replies, settings.num_draft_tokens, not self.engine.counts_past_limit
+            ),
+            "outside_vocabulary": share_outside(_draft_vocabulary(context), replies),
             "tokens_per_second": drafted.tokens_per_second,
             "baseline_tokens_per_second": baseline.tokens_per_second,
             "speedup": drafted.tokens_per_second / baseline.tokens_per_second,
@@ -229,6 +244,14 @@ class Evaluate(EngineStage):
         return differences
 
 
+def _draft_vocabulary(context: Context) -> list[int] | None:
+    """The target's tokens that the draft can propose, if `convert` has recorded them."""
+    converted = context.inputs.get("convert")
+    if converted and (converted / VOCABULARY).exists():
+        return list(read_json(converted / VOCABULARY))
+    return None
+
+
 def _save_outputs(
     folder: Path, prompt_set: PromptSet, replies: list[Reply], template: ChatTemplate
 ) -> None:
@@ -236,7 +259,7 @@ def _save_outputs(
     rows = list(zip(prompt_set.chats, prompt_set.requests, replies, strict=True))
     outputs = (
         {
-            "messages": [*first_request(chat), template.message(reply.tokens)],
+            "messages": [*chat.messages, template.message(reply.tokens)],
             "category": chat.category,
             "prompt_tokens": len(request.prompt),
             "tokens": reply.tokens,
@@ -247,7 +270,7 @@ def _save_outputs(
     write_jsonl(folder / "outputs.jsonl", outputs)
     stride = max(len(rows) // _SAMPLE_COUNT, 1)
     samples = [
-        {"prompt": _shorten(first_request(chat)[-1]["content"]), "pieces": pieces(reply, template)}
+        {"prompt": _shorten(chat.messages[-1]["content"]), "pieces": pieces(reply, template)}
         for chat, _, reply in rows[::stride][:_SAMPLE_COUNT]
     ]
     write_json(folder / "samples.json", samples)

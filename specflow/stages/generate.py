@@ -124,7 +124,8 @@ class Generate(Stage):
         finished = sum(shard.is_finished(context.folder) for shard in shards)
         if finished:
             context.note(f"Resuming: {finished} of {len(shards)} shards are done.")
-        self._check_disk(context, rows=prepared["rows"], share_left=1 - finished / len(shards))
+        rows = sum(shard.rows for shard in shards)
+        self._check_disk(context, rows, share_left=1 - finished / len(shards))
 
         copies = generating_copies(self.target, self.generate)  # the environment of each
         if len(copies) == 1:

@@ -6,16 +6,16 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.settings import parse
-from specflow.data.chat import Chat
+from specflow.data.chat import Chat, Message
 from specflow.data.notices import Notice, notice_metrics
 from specflow.data.screening import check_first_rows
-from specflow.data.template import first_request
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
 from specflow.engines.vllm.versions import V1_RUNNER_REMOVED, release_of
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.counters import read_counters
 from specflow.evaluation.guidellm import run_load
 from specflow.evaluation.prompts import DEFAULT_NEW_TOKENS
+from specflow.evaluation.selection import select_requests
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.grammars.source import check_grammar, read_grammar, structured_outputs
 
@@ -48,7 +48,7 @@ class EvaluateServer(Stage):
         """
         settings = self.eval
         request: dict[str, Any] = {
-            "messages": first_request(chat),
+            "messages": chat.messages,
             "temperature": settings.temperature,
             "top_k": settings.top_k or -1,
             "top_p": settings.top_p,
@@ -62,26 +62,40 @@ class EvaluateServer(Stage):
             request["structured_outputs"] = structured_outputs(grammar)
         return request
 
-    def _requests(self, context: Context) -> tuple[list[dict[str, Any]], int, int]:
-        """Return a request for each usable row, and how many rows were skipped and lost media."""
-        grammar = read_grammar(self.eval.grammar, "eval.grammar")
-        requests: list[dict[str, Any]] = []
-        skipped = with_media = 0
+    def _chats(self, context: Context) -> tuple[list[Chat], int]:
+        """Return the usable rows, and how many others were skipped."""
+        chats: list[Chat] = []
+        skipped = 0
         for row in self.eval.rows(context, self.seed):
             if isinstance(row, Chat):
-                requests.append(self._request(row, grammar, self.seed + len(requests)))
-                with_media += row.had_media
+                chats.append(row)
             else:
                 skipped += 1
-            if len(requests) == self.eval.max_prompts:
+            if len(chats) == self.eval.max_prompts:
                 break
-        return requests, skipped, with_media
+        return chats, skipped
 
     def run(self, context: Context) -> Metrics:
         settings, endpoint = self.eval, self._endpoint()
         model = endpoint.model("eval.model", retries=0)
-        requests, skipped, with_media = self._requests(context)
         limit = settings.max_new_tokens or DEFAULT_NEW_TOKENS
+        grammar = read_grammar(settings.grammar, "eval.grammar")
+
+        def answer(chat: Chat) -> Message:
+            body = self._request(chat, grammar, self.seed) | {"model": model, "max_tokens": limit}
+            body |= {"temperature": 0} | ({"tool_choice": "none"} if chat.tools else {})
+            message = endpoint.ask("chat/completions", body, retries=0)["choices"][0]["message"]
+            return {"role": "assistant", "content": message["content"] or ""}
+
+        chats, skipped = self._chats(context)
+        selection = select_requests(
+            chats, settings.turns, settings.max_prompts, lambda batch: list(map(answer, batch))
+        )
+        requests = [
+            self._request(chat, grammar, self.seed + index)
+            for index, chat in enumerate(selection.requests)
+        ]
+        with_media = sum(chat.had_media for chat in chats)
         _warm_up(endpoint, model, requests)
         context.note(f"GuideLLM is sending {len(requests)} prompts to {endpoint.root}.")
         before = read_counters(endpoint)
@@ -90,7 +104,7 @@ class EvaluateServer(Stage):
         version = endpoint.version()
 
         notices = notice_metrics({Notice.IMAGES: with_media})
-        warnings = notices.pop("warnings")
+        warnings = notices.pop("warnings") + selection.warnings()
         if counted.requests > load["prompts"] + load["failed_requests"]:
             warnings.append(
                 f"The server finished {counted.requests:.0f} requests, and {load['prompts']} were "
@@ -119,7 +133,8 @@ class EvaluateServer(Stage):
             "engine_version": version,
             "url": endpoint.root,
             "constrained_prompts": constrained,
-            "skipped_prompts": skipped,
+            "skipped_prompts": skipped + len(selection.skipped),
+            "ignored_turns": selection.ignored_turns,
             **notices,
             "max_new_tokens": limit,
             "num_draft_tokens": len(counted.by_position),

@@ -11,6 +11,8 @@ from pydantic import Field
 from specflow.data.chat import BadRow, Chat
 from specflow.data.config import Data
 from specflow.data.notices import Notice, notice_metrics
+from specflow.data.outdated import doubt_about_prepared
+from specflow.data.overview import Overview, show_chat
 from specflow.data.own_prompts import own_prompts
 from specflow.data.readers import read_chats
 from specflow.data.screening import RowFilter, check_first_rows, check_stored_skipped
@@ -48,21 +50,37 @@ class Prepare(Stage):
     def check_cached(self, folder: Path, metrics: Metrics) -> None:
         check_stored_skipped(folder, metrics, self.data.max_skipped)
 
+    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        if "merged_rows" in manifest["metrics"]:  # which came with the readers of logs
+            return None
+        return doubt_about_prepared(self.data, manifest["metrics"])
+
     def run(self, context: Context) -> Metrics:
         data, template = self.data, ChatTemplate(self.target)
         max_prompt_tokens = min(data.max_length, template.context) - 1  # a reply needs one
         report = context.folder / "skipped.jsonl"
         row_filter = RowFilter(template, max_prompt_tokens, data.max_skipped, report)
+        overview = Overview()
 
         def with_progress(chats: Iterable[Chat]) -> Iterator[Chat]:
             for chat in chats:
+                if overview.add(chat):
+                    context.note(f"Reading {chat.form}. {chat.origin} gives:\n{show_chat(chat)}")
                 context.progress("rows", row_filter.rows, data.max_samples)
                 yield chat
 
         usable = row_filter.usable(self._read_rows(template, context), data.max_samples)
         rows_by_split = write_splits(
-            with_progress(usable), context.folder, data.held_out, data.validation, data.seed
+            with_progress(usable),
+            context.folder,
+            data.held_out,
+            data.validation,
+            data.seed,
+            can_measure=row_filter.fits,
+            on_distinct_rows=overview.set_distinct_rows,
         )
+        for warning in overview.warnings():  # also here, while the run can still be stopped
+            context.note(warning)
         if row_filter.skipped:
             example = row_filter.examples[0]
             context.note(
@@ -71,6 +89,7 @@ class Prepare(Stage):
             )
         if data.sources() and row_filter.rows == data.max_samples:
             context.note(f"Took the first {row_filter.rows} usable rows (data.max_samples).")
+        notices = notice_metrics(row_filter.notices)
         return {
             "rows": row_filter.rows,
             "skipped_rows": row_filter.skipped,
@@ -80,7 +99,9 @@ class Prepare(Stage):
             "prompt_tokens": row_filter.prompt_tokens,
             "characters": row_filter.characters,
             Notice.IMAGES.value: 0,
-            **notice_metrics(row_filter.notices),
+            "forms": overview.forms,
+            **notices,
+            "warnings": overview.warnings() + notices["warnings"],
         }
 
     def _read_rows(self, template: ChatTemplate, context: Context) -> Iterable[Chat | BadRow]:

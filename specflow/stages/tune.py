@@ -8,7 +8,6 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.data.template import ChatTemplate
 from specflow.evaluation.measurement import acceptance_length, time_requests
-from specflow.evaluation.prompts import make_prompt_set
 from specflow.evaluation.tuning import Timings, Tuning, recommend, speedup_grid
 from specflow.flow.stage import Context, Metrics
 from specflow.stages.evaluate import EngineStage
@@ -37,10 +36,7 @@ class Tune(EngineStage):
         EngineStage.check(stage, store)
 
     def run(self, context: Context) -> Metrics:
-        about = self.about(context)
-        prompt_set = make_prompt_set(
-            self.eval, ChatTemplate(self.target), about, context, self.seed
-        )
+        prompt_set = self.prompt_set(context, ChatTemplate(self.target))
         concurrencies = sorted(set(self.tune.concurrency))
         load = prompt_set.load(max(concurrencies), context.store)
         draft_lengths = [tokens for repeat in self.tune.rounds() for tokens in repeat]

@@ -1,0 +1,155 @@
+"""Finds the rows that repeat or extend one another, through an index on disk.
+
+A request is known by its tools and by all that the target does not write itself: system prompts,
+questions, and tool calls with their results. Letter case and spacing do not count. Nor does the
+text of earlier replies, which training replaces.
+"""
+
+import hashlib
+import sqlite3
+import unicodedata
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from specflow.base.files import digest
+from specflow.data.chat import Chat, Message, is_reply, reply_points
+
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    CREATE TABLE rows (offset INTEGER PRIMARY KEY, key, dialogue, question_rank, own_rank);
+    -- What came earlier in the rows that end in `key`: request keys, and dialogue keys.
+    CREATE TABLE earlier (hash, key, PRIMARY KEY (hash, key)) WITHOUT ROWID;
+"""
+_GROUP = """
+    CREATE TABLE kept (offset INTEGER PRIMARY KEY, key, question_rank, own_rank);
+    INSERT INTO kept SELECT offset, key, question_rank, own_rank FROM rows
+        WHERE NOT EXISTS (SELECT 1 FROM earlier WHERE hash = rows.key)
+        AND NOT EXISTS (SELECT 1 FROM earlier WHERE hash = rows.dialogue);
+    CREATE TABLE conversations (key PRIMARY KEY, offset, question_rank, own_rank) WITHOUT ROWID;
+    INSERT INTO conversations SELECT key, min(offset), question_rank, own_rank FROM kept
+        GROUP BY key;
+"""
+_RANKED = """
+    SELECT offset FROM conversations JOIN (
+        SELECT question_rank, count(*) AS askers FROM conversations GROUP BY question_rank
+    ) USING (question_rank)
+    ORDER BY CASE askers WHEN 1 THEN question_rank ELSE own_rank END
+"""
+_FIRST_OFFSETS = """
+    SELECT conversations.offset FROM rows
+    LEFT JOIN kept USING (offset) LEFT JOIN conversations ON conversations.key = kept.key
+    ORDER BY rows.offset
+"""
+_IS_SHARED = "SELECT 1 FROM earlier JOIN conversations USING (key) WHERE hash = ? AND key != ?"
+
+
+def _words(text: str) -> list[str]:
+    return unicodedata.normalize("NFKC", text).casefold().split()
+
+
+def first_question(chat: Chat) -> list[str]:
+    """Return the words of a chat's first question, whatever their letter case and spacing."""
+    questions = (message["content"] for message in chat.messages if message["role"] == "user")
+    return _words(next(filter(None, questions)))
+
+
+class ChatKeys(NamedTuple):
+    """Hashes of a chat's beginnings, which another chat has too if it begins alike."""
+
+    requests: list[bytes]  # one for each request. The last stands for the chat
+    # A system prompt may change within a conversation, as with a clock or retrieved passages. So a
+    # chat that has a reply is also known by its dialogue: every message but the system's.
+    dialogue: bytes | None
+    earlier_dialogues: list[bytes]  # after each message that a question or a tool's result follows
+
+
+def chat_keys(chat: Chat) -> ChatKeys:
+    """Hash the chat's beginnings, in time that is linear in its length."""
+    request, dialogue = _extend(b"request", digest(chat.tools or None)), b"dialogue"
+    requests, dialogues = [request], []  # after each number of messages; after each since a reply
+    earlier_count = 0
+    for message in chat.messages:
+        role, calls = message["role"], _calls(message)
+        text = " ".join([role, calls, *_words(message["content"])])
+        if role != "assistant" or calls:
+            request = _extend(request, calls or text)
+        requests.append(request)
+        if role in ("user", "tool"):
+            earlier_count = len(dialogues)
+        if role in ("user", "tool") or is_reply(message):
+            dialogue = _extend(dialogue, text)
+            if dialogues or role == "assistant":
+                dialogues.append(dialogue)
+    return ChatKeys(
+        requests=[requests[point] for point in reply_points(chat.messages)],
+        dialogue=dialogue if dialogues else None,
+        earlier_dialogues=dialogues[:earlier_count],
+    )
+
+
+def _calls(message: Message) -> str:
+    functions = [call["function"] for call in message.get("tool_calls", [])]
+    return digest(functions) if functions else ""
+
+
+def _extend(key: bytes, text: str) -> bytes:
+    return hashlib.blake2b(key + text.encode(errors="replace"), digest_size=16).digest()
+
+
+class ConversationIndex:
+    """Groups rows into conversations. A row is known by its offset in the caller's file.
+
+    Call `add` for every row, then `group` once, then anything else. The index is a temporary SQLite
+    file of hashes, so memory does not grow with the rows.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._database = sqlite3.connect("")
+        self._database.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def add(self, offset: int, chat: Chat) -> None:
+        keys = chat_keys(chat)
+        *earlier_requests, key = keys.requests
+        row = (offset, key, keys.dialogue, self._rank(first_question(chat)), self._rank(key.hex()))
+        self._database.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", row)
+        self._database.executemany(
+            "INSERT OR IGNORE INTO earlier VALUES (?, ?)",
+            ((earlier, key) for earlier in earlier_requests + keys.earlier_dialogues),
+        )
+
+    def _rank(self, value: Any) -> str:
+        return digest([self._seed, value])[:24]
+
+    def group(self) -> int:
+        """Find the conversations, and return how many there are."""
+        self._database.executescript(_GROUP)
+        return self._count("SELECT count(*) FROM conversations")
+
+    def distinct_rows(self) -> int:
+        return self._count("SELECT count(DISTINCT key) FROM rows")
+
+    def _count(self, query: str) -> int:
+        return int(self._database.execute(query).fetchone()[0])
+
+    def ranked(self) -> Iterator[int]:
+        """Yield each conversation's first row, in a random order that the rows' does not affect.
+
+        The rank is a seeded hash of the first question or, if others ask that too, of all of it.
+        """
+        return (offset for (offset,) in self._database.execute(_RANKED))
+
+    def first_rows(self) -> Iterator[int | None]:
+        """Yield for each row the first that ends in the same request, or None if one extends it."""
+        return (offset for (offset,) in self._database.execute(_FIRST_OFFSETS))
+
+    def shared_turns(self, chat: Chat) -> int:
+        """Count the chat's requests that another conversation has too. The last is never one."""
+        *earlier_requests, key = chat_keys(chat).requests
+        return sum(
+            bool(self._database.execute(_IS_SHARED, (request, key)).fetchone())
+            for request in earlier_requests
+        )

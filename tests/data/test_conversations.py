@@ -1,0 +1,180 @@
+"""Rows that repeat or extend one another, and what `prepare` says of its rows."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from specflow.base.errors import UserError
+from specflow.base.files import digest
+from specflow.data.chat import Chat, reply_points
+from specflow.data.config import Data
+from specflow.data.outdated import doubt_about_prepared
+from specflow.data.overview import Overview, show_chat
+from specflow.data.screening import RowFilter
+from specflow.data.split import SPLITS, read_split, write_splits
+from specflow.data.template import ChatTemplate
+from specflow.data.turns import measured_points
+from specflow.reporting.figures import one_line_summary
+from tests.data.test_split import prepare
+from tests.support import chat, questions, write_lines
+
+
+def row(*texts, system=None, **fields):
+    opening = [{"role": "system", "content": system}] if system else []
+    return Chat(opening + chat(*texts)["messages"], **fields)
+
+
+def split(chats, folder, held_out=3, **options):
+    counts = write_splits(chats, folder, held_out, 2, 0, **options)
+    return counts, [list(read_split(folder, name)) for name in SPLITS]
+
+
+def asked(chat, point):
+    return tuple(m["content"] for m in chat.messages[:point] if m["role"] != "assistant")
+
+
+def logged_conversation(number, turns, system=lambda turn: "Be brief."):
+    texts = [f"{kind} {number}.{turn}" for turn in range(turns) for kind in ("Ask", "Say")]
+    return [row(*texts[: 2 * n + 2], system=system(n), is_logged=True) for n in range(turns)]
+
+
+def test_chats_that_open_alike_are_distinct_and_measured_where_they_differ(tmp_path):
+    chats = [row("hi", "Hello", f"Where is order {n}?") for n in range(12)]
+    counts, (_, _, held_out) = split(chats, tmp_path)
+    assert counts == {"train": 9, "validation": 1, "held_out": 2, "duplicate": 0, "merged": 0}
+    for turns in (None, "first", "last", "all"):
+        assert [measured_points(chat, turns) for chat in held_out] == [[3], [3]]
+
+
+def test_one_question_about_different_documents_is_no_duplicate(tmp_path):
+    counts, _ = split([row("Sum it up.", system=f"Report {n}") for n in range(10)], tmp_path)
+    assert (counts["train"], counts["duplicate"]) == (7, 0)
+
+
+@pytest.mark.parametrize("system", [lambda turn: "Be brief.", lambda turn: f"It is 10:0{turn}."])
+def test_a_logged_conversation_is_kept_once_at_its_full_length(tmp_path, system):
+    requests = [request for n in range(10) for request in logged_conversation(n, 3, system)]
+    counts, splits = split(requests + requests[2::3], tmp_path)
+    assert counts == {"train": 7, "validation": 1, "held_out": 2, "duplicate": 10, "merged": 20}
+    kept = [chat for chats in splits for chat in chats]
+    assert sorted(kept, key=requests.index) == requests[2::3]
+    assert all(measured_points(chat) == [6] for chat in kept)
+
+
+def test_the_steps_of_an_agent_are_one_conversation(tmp_path):
+    def steps(city):
+        call = {"id": "1", "function": {"name": "weather", "arguments": {"city": city}}}
+        messages = [
+            {"role": "user", "content": "Is it raining?"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "No", "tool_call_id": "1"},
+        ]
+        return [Chat(messages[:length], is_logged=True) for length in (2, 3)]
+
+    counts, _ = split(steps("Oslo") + steps("Rome"), tmp_path)
+    assert counts == {"train": 1, "validation": 0, "held_out": 1, "duplicate": 0, "merged": 2}
+
+
+@settings(derandomize=True, max_examples=60)
+@given(st.lists(st.text("abc", min_size=1, max_size=4), max_size=40), st.booleans())
+def test_no_measured_request_is_trained_on(tmp_path_factory, paths, is_logged):
+    folder, paths = tmp_path_factory.mktemp("split"), [*paths, "x", "y"]
+    chats = [row(*"-".join(path), is_logged=is_logged) for path in paths]
+    counts, (train, validation, held_out) = split(chats, folder)
+    trained = {asked(chat, point) for chat in train for point in reply_points(chat.messages)}
+    measured = [
+        asked(chat, point)
+        for chat in validation + held_out
+        for point in measured_points(chat, "all")
+    ]
+    assert train and held_out and sum(counts.values()) == len(chats)
+    assert trained.isdisjoint(measured) and len(set(measured)) == len(measured)
+    longest = {p for p in paths if not any(q != p and q.startswith(p) for q in paths)}
+    assert {"".join(asked(chat, None)) for chat in train + validation + held_out} == longest
+    in_other_order = split(chats[::-1], folder)[1][2]
+    assert {asked(chat, None) for chat in in_other_order} == {asked(c, None) for c in held_out}
+
+
+def test_rows_with_their_own_first_question_are_ranked_by_it_as_in_the_first_release(tmp_path):
+    chats = [row(f"Ask  {n}", "Yes", "Why?", system="Be brief.") for n in range(40)]
+    lowest = sorted(range(40), key=lambda n: digest([0, ["ask", str(n)]]))[:3]
+    assert split(chats, tmp_path)[1][2] == [chats[n] for n in sorted(lowest)]
+
+
+def test_a_request_that_is_too_long_is_not_held_out(tmp_path, tiny):
+    rows = RowFilter(ChatTemplate(tiny), 200, 1, tmp_path / "skipped.jsonl")
+    long = [row("hi", "Hello", f"{n} " * 200) for n in range(20)]
+    short = row("hi", "Hello", "Bye")
+    (held_out,) = split([*long, short], tmp_path, can_measure=rows.fits)[1][2]
+    assert held_out.messages == short.messages
+    with pytest.raises(UserError, match=r"data\.max_length"):
+        split(long, tmp_path, can_measure=rows.fits)
+    logged = [Chat(chat.messages, is_logged=True) for chat in (long[0], short)]
+    assert list(rows.usable([*logged, long[0]])) == [short, long[0]]
+
+
+def test_rows_that_are_too_long_point_to_the_setting(tmp_path):
+    rows = [*questions(3), *[chat("x" * 500)] * 9]
+    prepare(tmp_path, rows, "data.max_length=200").refused("Raise data.max_length")
+
+
+def test_the_summary_accounts_for_every_row(tmp_path):
+    rows = [*[chat("Why is the sky blue?")] * 30, *[chat("Why is grass green?")] * 30]
+    rows += [chat("What is a cloud?"), chat("What is a cloud?", "Water.", "And fog?")] * 15
+    metrics = prepare(tmp_path, rows).ok().metrics("prepare")
+    parts = [metrics[f"{name}_rows"] for name in (*SPLITS, "duplicate", "merged")]
+    assert sum(parts) == metrics["rows"] == 90
+    assert f"{parts[3]} duplicates dropped, 15 merged" in one_line_summary(metrics)
+    assert "alike: 90 rows have 4 distinct" in metrics["warnings"][0]
+
+
+def test_prepare_shows_what_it_read(tmp_path, capsys):
+    metrics = prepare(tmp_path, questions(6)).ok().metrics("prepare")
+    printed = capsys.readouterr().out
+    assert "messages" in metrics["forms"][0] and metrics["forms"][0] in printed
+    assert "user: What is 0 times 0?\n  assistant: It is 0." in printed
+    assert metrics["warnings"] == []
+
+
+def test_tiny_prompts_are_warned_of_but_not_a_tiny_opening():
+    for texts, count in [(["u1"], 1), (["hi", "Hello", "Where is my order?"], 0)]:
+        overview = Overview(distinct_rows=10)
+        for _ in range(10):
+            overview.add(row(*texts, form="messages"))
+        assert len(overview.warnings()) == count
+
+
+def test_a_long_chat_is_shown_in_a_few_short_lines():
+    tools = [{"type": "function", "function": {"name": "find"}}]
+    lines = show_chat(row(*["word\n" * 999] * 50, tools=tools)).splitlines()
+    assert len(lines) == 10 and max(map(len, lines)) < 120
+    assert (lines[4], lines[-1]) == ("  (42 more)", "  tools: find")
+
+
+@pytest.mark.parametrize(
+    ("rows", "stored_characters", "doubt"),
+    [
+        ([chat("ab"), chat("AB"), chat("cd", "e", "f")], 8, None),
+        ([chat("ab"), chat("cd")], 5, "other text"),
+        ([chat("hi", "a", "b"), chat("hi", "a", "c")], 8, "open alike"),
+        ([chat("hi"), chat("hi", "a", "c")], 6, "twice"),
+        ([{"unknown": 1}], 8, "refused"),
+    ],
+)
+def test_an_old_result_is_doubted_only_if_it_may_be_wrong(tmp_path, rows, stored_characters, doubt):
+    data = Data(path=str(write_lines(tmp_path / "rows.jsonl", rows)))
+    metrics = {"rows": len(rows), "skipped_rows": 0, "duplicate_rows": 1}
+    found = doubt_about_prepared(data, metrics | {"characters": stored_characters})
+    assert doubt in found if doubt else found is None
+
+
+def test_the_run_names_the_force_for_an_old_result(tmp_path):
+    rows = [chat("hi", "Hello", f"Where is order {n}?") for n in range(4)]
+    path = prepare(tmp_path, rows).ok().path("prepare") / "manifest.json"
+    assert prepare(tmp_path, rows).ok().results["warnings"] == []
+    manifest = json.loads(path.read_text())
+    del manifest["metrics"]["merged_rows"]
+    path.write_text(json.dumps(manifest))
+    assert "force=[prepare]" in prepare(tmp_path, rows).ok().results["warnings"][0]
