@@ -75,6 +75,16 @@ def one(tmp_path):
         ("q", [Q]),
         ({"turns": ["q", "q"]}, [Q, assistant(""), Q]),
         ({"prompt": ["q", "q"]}, [Q, assistant(""), Q]),
+        ({"turns": [{"content": "q"}, {"content": "q"}]}, [Q, assistant(""), Q]),
+        ({"question": [[system("s"), Q], [Q]]}, [system("s"), Q, assistant(""), Q]),
+        ({"prompt": json.dumps([Q]), "response": json.dumps(A)}, [Q, A]),
+        ({"prompt": "q", "response": {"choices": [{"message": A}]}}, [Q, A]),
+        ({"prompt": "q", "response": '{"role": "cook"}'}, [Q, assistant('{"role": "cook"}')]),
+        ({"prompt": "q", "function": "def f(): pass"}, [Q]),
+        ({"messages": [Q], "response": "a"}, [Q, A]),
+        ({"messages": [Q], "answer": "42"}, [Q]),
+        ({"messages": [Q, assistant([{"type": "reasoning", "value": "hm"}, "a"])]}, [Q, THOUGHT]),
+        ({"prompt": [{"type": "document", "source": {"type": "text", "data": "q"}}]}, [Q]),
     ],
 )
 def test_forms(one, row, messages):
@@ -90,6 +100,7 @@ def test_category_is_kept(one):
     [
         {"tools": [TOOL]},
         {"functions": [FUNCTION]},
+        {"function": [FUNCTION]},
         {"tools": json.dumps([FUNCTION])},
         {"tools": [{"type": "function", **FUNCTION, "description": None}]},
         {"tools": [{"name": "f", "input_schema": json.dumps(FUNCTION["parameters"])}]},
@@ -107,6 +118,7 @@ CALL = {"name": "f", "arguments": '{"x": 1}'}
     [
         [assistant(None, tool_calls=[{"function": CALL}]), {"role": "tool", "content": "[2]"}],
         [assistant(None, function_call=CALL), {"role": "function", "name": "f", "content": [2]}],
+        [assistant([{"type": "tool_call", "value": json.dumps(CALL)}]), turn("tool", "[2]")],
         [turn("function_call", json.dumps(CALL)), turn("observation", "[2]")],
         [
             assistant([{"type": "tool_use", "name": "f", "input": {"x": 1}}]),
@@ -137,6 +149,22 @@ def test_results_out_of_order_find_their_calls(one, key):
     assert key == "name" or ids == ["f", "g"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "schema", "expected"),
+    [
+        ({"x": None, "y": [{"z": None}]}, None, {"y": [{}]}),
+        ({"x": None}, {"type": "string"}, {}),
+        ({"x": None}, {"type": ["string", "null"]}, {"x": None}),
+        ('{"x": null}', None, {"x": None}),
+    ],
+)
+def test_nulls_that_a_table_adds_to_arguments_are_dropped(one, arguments, schema, expected):
+    asks = assistant("", tool_calls=[{"function": {"name": "f", "arguments": arguments}}])
+    tool = {"name": "f", "parameters": {"properties": {"x": schema}}}
+    (call,) = one({"messages": [Q, asks], "tools": [tool]}).messages[1]["tool_calls"]
+    assert call["function"]["arguments"] == expected
+
+
 def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
@@ -149,6 +177,10 @@ def nested(depth):
         ({"messages": [system("s"), A]}, "no user message"),
         ({"messages": [turn("narrator", "q")]}, "unknown role 'narrator'"),
         ({"messages": [{"content": "q"}]}, "no role"),
+        ({"messages": [user([text("q"), {"type": "map"}])]}, "unknown kind of part 'map'"),
+        ({"messages": [Q, assistant([{"type": "map"}])]}, "unknown kind of part 'map'"),
+        ({"messages": [Q, assistant([{"toolUse": {}}])]}, "unknown kind of part 'toolUse'"),
+        ({"prompt": json.dumps([Q])[:-3]}, "cut off"),
         ({"messages": 3}, "messages must be a list"),
         ({"prompt": {"en": "q"}}, "expected text"),
         ({"prompt": "q", "history": ["q"]}, "pairs"),

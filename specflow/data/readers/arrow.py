@@ -27,7 +27,7 @@ def parquet_rows(stream: IO[bytes], name: str, layout: Layout) -> RawRows:
             stream = unpacked
         try:
             file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            columns = _columns_to_read(file.schema_arrow.names, name, layout)
+            columns = _columns_to_read(file.schema_arrow, name, layout, with_text=True)
             batches = file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
             yield from table_rows(batches, name, layout)
         except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -40,20 +40,29 @@ def parquet_rows(stream: IO[bytes], name: str, layout: Layout) -> RawRows:
 def table_rows(tables: Iterable[pa.Table | pa.RecordBatch], name: str, layout: Layout) -> RawRows:
     number = 0
     for table in tables:
-        columns = _columns_to_read(table.schema.names, name, layout)
+        columns = _columns_to_read(table.schema, name, layout, with_text=number == 0)
         selected = table.select(columns)
         for index, column in enumerate(columns):
-            if not layout.uses(column):  # of media, only the presence is kept
+            if not layout.uses(column) and is_media_key(
+                column
+            ):  # of media, only the presence is kept
                 selected = selected.set_column(index, column, _true_if_filled(table[column]))
         for row in _python_rows(selected):
             number += 1
             yield f"{name}:row {number}", row
 
 
-def _columns_to_read(columns: list[str], name: str, layout: Layout) -> list[str]:
-    if not layout.finds_prompt(columns) or layout.missing_fields(columns):
-        raise layout.columns_error(name, columns)
-    return [column for column in columns if layout.uses(column) or is_media_key(column)]
+def _columns_to_read(schema: pa.Schema, name: str, layout: Layout, with_text: bool) -> list[str]:
+    """Pick the columns. `with_text` adds those to suggest, should the prompts prove to be ids."""
+    if not layout.finds_prompt(schema.names) or layout.missing_fields(schema.names):
+        raise layout.columns_error(name, schema.names)
+    return [
+        field.name
+        for field in schema
+        if layout.may_use(field.name)
+        or is_media_key(field.name)
+        or (with_text and field.type in (pa.string(), pa.large_string()))
+    ]
 
 
 def _true_if_filled(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:

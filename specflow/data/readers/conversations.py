@@ -1,22 +1,30 @@
 """Builds a `Chat` from a row's fields, be they messages, user turns, or a prompt and a response."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
 from specflow.data.chat import Chat, Message
+from specflow.data.readers.columns import unpacked
 from specflow.data.readers.grammars import read_row_grammar
 from specflow.data.readers.media import holds_media
 from specflow.data.readers.messages import (
     assistant_message,
     content_text,
     is_message,
+    is_role,
     read_messages,
 )
+from specflow.data.readers.responses import are_output_items
 from specflow.data.readers.tools import pair_results, read_tools
-from specflow.data.readers.values import RowError, as_list, as_text, is_blank
+from specflow.data.readers.values import RowError, as_list, as_text, first_filled, is_blank
+
+_MESSAGES_START = re.compile(
+    r"""\s*(\{.{0,200}"messages":\s*)?\[\s*\{\s*["']role["']:\s*["'](system|user|assistant)"""
+)
 
 
-def chat_from_fields(fields: dict[str, Any], origin: str) -> Chat:
+def chat_from_fields(fields: dict[str, Any], origin: str, is_logged: bool = False) -> Chat:
     """Build a chat, or raise a `RowError`. The keys of `fields` are those of `data.columns`."""
     messages = _read_conversation(fields)
     system_prompt = content_text(fields.get("system"))
@@ -38,6 +46,7 @@ def chat_from_fields(fields: dict[str, Any], origin: str) -> Chat:
         origin=origin,
         grammar=read_row_grammar(fields.get("grammar")),
         had_media=had_media,
+        is_logged=is_logged,
     )
 
 
@@ -59,7 +68,8 @@ def is_message_list(value: Any) -> bool:
 def _read_conversation(fields: dict[str, Any]) -> list[Message]:
     """Use the first form that the row has: messages, turns, or a prompt and a response."""
     if "messages" in fields and (messages := read_messages(fields["messages"])):
-        return messages
+        awaits_reply = messages[-1]["role"] != "assistant"
+        return _with_response(messages, fields) if awaits_reply else messages
 
     # Some data sets use `turns` for a count, which is a number or, in a CSV file, a string.
     turns = fields.get("turns")
@@ -68,10 +78,29 @@ def _read_conversation(fields: dict[str, Any]) -> list[Message]:
     if isinstance(turns, str) and "prompt" not in fields:
         return _read_turns([turns])
 
-    messages = _read_history(fields.get("history")) + _read_prompt(fields)
+    return _with_response(_read_history(fields.get("history")) + _read_prompt(fields), fields)
+
+
+def _as_messages(value: Any) -> list[Any] | None:
+    """Return a cell as a list if it has messages, one or several, even as JSON text."""
+    parsed = unpacked(value)
+    if isinstance(parsed, str) and _MESSAGES_START.match(parsed):
+        raise RowError("a cell starts like JSON messages, but is cut off or damaged")
+    if isinstance(parsed, dict) and is_message_list(parsed.get("messages")):
+        parsed = parsed["messages"]
+    items = parsed if isinstance(parsed, list) else [parsed]
+    if is_message_list(value) or are_output_items(value):
+        return items
+    # Text or a lone object may be data with a `role` of its own, so more is asked of those.
+    first = items[0] if items and isinstance(items[0], dict) else {}
+    has_role = is_role(as_text(first_filled(first, "role", "from")))
+    return items if has_role and first.keys() & {"content", "value", "tool_calls"} else None
+
+
+def _with_response(messages: list[Message], fields: dict[str, Any]) -> list[Message]:
     response = fields.get("response")
-    if is_message_list(response):
-        replies = read_messages(response)
+    if items := _as_messages(response):
+        replies = read_messages(items)
         # Preference data often repeats the prompt at the start of `chosen`.
         repeats_prompt = any(message["role"] == "user" for message in replies)
         return replies if repeats_prompt else messages + replies
@@ -85,8 +114,11 @@ def _read_prompt(fields: dict[str, Any]) -> list[Message]:
     prompt, extra_input = fields.get("prompt"), fields.get("input")
     if prompt is None:
         prompt, extra_input = extra_input, None
-    if is_message_list(prompt):
-        return read_messages(prompt)
+    if items := _as_messages(prompt):
+        return read_messages(items)
+    turns = unpacked(prompt)
+    if isinstance(turns, list) and turns and all(map(is_message_list, turns)):
+        return _read_turns(turns)
     if isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt):
         return _read_turns(prompt)
     extra_text = (
@@ -100,10 +132,17 @@ def _read_turns(turns: list[Any]) -> list[Message]:
     """Read a list of user turns. An empty reply between two of them marks where one belongs."""
     if is_message_list(turns):
         return read_messages(turns)
-    messages = []
+    messages: list[Message] = []
     for turn in turns:
-        messages += [{"role": "user", "content": content_text(turn)}, assistant_message(None)]
-    return messages[:-1]
+        if messages and messages[-1]["role"] == "user":
+            messages.append(assistant_message(None))
+        if is_message_list(turn):
+            messages += read_messages(turn)
+        else:
+            is_object = isinstance(turn, dict) and "type" not in turn
+            text = first_filled(turn, "content", "text", "value", "prompt") if is_object else None
+            messages.append({"role": "user", "content": content_text(text or turn)})
+    return messages
 
 
 def _read_history(value: Any) -> list[Message]:

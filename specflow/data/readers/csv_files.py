@@ -11,7 +11,8 @@ from itertools import chain, islice
 from typing import TextIO
 
 from specflow.base.errors import UserError
-from specflow.data.readers.layout import Layout, column_key
+from specflow.data.readers.columns import column_key
+from specflow.data.readers.layout import Layout
 from specflow.data.readers.lines import NumberedLines, numbered_lines
 from specflow.data.readers.values import MAX_CHARACTERS, TOO_LONG, RawRows, RowError
 

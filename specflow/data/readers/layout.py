@@ -3,16 +3,32 @@
 A "column" is a name in the user's data. A "field" is what specflow takes that column for.
 """
 
-import re
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any, Literal
 
 from specflow.base.errors import UserError, suggest
-from specflow.data.chat import Chat
-from specflow.data.readers.conversations import chat_from_fields, is_message_list
+from specflow.data.readers.columns import (
+    cell_at,
+    column_key,
+    has_path,
+    nested_cells,
+    path_parts,
+    starts_like_object,
+    unpacked,
+)
+from specflow.data.readers.conversations import is_message_list
+from specflow.data.readers.envelopes import (
+    LOG_KEYS,
+    REQUEST_KEYS,
+    Found,
+    find_request_around,
+    find_wrapped_request,
+    is_request_itself,
+    prompt_key,
+)
+from specflow.data.readers.message_tables import TABLE_COLUMNS, TABLE_KEYS, table_columns
 from specflow.data.readers.messages import REASONING_KEYS
-from specflow.data.readers.values import RowError, is_blank, to_json_data
+from specflow.data.readers.values import RowError, is_blank
 
 RowFormat = Literal["auto", "messages", "sharegpt", "alpaca", "prompt", "turns", "text"]
 
@@ -29,7 +45,7 @@ _USUAL_COLUMNS = {
     "reasoning": REASONING_KEYS,
     "system": ("system", "system_prompt", "system_message"),
     "history": ("history",),
-    "tools": ("tools", "functions"),
+    "tools": ("tools", "functions", "function"),
     "category": ("category",),
     "grammar": ("grammar", "json_schema", "response_format"),
 }
@@ -45,12 +61,10 @@ _PROMPT_FIELDS = {
 }
 # Columns that stand for a field only in a row that has no other column with the user's words.
 _FALLBACK_COLUMNS = {"text": "prompt", "chosen": "messages"}
-
-
-@lru_cache(maxsize=1024)
-def column_key(name: str) -> str:
-    """Normalise a column's name, so that letter case and spacing do not matter."""
-    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
+# Beside a list of messages, only these are its reply. An `answer` there is one to grade by.
+_REPLY_COLUMNS = ("response", "completion", "reply", "output")
+# Columns that may say who wrote a row, or in which chat, and then do not hold the user's words.
+_LABEL_COLUMNS = {"user", "human", "conversation", "chat", "dialog", "dialogue"}
 
 
 class Layout:
@@ -61,8 +75,8 @@ class Layout:
 
     def __init__(self, format: RowFormat, columns: dict[str, str]) -> None:
         for field in columns:
-            if field not in _USUAL_COLUMNS:
-                hint = suggest(field, _USUAL_COLUMNS)
+            if field not in _USUAL_COLUMNS and field not in TABLE_COLUMNS:
+                hint = suggest(field, [*_USUAL_COLUMNS, *TABLE_COLUMNS])
                 raise UserError(f"data.columns has no field '{field}'. {hint}")
         self.format = format
         self.mapped_columns = columns
@@ -104,30 +118,79 @@ class Layout:
             if field in prompt_fields and not mapped_prompt_fields and key not in mapped_keys
         }
         self._used_columns = set(self._fallback_columns).union(*self._columns_by_field.values())
+        self._used_columns |= mapped_keys | {path_parts(key)[0] for key in mapped_keys}
+        self._prompt_paths = [columns[field] for field in mapped_prompt_fields]
+        self._detects_logs = format in ("auto", "messages") and not mapped_prompt_fields
+
+    def is_prompt_column(self, column: str) -> bool:
+        return column_key(column) in self._prompt_columns
 
     def uses(self, column: str) -> bool:
         return column_key(column) in self._used_columns
 
+    def may_use(self, column: str) -> bool:
+        """Tell whether a column matters, at least in a log or in a table of messages."""
+        outer_key = path_parts(column)[0]
+        return outer_key in self._used_columns or outer_key in LOG_KEYS or outer_key in TABLE_KEYS
+
     def finds_prompt(self, columns: Iterable[str]) -> bool:
-        """Tell whether one of these columns holds the user's words."""
+        """Tell whether one of these columns holds the user's words. A whole row tells for sure."""
         keys = {column_key(column) for column in columns}
+        if self._names_prompt(keys) or self.table_columns(columns):
+            return True
+        if any(has_path(columns, path) for path in self._prompt_paths):
+            return True
+        if not self._detects_logs:
+            return False
+        if isinstance(columns, dict):
+            try:
+                return self.find_request(nested_cells(columns)) is not None
+            except RowError:  # it has one, which is damaged
+                return True
+        outer_keys = {path_parts(key)[0] for key in keys}
+        return not outer_keys.isdisjoint((*REQUEST_KEYS, "custom_id"))
+
+    def _names_prompt(self, keys: set[str]) -> bool:
         if keys & self._prompt_columns:
             return True
         # With a role beside it, `text` is a single message, and not a prompt.
         return "role" not in keys and not keys.isdisjoint(self._fallback_columns)
 
+    def table_columns(self, columns: Iterable[str]) -> dict[str, str]:
+        """Return the column of each field, if each row is a single message."""
+        keys = {column_key(column) for column in columns}
+        has_prompt = bool(keys & self._prompt_columns - _LABEL_COLUMNS)
+        if isinstance(columns, dict):
+            has_prompt |= any(is_message_list(unpacked(cell_at(columns, key))) for key in keys)
+        if not self._detects_logs or (has_prompt and "role" not in self.mapped_columns):
+            return {}
+        return table_columns(columns, self.mapped_columns)
+
+    def find_request(self, cells: dict[str, Any]) -> Found | None:
+        """Find the body of a logged request in a row's `nested_cells`."""
+        if self._detects_logs:
+            # A column with the user's words comes before a request that is kept beside it.
+            columns = cells.keys() & self._prompt_columns - _LABEL_COLUMNS - {*REQUEST_KEYS}
+            if "messages" in columns and prompt_key(cells) != "messages":
+                columns.remove("messages")
+            if not columns and (request := find_wrapped_request(cells)):
+                return request
+            is_request = columns <= {"messages"} and is_request_itself(cells)
+            return Found("", cells, []) if is_request else None
+        path = self.mapped_columns.get("messages")
+        return find_request_around(cells, path) if path else None
+
     def missing_fields(self, columns: Iterable[str]) -> list[str]:
         """List the fields that the user has mapped to a column that is not among these."""
-        keys = {column_key(column) for column in columns}
-        return [
-            field for field, column in self.mapped_columns.items() if column_key(column) not in keys
-        ]
+        return [field for field, path in self.mapped_columns.items() if not has_path(columns, path)]
 
     def columns_error(self, name: str, columns: Iterable[str]) -> UserError:
         """Build the error for a file or data set whose columns do not fit this layout."""
         columns = list(columns)
         column_list = ", ".join(repr(column[:40]) for column in columns[:30]) or "none"
-        if missing := self.missing_fields(columns):
+        keys = set(map(column_key, columns))
+        unseen = [f for f, path in self.mapped_columns.items() if column_key(path) not in keys]
+        if missing := self.missing_fields(columns) or unseen:
             field = missing[0]
             return UserError(
                 f"{name} has no column '{self.mapped_columns[field]}', which "
@@ -137,7 +200,7 @@ class Layout:
         return UserError(
             f"No column of {name} is recognised{as_format}. Its columns are: {column_list}.\n"
             "Name the one that holds the prompt or the messages, as in "
-            "+data.columns.prompt=question or +data.columns.messages=dialog. "
+            "+data.columns.prompt=question or +data.columns.messages=call.messages. "
             "For a prompt per line and no header, use data.format=text."
         )
 
@@ -151,22 +214,38 @@ class Layout:
             return {self.mapped_columns.get("messages", "messages"): row}
         raise RowError(f"a row must be an object or a string, not {type(row).__name__}")
 
-    def chat(self, row: dict[str, Any], origin: str) -> Chat:
-        """Build the chat that a row stands for, or raise a `RowError`."""
-        return chat_from_fields(to_json_data(self._fields(row)), origin)
-
-    def _fields(self, row: dict[str, Any]) -> dict[str, Any]:
-        cells = {column_key(column): cell for column, cell in row.items() if not is_blank(cell)}
-        fields = {}
+    def fields(self, row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """Return the value of each field that a row fills, and the column that it is in."""
+        names = {column_key(column): column for column, cell in row.items() if not is_blank(cell)}
+        # `function` is as often a column of source code.
+        if "function" in names and not _may_be_tools(row[names["function"]]):
+            del names["function"]
+        fields, columns = {}, {}
         for field, keys in self._columns_by_field.items():
-            for key in keys:
-                if key in cells:
-                    fields[field] = cells[key]
-                    break
-        if self._prompt_columns.isdisjoint(map(column_key, row)):
-            if not self.finds_prompt(row):
+            if path := self.mapped_columns.get(field):
+                if not is_blank(cell := cell_at(row, path)):
+                    fields[field], columns[field] = cell, path
+            elif column := next((names[key] for key in keys if key in names), None):
+                fields[field], columns[field] = row[column], column
+
+        row_keys = set(map(column_key, row))
+        has_mapped_prompt = any(has_path(row, path) for path in self._prompt_paths)
+        if self._prompt_columns.isdisjoint(row_keys) and not has_mapped_prompt:
+            if not self._names_prompt(row_keys):
                 raise RowError("no column holds a prompt or messages")
             for key, field in self._fallback_columns.items():
-                if key in cells:
-                    fields[field] = cells[key]
-        return fields
+                if key in names:
+                    fields[field], columns[field] = row[names[key]], names[key]
+        if fields.get("messages") not in (None, "[]"):
+            is_reply = column_key(columns.get("response", "")) in _REPLY_COLUMNS
+            ignored = {"turns", "prompt", "input", "history"}
+            if not is_reply and "response" not in self.mapped_columns:
+                ignored |= {"response", "reasoning"}
+            fields = {field: cell for field, cell in fields.items() if field not in ignored}
+        elif isinstance(fields.get("turns"), list):
+            fields.pop("prompt", None)
+        return fields, {field: columns[field] for field in fields}
+
+
+def _may_be_tools(cell: Any) -> bool:
+    return isinstance(cell, list | dict) or starts_like_object(cell)

@@ -11,7 +11,9 @@ from specflow.data.readers.json_files import WRAPPER_KEYS, json_document, json_l
 from specflow.data.readers.json_scanner import COMMENT_PREFIXES
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.lines import numbered_lines
+from specflow.data.readers.messages import is_role
 from specflow.data.readers.paths import kind_by_name
+from specflow.data.readers.server_logs import is_server_log, server_log_rows, without_colours
 from specflow.data.readers.values import RawRows, RowError, parse_json
 
 _HEAD_SIZE = 1 << 20  # a file's kind is judged by so many bytes or characters
@@ -77,7 +79,7 @@ def _text_rows(text: TextIO, head: str, name: str, kind: str | None, layout: Lay
     first_lines = _first_lines_without_comments(head)
     starts_like_json = bool(_JSON_START.match(first_lines[:4096]))
     is_named_json = kind in ("json", "jsonl")
-    if not starts_like_json and _is_binary(head):
+    if not starts_like_json and _is_binary(without_colours(head)):
         raise UserError(
             f"{name} is a binary file of an unknown kind. Give JSON, JSON Lines, Parquet, CSV, TSV "
             "or text, gzipped or not."
@@ -90,7 +92,10 @@ def _text_rows(text: TextIO, head: str, name: str, kind: str | None, layout: Lay
             return json_lines(text, name)
         return json_document(text, name, layout)
 
-    if header := _find_header(head, kind, layout):
+    header = _find_header(head, kind, layout)
+    if not header and kind not in ("csv", "tsv") and is_server_log(head):
+        return server_log_rows(text, name)
+    if header:
         if layout.missing_fields(header.columns):
             raise layout.columns_error(name, header.columns)
         return csv_rows(text, name, header, layout)
@@ -149,16 +154,23 @@ def _is_json(line: str) -> bool:
 def _find_header(head: str, kind: str | None, layout: Layout) -> Header | None:
     """Find the line that names a column with the prompt, if the file is a table."""
     candidates = list(possible_headers(head))
-    with_prompt = [header for header in candidates if layout.finds_prompt(header.columns)]
+    with_prompt = [
+        header
+        for header in candidates
+        if layout.finds_prompt(header.columns)
+        and not _is_row_of_a_message(header, candidates)
+        # A lone word such as "Request" is a title or a prompt, unless JSON stands below it.
+        and (_has_several_names(header) or layout.uses(header.columns[0]) or '"{' in head)
+    ]
     if not with_prompt:
         return None
 
     if kind in ("csv", "tsv"):
         # A single name, such as "Prompts", may be a title above the real header.
-        may_be_title = sum(map(bool, with_prompt[0].columns)) == 1
+        may_be_title = not _has_several_names(with_prompt[0])
         if may_be_title:
             for header in with_prompt:
-                if sum(map(layout.uses, header.columns)) > 1:
+                if sum(map(layout.may_use, header.columns)) > 1:
                     return header
         return with_prompt[0]
 
@@ -171,6 +183,20 @@ def _find_header(head: str, kind: str | None, layout: Layout) -> Header | None:
         if is_first_line and has_only_names and not is_prose:
             return header
     return None
+
+
+def _has_several_names(header: Header) -> bool:
+    return sum(map(bool, header.columns)) > 1
+
+
+def _is_row_of_a_message(header: Header, candidates: list[Header]) -> bool:
+    """Tell whether the line's "user" is a role, as other roles in the same column show."""
+    lines = [other.columns for other in candidates if other.delimiter == header.delimiter]
+    for index, cell in enumerate(header.columns):
+        column = {cells[index].lower() for cells in lines if index < len(cells)}
+        if is_role(cell) and _has_several_names(header) and sum(map(is_role, column)) > 1:
+            return True
+    return False
 
 
 def _prompt_lines(text: TextIO, name: str) -> RawRows:

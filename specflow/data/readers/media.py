@@ -17,9 +17,20 @@ def is_media_key(name: object) -> bool:
     return str(name).strip().lower() in _MEDIA_KEYS
 
 
+def document_text(part: dict[str, Any]) -> Any:
+    """Return the text or the parts of an Anthropic document, or None if it is a file."""
+    source = part.get("source")
+    if part.get("type") != "document" or not isinstance(source, dict):
+        return None
+    return source.get("data") if source.get("type") == "text" else source.get("content")
+
+
 def is_media_part(part: dict[str, Any]) -> bool:
     part_type = as_text(part.get("type"))
-    return part_type.removeprefix("input_").removesuffix("_url") in _MEDIA_PART_TYPES
+    return (
+        document_text(part) is None
+        and part_type.removeprefix("input_").removesuffix("_url") in _MEDIA_PART_TYPES
+    )
 
 
 def has_media_field(fields: dict[str, Any]) -> bool:

@@ -5,12 +5,15 @@ from typing import Any
 from specflow.base.files import digest
 from specflow.data.chat import Message
 from specflow.data.readers.values import (
+    MAX_DEPTH,
+    TOO_DEEP,
     RowError,
     as_list,
     as_object,
     as_text,
     first_filled,
     parse_if_text,
+    to_json_data,
     without_null_padding,
 )
 
@@ -52,10 +55,60 @@ def _read_call(value: Any) -> dict[str, Any]:
     if not isinstance(arguments, dict | None):
         raise RowError(f"{label} must be an object, not {arguments!r:.40}")
     return {
-        "id": as_text(first_filled(call, "id", "call_id")),
+        "id": as_text(first_filled(call, "call_id", "id")),
         "type": "function",
         "function": {"name": name, "arguments": arguments or {}},
     }
+
+
+def drop_padded_arguments(fields: dict[str, Any]) -> None:
+    """Drop from a raw row the null arguments that a table adds for those of other rows' calls.
+
+    Arguments that are a JSON string are exact. So is a null that the tool's schema allows.
+    """
+    functions = [
+        function
+        for name in ("messages", "turns", "history", "prompt", "response")
+        for message in _objects(fields.get(name))
+        for call in _objects([message.get("function_call"), *_objects(message.get("tool_calls"))])
+        for function in _objects([call, call.get("function")])
+        if isinstance(function.get("arguments"), dict)
+    ]
+    if not functions:
+        return
+    tools = [tool["function"] for tool in read_tools(to_json_data(fields.get("tools"))) or []]
+    schemas = {tool["name"]: tool.get("parameters") for tool in tools}
+    for function in functions:
+        schema = schemas.get(str(function.get("name")))
+        function["arguments"] = _without_nulls(function["arguments"], schema)
+
+
+def _objects(values: Any) -> list[dict[str, Any]]:
+    return [item for item in values if isinstance(item, dict)] if isinstance(values, list) else []
+
+
+def _without_nulls(value: Any, schema: Any, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise RowError(TOO_DEEP)
+    schema = schema if isinstance(schema, dict) else {}
+    if isinstance(value, list):
+        return [_without_nulls(item, schema.get("items"), depth + 1) for item in value]
+    if not isinstance(value, dict):
+        return value
+    properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    return {
+        key: _without_nulls(child, properties.get(key), depth + 1)
+        for key, child in value.items()
+        if child is not None or _allows_null(properties.get(key))
+    }
+
+
+def _allows_null(schema: Any) -> bool:
+    if not isinstance(schema, dict):
+        return False
+    options = _objects(schema.get("anyOf")) + _objects(schema.get("oneOf"))
+    is_nullable = schema.get("nullable") is True or "null" in as_text(schema.get("type"))
+    return is_nullable or any(map(_allows_null, options))
 
 
 def pair_results(messages: list[Message]) -> None:

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
@@ -27,7 +28,19 @@ class RowError(Exception):
     """One row cannot be used, for the reason in the message. The other rows are not affected."""
 
 
-# Each row's origin, such as "chats.jsonl:12", and its parsed value or a RowError.
+class KnownFormError(RowError):
+    """A row cannot be used, although its file is of a known form."""
+
+
+@dataclass
+class Assembled:
+    """A row that a reader has put together under the usual column names, and from what."""
+
+    cells: dict[str, Any]
+    form: str  # see `Chat.form`
+
+
+# Each row's origin, such as "chats.jsonl:12", and its parsed value, an Assembled or a RowError.
 RawRows = Iterator[tuple[str, Any]]
 
 

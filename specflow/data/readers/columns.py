@@ -1,0 +1,88 @@
+"""Finds a cell in a row by its column's name, or by a dotted path such as `request.messages`."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from specflow.data.readers.values import RowError, is_blank, parse_if_text
+
+_OBJECT_START = re.compile(r"""\s*(\[\s*)*\{\s*["'}]""")
+
+
+@lru_cache(maxsize=1024)
+def column_key(name: str) -> str:
+    """Normalise a column's name, so that letter case and spacing do not matter."""
+    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
+
+
+def path_parts(path: str) -> list[str]:
+    """Split `choices[0].message` or `choices.0.message` into normalised keys."""
+    return re.sub(r"\[(\d+)\]", r".\1", column_key(path)).split(".")
+
+
+def starts_like_object(value: Any) -> bool:
+    """Tell whether this is text that opens an object, or a list of objects."""
+    return isinstance(value, str) and bool(_OBJECT_START.match(value))
+
+
+def unpacked(value: Any) -> Any:
+    """Parse objects that are kept as text. Any other value is returned as it is."""
+    if starts_like_object(value):
+        with suppress(RowError):
+            return parse_if_text(value, "a cell")
+    return value
+
+
+def filled_cells(row: Any) -> dict[str, Any]:
+    """Return an object's cells that are not blank, by normalised key. Other values have none."""
+    if not isinstance(row, dict):
+        return {}
+    return {column_key(str(name)): cell for name, cell in row.items() if not is_blank(cell)}
+
+
+def nested_cells(row: dict[str, Any]) -> dict[str, Any]:
+    """Like `filled_cells`, and nest what a table has flattened into `request.messages`."""
+    cells = filled_cells(row)
+    for key in [key for key in cells if "." in key]:
+        outer, _, inner = key.partition(".")
+        if isinstance(cells.setdefault(outer, {}), dict):
+            cells[outer] = cells[outer] | {inner: cells.pop(key)}
+    return cells
+
+
+def cell_at(row: Any, path: str) -> Any:
+    """Return the value at a path, or None. A column whose own name has dots comes first."""
+    parts = path_parts(path)
+    value = row
+    while parts and value is not None:
+        value = unpacked(value)
+        if isinstance(value, list):
+            cells = {str(index): item for index, item in enumerate(value)}
+        else:
+            cells = {".".join(path_parts(key)): cell for key, cell in filled_cells(value).items()}
+        length = next((n for n in range(len(parts), 0, -1) if ".".join(parts[:n]) in cells), 1)
+        value, parts = cells.get(".".join(parts[:length])), parts[length:]
+    return value
+
+
+def has_path(columns: Iterable[str], path: str) -> bool:
+    """Tell whether a row has a path. Of columns without cells, only the start can be checked."""
+    keys = {column_key(column) for column in columns}
+    if column_key(path) in keys:
+        return True
+    if isinstance(columns, dict):
+        return cell_at(columns, path) is not None
+    return any(column_key(path).startswith((f"{key}.", f"{key}[")) for key in keys)
+
+
+def column_paths(row: dict[str, Any], depth: int = 3) -> dict[str, Any]:
+    """Return a row's cells, and those of the objects in it, by their dotted paths."""
+    paths = {}
+    for name, cell in row.items():
+        paths[name] = cell
+        if depth > 1 and isinstance(inner := unpacked(cell), dict):
+            for path, value in column_paths(inner, depth - 1).items():
+                paths[f"{name}.{path}"] = value
+    return paths
