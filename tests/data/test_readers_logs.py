@@ -252,6 +252,14 @@ def test_a_batch_is_joined_across_sources_and_its_results_alone_are_refused(tmp_
         read(sources[1].path)
 
 
+def test_a_damaged_result_costs_one_reply(tmp_path):
+    _, results = batch(tmp_path, "a", ["a?", "b?"])
+    write(results, results.read_text()[:-20])
+    unanswered, answered, damaged = read(tmp_path)
+    assert [unanswered, answered] == [Chat([user("a?")]), *echoes("b?")]
+    assert "not valid JSON" in damaged.reason
+
+
 def test_each_outcome_of_an_anthropic_batch_is_accounted_for(tmp_path):
     requests = [{"custom_id": name, "params": ANTHROPIC} for name in ("retried", "late", "open")]
     results = [
@@ -330,6 +338,10 @@ def test_one_branch_of_a_tree_of_messages_is_read(rows_of):
     tree = [(1, None, Q), (2, 1, assistant("No.")), (3, 1, A)]
     rows = [{"chat_id": 1, "id": id_, "parent_id": parent, **more} for id_, parent, more in tree]
     assert rows_of(*rows) == [Chat([Q, A])]
+
+
+def test_posts_with_authors_are_prompts(rows_of):
+    assert rows_of({"thread_id": 1, "author": "ann", "text": Q["content"]}) == [Chat([Q])]
 
 
 def test_a_table_of_messages_with_other_names_is_refused_until_they_are_mapped(tmp_path):

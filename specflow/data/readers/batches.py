@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from specflow.data.readers.envelopes import failure
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.local import file_rows
 from specflow.data.readers.scratch import ScratchTable
-from specflow.data.readers.values import KnownFormError, RawRows
+from specflow.data.readers.values import KnownFormError, RawRows, RowError
 
 _REQUEST_KEYS = {"body", "params"}
 _RESULT_KEYS = {"response", "result", "error"}
@@ -33,7 +34,7 @@ def _batch_cells(row: Any) -> dict[str, Any]:
     is_result = bool(cells.keys() & _RESULT_KEYS)
     if "custom_id" not in cells or is_request == is_result:
         return {}
-    return cells if is_request or not _LAYOUT.finds_prompt(row) else {}
+    return cells if is_request or not any(map(_LAYOUT.is_prompt_column, cells)) else {}
 
 
 def _batch_rows(file: Path) -> Iterator[dict[str, Any]]:
@@ -76,7 +77,10 @@ class Batches:
     def joined(self, raw_rows: RawRows, file: Path) -> RawRows:
         """Add to each request its result, and leave out the results that have a request."""
         batch_name = _batch_name(file)
+        is_batch_file = cache(lambda: any(_batch_rows(file)))
         for origin, row in raw_rows:
+            if isinstance(row, RowError) and is_batch_file():
+                row = KnownFormError(str(row))
             if not (cells := _batch_cells(row)):
                 yield origin, row
                 continue

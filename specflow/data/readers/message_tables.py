@@ -8,7 +8,7 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.data.readers.columns import cell_at, column_key, filled_cells, unpacked
-from specflow.data.readers.messages import REASONING_KEYS, is_part
+from specflow.data.readers.messages import REASONING_KEYS, is_part, is_role
 from specflow.data.readers.scratch import ScratchTable
 from specflow.data.readers.values import Assembled, KnownFormError, RawRows, RowError, first_filled
 
@@ -43,9 +43,11 @@ def table_columns(columns: Iterable[str], mapped: dict[str, str]) -> dict[str, s
             found[field] = column
     if "role" not in found or "content" not in found:
         return {}
-    # Posts and mails have an author or a sender too.
-    is_certain = "conversation_id" in found or "role" in mapped or "role" in names
-    return found if is_certain else {}
+    if "role" in mapped or "role" in names:
+        return found
+    # Posts and mails have an author or a sender too, who is not "user" or "assistant".
+    has_role = not isinstance(columns, dict) or is_role(str(columns[found["role"]]).strip())
+    return found if has_role and "conversation_id" in found else {}
 
 
 def grouped(raw_rows: RawRows, name: str, columns: dict[str, str]) -> RawRows:

@@ -26,7 +26,8 @@ _VLLM_LINE = re.compile(
     rf"^[^'\"\n]{{0,120}}?{_LEVEL} \d\d-\d\d {_TIME}\S* \[?\S+:\d+\]", re.MULTILINE
 )
 _REQUEST = re.compile(
-    r"(?:Received request|Request) (?P<id>\S+?)(?:(?P<body> JSON body: )|(?: details)?: prompt: )"
+    r"(?:Received\srequest|Request)\s(?P<id>\S+?)"
+    r"(?:(?P<body>\sJSON\sbody:\s)|(?:\sdetails)?:\sprompt:\s)"
 )
 _STRING_LITERAL = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\"""")
 _MAX_PREFIX = 500  # characters before a request's prompt or body
