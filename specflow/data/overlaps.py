@@ -18,9 +18,10 @@ _SCHEMA = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE rows (offset INTEGER PRIMARY KEY, key, dialogue, question_rank, own_rank);
     -- What came earlier in the rows that end in `key`: request keys, and dialogue keys.
-    CREATE TABLE earlier (hash, key, PRIMARY KEY (hash, key)) WITHOUT ROWID;
+    CREATE TABLE earlier (hash, key);
 """
 _GROUP = """
+    CREATE INDEX by_hash ON earlier (hash);  -- one sort at the end beats inserting at random places
     CREATE TABLE kept (offset INTEGER PRIMARY KEY, key, question_rank, own_rank);
     INSERT INTO kept SELECT offset, key, question_rank, own_rank FROM rows
         WHERE NOT EXISTS (SELECT 1 FROM earlier WHERE hash = rows.key)
@@ -117,7 +118,7 @@ class ConversationIndex:
         row = (offset, key, keys.dialogue, self._rank(first_question(chat)), self._rank(key.hex()))
         self._database.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", row)
         self._database.executemany(
-            "INSERT OR IGNORE INTO earlier VALUES (?, ?)",
+            "INSERT INTO earlier VALUES (?, ?)",
             ((earlier, key) for earlier in earlier_requests + keys.earlier_dialogues),
         )
 

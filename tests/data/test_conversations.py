@@ -175,6 +175,6 @@ def test_the_run_names_the_force_for_an_old_result(tmp_path):
     path = prepare(tmp_path, rows).ok().path("prepare") / "manifest.json"
     assert prepare(tmp_path, rows).ok().results["warnings"] == []
     manifest = json.loads(path.read_text())
-    del manifest["metrics"]["merged_rows"]
+    del manifest["metrics"]["merged_rows"], manifest["checksum"]
     path.write_text(json.dumps(manifest))
     assert "force=[prepare]" in prepare(tmp_path, rows).ok().results["warnings"][0]
