@@ -94,9 +94,10 @@ def test_with_a_draft_that_has_a_cache_of_its_own(nan_token, target, runner):
     """Only the draft computes NaN here. That may cost the bad rows their speed, and no other."""
     proposer = Model(path=target.path).proposer(None, runner)
     decoder = Decoder(runner, 4, Drafting(2, tree_width=2), proposer)
-    requests = make_requests(nan_token, 9)
+    requests = [replace(request, max_new_tokens=8) for request in make_requests(nan_token, 9)]
     replies = decoder.decode(requests)
     healthy = [row for row in range(9) if row not in BAD_ROWS]
+    assert sum(sum(replies[row].accepted) for row in healthy) > 10
     assert [replies[row] for row in healthy] == decoder.decode([requests[row] for row in healthy])
 
 
