@@ -96,6 +96,8 @@ class EngineStage(Stage):
             return None
         if self.engine.name == "torch" and self.eval.drafting(self.draft).lookup:
             return "its n-gram lookup had another rule than vLLM's"
+        if self.engine.name == "openvino" and self.eval.tree_tokens and self.eval.tree_width == 1:
+            return "its chain had eval.tree_tokens draft tokens, and not as many as it reports"
         if self.target.revision or self.target.vllm_args or self.engine.args:
             return "its serve command may lack the revision or arguments that were measured"
         if self.generate and self.generate.temperature:

@@ -78,9 +78,12 @@ class Train(Stage):
         return self.draft.trained().cautions(self.target)
 
     def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        if not is_from_first_release(manifest):
+            return None
+        if manifest["metrics"].get("skipped_samples"):
+            return "its NaN rows may have spoilt healthy ones, which force=[generate] writes again"
         shape = self.target.shape()
-        is_like_llama = is_listed(shape.model_type) and not shape.own_attention
-        if is_from_first_release(manifest) and not is_like_llama:
+        if shape.own_attention or not is_listed(shape.model_type):
             return "its teacher ignored any logit scale, bias or unusual final norm of the target"
         return None
 
