@@ -9,7 +9,7 @@ from shutil import copyfile
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.base.files import link_file, write_json
+from specflow.base.files import link_file
 from specflow.base.hub import BESIDE_WEIGHTS, Repository
 from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
 from specflow.drafts.weights import Weights, save_weights
@@ -17,7 +17,6 @@ from specflow.formats.about import ABOUT_FILE, read_about, write_about
 from specflow.formats.format import Export, Format
 from specflow.target.config import Target
 from specflow.target.families import family_of
-from specflow.target.rope import for_transformers_4
 from specflow.target.tensors import NAMES, find_tensors, weight_files
 
 _HEAD = re.compile(r"(mtp|model\.mtp_layers)\..+")
@@ -127,5 +126,4 @@ class StitchedFormat(Format, CheckpointReader):
                 link_file(file, folder / file.name)
             elif file.suffix in BESIDE_WEIGHTS and file.name != ABOUT_FILE:
                 copyfile(file, folder / file.name)
-        write_json(folder / "config.json", for_transformers_4(repository.read("config.json")))
         write_about(folder, export.header.about)
