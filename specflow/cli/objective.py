@@ -3,10 +3,11 @@
 from difflib import get_close_matches
 
 from specflow.base.errors import UserError, suggest
+from specflow.data.notices import Notice
 from specflow.flow.graph import Graph
 
 # The metrics that are numbers or hold numbers, by the class of each built-in stage.
-BUILT_IN_METRICS = {
+BUILT_IN_METRICS: dict[str, set[str]] = {
     "Prepare": {
         "characters",
         "duplicate_rows",
@@ -18,6 +19,7 @@ BUILT_IN_METRICS = {
         "train_rows",
         "turns",
         "validation_rows",
+        *Notice,
     },
     "Generate": {
         "bytes",
@@ -27,6 +29,7 @@ BUILT_IN_METRICS = {
         "samples",
         "skipped_rows",
         "tokens",
+        *Notice,
     },
     "Train": {
         "acceptance_by_position",
@@ -49,6 +52,7 @@ BUILT_IN_METRICS = {
         "comparable",
         "concurrency",
         "constrained_prompts",
+        "failed_replies",
         "first_divergence",
         "identical_outputs",
         "max_new_tokens",

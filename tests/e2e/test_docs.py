@@ -22,6 +22,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from specflow.cli import main
 from specflow.target.tiny import tiny_target
 from tests.support import ROOT, Started, in_process, questions, write_lines
+from tests.target.test_adapters import make_adapter
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -92,6 +93,7 @@ def workspace(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
     (folder / "examples").symlink_to(ROOT / "examples")
     (folder / "my-model").symlink_to(tiny_target())
+    make_adapter(tiny_target(), folder / "my-adapter", target_modules=["q_proj", "v_proj"])
 
     rows = questions(40)
     for name in ("chats.jsonl", "a.jsonl", "bench.jsonl", "mt_bench.jsonl", "PROMPTS"):
