@@ -11,7 +11,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import json_line, read_jsonl
 from specflow.data.chat import BadRow, Chat
 from specflow.data.notices import Notice
-from specflow.data.readers import Source, read_chats
+from specflow.data.readers import Source, is_batch_output, read_chats
 from specflow.data.template import ChatRejected, ChatTemplate, is_reply, reply_points
 from specflow.data.turns import Turns, measured_points, missing_replies
 from specflow.grammars.source import grammar_error
@@ -105,7 +105,7 @@ class RowFilter:
 def check_first_rows(sources: list[Source], setting: str) -> None:
     """Refuse, before any work, a local source that is unreadable or starts with no usable row."""
     for source in sources:
-        if source.is_hub:
+        if source.is_hub or (len(sources) > 1 and is_batch_output(source)):  # it needs its input
             continue
         bad_rows = []
         for row in islice(read_chats([source], seed=0), _MAX_LEADING_BAD_ROWS):
