@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 from safetensors.torch import save_file
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AutoModelForCausalLM
 
 from specflow.base.settings import parse
@@ -26,6 +27,7 @@ from specflow.runtime import checks, runner
 from specflow.stages import Train
 from specflow.states.corpus import Corpus
 from specflow.states.files import save_samples
+from specflow.target import anatomy
 from specflow.target.head import TargetHead
 from specflow.target.tiny import tiny_target
 from specflow.training import fit
@@ -124,12 +126,17 @@ def seeded_weights():
         ]
         return model.eval().requires_grad_(False)
 
+    def examine(target):
+        with _disable_current_modes():  # the fake device would skip its arithmetic
+            return anatomy.examine(target)
+
     def load_head(target):
         config, (embedding, head) = target.text_config(), made.pop("tables")
         return TargetHead(config, embedding, torch.ones(config.hidden_size), head)
 
     with (
         mock.patch.object(runner, "load_model", load),
+        mock.patch.object(runner, "examine", examine),
         mock.patch.object(fit, "load_head", load_head),
         # Fake tensors have no values to compare, and there are no files to compare them with.
         mock.patch.object(runner.TargetRunner, "_check_and_choose_attention"),

@@ -66,7 +66,8 @@ def test_auto_falls_back_to_torch_and_says_why(debug, named):
         return results["stages"]["evaluate"]["key"], results["warnings"]
 
     target = named("MixtralForCausalLM")
-    key, (warning,) = plan(target, "engine=auto")
+    key, (about_serving, warning) = plan(target, "engine=auto")
+    assert "command to serve this draft will not work" in about_serving
     assert key == plan(target, "engine=torch")[0]
     assert "MixtralForCausalLM" in warning
     assert "in torch" in warning

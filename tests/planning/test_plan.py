@@ -157,7 +157,7 @@ def test_nor_is_it_for_chats_of_several_turns(run, tmp_path, replies):
 
 
 def test_a_real_run_is_refused_before_its_first_stage(run, monkeypatch):
-    monkeypatch.setattr(runner, "_load", None)
+    monkeypatch.setattr(runner, "load_model", None)
     monkeypatch.setattr(budget, "free_bytes", lambda path: 10**8)
     huge = ["generate.max_new_tokens=30000", "data.own_prompts=200"]
     refused = run(*huge).refused("of disk", "has 100 MB", "generate.mode=online")
@@ -166,7 +166,7 @@ def test_a_real_run_is_refused_before_its_first_stage(run, monkeypatch):
 
 
 def test_generate_checks_the_disk_again_once_the_rows_are_counted(run, monkeypatch):
-    monkeypatch.setattr(runner, "_load", None)
+    monkeypatch.setattr(runner, "load_model", None)
     monkeypatch.setattr("specflow.stages.generate.free_bytes", lambda path: 10**6)
     run("generate.max_new_tokens=25").refused("generate: ", "do not fit", "data.max_samples=9")
 

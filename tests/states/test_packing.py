@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from specflow.base.files import read_json, write_json
 from specflow.states import files
 from specflow.states.corpus import Corpus
 from specflow.states.packing import pack_tokens
@@ -36,6 +37,9 @@ def test_samples_with_nan_states_are_skipped_and_many_stop_the_run(run, spoilt, 
     )
     tensors["states"][corpus.starts[:spoilt] + 5, 1, 3] = torch.nan
     files.save_tensors(path, tensors, about)
+    manifest = read_json(folder / "manifest.json")  # without these, the change goes unnoticed
+    del manifest["checksum"], manifest["checksums"]
+    write_json(folder / "manifest.json", manifest)
     result = run("until=train")
     if outcome:
         result.refused(outcome, "target.dtype")
