@@ -13,7 +13,7 @@ from specflow.drafts.mtp.config import Mtp
 from specflow.drafts.nn import flex
 from specflow.formats import native
 from specflow.runtime import attention
-from specflow.training import callback, checkpoints, validation
+from specflow.training import checkpoints, validation
 from specflow.training.callback import TrainingCallback
 
 
@@ -140,7 +140,7 @@ def fake_attention(device):
 
 def no_values():
     """Weights without values are neither saved nor read."""
-    callback.save_tensors = checkpoints.save_tensors = native.NativeFormat.write = _nothing
+    checkpoints.save_state = native.NativeFormat.write = _nothing
     checkpoints.restore_draft = TrainingCallback.best_weights = _nothing
     TrainingCallback._check_skipped = _nothing  # it would read that no sample was trained on
     Mtp.read = lambda self, target: (self.header(target), {})

@@ -33,9 +33,8 @@ CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 
 def documented_rows():
     """Each model type's row in the table of docs/targets.md, as its first two cells."""
-    rows = re.findall(
-        r"^\| (.+?) \| (.*?) ?\| (`.*) \|$", (ROOT / "docs/targets.md").read_text(), re.M
-    )
+    page = (ROOT / "docs/targets.md").read_text()
+    _heading, *rows = re.findall(r"^\| (.+?) \| (.*?) ?\| (`.*) \|$", page, re.MULTILINE)
     return {
         name: (outcome, vllm)
         for outcome, vllm, names in rows
