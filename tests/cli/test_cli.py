@@ -70,6 +70,7 @@ def test_a_rerun_computes_nothing_and_imports_no_heavy_library(debug_run, tmp_pa
     )
 
 
+@pytest.mark.full
 def test_each_change_reruns_just_what_it_affects(tmp_path):
     data = write_lines(tmp_path / "chats.jsonl", questions(20))
 

@@ -85,6 +85,7 @@ def test_an_unknown_command_lists_the_real_ones(tmp_path, word, hint):
     ],
     ids=["basic", "joblib", "optuna"],
 )
+@pytest.mark.full
 def test_a_failed_job_fails_its_sweep_without_hydras_line(tmp_path, options, statuses):
     shutil.copy(ROOT / "tests" / "flow" / "toy_stages.py", tmp_path)
     stage = {"_target_": "toy_stages.Number", "settings": {"fail": "${extra.fail}"}}

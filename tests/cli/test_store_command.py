@@ -30,6 +30,7 @@ def test_listing_gives_sizes_and_pruning_asks_first(command, store):
     assert kinds(store) == ["generate", "prepare", "replies"]
 
 
+@pytest.mark.full
 def test_pruned_states_are_not_missed_until_they_are_needed(command, run, store):
     run().ok()
     assert "Removed 1" in command("prune", "--kind=generate", "--yes")

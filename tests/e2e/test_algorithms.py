@@ -68,6 +68,7 @@ def test_vllm_takes_the_built_in_decoders_steps(run, tiny, options, request):
 @pytest.mark.parametrize(
     "experiment", sorted((ROOT / "conf/experiment").iterdir()), ids=lambda f: f.stem
 )
+@pytest.mark.full
 def test_every_draft_fits_on_every_experiment(experiment):
     for draft in (ROOT / "conf/draft").iterdir():
         config = compose(f"+experiment={experiment.stem}", f"draft={draft.stem}")
@@ -88,6 +89,7 @@ def test_the_qwen3_dflash_experiment_runs_at_a_smaller_size(tmp_path):
     )
 
 
+@pytest.mark.full
 def test_a_block_draft_is_predicted_only_for_the_lengths_that_were_run(run):
     assert_as_predicted(run("draft=dflash", "eval.num_draft_tokens=7").ok().metrics("evaluate"))
     other = run("draft=dflash", "eval.num_draft_tokens=2").ok().metrics("evaluate")
@@ -107,6 +109,7 @@ def test_two_ranks_train_as_one_device_does(run, store, tmp_path, name, strategy
 
 
 @pytest.mark.parametrize("name", ["dflash", "peagle"])
+@pytest.mark.full
 def test_bf16_and_fine_tuning(run, name):
     half = run(f"draft={name}", "train.precision=bfloat16", "until=convert").ok()
     path = f"draft.path={half.path('convert') / 'speculators'}"

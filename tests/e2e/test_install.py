@@ -12,6 +12,7 @@ OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
+@pytest.mark.full
 def test_debug_runs_outside_the_checkout(tmp_path, source):
     requirement = f"git+file://{ROOT}"
     if source == "wheel":

@@ -63,6 +63,7 @@ def test_resuming_with_another_number_of_ranks(store, tmp_path, first, then):
 
 
 @pytest.mark.parametrize("backend", ["transformers", pytest.param("vllm", marks=pytest.mark.full)])
+@pytest.mark.full
 def test_no_process_outlives_a_killed_run(store, tmp_path, backend, request):
     if backend == "vllm":  # the interpreted runner would take minutes over the replies
         request.getfixturevalue("vllm_v1")
@@ -128,6 +129,7 @@ def test_two_whole_runs_racing_compute_each_stage_once(tmp_path):
     assert sorted(runs[0].ran + runs[1].ran) == sorted(STAGES)
 
 
+@pytest.mark.full
 def test_a_truncated_shard_is_named_and_then_rebuilt_alone(run):
     sharded = ["generate.shard_rows=30", "until=train"]
     first = run(*sharded).ok()
@@ -164,6 +166,7 @@ def small_disk(tmp_path):
 
 
 @pytest.mark.parametrize(("stage", "room"), [("generate", 10_000_000), ("train", 1_000_000)])
+@pytest.mark.full
 def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(
     store, small_disk, tmp_path, stage, room
 ):

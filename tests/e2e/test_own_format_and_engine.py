@@ -62,6 +62,7 @@ def plugins(tmp_path, monkeypatch):
         sys.modules.pop(module, None)
 
 
+@pytest.mark.full
 def test_the_example_format_holds_the_draft_and_converts_again_when_edited(
     debug_run, store, tmp_path
 ):

@@ -29,6 +29,7 @@ def test_it_uses_only_public_names():
                 assert {alias.name for alias in node.names} <= set(specflow.__all__)
 
 
+@pytest.mark.full
 def test_it_trains_on_two_fsdp_ranks_and_decodes_as_predicted(markov):
     done = markov("trainer=fsdp", *TWO_RANKS, "eval.concurrency=5").ok()
     assert done.metrics("train")["world_size"] == 2

@@ -52,6 +52,7 @@ def test_a_trained_draft_clears_the_floor_as_predicted(debug_run, tmp_path):
     assert debug_run.metrics("train")["acceptance_by_position"] == by_position
 
 
+@pytest.mark.full
 def test_the_v1_runner_takes_the_same_steps(debug_run, tiny, vllm_v1):
     replies = served_by_vllm(debug_run, tiny)
     assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(debug_run)

@@ -52,6 +52,7 @@ def test_replies_parse(request, runner, proposers, template, monkeypatch, source
         assert all(PARSES[file.stem](text) for text in texts), (file, texts)
 
 
+@pytest.mark.full
 def test_replies_validate_or_the_schema_is_refused(
     shared_data, runner, proposers, template, monkeypatch
 ):

@@ -92,6 +92,7 @@ def test_a_failed_runs_report_says_why(visit, run):
     assert "diverged" in visit(run("train.lr=1e30").folder).locator(".warning").text_content()
 
 
+@pytest.mark.full
 def test_a_sweeps_report(visit, debug_run, tmp_path):
     overrides = ["+experiment=debug", f"store={debug_run.store}", "logger=csv"]
     varied = ["eval.num_draft_tokens=3,5,0", "+extra.note='<b>bold</b>'"]

@@ -72,7 +72,10 @@ def assert_served_as_predicted(metrics):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [name if name == "gemma3" else pytest.param(name, marks=pytest.mark.full) for name in FAMILIES],
+)
 @pytest.mark.pipeline
 def test_each_family_goes_through_the_pipeline(folders, tmp_path, family):
     assert_served_as_predicted(through(tmp_path, folders[family]).ok().metrics("evaluate"))
@@ -102,6 +105,7 @@ def quantised(source, destination, method):
 
 
 @pytest.mark.pipeline
+@pytest.mark.full
 def test_gpt_oss_runs_from_its_mxfp4_weights(folders, tmp_path):
     folder = quantised(folders["gpt_oss"], tmp_path / "target", "mxfp4")
     weights, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
