@@ -67,7 +67,8 @@ class ChatKeys(NamedTuple):
 def chat_keys(chat: Chat) -> ChatKeys:
     """Hash the chat's beginnings, in time that is linear in its length."""
     request, dialogue = _extend(b"request", digest(chat.tools or None)), b"dialogue"
-    requests, dialogues = [request], []  # after each number of messages; after each since a reply
+    requests = [request]  # after each number of messages
+    dialogues: list[bytes] = []  # after each message since a reply
     earlier_count = 0
     for message in chat.messages:
         role, calls = message["role"], _calls(message)
