@@ -110,7 +110,7 @@ def store_under_former_keys(tmp_path, *overrides, **more):
     """Write the manifests that version 0.1 would have left for these settings."""
     with former_rules():
         plan = plan_of(tmp_path, *overrides, "until=generate")
-    metrics = {"rows": 12, "skipped_rows": 0}
+    metrics = {"rows": 12, "skipped_rows": 0, "duplicate_rows": 0, "turns": 12, "characters": 150}
     for name in ("prepare", "generate"):
         artifact = plan[name].artifact
         artifact.path.mkdir(parents=True)
