@@ -9,6 +9,7 @@ import pytest
 from specflow.base.files import content_digest
 from specflow.base.former_keys import former_rules
 from specflow.base.sources import source_digests
+from specflow.data.readers import read_chats
 from specflow.data.readers.paths import data_files
 from specflow.flow.plan import plan_warnings
 from tests.flow.planning import keys_of, plan_of
@@ -110,7 +111,9 @@ def store_under_former_keys(tmp_path, *overrides, **more):
     """Write the manifests that version 0.1 would have left for these settings."""
     with former_rules():
         plan = plan_of(tmp_path, *overrides, "until=generate")
-    metrics = {"rows": 12, "skipped_rows": 0, "duplicate_rows": 0, "turns": 12, "characters": 150}
+    chats = list(read_chats(plan["prepare"].stage.data.sources(), seed=0))
+    metrics = {"rows": len(chats), "turns": len(chats), "skipped_rows": 0, "duplicate_rows": 0}
+    metrics["characters"] = sum(len(turn["content"]) for row in chats for turn in row.messages)
     for name in ("prepare", "generate"):
         artifact = plan[name].artifact
         artifact.path.mkdir(parents=True)
