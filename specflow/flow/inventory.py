@@ -1,6 +1,5 @@
 """List what the store holds, pin entries, and remove them."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,9 +10,7 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.files import file_size
 from specflow.flow.manifest import MANIFEST, read_manifest
-from specflow.flow.store import ATTEMPT, in_use, last_used, remove, sole_use
-
-_ENTRY_NAME = re.compile(r"[0-9a-f]{20}(\.partial|\.removed)?")
+from specflow.flow.store import ATTEMPT, ENTRY_NAME, in_use, last_used, remove, sole_use
 
 
 @dataclass(frozen=True)
@@ -59,7 +56,7 @@ class Entry:
 def entries(store: Path, kind: str = "*") -> Iterator[Entry]:
     """Yield only the folders that specflow made, so that pruning a wrong path removes nothing."""
     for path in sorted(store.glob(f"{kind}/*")):
-        if not (_ENTRY_NAME.fullmatch(path.name) and path.is_dir()) or path.is_symlink():
+        if not (ENTRY_NAME.fullmatch(path.name) and path.is_dir()) or path.is_symlink():
             continue
         # A job may have just renamed it, and in a shared store it may be closed to this user.
         with suppress(FileNotFoundError, PermissionError):

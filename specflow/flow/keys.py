@@ -29,14 +29,18 @@ def locate_stage(
     stage: Stage, identity: dict[str, Any], inputs: dict[str, Location], store: Path, forced_by: str
 ) -> Location:
     """Find a resolved stage's place. `forced_by` names this invocation if it forces the stage."""
-    current = _artifact(stage, identity, {role: at.current for role, at in inputs.items()}, store)
+    current = _artifact(
+        stage, identity, {role: location.current for role, location in inputs.items()}, store
+    )
     with former_rules() as overlooked:
-        former_inputs = {role: at.former for role, at in inputs.items()}
+        former_inputs = {role: location.former for role, location in inputs.items()}
         former = _artifact(stage, stage.identity(), former_inputs, store)
-    overlooked += [what for at in inputs.values() for what in at.overlooked]
+    overlooked += [what for location in inputs.values() for what in location.overlooked]
 
     force = forced_by or current.last_force()
-    current = _stamped(current, force, {role: at.artifact for role, at in inputs.items()})
+    current = _stamped(
+        current, force, {role: location.artifact for role, location in inputs.items()}
+    )
     former = _stamped(former, force or former.last_force(), former_inputs)
     is_former = former.key != current.key and not force and _is_usable(former, overlooked)
     return Location(current, former, tuple(dict.fromkeys(overlooked)), is_former)

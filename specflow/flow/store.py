@@ -15,6 +15,7 @@ Under STORE/KIND/, one key may have these entries:
 
 import fcntl
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -30,6 +31,7 @@ from specflow.base.files import TEMPORARY, digest, read_json, sync, write_json
 from specflow.base.versions import versions
 from specflow.flow.manifest import FORMAT, MANIFEST, SPARE_MANIFEST, read_manifest, write_manifest
 
+ENTRY_NAME = re.compile(r"[0-9a-f]{20}(\.partial|\.removed)?")  # of a folder under STORE/KIND/
 ATTEMPT = ".attempt"  # in a partial folder; holds the stamp with which the attempt began
 
 

@@ -69,7 +69,8 @@ class Backends(ExitStack):
     def verify_extractor(self, layers: Sequence[int]) -> None:
         """Refuse a wrong teacher before any reply is written.
 
-        An extractor verifies it as it loads. Unless it is also the writer, that would be too late.
+        An extractor checks the teacher when it loads. One that does not write the replies loads
+        only after them, so it is loaded here once, just for that check.
         """
         if self.settings.backend == "vllm":
             with extraction.start(self.target, self.load, layers, self.settings.storage):

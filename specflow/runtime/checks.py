@@ -1,4 +1,4 @@
-"""Hold what specflow computes for a loaded target to the logits of its own forward pass."""
+"""Check specflow's attention, cache and teacher against a loaded target's own forward pass."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,7 +13,7 @@ from specflow.target.verification import mismatch
 if TYPE_CHECKING:
     from specflow.runtime.runner import TargetRunner
 
-_DECODED = 4  # of the probe's tokens are fed one at a time
+_DECODED = 4  # how many of the probe's tokens are fed one at a time
 _SHORT_PROMPT = 7  # tokens of a second sequence, which shares the batch
 # Two passes round differently in every layer, and may then route a token to other experts.
 _SLACK = 4

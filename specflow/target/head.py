@@ -14,7 +14,8 @@ from specflow.target.config import Target
 from specflow.target.families import unsupported_target
 from specflow.target.tensors import NAMES, find_tensors, tensor_names
 
-_LARGE, _SMALL = 2.0**20, 2.0**-10  # inputs beside which a norm's epsilon vanishes, and counts
+_LARGE = 2.0**20  # an input so large that a norm's epsilon has no effect
+_SMALL = 2.0**-10  # and one so small that the epsilon can be read from the output
 
 
 @dataclass(frozen=True)

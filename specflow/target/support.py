@@ -31,7 +31,7 @@ def why_it_needs_own_cache(target: "Target") -> str | None:
 
 
 def rollback_error(target: "Target", reason: str, alternative: str) -> UserError:
-    """The refusal of a target that has `reason`, by the built-in decoder."""
+    """The built-in decoder's refusal. `reason` is what `why_it_needs_own_cache` returned."""
     return UserError(
         f"{target.path} ({target.shape().model_type}) has {reason}, which the built-in decoder "
         f"cannot roll back. Use {alternative}, or stop before measuring with until=convert."

@@ -2,6 +2,8 @@
 
 import json
 
+from hypothesis import HealthCheck, settings
+
 from specflow.data.chat import BadRow
 from specflow.data.readers import Source, read_chats
 
@@ -35,3 +37,13 @@ def user(content):
 
 def assistant(content, **more):
     return {"role": "assistant", "content": content, **more}
+
+
+# For property-based tests of the readers.
+seeded_examples = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=200,
+    suppress_health_check=list(HealthCheck),
+)

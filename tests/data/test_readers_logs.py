@@ -7,13 +7,13 @@ import tracemalloc
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from specflow.base.errors import UserError
 from specflow.data.chat import BadRow, Chat
 from specflow.data.readers import Source, is_batch_output, read_chats
-from tests.data.support import assistant, jsonl, prompts, read, system, user, write
+from tests.data.support import assistant, jsonl, prompts, read, seeded_examples, system, user, write
 
 S, Q, A = system("Be brief."), user("Is it wet?"), assistant("It is.")
 FUNCTION = {"name": "rain", "parameters": {"type": "object"}}
@@ -421,13 +421,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=200,
-    suppress_health_check=list(HealthCheck),
-)
+@seeded_examples
 @given(row=st.sampled_from(EXCHANGES), changes=st.dictionaries(WORDS, VALUES, max_size=2))
 def test_any_row_of_a_log_is_a_sound_chat_or_a_bad_row(tmp_path, row, changes):
     _, result = read(write(tmp_path / "a.jsonl", jsonl([EXCHANGES[0], row | changes])))

@@ -4,12 +4,12 @@ import json
 import re
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from specflow.base.errors import UserError
 from specflow.data.chat import BadRow, Chat
-from tests.data.support import assistant, jsonl, read, system, user, write
+from tests.data.support import assistant, jsonl, read, seeded_examples, system, user, write
 
 Q, A = user("q"), assistant("a")
 THOUGHT = assistant("a", reasoning_content="hm")
@@ -250,13 +250,7 @@ ROWS = FIELDS | st.builds(
 )
 
 
-@settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=200,
-    suppress_health_check=list(HealthCheck),
-)
+@seeded_examples
 @given(row=ROWS)
 def test_any_row_is_a_sound_chat_or_a_bad_row(tmp_path, row):
     _, result = read(write(tmp_path / "a.jsonl", jsonl([{"prompt": "q"}, row])))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from specflow.base.errors import UserError
 from specflow.base.text import printable_name
+from specflow.flow.store import ATTEMPT, ENTRY_NAME, MANIFEST
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,6 @@ _KIND_BY_EXTENSION = {
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _EXTENSION = re.compile(r"\.([a-z]+|bz2|lz4|7z)$", re.IGNORECASE)
 
-_STORE_ENTRY = re.compile(r"[0-9a-f]{20}(\.partial|\.removed)?")
 _HIDDEN_PREFIXES = (".", "__", "~$")  # as in .git, __MACOSX, and Excel's lock files
 # Files that describe a data set, and come with it.
 _DESCRIPTION_FILE = re.compile(
@@ -123,8 +123,8 @@ def _files_matching(pattern: str) -> list[Path]:
 
 def _is_own_output(folder: Path) -> bool:
     """Whether specflow wrote this folder: that of a run or a sweep, or an entry of a store."""
-    is_store_entry = _STORE_ENTRY.fullmatch(folder.name)
-    markers = ("manifest.json", ".attempt") if is_store_entry else (".hydra", "multirun.yaml")
+    is_store_entry = ENTRY_NAME.fullmatch(folder.name)
+    markers = (MANIFEST, ATTEMPT) if is_store_entry else (".hydra", "multirun.yaml")
     return any((folder / marker).exists() for marker in markers)
 
 
