@@ -74,7 +74,7 @@ BUILT_IN_METRICS: dict[str, set[str]] = {
         "inter_token_latency_ms",
         "time_to_first_token_ms",
     },
-    "Tune": {"grid", "pays", "recommended", "speedup"},
+    "Tune": {"grid", "pays", "recommended", "schedule", "speedup"},
 }
 _MIN_SIMILARITY = 0.7
 

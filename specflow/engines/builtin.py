@@ -12,6 +12,7 @@ from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, EngineLoad, Session, Speculation
 from specflow.engines.options import DecodingOptions
 from specflow.engines.vllm.serve import serve_command
+from specflow.engines.vllm.versions import Installation
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -34,6 +35,10 @@ class Torch(Engine):
     def grammar_caveat(self, settings: DecodingOptions) -> str | None:
         # Training's prediction is for a draft that does not see the grammar.
         return "eval.mask_draft" if settings.mask_draft else None
+
+    def schedule_obstacle(self, target: Target) -> str | None:
+        """Its serve command is vLLM's."""
+        return Installation.find().schedule_obstacle(target.vllm_args)
 
     def version(self) -> str:
         return metadata.version("torch")

@@ -26,11 +26,15 @@ class Speculation:
         folder: The trained draft, in the engine's `format`. None for a draft that is not trained.
         drafting: What to draft in each step. `drafting.tokens` is the number of draft tokens,
             and `drafting.lookup` is the shortest and longest n-gram to look up, or None.
+        schedule: How the draft length follows the load, if it does. Each entry is (fewest requests
+            at once, most requests, draft tokens), and the last one also holds for higher loads.
+            It is empty for an engine that names a `schedule_obstacle`.
     """
 
     method: Method
     folder: Path | None
     drafting: Drafting
+    schedule: Sequence[tuple[int, int, int]] = ()
 
 
 @dataclass(frozen=True)
@@ -167,6 +171,10 @@ class Engine(Plugin):
         `about` is the draft's metadata, such as the `template_options` that it was trained with.
         """
         return None
+
+    def schedule_obstacle(self, target: Target) -> str | None:
+        """Say why its serve command cannot follow a `Speculation.schedule`, or None if it can."""
+        return f"engine={self.name} has one draft length for all loads."
 
     def grammar_caveat(self, settings: DecodingOptions) -> str | None:
         """Name what keeps its acceptance under a grammar from matching training's prediction.

@@ -52,6 +52,9 @@ class Vllm(ExternalEngine):
     def cautions(self) -> list[str]:
         return Installation.find(self.python).cautions()
 
+    def schedule_obstacle(self, target: Target) -> str | None:
+        return Installation.find(self.python).schedule_obstacle(target.vllm_args | self.args)
+
     def version(self) -> str:
         return str(installed_version(self.python))
 

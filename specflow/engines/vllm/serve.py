@@ -11,12 +11,15 @@ from specflow.target.template_files import vllm_template_arguments
 
 # The library that specflow's own decoder and training use, so that all mask the same tokens.
 GRAMMAR_ARGUMENTS = {"structured_outputs_config": {"backend": "guidance"}}
+SCHEDULE_KEY = "num_speculative_tokens_per_batch_size"
 # Unlike vLLM's other switches, these are off by default and have no `--no-` form.
 _FLAGS_WITHOUT_NEGATION = {"aggregate_engine_logging", "disable_log_stats", "hf_token"}
 
 
 def speculative_config(speculation: Speculation) -> dict[str, Any]:
     draft_config = speculation.method.vllm_config(speculation.folder) or {}
+    if speculation.schedule:
+        draft_config = draft_config | {SCHEDULE_KEY: list(map(list, speculation.schedule))}
     return draft_config | {"num_speculative_tokens": speculation.drafting.tokens}
 
 

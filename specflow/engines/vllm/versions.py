@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
@@ -88,6 +89,17 @@ class Installation:
                 f"it speculates at eval.temperature above 0. Use vLLM "
                 f"{_as_version(NEWEST_TESTED)}, a GPU, engine=torch, or eval.temperature=0."
             )
+
+    def schedule_obstacle(self, arguments: dict[str, Any]) -> str | None:
+        """Say why, with these engine arguments, the draft length cannot follow the load."""
+        if self.release < OLDEST_TESTED:
+            return (
+                f"vLLM {self.version} may lack a draft length for each load, which "
+                f"{_as_version(OLDEST_TESTED)} and later have."
+            )
+        if arguments.get("data_parallel_size", 1) > 1:  # 0.35 does so for mixtures of experts
+            return "With data parallelism, vLLM may ignore a draft length for each load."
+        return None
 
     def cautions(self) -> list[str]:
         if OLDEST_TESTED <= self.release <= NEWEST_TESTED:
