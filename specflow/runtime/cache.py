@@ -24,7 +24,7 @@ In shapes, B counts the sequences of a pass, N its new tokens, and Q the most ne
 sequence. D is the head size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -36,9 +36,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from specflow.base.transfers import lists_to_device, to_device
 from specflow.runtime.attention import BACKENDS, AttentionOptions, attend_by_scores
+from specflow.runtime.cpu.prefill import attend_prompt
 from specflow.runtime.cpu.ragged import RaggedAttention
 
 _MIN_RAGGED_BATCH = 16  # the fewest sequences in a pass for which the sparse CPU kernel is used
+_MIN_PROMPT_TOKENS = 256  # the fewest new tokens of a sequence for which a CPU builds no mask
 
 # What a token off the trunk attends to: so many places from the start, and then these places, of
 # which the last is its own. For z above, that is (4, (5,)).
@@ -91,6 +93,11 @@ class PassLayout:
             length=self.length,
             branches={},
         )
+
+    def sequences(self) -> Iterator[tuple[int, slice, int]]:
+        """Each sequence's slot, its new tokens among the N, and its length with those."""
+        for first, last in self.padded_tokens[:, [0, -1]].tolist():
+            yield int(self.token_slots[last]), slice(first, last + 1), int(self.places[last]) + 1
 
     def mask(self, reach: Reach, groups: int, device: torch.device) -> Tensor:
         """[B, 1, groups * Q, length], true for the places that each query attends to.
@@ -291,6 +298,15 @@ class KVCache:
         cpu_float32 = self.device.type == "cpu" and keys.dtype == torch.float32
         if plain_softmax and cpu_float32 and width == 1 and batch >= _MIN_RAGGED_BATCH:
             return step.ragged(reach, query.shape[1], keys).attend(query, keys, values, scale)
+
+        # So do long pieces of prompts, whose masks would cost more than their attention.
+        is_prompt = width >= _MIN_PROMPT_TOKENS and causal and not (chunk or step.branches)
+        if plain_softmax and is_prompt and device.type == "cpu":
+            outputs = [
+                attend_prompt(query[new], keys[slot, :, :end], values[slot, :, :end], scale, window)
+                for slot, new, end in step.sequences()
+            ]
+            return torch.cat(outputs)
 
         # 1. Take the part of the cache that is in use: [B, kv heads, length, D].
         slots = step.slots if isinstance(step.slots, slice) else step.slots.to(device)

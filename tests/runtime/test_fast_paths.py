@@ -147,6 +147,19 @@ def test_ragged_attention(monkeypatch, window):
     torch.testing.assert_close(kept.attend(0, step, query, window=window), padded)
 
 
+@pytest.mark.parametrize("window", [None, 1, 5, 100])
+def test_prompt_attention(monkeypatch, window):
+    torch.manual_seed(0)
+    kept, slots = cache.KVCache(5, 30, torch.device("cpu")), [4, 0, 2]
+    kept.store(0, kept.begin_pass([4, 2], [20, 3]), *torch.randn(2, 23, 2, 8))
+    step, query = kept.begin_pass(slots, [7, 9, 1]), 3 * torch.randn(17, 6, 8)
+    kept.store(0, step, *torch.randn(2, 17, 2, 8))
+    masked = kept.attend(0, step, query, scale=0.2, window=window)
+    monkeypatch.setattr(cache, "_MIN_PROMPT_TOKENS", 9)
+    monkeypatch.setattr(cache, "scaled_dot_product_attention", None)
+    torch.testing.assert_close(kept.attend(0, step, query, scale=0.2, window=window), masked)
+
+
 @pytest.mark.parametrize(
     ("saved_as", "scale", "halved"),
     [(torch.bfloat16, 8, True), (torch.float32, 1, False), (torch.bfloat16, 2**24, False)],
