@@ -11,7 +11,7 @@ from specflow.base.acceptance import DRAFT_TOKENS, acceptance
 from specflow.base.errors import UserError
 from specflow.base.files import user_cache
 from specflow.base.hub import find_repository
-from specflow.base.requests import Reply
+from specflow.base.requests import DraftSampleMethod, Reply
 from specflow.base.settings import parse
 from specflow.data.chat import Message
 from specflow.data.template import ChatRejected, ChatTemplate
@@ -141,6 +141,7 @@ def load(
     min_lead: float | None = None,
     lookup: int | None = None,
     mask_draft: bool = True,
+    draft_sample_method: DraftSampleMethod = "greedy",
     dtype: str = "auto",
     device: str = "auto",
     trust_remote_code: bool = False,
@@ -159,6 +160,7 @@ def load(
             "tree_width": tree_width,
             "tree_tokens": tree_tokens,
             "min_lead": min_lead,
+            "draft_sample_method": draft_sample_method,
         },
     )
     method, about_draft = _identify_draft(os.fspath(draft)) if draft else (None, {})

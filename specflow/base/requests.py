@@ -1,10 +1,13 @@
 """Define the requests and replies of every engine, and how it drafts. Imports no torch."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# Whether a draft offers its likeliest token or draws one, when the request samples. vLLM's words.
+DraftSampleMethod = Literal["greedy", "probabilistic"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Drafting:
     lookup: tuple[int, int] | None = None  # the shortest and longest n-gram to look up
     mask: bool = True  # guess only what the grammar allows
     force: bool = True  # add the tokens that the grammar forces
+    sample_method: DraftSampleMethod = "greedy"  # only a chain can be probabilistic
 
     @property
     def guesses(self) -> int:

@@ -13,6 +13,8 @@ width of 2 and `tree_tokens=4`, and with each path's probability beside it:
 The four likeliest guesses, marked *, go to the target. Two sources add tokens that need no model:
 wherever a grammar leaves no choice, its *forced* tokens are appended to the path, and n-gram lookup
 adds one more path from the start.
+
+A probabilistic draft is a chain whose guesses are drawn from the proposer's distribution.
 """
 
 from collections.abc import Sequence
@@ -26,7 +28,8 @@ from torch import Tensor
 from specflow.base.requests import Drafting, Request
 from specflow.decoding.lookup import look_up
 from specflow.decoding.proposer import CacheLimits, Frontier, MakeProposer
-from specflow.decoding.tree import ROOT, Tree
+from specflow.decoding.sampling import NextToken, draw_guesses
+from specflow.decoding.tree import ROOT, DrawnGuess, Tree
 from specflow.grammars.state import GrammarState
 
 MAX_FORCED_TOKENS = 24  # in one draft
@@ -55,6 +58,8 @@ class Drafter:
     def __init__(
         self, drafting: Drafting, make_proposer: MakeProposer | None, limits: CacheLimits
     ) -> None:
+        is_chain = drafting.tree_width == 1 and not drafting.lookup
+        assert is_chain or drafting.sample_method == "greedy", "only a chain can be sampled"
         self.drafting = drafting
         self.proposer = make_proposer(limits) if make_proposer else None
         self._target_ids = (  # for each of the proposer's logits
@@ -83,7 +88,7 @@ class Drafter:
                 trees = [builder.tree for builder in builders]
                 logits = self.proposer.logits(trees, frontier).float()
                 self._mask_by_grammar(builders, frontier, logits)
-                self._add_best_guesses(builders, frontier, logits)
+                self._add_guesses(builders, frontier, logits)
         return [builder.finish() for builder in builders]
 
     def _mask_by_grammar(
@@ -96,31 +101,56 @@ class Drafter:
                 banned = torch.from_numpy(~allowed[self._target_ids]).to(logits.device)
                 logits[row].masked_fill_(banned, -inf)
 
-    def _add_best_guesses(
+    def _add_guesses(
         self, builders: list["_TreeBuilder"], frontier: Frontier, logits: Tensor
     ) -> None:
-        """Give each node of the frontier its `tree_width` likeliest tokens as children."""
+        """Give each node of the frontier its `tree_width` likeliest tokens, or one drawn token."""
         width = self.drafting.tree_width
         min_log_lead = log(self.drafting.min_lead or 1)
         # Even a chain needs the second-best token, to tell the lead of the best.
         top = logits.log_softmax(-1).topk(min(max(width, 2), logits.shape[1]))
         top_tokens = self._target_ids[top.indices.cpu().numpy()].tolist()
         top_log_probs = top.values.tolist()
+        drawn_by_row = self._draw(builders, frontier, logits)
 
         guesses_by_slot: list[list[Guess]] = [[] for _ in builders]
-        for (slot, node), tokens, log_probs in zip(
-            frontier, top_tokens, top_log_probs, strict=True
-        ):
+        for row, (slot, node) in enumerate(frontier):
+            tokens, log_probs = top_tokens[row], top_log_probs[row]
             runner_up = log_probs[1] if len(log_probs) > 1 else -inf
             # Where nothing is allowed, the log-probabilities are NaN, and this is false.
-            if log_probs[0] - runner_up >= min_log_lead:
-                guesses_by_slot[slot] += [
-                    (node, token, log_prob)
-                    for token, log_prob in zip(tokens[:width], log_probs, strict=False)
-                    if log_prob > -inf
-                ]
+            if not log_probs[0] - runner_up >= min_log_lead:
+                continue
+            if drawn := drawn_by_row.get(row):
+                tree = builders[slot].tree
+                tree.drawn[len(tree.path(node))] = drawn
+                tokens = [drawn.token]  # a chain has no use for its log-probability
+            guesses_by_slot[slot] += [
+                (node, token, log_prob)
+                for token, log_prob in zip(tokens[:width], log_probs, strict=False)
+                if log_prob > -inf
+            ]
         for builder, guesses in zip(builders, guesses_by_slot, strict=True):
             builder.grow(guesses)
+
+    def _draw(
+        self, builders: list["_TreeBuilder"], frontier: Frontier, logits: Tensor
+    ) -> dict[int, DrawnGuess]:
+        """If the draft is probabilistic, sample a guess for each row whose request samples."""
+        if self.drafting.sample_method == "greedy":
+            return {}
+        choices = {
+            row: builders[slot].choice_after(node)
+            for row, (slot, node) in enumerate(frontier)
+            if builders[slot].context.request.temperature
+        }
+        if not choices:
+            return {}
+        assert self.proposer
+        columns, probabilities = draw_guesses(logits[list(choices)], list(choices.values()))
+        return {
+            row: DrawnGuess(int(self._target_ids[column]), distribution, self.proposer.vocabulary)
+            for row, column, distribution in zip(choices, columns, probabilities, strict=True)
+        }
 
 
 class _TreeBuilder:
@@ -142,6 +172,10 @@ class _TreeBuilder:
         """[V], true for the tokens that may be guessed after `node`. None if all may."""
         grammar = self._masking_grammar
         return grammar.allowed(self._reply_up_to(node)) if grammar else None
+
+    def choice_after(self, node: int) -> NextToken:
+        """What drawing a guess after `node` depends on. Its logits have been masked already."""
+        return NextToken(self.context.request, len(self._reply_up_to(node)), allowed=None)
 
     def grow(self, guesses: list[Guess]) -> None:
         """Add one round of guesses, and make the likeliest of them the next frontier."""
@@ -168,7 +202,7 @@ class _TreeBuilder:
         looked_up = self._look_up()
 
         # The likeliest paths go in first, so that the cache seldom has to move the accepted one.
-        self.tree = Tree()
+        self.tree = Tree(drawn=self.tree.drawn)
         for path in paths:
             self.tree.extend(ROOT, path)
         if looked_up:

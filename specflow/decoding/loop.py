@@ -9,7 +9,7 @@ and not yet read. A speculative step for the text "a b c" goes like this:
     4. roll back  y is dropped                        cache: a b c x
 
 Plain decoding reads only "c", and chooses one token. Either way, every token of a reply is the
-target's choice, so a draft changes the speed and not the text.
+target's choice, so a draft changes the speed and not how likely any text is.
 """
 
 from collections import deque
@@ -244,7 +244,8 @@ class _Batch:
 
         def choose_after(node: int, new_tokens: list[int]) -> int:
             row = root_row + 1 + node
-            return sampler(row, request, reply.tokens + new_tokens, running.grammar)
+            guess = tree.drawn.get(len(new_tokens))
+            return sampler(row, request, reply.tokens + new_tokens, running.grammar, guess)
 
         accepted_nodes, new_tokens = verify(tree, choose_after, request.stop_ids)
         # Like vLLM, count accepted tokens even if they lie past `max_new_tokens`.

@@ -13,8 +13,20 @@ If the target chooses x after ROOT, z after x, and q after z, then `verify` acce
 
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 ROOT = -1  # the node that stands for the last token of the reply so far
+
+
+class DrawnGuess(NamedTuple):
+    """A draft token that was sampled, with the distribution that it came from."""
+
+    token: int
+    probabilities: "Tensor"  # [draft vocabulary]
+    vocabulary: "Tensor"  # [draft vocabulary], the target's token ids
 
 
 @dataclass
@@ -23,6 +35,8 @@ class Tree:
 
     tokens: list[int] = field(default_factory=list)  # by node
     parents: list[int] = field(default_factory=list)  # by node
+    # Of a chain that was sampled, by how many draft tokens come before each.
+    drawn: dict[int, DrawnGuess] = field(default_factory=dict)
     _children: dict[tuple[int, int], int] = field(default_factory=dict)  # (node, token) -> child
 
     def __len__(self) -> int:
@@ -63,7 +77,7 @@ def verify(
     `choose(node, new tokens so far)` is the token that the target picks after a node. A draft token
     is accepted if it is that very token. For a draft that always offers its best guesses, this is
     rejection sampling: x is accepted with probability p(x), and after a rejection the token
-    follows p without x.
+    follows p without x. Where the guess was sampled, `choose` does the rejection sampling itself.
 
     The new tokens end with one that the draft did not offer, or with a stop token.
     """

@@ -24,8 +24,10 @@ class Torch(Engine):
 
     name = "torch"
     drafting_options = {"tree_width", "tree_tokens", "min_lead", "lookup"}
+    samples_drafts = True
 
     def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
+        super().check(target, method, settings)
         if self.args:
             raise UserError("The torch engine takes no engine.args. Remove them.")
         for model in filter(None, [target, method.language_model(target)]):

@@ -106,6 +106,8 @@ class Engine(Plugin):
             `convert` adds it to `convert.formats`.
         drafting_options: Which of the `eval` settings "tree_width", "tree_tokens", "min_lead" and
             "lookup" it implements. `check` refuses the others.
+        samples_drafts: Whether it implements `eval.draft_sample_method=probabilistic`, which it
+            gets as `drafting.sample_method`. If not, `check` refuses that.
         counts_past_limit: Whether the last step of a reply also counts accepted tokens that
             `max_new_tokens` cuts off. The predicted acceptance length is counted the same way.
         args: The setting `engine.args`, for the engine's own arguments.
@@ -114,6 +116,7 @@ class Engine(Plugin):
     name: ClassVar[str]
     format: ClassVar[str] = "speculators"
     drafting_options: ClassVar[set[str]] = set()
+    samples_drafts: ClassVar[bool] = False
     counts_past_limit: ClassVar[bool] = True
 
     args: dict[str, Any] = {}
@@ -150,6 +153,17 @@ class Engine(Plugin):
                 f"engine={self.name} has no eval.{unsupported[0]}. Remove that, or use "
                 "engine=torch."
             )
+        if settings.draft_sample_method == "probabilistic":
+            if not self.samples_drafts:
+                raise UserError(
+                    f"engine={self.name} has no eval.draft_sample_method=probabilistic. Remove "
+                    "that, or use engine=torch or engine=vllm."
+                )
+            if method.lookup():
+                raise UserError(
+                    f"draft={method.name} has no probabilities to draw its guesses from. Remove "
+                    "eval.draft_sample_method."
+                )
 
     def is_installed(self) -> bool:
         """Whether it can run here. Only `engine=auto` and `pipeline=compare` ask, to choose one."""

@@ -1,9 +1,11 @@
 """The `eval` settings that tell an engine how to draft and sample. Imports no torch."""
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from typing import Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from specflow.base.acceptance import DRAFT_TOKENS
-from specflow.base.requests import Drafting, Request
+from specflow.base.requests import Drafting, DraftSampleMethod, Request
 from specflow.base.settings import Settings
 from specflow.drafts.config import Method
 from specflow.grammars.source import GrammarSetting
@@ -18,6 +20,8 @@ class DecodingOptions(Settings):
     temperature: NonNegativeFloat = 0.0
     top_k: NonNegativeInt = 0
     top_p: float = Field(default=1.0, gt=0, le=1)
+    # Null measures greedy drafting, and leaves the serve command's method to the prediction.
+    draft_sample_method: DraftSampleMethod | None = None
     concurrency: PositiveInt = 1
     tree_width: int = Field(default=1, ge=1, le=32)
     tree_tokens: int | None = Field(default=None, ge=1, le=1024)
@@ -25,6 +29,15 @@ class DecodingOptions(Settings):
     lookup: int | None = Field(default=None, ge=1, le=32)  # the shortest n-gram
     grammar: GrammarSetting | None = None  # for rows without their own
     mask_draft: bool = True
+
+    @model_validator(mode="after")
+    def _only_a_chain_is_sampled(self) -> Self:
+        if self.draft_sample_method == "probabilistic" and (self.tree_width > 1 or self.lookup):
+            raise ValueError(
+                "eval.draft_sample_method=probabilistic drafts a single chain. Remove it, or "
+                "eval.tree_width and eval.lookup."
+            )
+        return self
 
     def drafting(self, method: Method) -> Drafting:
         """What to draft in each step with this draft."""
@@ -37,6 +50,7 @@ class DecodingOptions(Settings):
             lookup=method.lookup() or lookup_sizes,
             mask=self.mask_draft,
             force=self.mask_draft,
+            sample_method=self.draft_sample_method or "greedy",
         )
 
     def drafting_options(self) -> set[str]:

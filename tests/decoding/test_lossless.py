@@ -15,7 +15,7 @@ from scipy.stats import chisquare
 
 from specflow.base.acceptance import acceptance
 from specflow.base.requests import Drafting, Request
-from specflow.decoding import loop
+from specflow.decoding import loop, sampling
 from specflow.decoding.lookup import look_up
 from specflow.decoding.loop import Decoder
 from specflow.decoding.tree import ROOT as TREE_ROOT
@@ -165,6 +165,14 @@ def greedy_acceptance(tree, choose, stop_ids):
     return nodes, tokens
 
 
+def replace_without_the_residual(guess, logits, choice):
+    """A wrong rule: after a rejection, the token is drawn from p and not from max(p - q, 0)."""
+    p = sampling.target_distribution(logits, [choice])[0, guess.token]
+    q = guess.probabilities[guess.vocabulary == guess.token]
+    is_accepted = sampling._uniform(choice.request, choice.position, ":accept") * q < p
+    return guess.token if is_accepted else sampling._choose(logits, [choice])[0]
+
+
 def exact(reference, template, request, letters):
     """The probability of every reply of three tokens, from Transformers' own logits processors."""
     from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
@@ -187,17 +195,26 @@ def exact(reference, template, request, letters):
     return replies
 
 
-@pytest.mark.parametrize("letters", ["", "abcde"], ids=["free", "grammar"])
-@pytest.mark.parametrize("rule", ["right", "wrong"])
+@pytest.mark.parametrize(
+    ("method", "letters", "rule"),
+    [
+        *product(["greedy"], ["", "abcde"], ["right", "wrong"]),
+        *product(["probabilistic"], ["", "abcde"], ["right"]),
+        pytest.param("probabilistic", "", "wrong", marks=pytest.mark.full),
+    ],
+)
 def test_sampling_keeps_the_distribution(
-    runner, proposers, reference, template, monkeypatch, letters, rule
+    runner, proposers, reference, template, monkeypatch, letters, rule, method
 ):
-    if rule == "wrong":
+    drafting = Drafting(2, tree_width=2 if method == "greedy" else 1, sample_method=method)
+    if (rule, method) == ("wrong", "greedy"):
         monkeypatch.setattr(loop, "verify", greedy_acceptance)
+    if (rule, method) == ("wrong", "probabilistic"):
+        monkeypatch.setattr(sampling, "_accept_or_replace", replace_without_the_residual)
     grammar = f"root ::= [{letters}]{{9}}" if letters else None
     prompt = template.prompt([{"role": "user", "content": "Hi"}])
     request = Request(prompt, 3, [], 5.0, top_k=4, top_p=0.85, grammar=grammar)
-    decoder = Decoder(runner, 500, Drafting(2, tree_width=2), proposers["eagle3"])
+    decoder = Decoder(runner, 500, drafting, proposers["eagle3"])
     replies = decoder.decode([replace(request, seed=seed) for seed in range(1500)])
     assert sum(reply.accepted[0] > 0 for reply in replies) > 200
     counts = Counter(tuple(reply.tokens) for reply in replies)

@@ -21,6 +21,7 @@ from specflow.target.config import Target
 
 class Vllm(ExternalEngine):
     name = "vllm"
+    samples_drafts = True
 
     python: str | None = None  # the interpreter of vLLM's environment, if that is another one
 

@@ -20,6 +20,8 @@ def speculative_config(speculation: Speculation) -> dict[str, Any]:
     draft_config = speculation.method.vllm_config(speculation.folder) or {}
     if speculation.schedule:
         draft_config = draft_config | {SCHEDULE_KEY: list(map(list, speculation.schedule))}
+    if speculation.drafting.sample_method != "greedy":  # which is vLLM's default
+        draft_config = draft_config | {"draft_sample_method": speculation.drafting.sample_method}
     return draft_config | {"num_speculative_tokens": speculation.drafting.tokens}
 
 
