@@ -5,6 +5,7 @@ Acceptance length is the mean number of tokens that a step adds, so it is 1 for 
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from specflow.base.files import digest
@@ -51,6 +52,51 @@ def accepted_per_step(
         accepted.append(count)
         position += count + 1
     return accepted
+
+
+@dataclass(frozen=True)
+class ExpectedSteps:
+    """What a decoder is expected to count on one reply. With a greedy draft, these are whole."""
+
+    steps: float  # verification steps
+    accepted_by_position: list[float]  # at [k], the steps that accept more than k draft tokens
+
+    @property
+    def tokens(self) -> float:
+        """What the steps add in all. Divided by `steps`, this is the acceptance length."""
+        return self.steps + sum(self.accepted_by_position)
+
+
+def expected_steps(
+    chances: Sequence[Sequence[float]], draft_tokens: int, max_new_tokens: int, cut: bool = False
+) -> ExpectedSteps:
+    """The walk of `accepted_per_step`, for guesses that are accepted only with some chance.
+
+    `chances[i][k]` is the chance that guess `k` of a step that starts after reply token `i` is
+    accepted, if those before it were. The first step starts after token 0, and each step hands its
+    own probability on to the tokens at which it may end.
+    """
+    length = min(len(chances), max_new_tokens)
+    starts = [1.0] + [0.0] * (length + draft_tokens)  # the chance that a step starts after a token
+    steps, accepted_by_position = 0.0, [0.0] * draft_tokens
+    for position in range(length - 1):
+        reach = starts[position]  # the chance that this step is taken, and gets to this depth
+        steps += reach
+        guess_count = min(draft_tokens, length - 2 - position) if cut else draft_tokens
+        for depth in range(guess_count):
+            starts[position + depth + 1] += reach * (1 - chances[position][depth])
+            reach *= chances[position][depth]
+            accepted_by_position[depth] += reach
+        starts[position + guess_count + 1] += reach
+    return ExpectedSteps(steps, accepted_by_position)
+
+
+def expected_acceptance(replies: Sequence[ExpectedSteps]) -> dict[str, Any]:
+    """The metrics of `acceptance`, over all the steps of these replies."""
+    steps = sum(reply.steps for reply in replies) or 1
+    positions = zip(*(reply.accepted_by_position for reply in replies), strict=True)
+    shares = [sum(counts) / steps for counts in positions]
+    return {"acceptance_length": 1 + sum(shares), "acceptance_by_position": shares}
 
 
 def prompt_key(prompt: list[int], grammar: str | None) -> str:

@@ -63,6 +63,7 @@ BUILT_IN_METRICS: dict[str, set[str]] = {
         "outside_vocabulary",
         "predicted_acceptance_by_position",
         "predicted_acceptance_length",
+        "predicted_by_draft_sample_method",
         "prompts",
         "repeated_ngrams",
         "skipped_prompts",

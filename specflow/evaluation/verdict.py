@@ -21,7 +21,7 @@ def compare_with_prediction(
     engine_differences: set[str],
     cut_at_limit: bool,
 ) -> dict[str, Any]:
-    """Return the metrics with the predicted acceptance, and whether it is comparable.
+    """Return the acceptance that is predicted for greedy replies, and whether it is comparable.
 
     If training covered these prompts and settings, the prediction is worked out for exactly them.
     Otherwise it is training's overall figure, with the reasons why that is not comparable.
@@ -83,7 +83,7 @@ def warnings(
         )
     elif metrics.get("comparable") and abs(served - expected) > _MAX_GAP * max(expected - 1, 1):
         messages.append(
-            f"{engine} measured {served:.2f} where training predicted {expected:.2f}. Check that "
+            f"{engine} measured {served:.2f} where specflow predicted {expected:.2f}. Check that "
             "it runs the target in the same precision, or compare with another engine."
         )
     looked_up = metrics.get("lookup_acceptance_length", 1)

@@ -69,7 +69,15 @@ def _acceptance_facts(metrics: Metrics) -> list[tuple[str, str]]:
         predicted = f"{metrics['predicted_acceptance_length']:.3f}"
         if not metrics["comparable"]:
             predicted += f" (not comparable: {metrics['not_comparable_because']})"
-        facts.append(("predicted in training", predicted))
+        is_sampled = "predicted_by_draft_sample_method" in metrics
+        facts.append(("predicted" if is_sampled else "predicted in training", predicted))
+    for method, length in metrics.get("predicted_by_draft_sample_method", {}).items():
+        uses = {
+            "measured above": metrics["draft_sample_method"],
+            "in the serve command": metrics["served_draft_sample_method"],
+        }
+        notes = "".join(f"; {use}" for use, used in uses.items() if used == method)
+        facts.append((f"{method} drafting", f"{length:.3f} predicted{notes}"))
     if "lookup_acceptance_length" in metrics:
         facts.append(("n-gram lookup would get", f"{metrics['lookup_acceptance_length']:.3f}"))
     if metrics.get("outside_vocabulary") is not None:

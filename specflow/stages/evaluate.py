@@ -29,6 +29,7 @@ from specflow.generation.config import Generation
 from specflow.grammars.source import check_grammar, read_grammar
 from specflow.stages.convert import ABOUT, VOCABULARY
 from specflow.stages.live import EvaluateServer
+from specflow.stages.sampled import SampledPrediction, method_to_serve, users_speculative_config
 from specflow.stages.train import PREDICTIONS
 from specflow.target.config import Target, refuse
 
@@ -148,6 +149,7 @@ class Evaluate(EngineStage):
     """Decodes the prompts with the draft and without it, and reports acceptance and speed-up.
 
     With `train` among its needs, it also compares its acceptance length with the predicted one.
+    If the replies are sampled, it makes that prediction itself.
     With `eval.url`, it resolves to `EvaluateServer`.
     """
 
@@ -164,6 +166,19 @@ class Evaluate(EngineStage):
         if self.eval.url:
             return EvaluateServer(eval=self.eval.resolve(), seed=self.seed, run_id=uuid.uuid4().hex)
         return super().resolve()
+
+    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        reason = super().outdated_because(manifest)
+        if self._sampled_prediction() and "draft_sample_method" not in manifest["metrics"]:
+            return reason or "it has no prediction for sampled replies"
+        return reason
+
+    def _sampled_prediction(self) -> SampledPrediction | None:
+        """What predicts the acceptance in training's place, if a trained draft is sampled."""
+        if not (self.eval.temperature and self.draft.is_trained):
+            return None
+        algorithm = self.draft.trained()
+        return SampledPrediction(self.target, algorithm, self.engine, self.eval, self.generate)
 
     def run(self, context: Context) -> Metrics:
         settings, template = self.eval, ChatTemplate(self.target)
@@ -183,6 +198,7 @@ class Evaluate(EngineStage):
             drafted = measurement.time_requests(session, requests, load.concurrency, progress)
         replies = drafted.replies
 
+        sampled = self._sampled_prediction()
         progress = start_progress("without the draft")
         with self.engine.open(self.target, None, load) as session:
             baseline = measurement.time_requests(session, requests, load.concurrency, progress)
@@ -191,6 +207,8 @@ class Evaluate(EngineStage):
                 agreement = measurement.compare_outputs(
                     session, requests, baseline.replies, replies
                 )
+            elif sampled:
+                continued = sampled.continued(session, requests, replies, template.context)
 
         _save_outputs(context.folder, prompt_set, replies, template)
         prompts = [request.prompt for request in requests]
@@ -218,28 +236,46 @@ class Evaluate(EngineStage):
             "baseline_tokens_per_second": baseline.tokens_per_second,
             "speedup": drafted.tokens_per_second / baseline.tokens_per_second,
             **agreement,
-            "serve_command": self.serve_command(context, settings.num_draft_tokens, load),
         }
-        if "train" in context.inputs:
+        differences = self._differences_from_prediction(load)
+        if sampled:
+            metrics |= sampled.metrics(context, requests, continued, differences)
+        if "train" in context.inputs and "comparable" not in metrics:
             metrics |= verdict.compare_with_prediction(
                 predictions=read_jsonl(context.inputs["train"] / PREDICTIONS),
                 requests=requests,
                 measured=metrics,
                 about=about,
-                engine_differences=self._differences_from_training(load),
+                engine_differences=differences,
                 cut_at_limit=not self.engine.counts_past_limit,
             )
+        metrics |= self._serving_metrics(context, load, metrics)
         longest = max(
             len(prompt) + len(reply.tokens) for prompt, reply in zip(prompts, replies, strict=True)
         )
         has_weights = self.draft.lookup() is None
         warnings = verdict.warnings(metrics, about, self.target, longest, has_weights)
-        return (
-            metrics | prompt_set.notices | {"warnings": warnings + prompt_set.notices["warnings"]}
-        )
+        warnings += metrics.get("warnings", []) + prompt_set.notices["warnings"]
+        return metrics | prompt_set.notices | {"warnings": warnings}
 
-    def _differences_from_training(self, load: EngineLoad) -> set[str]:
-        """Name whatever the engine does that training's prediction does not model."""
+    def _serving_metrics(self, context: Context, load: EngineLoad, metrics: Metrics) -> Metrics:
+        """The serve command and, if replies are sampled, how it and the measurement draft."""
+        method = method_to_serve(self.eval, metrics)
+        settings = self.eval.model_copy(update={"draft_sample_method": method})
+        served = self.model_copy(update={"eval": settings})
+        serving = {"serve_command": served.serve_command(context, settings.num_draft_tokens, load)}
+        if not settings.temperature:
+            return serving
+        # vLLM's own arguments have the last word, wherever vLLM runs.
+        overridden = users_speculative_config(self.target, self.engine).get("draft_sample_method")
+        measured = (self.engine.name == "vllm" and overridden) or self.eval.draft_sample_method
+        return serving | {
+            "draft_sample_method": measured or "greedy",
+            "served_draft_sample_method": overridden or method,
+        }
+
+    def _differences_from_prediction(self, load: EngineLoad) -> set[str]:
+        """Name whatever the engine does that the prediction does not model."""
         differences = {f"eval.{name}" for name in self.eval.drafting_options()}
         if load.grammars and (caveat := self.engine.grammar_caveat(self.eval)):
             differences.add(caveat)

@@ -35,6 +35,11 @@ class EvaluateServer(Stage):
     def check(self, store: Path) -> None:
         if not (find_spec("guidellm") and find_spec("prometheus_client")):
             raise UserError("eval.url needs GuideLLM. Install specflow's 'guidellm' extra.")
+        if self.eval.draft_sample_method:
+            raise UserError(
+                "A running server drafts as its --speculative-config says. Remove "
+                "eval.draft_sample_method."
+            )
         check_first_rows(self.eval.sources(), "eval.prompts")
         check_grammar(self.eval.grammar, "eval.grammar")
         endpoint = self._endpoint()

@@ -23,6 +23,8 @@ class Training(Settings):
     epochs: PositiveInt = 3
     max_steps: PositiveInt | None = None  # shortens the run, and its schedule with it
     batch_tokens: PositiveInt = 16384  # per optimizer step, over all devices
+    # Join a batch's samples into contexts of up to this many tokens.
+    join_tokens: PositiveInt | None = None
     optimizer: Literal["muon", "adamw"] = "muon"
     lr: PositiveFloat | Literal["auto"] = "auto"
     momentum: float = Field(default=0.8, ge=0, lt=1)  # Muon's
@@ -32,6 +34,8 @@ class Training(Settings):
     clip: PositiveFloat | None = 1.0  # gradient norm
     loss: str | dict[str, PositiveFloat] = "kl"  # a name or module.function, or several weighted
     teacher_temperature: PositiveFloat = 0.5
+    # Of the traffic that the draft will serve. It takes the place of `teacher_temperature`.
+    serving_temperature: PositiveFloat | None = None
     input_noise: NonNegativeFloat = 0.0  # as a share of each channel's RMS
     train_head: bool = False
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

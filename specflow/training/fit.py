@@ -30,7 +30,7 @@ from specflow.training.data_module import DraftDataModule, Split
 from specflow.training.distillation import Distillation
 from specflow.training.distributed import Rank
 from specflow.training.initialisation import starting_draft
-from specflow.training.losses import mixed
+from specflow.training.losses import at_temperature, mixed
 from specflow.training.module import DraftModule
 from specflow.training.validation import Prediction, predict, predicted_acceptance
 
@@ -74,8 +74,11 @@ def fit(
     constraints = Constraints(Grammars(target), draft.vocabulary.numpy())
     for split in splits.values():
         split.constraints = constraints
-    loss = mixed(settings.loss_terms())
-    distillation = Distillation(draft, head, loss, settings.teacher_temperature, bf16)
+    loss, temperature = mixed(settings.loss_terms()), settings.teacher_temperature
+    if settings.serving_temperature:  # engines divide the draft's logits by it too
+        temperature = settings.serving_temperature
+        loss = at_temperature(loss, temperature)
+    distillation = Distillation(draft, head, loss, temperature, bf16)
     peak_lr = settings.peak_lr(head.config.hidden_size, new=not algorithm.source(target))
     del head  # its tables are large, and the distillation has kept what it needs of them
 

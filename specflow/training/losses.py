@@ -44,6 +44,15 @@ def lk_hybrid(draft: Tensor, teacher: Tensor) -> Tensor:
     return kl_share * kl(draft, teacher) + (1 - kl_share) * distance
 
 
+def at_temperature(loss: RowLoss, temperature: float) -> RowLoss:
+    """Return `loss`, taken on the distribution that the draft samples from at this temperature."""
+
+    def tempered(draft: Tensor, teacher: Tensor) -> Tensor:
+        return loss((draft / temperature).log_softmax(-1), teacher)
+
+    return tempered
+
+
 def mixed(terms: list[tuple[RowLoss, float]]) -> RowLoss:
     """Return the weighted sum of (loss, weight) pairs, as one loss."""
     if len(terms) == 1 and terms[0][1] == 1:

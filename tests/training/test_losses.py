@@ -56,3 +56,14 @@ def test_mixes_and_a_users_own_loss_train(run, tmp_path, monkeypatch):
 def test_a_wrong_loss_is_refused_before_any_work(run, loss):
     done = run(f"train.loss={loss}").refused("no.such" if loss == "no.such" else "train.loss")
     assert done.ran == []
+
+
+def test_the_serving_temperature_divides_the_logits_of_both_models(run, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "cooled.py").write_text(
+        "def kl(q, p): return (p.exp() * (p - (q / 0.7).log_softmax(-1))).sum(-1)"
+    )
+    short = ["until=train", "train.max_steps=1"]
+    served = run(*short, "train.serving_temperature=0.7").ok()
+    by_hand = run(*short, "train.teacher_temperature=0.7", "train.loss=cooled.kl").ok()
+    assert served.curve("loss")[0] == pytest.approx(by_hand.curve("loss")[0], rel=1e-5)
