@@ -1,4 +1,4 @@
-# Find the draft length to serve with: for the draft at draft.path, or else the one trained here.
+# Find the draft length for each load: for the draft at draft.path, or else the one trained here.
 extends: train
 stages:
   convert:

@@ -1,8 +1,9 @@
 """Has the `tune` settings, and turns repeated timings into advice on how to serve a draft."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import median
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, PositiveInt
 
@@ -83,7 +84,7 @@ def recommend(grid: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], str]:
         choices.append({"concurrency": concurrency, "draft_tokens": tokens})
         figure = "{speedup:.2f}x, from {speedup_min:.2f} to {speedup_max:.2f}".format(**best)
         if paying:
-            verdict = f"use {tokens} draft token{'s' if tokens > 1 else ''} ({figure})"
+            verdict = f"use {_count(tokens)} ({figure})"
         elif best["speedup"] >= MIN_SPEEDUP:
             verdict = f"the repeats disagree on any gain ({figure}); raise tune.prompts"
         else:
@@ -92,3 +93,69 @@ def recommend(grid: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], str]:
     if max(cell["speedup"] for cell in grid) < MIN_SPEEDUP:
         sentences = ["Speculation does not pay on this hardware. Serve without this draft."]
     return choices, " ".join(sentences)
+
+
+class LoadRange(NamedTuple):
+    """The draft length for every number of requests at once from `first` to `last`."""
+
+    first: int
+    last: int
+    draft_tokens: int
+
+
+def draft_schedule(choices: list[dict[str, Any]]) -> list[LoadRange]:
+    """Give a draft length to every load up to the highest measured one, from `recommend`'s choices.
+
+    A load between two measured ones gets the shorter of their lengths. So speculation is off from
+    just above the last load at which it was seen to pay.
+    """
+    measured = [(choice["concurrency"], choice["draft_tokens"]) for choice in choices]
+    schedule = [LoadRange(1, *measured[0])]
+
+    def extend_to(load: int, tokens: int) -> None:
+        previous = schedule[-1]
+        if tokens == previous.draft_tokens:
+            schedule[-1] = previous._replace(last=load)
+        elif load > previous.last:
+            schedule.append(LoadRange(previous.last + 1, load, tokens))
+
+    for (_, tokens_below), (load, tokens) in pairwise(measured):
+        extend_to(load - 1, min(tokens_below, tokens))
+        extend_to(load, tokens)
+    return schedule
+
+
+def describe_command(schedule: list[LoadRange], obstacle: str | None) -> str:
+    """Say what the serve command does at each load, for a schedule that drafts at some.
+
+    `obstacle` says why the command cannot follow the schedule, if it cannot.
+    """
+    highest = schedule[-1]
+    steps = [_describe_range(loads, is_open=loads is highest) for loads in schedule]
+    if len(schedule) == 1:
+        sentences = [f"The serve command uses {_count(highest.draft_tokens)} at every load."]
+    elif obstacle:
+        first = next(loads for loads in schedule if loads.draft_tokens)
+        sentences = [
+            f"{obstacle} The serve command always uses {_count(first.draft_tokens)}.",
+            f"Set that for your usual load: {', '.join(steps)}.",
+        ]
+    else:
+        sentences = [f"The serve command follows the load: {', '.join(steps)}."]
+    if highest.draft_tokens:
+        sentences.append(
+            f"No load above {highest.last} was measured. To find where speculation stops paying, "
+            "add higher ones to tune.concurrency."
+        )
+    return " ".join(sentences)
+
+
+def _describe_range(loads: LoadRange, is_open: bool) -> str:
+    span = f"{loads.first} to {loads.last}" if loads.last > loads.first else str(loads.first)
+    if is_open:
+        span = f"{loads.first} or more"
+    return f"{_count(loads.draft_tokens)} at concurrency {span}"
+
+
+def _count(tokens: int) -> str:
+    return f"{tokens} draft token{'s' if tokens > 1 else ''}" if tokens else "no draft"

@@ -1,14 +1,24 @@
-"""The `tune` stage, which finds the draft length that is fastest at each concurrency."""
+"""The `tune` stage, which finds the fastest draft length for each load, and how to serve them."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.data.template import ChatTemplate
+from specflow.engines.builtin import Torch
+from specflow.engines.engine import EngineLoad
 from specflow.evaluation.measurement import acceptance_length, time_requests
-from specflow.evaluation.tuning import Timings, Tuning, recommend, speedup_grid
+from specflow.evaluation.tuning import (
+    Timings,
+    Tuning,
+    describe_command,
+    draft_schedule,
+    recommend,
+    speedup_grid,
+)
 from specflow.flow.stage import Context, Metrics
 from specflow.stages.evaluate import EngineStage
 
@@ -35,6 +45,14 @@ class Tune(EngineStage):
         stage = self.model_copy(update={"eval": self.eval.model_copy(update=largest)})
         EngineStage.check(stage, store)
 
+    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        reason, metrics = super().outdated_because(manifest), manifest["metrics"]
+        lengths = {choice["draft_tokens"] for choice in metrics.get("recommended", [])}
+        is_for_one_load = len(lengths) > 1 and "schedule" not in metrics
+        if is_for_one_load and not self.engine.schedule_obstacle(self.target):
+            return reason or "its serve command has one draft length for all loads"
+        return reason
+
     def run(self, context: Context) -> Metrics:
         prompt_set = self.prompt_set(context, ChatTemplate(self.target))
         concurrencies = sorted(set(self.tune.concurrency))
@@ -53,17 +71,41 @@ class Tune(EngineStage):
                     timing.tokens_per_second.append(result.tokens_per_second)
                     timing.acceptance_length = acceptance_length(result.replies)
         grid = speedup_grid(timings)
-        choices, advice = recommend(grid)
-        # The serve command is for the lowest concurrency at which the draft pays.
-        tokens = next((choice["draft_tokens"] for choice in choices if choice["draft_tokens"]), 0)
         return {
             "engine": self.engine.name,
             "engine_version": self.engine.version(),
             "speedup": max(cell["speedup"] for cell in grid),
-            "pays": bool(tokens),
-            "recommended": choices,
-            "advice": advice,
             "grid": grid,
             **prompt_set.notices,
-            "serve_command": self.serve_command(context, tokens, load),
+            **self._serving_plan(context, grid, load),
+        }
+
+    def _serving_plan(
+        self, context: Context, grid: list[dict[str, Any]], load: EngineLoad
+    ) -> Metrics:
+        """The best draft length for each load, and the one command that comes closest to them."""
+        choices, advice = recommend(grid)
+        schedule, obstacle = draft_schedule(choices), self.engine.schedule_obstacle(self.target)
+        lengths = [loads.draft_tokens for loads in schedule if loads.draft_tokens]
+        if not lengths:
+            speculation = None
+        elif obstacle or len(schedule) == 1:  # for the lowest load at which the draft pays
+            speculation = self.speculation(context, lengths[0])
+        else:
+            longest = self.speculation(context, max(lengths))
+            speculation = longest and replace(longest, schedule=schedule)
+        command = self.engine.serve_command(self.target, speculation, load, self.about(context))
+        if speculation and command:
+            advice += f" {describe_command(schedule, obstacle)}"
+            if isinstance(self.engine, Torch):
+                advice += (
+                    " The command is vLLM's, and these timings are the built-in decoder's. Tune "
+                    "with engine=vllm before you rely on it."
+                )
+        return {
+            "pays": bool(lengths),
+            "recommended": choices,
+            "schedule": list(map(list, schedule)),
+            "advice": advice,
+            "serve_command": command,
         }
