@@ -48,7 +48,7 @@ lint: install-test
 LLAMA_SOURCE := .venv/llama-source
 test-llamacpp: install-test $(LLAMA_SOURCE)/build/bin/llama-server
 	SPECFLOW_TEST_EAGLE3_SERVER=$(CURDIR)/$(LLAMA_SOURCE)/build/bin/llama-server \
-		$(BIN)/python -m pytest -m '' tests/engines/test_llamacpp.py
+		$(BIN)/python -m pytest -m '' -k llamacpp tests/engines
 
 $(LLAMA_SOURCE)/build/bin/llama-server: | .venv/.installed
 	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python \

@@ -15,6 +15,8 @@ import multiprocessing
 import re
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from specflow.data.readers import Source, read_chats
@@ -48,9 +50,7 @@ def memory_mb(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
 
 
-def measure(step: str, template: ChatTemplate, folder: Path, limit: int) -> tuple[float, float]:
-    """Return the CPU seconds and the added megabytes."""
-    held, started = memory_mb("VmRSS"), time.process_time()
+def run_step(step: str, template: ChatTemplate, folder: Path, limit: int) -> None:
     if step == "prepare":
         rows = read_chats([Source(path=str(folder / "rows.jsonl"))], seed=0)
         row_filter = RowFilter(template, limit - 1, 1, folder / "skipped.jsonl")
@@ -58,14 +58,21 @@ def measure(step: str, template: ChatTemplate, folder: Path, limit: int) -> tupl
     else:
         chats = [chat for split in SPLITS for chat in read_split(folder, split)]
         assert not any(row.fault for row in data_replies(chats, template, limit))
+
+
+def measure(work: Callable[[], object]) -> tuple[float, float]:
+    """Return the CPU seconds and the added megabytes."""
+    held, started = memory_mb("VmRSS"), time.process_time()
+    work()
     return time.process_time() - started, memory_mb("VmHWM") - held
 
 
-def in_fork(step: str, template: ChatTemplate, folder: Path, limit: int) -> tuple[float, float]:
+def in_fork(work: Callable[[], object]) -> tuple[float, float]:
+    """`measure` the work in a process of its own."""
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be used again, and not be counted
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=lambda: sender.send(measure(step, template, folder, limit)))
+    process = context.Process(target=lambda: sender.send(measure(work)))
     process.start()
     sender.close()
     process.join()
@@ -95,14 +102,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         warm_up = write_rows(Path(name, "warm-up"), many_turns(1))
         for step in ("prepare", "replies=data"):
-            measure(step, template, warm_up, limit)
+            run_step(step, template, warm_up, limit)
         for make_rows, size in (sizes | {many_turns: options.turns}).items():
             folders = [
                 write_rows(Path(name, f"{make_rows.__name__}-{times}"), make_rows(times * size))
                 for times in (1, 10)
             ]
             for step in ("prepare", "replies=data"):
-                small, large = (in_fork(step, template, folder, limit) for folder in folders)
+                works = (partial(run_step, step, template, folder, limit) for folder in folders)
+                small, large = map(in_fork, works)
                 print(
                     f"{make_rows.__name__:12} {step:13}"
                     f"{small[0]:7.3f} s {large[0]:7.3f} s {large[0] / small[0]:6.1f}x  "

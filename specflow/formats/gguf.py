@@ -13,7 +13,7 @@ from specflow.base.errors import UserError
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.weights import Weights, target_ids
 from specflow.formats.format import Export, Format
-from specflow.formats.layers import beyond_plain_eagle3
+from specflow.formats.layers import beyond_plain_eagle3, with_target_context
 from specflow.target.config import Target
 
 FILE = "draft.gguf"
@@ -121,7 +121,8 @@ class GgufFormat(Format):
         return obstacles
 
     def write(self, folder: Path, export: Export) -> None:
-        architecture, weights = export.header.architecture, dict(export.weights)
+        architecture = with_target_context(export.header.architecture, export.target)
+        weights = dict(export.weights)
         folder.mkdir(parents=True, exist_ok=True)
         writer = start_file(folder / FILE, "eagle3", architecture, export.target)
         writer.add_array("eagle3.target_layers", architecture["layer_ids"])

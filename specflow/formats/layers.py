@@ -10,6 +10,8 @@ from specflow.base.errors import UserError
 from specflow.drafts.architecture import Layers
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.eagle3.config import NORM_FLAGS
+from specflow.drafts.sizes import llama_sizes
+from specflow.target.config import Target
 from specflow.target.rope import for_transformers_4
 
 _SPECFLOW_KEYS = ("draft_vocab_size", "layer_ids", "target_hidden_size", "windows")
@@ -53,6 +55,18 @@ def _read_rope(config: dict[str, Any]) -> dict[str, Any]:
     rope |= {"rope_theta": config.get("rope_theta", 10000.0)} | scaling
     rope["rope_theta"] = float(rope["rope_theta"])
     return rope
+
+
+def with_target_context(architecture: dict[str, Any], target: Target) -> dict[str, Any]:
+    """Give an imported draft as many positions as its target has.
+
+    vLLM sizes its table of angles by that number, and 0.32 stops drafting past it. YaRN's
+    frequencies can depend on the number, so such a draft keeps its own.
+    """
+    if architecture["rope_parameters"]["rope_type"] == "yarn":
+        return architecture
+    key = "max_position_embeddings"
+    return architecture | {key: max(architecture[key], llama_sizes(target.text_config())[key])}
 
 
 def layer_config(architecture: dict[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from specflow.formats.layers import (
     layer_zero_obstacle,
     read_layers,
     width_config,
+    with_target_context,
 )
 from specflow.target.config import Target
 
@@ -102,7 +103,7 @@ class SglangFormat(Format, CheckpointReader):
 
         dtype = target.saved_dtype() if target.dtype == "auto" else target.dtype
         output_ids = [layer_id - 1 for layer_id in architecture["layer_ids"]]
-        config = layer_config(architecture) | {
+        config = layer_config(with_target_context(architecture, target)) | {
             "architectures": ["LlamaForCausalLMEagle3"],
             "draft_vocab_size": architecture["draft_vocab_size"],
             "fc_norm": architecture["fc_norm"],

@@ -14,7 +14,7 @@ from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
 from specflow.drafts.weights import draft_vocabulary_mask, save_weights
 from specflow.formats.about import read_about, write_about
 from specflow.formats.format import Export, Format
-from specflow.formats.layers import layer_config, read_layers, width_config
+from specflow.formats.layers import layer_config, read_layers, width_config, with_target_context
 from specflow.formats.sglang import older_eagle_error
 
 
@@ -65,7 +65,7 @@ class SpeculatorsFormat(Format, CheckpointReader):
             tensors["t2d"] = draft_vocabulary_mask(offsets, architecture["vocab_size"])
         save_weights(folder, tensors)
 
-        layers = layer_config(architecture)
+        layers = layer_config(with_target_context(architecture, export.target))
         layers["num_aux_hidden_states"] = len(architecture["layer_ids"])
         config = {
             **export.algorithm.speculators_config(architecture),

@@ -15,6 +15,7 @@ from specflow.drafts.config import Method
 from specflow.drafts.weights import target_ids
 from specflow.engines.engine import Engine, Speculation
 from specflow.engines.vllm.architectures import architecture_obstacle
+from specflow.engines.vllm.positions import position_cautions
 from specflow.engines.vllm.serve import serve_command
 from specflow.engines.vllm.versions import Installation, serving_caution
 from specflow.flow.stage import Context, Metrics, Stage
@@ -107,6 +108,7 @@ class Convert(Stage):
         vllm, arguments = Installation.find(), self.target.vllm_args
         if obstacle := architecture_obstacle(self.target, vllm, arguments, not algorithm.in_target):
             cautions.append(f"The command to serve this draft will not work as it is: {obstacle}")
+        cautions += position_cautions(self.target, algorithm, vllm, arguments | self.engine.args)
         return cautions
 
     def outdated_because(self, manifest: dict[str, Any]) -> str | None:

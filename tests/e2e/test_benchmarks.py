@@ -18,6 +18,7 @@ TOY_ARGUMENTS = {
     "generation": "rows.jsonl --rows 4 --batch 2 --tokens 8",
     "grammars": "--prompts 2 --tokens 8",
     "long_logs": "100",
+    "long_prompts": "--tokens 300 --reply-tokens 8",
     "long_rows": "--target builtin:tiny --characters 20000 --turns 2",
     "read_logs": "--requests 100",
     "recipe": "race",

@@ -22,7 +22,7 @@ from specflow.base.files import write_json
 from specflow.data.template import ChatTemplate
 from specflow.formats.config import OpenVinoWeights
 from specflow.formats.format import Export
-from specflow.formats.layers import layer_config
+from specflow.formats.layers import layer_config, with_target_context
 from specflow.formats.openvino.tracing import ATTENTION, TracedCache, save, trace
 from specflow.target.config import Target
 from specflow.target.head import load_embedding
@@ -94,7 +94,7 @@ def write_target(folder: Path, target: Target, weights: OpenVinoWeights) -> None
 
 def write_draft(folder: Path, export: Export) -> None:
     """Export the draft, with the marks by which GenAI knows it for EAGLE-3."""
-    architecture = export.header.architecture
+    architecture = with_target_context(export.header.architecture, export.target)
     draft = export.algorithm.build(architecture)
     draft.restore(export.weights)
     config = LlamaConfig(**layer_config(architecture) | {"attn_implementation": ATTENTION})

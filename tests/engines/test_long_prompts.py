@@ -1,0 +1,149 @@
+"""Long prompts in every engine, and what stands in their way."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from specflow.base.requests import Drafting
+from specflow.drafts.dflash.config import DFlash
+from specflow.drafts.eagle3.config import Eagle3
+from specflow.engines.builtin import Torch
+from specflow.engines.engine import EngineLoad, Speculation
+from specflow.engines.llamacpp import LlamaCpp
+from specflow.engines.openvino import OpenVino
+from specflow.engines.vllm import Vllm
+from specflow.engines.vllm.positions import position_cautions
+from specflow.engines.vllm.versions import Installation
+from specflow.evaluation.measurement import acceptance_length
+from specflow.target.config import Target
+from tests.support import copy_with, held_out_requests, in_process
+
+THETA = 1e16
+CURRENT = Installation("0.35.0", True)
+DRAFTS = {
+    "own_theta": (Eagle3(), ["draft.copy_range=5000"]),
+    "window": (Eagle3(), ["draft.sliding_window=16"]),
+    "dflash": (DFlash(), ["draft=dflash", "draft.sliding_window=16"]),
+}
+
+
+def with_layers(source, destination, **changes):
+    """A copy of a speculators checkpoint, with other keys in the config of its layers."""
+    layers = json.loads((source / "config.json").read_text())["transformer_layer_config"]
+    return copy_with(source, destination, {"transformer_layer_config": layers | changes})
+
+
+@pytest.fixture
+def draft(debug_run):
+    return debug_run.path("convert") / "speculators"
+
+
+def test_exports_have_the_drafts_theta_and_the_targets_context(run, draft, tmp_path):
+    from gguf import GGUFReader
+
+    rope = {"rope_type": "default", "rope_theta": THETA}
+    short = with_layers(draft, tmp_path / "short", max_position_embeddings=64, rope_parameters=rope)
+    options = ["pipeline=convert", f"draft.path={short}", "convert.formats=[sglang,gguf]"]
+    folder = run(*options).ok().path("convert")
+    speculators, sglang = (
+        json.loads((folder / name / "config.json").read_text())
+        for name in ("speculators", "sglang")
+    )
+    for config in (speculators["transformer_layer_config"], sglang):
+        assert (config["max_position_embeddings"], config["rope_theta"]) == (32768, THETA)
+    fields = GGUFReader(folder / "gguf/draft.gguf").fields
+    assert fields["eagle3.context_length"].contents() == 32768
+    assert fields["eagle3.rope.freq_base"].contents() == pytest.approx(THETA)
+
+
+@pytest.mark.parametrize("name", ["gguf", "openvino", "sglang"])
+def test_a_format_without_windows_refuses_one_before_training(run, name):
+    refused = run("draft.sliding_window=16", f"convert.formats=[{name}]")
+    assert refused.refused(name, "draft.sliding_window").ran == []
+
+
+def test_an_override_of_rope_that_would_reach_the_draft_is_warned_of(tiny):
+    arguments = {"hf_overrides": {"rope_parameters": {"rope_type": "yarn", "factor": 4}}}
+    (caution,) = position_cautions(tiny, Eagle3(), CURRENT, arguments)
+    assert "hf_overrides.rope_parameters" in caution and "config.json" in caution
+    assert position_cautions(tiny, Eagle3(), Installation("0.32.0", True), arguments) == []
+    assert position_cautions(tiny, Eagle3(), CURRENT, {"hf_overrides": {"head_dtype": 1}}) == []
+
+
+def test_the_window_that_vllm_takes_from_the_target_is_warned_of(run, tiny, tmp_path):
+    config = {"model_type": "mistral", "sliding_window": 4096}
+    path = copy_with(tiny.path, tmp_path / "sliding", config)
+    warnings = run(f"target.path={path}", "dry_run=true").ok().results["warnings"]
+    assert "draft.sliding_window=4096" in str(warnings)
+    assert position_cautions(Target(path=str(path)), Eagle3(sliding_window=4096), CURRENT, {}) == []
+    assert position_cautions(tiny, Eagle3(), CURRENT, {}) == []
+
+
+@pytest.fixture(scope="module")
+def trained(debug_run, tmp_path_factory):
+    def train(name, *overrides):
+        options = [f"store={debug_run.store}", "until=convert", *DRAFTS[name][1], *overrides]
+        return in_process(tmp_path_factory.mktemp(name), "+experiment=debug", *options).ok()
+
+    return train
+
+
+@pytest.fixture
+def decode(debug_run, tiny):
+    """Decode the held-out prompts, each with 3,000 tokens of the others before it."""
+    requests = held_out_requests(debug_run, tiny)
+    unrelated = ([token for request in requests for token in request.prompt] * 20)[:3000]
+    requests = [replace(request, prompt=unrelated + request.prompt) for request in requests[:6]]
+
+    def decode(engine, method, folder):
+        load = EngineLoad(6, 3300, store=debug_run.store)
+        with engine.open(tiny, Speculation(method, folder, Drafting(3)), load) as session:
+            replies = session.complete_replies(requests, session.generate(requests))
+        # Engines cut the last step at the limit in different ways.
+        return [replace(reply, accepted=reply.accepted[:-1]) for reply in replies]
+
+    return decode
+
+
+def differing(replies, expected):
+    pairs = zip(replies, expected, strict=True)
+    return sum(
+        (ours.tokens, ours.accepted) != (theirs.tokens, theirs.accepted) for ours, theirs in pairs
+    )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "release"),
+    [("own_theta", "current"), ("own_theta", "v1"), ("window", "current"), ("dflash", "current")],
+)
+def test_vllm_takes_the_built_in_decoders_steps(name, release, trained, decode, tmp_path, request):
+    method, folder = DRAFTS[name][0], trained(name).path("convert") / "speculators"
+    expected = decode(Torch(), method, folder)
+    # The steps would show an engine that took the target's theta, or ignored the window.
+    rope = {"rope_type": "default", "rope_theta": 50000.0}
+    plain = with_layers(folder, tmp_path / "plain", rope_parameters=rope, layer_types=None)
+    assert differing(decode(Torch(), method, plain), expected) >= 2
+    if release == "v1":
+        request.getfixturevalue("vllm_v1")
+    assert differing(decode(Vllm(), method, folder), expected) == 0
+
+
+@pytest.mark.full
+def test_openvino_takes_the_built_in_decoders_steps(trained, decode):
+    folder = trained("own_theta", "convert.formats=[openvino]").path("convert")
+    expected = decode(Torch(), Eagle3(), folder / "speculators")
+    replies = decode(OpenVino(), Eagle3(), folder / "openvino")
+    assert differing(replies, expected) <= 1  # fp16 weights can flip a near-tie
+    assert acceptance_length(replies) == pytest.approx(acceptance_length(expected), abs=0.03)
+
+
+@pytest.mark.full
+def test_llamacpp_takes_the_built_in_decoders_steps(trained, decode, eagle3_server, tiny_gguf):
+    folder = trained("own_theta", "convert.formats=[gguf]").path("convert")
+    expected = decode(Torch(), Eagle3(), folder / "speculators")
+    engine = LlamaCpp(server=eagle3_server, target_gguf=str(tiny_gguf), args={"threads": 1})
+    replies = decode(engine, Eagle3(), folder / "gguf")
+    assert differing(replies, expected) <= 1  # its KV cache is in fp16
+    assert acceptance_length(replies) == pytest.approx(acceptance_length(expected), abs=0.03)
