@@ -2,7 +2,7 @@
 
     python benchmarks/decoder.py --store outputs/store
 
-It first makes, or finds in the store, the drafts of smollm2_eagle3.
+It first makes, or finds in the store, the drafts of smollm2_chat.
 """
 
 import argparse
@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--eagle3-only", action="store_true", help="train no other draft")
     options = parser.parse_args()
     allocate_as_stages_do()
-    experiment = ("+experiment=smollm2_eagle3", f"store={options.store}", "until=convert")
+    experiment = ("+experiment=smollm2_chat", f"store={options.store}", "until=convert")
     demo = stage_paths(*experiment)
     target = Target(path=SMALL).resolve()
     template, runner = ChatTemplate(target), TargetRunner(target)

@@ -2,7 +2,7 @@
 
     python benchmarks/grammars.py --store outputs/store [--schemas FOLDER]
 
-It first makes, or finds in the store, the drafts of smollm2_eagle3 and smollm2_json. The prompts
+It first makes, or finds in the store, the drafts of smollm2_chat and smollm2_json. The prompts
 are the latter's held-out ones, under its schema; or, with --schemas, one for each schema there.
 The settings take turns on each prompt, so that a drift in the machine's speed favours none.
 """
@@ -33,7 +33,7 @@ def main() -> None:
     allocate_as_stages_do()
     demo, tuned = (
         stage_paths(f"+experiment={name}", f"store={options.store}", "until=convert")
-        for name in ("smollm2_eagle3", "smollm2_json")
+        for name in ("smollm2_chat", "smollm2_json")
     )
     about = json.loads((tuned["convert"] / "about.json").read_text())
     target = Target(path=about["target"]).resolve()

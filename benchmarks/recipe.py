@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("part", choices=["sweeps", "race"])
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    parts = {"sweeps": (sweeps, "smollm2_search"), "race": (race, "smollm2_eagle3")}
+    parts = {"sweeps": (sweeps, "smollm2_search"), "race": (race, "smollm2_chat")}
     measure, experiment = parts[options.part]
     shared = [f"+experiment={experiment}", *options.overrides]
     results(*shared, "until=generate")

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from specflow import Context, Stage
 
-DEMO = ["+experiment=smollm2_eagle3", "logger=csv"]
+DEMO = ["+experiment=smollm2_chat", "logger=csv"]
 # A narrow draft and one step, so that reading the states weighs more than it does in the demo.
 LIGHT = ["draft.intermediate_size=64", "draft.vocab_size=256", "draft.ttt_steps=1"]
 LIGHT += ["train.optimizer=adamw", "train.epochs=1"]

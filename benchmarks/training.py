@@ -204,7 +204,7 @@ def attention() -> None:
 
 def loading(folder: str, store: str) -> None:
     """Reading runs beside the step, so this is the most that it can cost."""
-    states = stage_paths("+experiment=smollm2_eagle3", f"store={store}", "until=generate")
+    states = stage_paths("+experiment=smollm2_chat", f"store={store}", "until=generate")
     corpus = Corpus(states["generate"], "train")
     split = Split(corpus, StoredStates(corpus), (4, 576))
     work = batch_by_tokens(np.random.RandomState(0).permutation(len(corpus)), corpus.lengths, PACK)

@@ -1,20 +1,13 @@
 # @package _global_
-# The demo: about a quarter of an hour on two CPU cores, with no data set.
+# The demo: about a quarter of an hour on two CPU cores, with no data set. Beside short chats, its
+# draft learns to copy from documents, and to ignore unrelated text before a question.
 defaults:
-  - override /target: smollm2_135m
-  - override /data: own_prompts
+  - smollm2_chat
+  - override /draft: eagle3_copying
 
 data:
-  max_samples: 560
-  max_length: 512
-  held_out: 64
-  validation: 16
-generate:
-  max_new_tokens: 128
-  held_out_tokens: 48
-  batch_size: 160
+  own_documents: 0.3
 draft:
-  vocab_size: 4096
+  vocab_size: 8192
 train:
-  epochs: 2
-  batch_tokens: 1536
+  join_tokens: 1536

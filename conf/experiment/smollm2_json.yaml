@@ -1,7 +1,7 @@
 # @package _global_
-# The demo's prompts, answered in JSON: a draft for constrained traffic, with no data set.
+# The prompts of smollm2_chat, answered in JSON: a draft for constrained traffic, with no data set.
 defaults:
-  - smollm2_eagle3
+  - smollm2_chat
 
 generate:
   max_new_tokens: 96

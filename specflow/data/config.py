@@ -49,6 +49,8 @@ class Data(Settings):
     max_samples: PositiveInt | None = None
     # How many prompts the target writes, unless max_samples is set.
     own_prompts: int = Field(default=1000, ge=2)
+    # The share of them that ask for work on a document, which the target also writes.
+    own_documents: float | None = Field(default=None, gt=0, lt=1)
     max_length: int = Field(default=4096, ge=8)  # tokens of a training sample
     held_out: PositiveInt = 128  # prompts that the reported figures are measured on
     validation: NonNegativeInt = 128  # prompts that pick the best checkpoint
@@ -62,6 +64,11 @@ class Data(Settings):
         source_defaults = {name: getattr(self, name) for name in _SOURCE_DEFAULTS}
         return sources_of(self.path, "data.path", **source_defaults)
 
+    def own_prompt_counts(self) -> tuple[int, int]:
+        """Return how many prompts the target writes, and how many of them hold a document."""
+        total = self.max_samples or self.own_prompts
+        return total, int(total * (self.own_documents or 0))
+
     def resolve(self) -> Self:
         """Pin hub data sets, which could get a new commit between planning and reading."""
         if not any(source.is_hub for source in self.sources()):
@@ -71,6 +78,8 @@ class Data(Settings):
     def identity(self) -> dict[str, Any]:
         sources = [source.identity() for source in self.sources()]
         identity = super().identity() | {"sources": sources}
+        if sources:
+            identity.pop("own_documents", None)
         if under_former_rules():
             return identity
         # Settings that change no row enter the key as version 0.1's defaults, which keeps most of

@@ -50,7 +50,7 @@ class ScoredGuesses:
 class ParameterGroup:
     """Some of a draft's parameters, and how their training differs from that of the rest."""
 
-    parameters: Iterable[nn.Parameter]
+    parameters: Iterable[Tensor]
     # "auto" is `train.optimizer` for matrices, and AdamW for `lm_head` and all other shapes.
     optimizer: Literal["auto", "adamw", "muon"] = "auto"
     lr_scale: float = 1.0  # a factor on the scheduled learning rate
@@ -65,6 +65,7 @@ class Draft(nn.Module, ABC):
 
     embedding: Tensor  # frozen; the target's, and not saved, unless their widths differ
     d2t: Tensor  # target id = draft id + d2t[draft id]
+    example_tokens: int = 16384  # of the training data that `initialise` and `restore` get
     # Whether `initialise` and `restore` change nothing but the state dict. If so, one rank runs
     # them for all, and a resumed run leaves them out.
     init_only_sets_state_dict: ClassVar[bool] = False

@@ -71,10 +71,10 @@ class UnrolledDraft(Draft):
         is_active = is_supervised.flip(0).cumsum(0).flip(0) > 0  # supervised now, or later
         step_count = int(is_active.any(dim=1).sum())
 
-        positions = to_device(pack.positions, device)
+        positions = to_device(pack.context_positions, device)
         next_tokens = pack.tokens.roll(-1)
         state = self.first_state(pack.aux, pack.last)
-        attention = _UnrolledAttention(self, pack.lengths)
+        attention = _UnrolledAttention(self, pack.context_lengths)
         features, guessed = [], []
         for step in range(step_count):
             # 1. Drop the rows that have nothing left to learn.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from specflow.base.files import json_line
 from specflow.data.chat import Chat
 from specflow.data.config import Data
+from specflow.data.own_documents import MAX_DOCUMENT_TOKENS
 from specflow.data.own_prompts import MAX_PROMPT_TOKENS
 from specflow.data.readers import read_chats
 from specflow.data.split import SPLITS, chat_to_row, read_split, rows_set_aside
@@ -31,6 +32,7 @@ _LONG_OWN_PROMPT = (
     "I am planning a trip through the mountains with two of my friends next summer. Could you "
     "suggest a route for five days, and tell me what we should pack for the cold nights?"
 )
+_OWN_DOCUMENT_BYTES = 6 * MAX_DOCUMENT_TOKENS
 _USUAL_REPLY_TOKENS = 550  # of recent chat models on UltraChat
 
 
@@ -146,13 +148,14 @@ def measure_workload(
     The target's replies are not written yet, so their length is `reply_tokens`, or else a guess.
     """
     counter = TokenCounter(target)
-    chats = _chats_as_turns(sample, counter, data.max_length)
+    chats = _chats_as_turns(sample, counter, data)
     held_out_rows, validation_rows = rows_set_aside(sample.rows, data.held_out, data.validation)
     train_rows = sample.rows - held_out_rows - validation_rows
     row_bytes = [len(json_line(chat_to_row(chat)).encode()) for chat in sample.chats]
+    own_row_bytes = _OWN_PROMPT_BYTES + (data.own_documents or 0) * _OWN_DOCUMENT_BYTES
     workload = Workload(
         rows=sample.rows,
-        data_bytes=sample.rows * fmean(row_bytes or [_OWN_PROMPT_BYTES]),
+        data_bytes=sample.rows * fmean(row_bytes or [own_row_bytes]),
         counted=sample.counted,
     )
 
@@ -185,15 +188,15 @@ def measure_workload(
     return workload
 
 
-def _chats_as_turns(
-    sample: DataSample, counter: TokenCounter, max_length: int
-) -> list[list[_Turn]]:
+def _chats_as_turns(sample: DataSample, counter: TokenCounter, data: Data) -> list[list[_Turn]]:
     """Return the turns of each sampled chat that has room for a reply. The list is never empty."""
     chats = [list(_turns(chat, counter)) for chat in sample.chats]
     if not chats:  # the target writes its own prompts
-        prompt = min(counter.count(_LONG_OWN_PROMPT), MAX_PROMPT_TOKENS)
-        chats = [[_Turn(counter.opening_tokens + prompt, reply=0)]]
-    return [turns for turns in chats if turns and turns[0].prompt < max_length] or [[]]
+        question = counter.opening_tokens + min(counter.count(_LONG_OWN_PROMPT), MAX_PROMPT_TOKENS)
+        documents = round(_SAMPLE_SIZE * (data.own_documents or 0))
+        chats = [[_Turn(question + MAX_DOCUMENT_TOKENS, reply=0)]] * documents
+        chats += [[_Turn(question, reply=0)]] * (_SAMPLE_SIZE - documents)
+    return [turns for turns in chats if turns and turns[0].prompt < data.max_length] or [[]]
 
 
 def _turns(chat: Chat, counter: TokenCounter) -> Iterator[_Turn]:

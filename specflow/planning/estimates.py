@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 
 from specflow.base.hardware import gpus
+from specflow.data.own_documents import MAX_DOCUMENT_TOKENS
 from specflow.data.own_prompts import MAX_PROMPT_TOKENS
 from specflow.flow.nodes import this_node
 from specflow.generation import disk
@@ -66,7 +67,10 @@ def estimate_prepare(stage: Prepare, workload: Workload, gpu: Device) -> Estimat
     if not stage.data.sources():  # the target writes its own prompts
         costs = TargetCosts.of(stage.target, stage.generate, gpu, available_gpus=len(gpus()))
         batch_size, prompts = stage.generate.batch_size, TokenTotals()
-        prompts.add(2 * MAX_PROMPT_TOKENS, reply_tokens=MAX_PROMPT_TOKENS, times=workload.rows)
+        documents = workload.rows * (stage.data.own_documents or 0)
+        prompts.add(2 * MAX_PROMPT_TOKENS, MAX_PROMPT_TOKENS, times=workload.rows - documents)
+        if documents:
+            prompts.add(MAX_PROMPT_TOKENS + MAX_DOCUMENT_TOKENS, MAX_DOCUMENT_TOKENS, documents)
         seconds += costs.start_seconds + costs.reply_seconds(prompts, batch_size)
         memory = costs.memory(batch_size, mean_length=prompts.longest, longest=prompts.longest)
     # It writes all the rows once, and then again as splits.

@@ -13,6 +13,7 @@ from specflow.data.config import Data
 from specflow.data.notices import Notice, notice_metrics
 from specflow.data.outdated import doubt_about_prepared
 from specflow.data.overview import Overview, show_chat
+from specflow.data.own_documents import MAX_DOCUMENT_TOKENS, document_prompts
 from specflow.data.own_prompts import own_prompts
 from specflow.data.readers import read_chats
 from specflow.data.screening import RowFilter, check_first_rows, check_stored_skipped
@@ -23,6 +24,8 @@ from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
 from specflow.generation.identity import writer_identity
 from specflow.target.config import Target, refuse
+
+_DOCUMENT_ROOM = MAX_DOCUMENT_TOKENS + 96  # with its lead-in, even if each letter is a token
 
 
 class Prepare(Stage):
@@ -112,13 +115,15 @@ class Prepare(Stage):
     def _let_target_write_prompts(
         self, template: ChatTemplate, context: Context
     ) -> Iterable[Chat | BadRow]:
-        total = self.data.max_samples or self.data.own_prompts
+        total, document_count = self.data.own_prompt_counts()
         written = count(1)
 
         def show_progress() -> None:
             context.progress("writing prompts", min(next(written), total), total)
 
-        max_length = len(template.user_prefix()) + 64
+        max_length = len(template.user_prefix()) + (_DOCUMENT_ROOM if document_count else 64)
         with Backends(self.target, self.generate, max_length) as backends:
             write = partial(backends.writer().write, on_reply=show_progress)
-            return list(own_prompts(template, write, total, self.data.seed))
+            documents = list(document_prompts(template, write, document_count, self.data.seed))
+            questions = own_prompts(template, write, total - len(documents), self.data.seed)
+            return [*questions, *documents]

@@ -4,8 +4,9 @@ A batch is the samples of one optimizer step, over all ranks. A pack is the part
 goes through one forward pass on one rank. A sample that lies in a pack is called a document.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
@@ -38,11 +39,30 @@ class Pack:
     rule: Tensor | None = None  # [T], the row of `allowed` that each token was chosen under
     grammars: Sequence[str | None] = ()  # one for each document
     seed: object = None  # differs from epoch to epoch; `chance` draws from it
+    # With `train.join_tokens`, the number of each document's context, by its index in the corpus.
+    contexts: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def positions(self) -> Tensor:
         """Each token's position in its document: [T], on the CPU."""
         return torch.cat([torch.arange(length) for length in self.lengths])
+
+    @property
+    def context_lengths(self) -> list[int]:
+        """The lengths of the stretches that a draft attends within: each is a document, or several.
+
+        The documents that are joined to a context stand for unrelated text before a prompt.
+        """
+        if not (self.contexts and self.indices):
+            return self.lengths
+        documents = zip(self.indices, self.lengths, strict=True)
+        contexts = groupby(documents, key=lambda document: self.contexts[document[0]])
+        return [sum(length for _, length in members) for _, members in contexts]
+
+    @property
+    def context_positions(self) -> Tensor:
+        """Each token's position in its context, for RoPE: [T], on the CPU."""
+        return torch.cat([torch.arange(length) for length in self.context_lengths])
 
     def chance(self) -> Tensor:
         """Draw a uniform random number for each token: [T], on the CPU.

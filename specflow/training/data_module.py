@@ -9,9 +9,9 @@ ranks, and can resume at any step.
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress, pairwise
 
 import numpy as np
@@ -34,7 +34,6 @@ from specflow.training.constraints import Constraints
 from specflow.training.distributed import Rank
 
 _PREFETCHED_PACKS = 2  # are read while a pass runs, each in a thread of its own
-_EXAMPLE_TOKENS = 16384  # in the pack that a draft is initialised on
 
 
 @dataclass
@@ -46,10 +45,16 @@ class Split:
     width: tuple[int, int]  # the shape of one token's states: (layers + 1, H)
     constraints: Constraints | None = None
 
-    def read(self, indices: Sequence[int], noise: float = 0.0, seed: object = None) -> "HostPack":
+    def read(
+        self,
+        indices: Sequence[int],
+        noise: float = 0.0,
+        seed: object = None,
+        contexts: Mapping[int, int] | None = None,
+    ) -> "HostPack":
         """Read samples into host memory. `noise` is `train.input_noise`; `seed` is the epoch's."""
         pack = pack_tokens([(index, *self.corpus.sample(index)) for index in indices])
-        pack.seed = seed
+        pack.seed, pack.contexts = seed, contexts or {}
         if self.constraints:
             pack = self.constraints.add(pack, self.corpus)
         stored = self.states.read(pack.indices) if pack.indices else {}
@@ -96,6 +101,7 @@ class _PackRequest:
     indices: list[int]
     noise: float = 0.0
     seed: object = None
+    contexts: Mapping[int, int] = field(default_factory=dict)
 
 
 class DraftDataModule(LightningDataModule):
@@ -137,14 +143,14 @@ class DraftDataModule(LightningDataModule):
         lengths = self.splits["train"].corpus.lengths
         return batch_by_tokens(self._order(epoch), lengths, self.settings.batch_tokens)
 
-    def example(self, device: torch.device) -> Pack:
+    def example(self, device: torch.device, tokens: int) -> Pack:
         """Return a pack of usable training samples on the CPU, to initialise a draft on.
 
         `device` is the rank's, where the target may have to compute the pack's states.
         """
         train = self.splits["train"]
         order = np.random.RandomState(0).permutation(len(train.corpus))
-        _, count = next(batch_bounds(train.corpus.lengths[order], _EXAMPLE_TOKENS))
+        _, count = next(batch_bounds(train.corpus.lengths[order], tokens))
         indices = order[:count].tolist()
         pack = train.read(indices).to(device)
         usable_indices = list(compress(pack.indices, pack.usable_documents().tolist()))
@@ -154,9 +160,24 @@ class DraftDataModule(LightningDataModule):
 
     def shares(self, split: str, batch: np.ndarray) -> list[list[list[int]]]:
         """Share a batch out, so that `shares[rank][pass]` lists the samples of one pack."""
+        contexts = self._contexts(split, batch)
         lengths = self.splits[split].corpus.lengths
-        by_rank = balance_by_tokens(batch, lengths, self.rank.world_size)
-        return [balance_by_tokens(share, lengths, self.passes) for share in by_rank]
+        sizes = np.array([lengths[context].sum() for context in contexts])
+        return [
+            [
+                [int(index) for number in numbers for index in contexts[number]]
+                for numbers in balance_by_tokens(share, sizes, self.passes)
+            ]
+            for share in balance_by_tokens(range(len(contexts)), sizes, self.rank.world_size)
+        ]
+
+    def _contexts(self, split: str, batch: np.ndarray) -> list[np.ndarray]:
+        """Group a batch's samples into contexts. Only training joins any, never validation.
+
+        That happens before the batch is shared out, so the number of ranks changes nothing.
+        """
+        budget = self.settings.join_tokens if split == "train" else None
+        return batch_by_tokens(batch, self.splits[split].corpus.lengths, budget or 0)
 
     def train_dataloader(self) -> Iterable[HostPack]:
         return _TrainingLoader(self)
@@ -171,8 +192,11 @@ class DraftDataModule(LightningDataModule):
                 continue
             finished_steps = max(self.first_step - epoch_start, 0)
             for batch in self.epoch_batches(epoch)[finished_steps:]:
+                numbered = enumerate(self._contexts("train", batch))
+                contexts = {int(index): number for number, members in numbered for index in members}
                 for indices in self.shares("train", batch)[self.rank.index]:
-                    yield _PackRequest(indices, self.settings.input_noise, seed=[self.seed, epoch])
+                    seed = [self.seed, epoch]
+                    yield _PackRequest(indices, self.settings.input_noise, seed, contexts)
 
     def in_order(self, split: str) -> Iterator[Pack]:
         """Yield this rank's packs of a whole split, unshuffled and on its device.
@@ -213,7 +237,7 @@ def _prefetch(split: Split, requests: Iterable[_PackRequest]) -> Iterator[HostPa
     pending: deque[Future[HostPack]] = deque()
     with ThreadPoolExecutor(_PREFETCHED_PACKS) as readers:
         for request in requests:
-            pending.append(readers.submit(split.read, request.indices, request.noise, request.seed))
+            pending.append(readers.submit(split.read, **vars(request)))
             if len(pending) > _PREFETCHED_PACKS:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)

@@ -42,7 +42,7 @@ def starting_draft(
         draft = algorithm.build(algorithm.architecture(head.config, layers, draft_vocab_size))
 
     def set_first_weights() -> None:
-        example = data_module.example(rank.device)
+        example = data_module.example(rank.device, draft.example_tokens)
         if saved_weights is not None:
             draft.restore(saved_weights, example)
         else:

@@ -20,6 +20,8 @@ RECORDED = json.loads((released.RELEASE / "recorded.json").read_text())
 # docs/pipelines.md gives the same.
 _HYBRID = "generate.mode=hybrid train.batch_tokens=16384"
 OLD_RECIPES = {
+    "+experiment=smollm2_eagle3": "data.own_documents=null draft=eagle3 draft.vocab_size=4096 "
+    "train.join_tokens=null",
     "+experiment=llama3_eagle3": _HYBRID,
     "+experiment=llama3_70b_eagle3": "train.batch_tokens=16384",
     "+experiment=qwen3_eagle3": _HYBRID,

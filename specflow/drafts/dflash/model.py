@@ -132,7 +132,7 @@ class DFlashDraft(ScaledInputDraft):
 
     def _run_from_anchors(self, pack: Pack, anchors: Tensor, block_size: int) -> Tensor:
         """`run_blocks` for the anchors at these indices of a pack."""
-        device, positions = pack.tokens.device, pack.positions
+        device, positions = pack.tokens.device, pack.context_positions
         block_positions = positions[anchors, None] + torch.arange(block_size)  # [n, B]
         context = self.context_key_values(pack.aux, to_device(positions, device))
 
@@ -142,7 +142,7 @@ class DFlashDraft(ScaledInputDraft):
                 rows=anchors - 1,
                 context=context[layer],
                 run_keys=key_value.unflatten(1, block_positions.shape),
-                lengths=pack.lengths,
+                lengths=pack.context_lengths,
                 window=self.shape.window(layer),
                 causal=self.shape.is_causal(layer),
             )

@@ -10,17 +10,59 @@ are set here instead:
   half, which hardly turns with distance.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, one_hot, rms_norm
+from torch.nn.functional import one_hot, rms_norm
 
+from specflow.drafts.eagle3.linear_algebra import random_mixes, ridge_regression, whitened_axes
 from specflow.drafts.nn.layers import Attention
 
 _READING_SCORE, _COPYING_SCORE = 6.4, 6.0  # of a match, before the softmax
-_RANDOM_SCALE = 0.3  # on the random weights, beside those that are set
+RANDOM_SCALE = 0.3  # on the random weights, beside those that are set
 _OUTPUT_RMS = 0.85  # of each kind of head, as a share of the state's
-_RIDGE = 0.01
-_EMBEDDING, _STATE = 0, 1  # the two halves of the attention's input
+EMBEDDING, STATE = 0, 1  # the two halves of the attention's input
+
+
+class Heads(NamedTuple):
+    """Views of an attention's weights, and which of its heads read and copy.
+
+    A query or key channel is a member of RoPE's pair, at a frequency. A column is a channel in one
+    half of the input.
+    """
+
+    queries: Tensor  # [kv heads, query heads of each, 2 members, frequencies, 2 halves, H]
+    keys: Tensor  # [kv heads, 2 members, frequencies, 2 halves, H]
+    values: Tensor  # [kv heads, D, 2 halves, H]
+    outputs: Tensor  # [H, kv heads, query heads of each, D]
+    pairs: list[tuple[int, int]]  # the kv heads of a reading and of a copying head
+    copying_query: int  # which query head of its kv head copies; the first one reads
+
+
+def view_heads(attention: Attention) -> Heads:
+    head_dim, hidden_size = attention.head_dim, attention.o_proj.out_features
+    kv_heads, frequencies = len(attention.k_proj.weight) // head_dim, head_dim // 2
+    queries = attention.q_proj.weight.view(kv_heads, -1, 2, frequencies, 2, hidden_size)
+    # A kv head serves both jobs, through its first two query heads. If it has only one, the kv
+    # heads take turns.
+    if queries.shape[1] > 1:
+        pairs, copying_query = [(kv_head, kv_head) for kv_head in range(kv_heads)], 1
+    else:
+        pairs, copying_query = [(first, first + 1) for first in range(0, kv_heads - 1, 2)], 0
+    return Heads(
+        queries=queries,
+        keys=attention.k_proj.weight.view(kv_heads, 2, frequencies, 2, hidden_size),
+        values=attention.v_proj.weight.view(kv_heads, head_dim, 2, hidden_size),
+        outputs=attention.o_proj.weight.view(hidden_size, kv_heads, -1, head_dim),
+        pairs=pairs,
+        copying_query=copying_query,
+    )
+
+
+def match_gain(score: float, channels: int, head_dim: int) -> float:
+    """Return the factor, on queries and keys alike, that gives a match this attention score."""
+    return float((score * head_dim**0.5 / channels) ** 0.5)
 
 
 @torch.no_grad()
@@ -43,32 +85,21 @@ def initialise_attention(
     row_embeddings = rms_norm(row_embeddings.float(), [hidden_size])
     vocabulary_embeddings = rms_norm(vocabulary_embeddings.float(), [hidden_size])
     sample = torch.cat([row_embeddings[: len(vocabulary_embeddings)], vocabulary_embeddings])
-    token_axes = _whitened_axes(sample)
+    token_axes = whitened_axes(sample)
     state_rms = fc(fc_inputs).square().mean().sqrt()
 
     # 2. Have some channels of the state hold a code for the row's token, which the earliest of the
     # target's layers gives away.
     code_size = min(kv_heads * 2 * slow, max(hidden_size // 6, 1))
-    token_code = _random_mixes(token_axes, code_size)  # [code size, H], applied to an embedding
-    code_from_state = _ridge_regression(fc_inputs[:, :hidden_size], row_embeddings @ token_code.T)
+    token_code = random_mixes(token_axes, code_size)  # [code size, H], applied to an embedding
+    code_from_state = ridge_regression(fc_inputs[:, :hidden_size], row_embeddings @ token_code.T)
     fc.weight[:code_size] = 0
     fc.weight[:code_size, :hidden_size] = code_from_state * state_rms
 
-    # 3. View the projections by kv head, (query head,) member of RoPE's pair and frequency, and
-    # their columns by half of the input.
+    # 3. Set each pair of a reading and a copying head.
     for projection in (attention.q_proj, attention.k_proj, attention.v_proj):
-        projection.weight.mul_(_RANDOM_SCALE)
-    queries = attention.q_proj.weight.view(kv_heads, -1, 2, frequencies, 2, hidden_size)
-    keys = attention.k_proj.weight.view(kv_heads, 2, frequencies, 2, hidden_size)
-    values = attention.v_proj.weight.view(kv_heads, head_dim, 2, hidden_size)
-    outputs = attention.o_proj.weight.view(hidden_size, kv_heads, -1, head_dim)
-
-    # 4. Pair a reading with a copying head. A kv head serves both, through its first two query
-    # heads. If it has only one, the kv heads take turns.
-    if queries.shape[1] > 1:
-        pairs, copying_query = [(kv_head, kv_head) for kv_head in range(kv_heads)], 1
-    else:
-        pairs, copying_query = [(first, first + 1) for first in range(0, kv_heads - 1, 2)], 0
+        projection.weight.mul_(RANDOM_SCALE)
+    queries, keys, values, outputs, pairs, copying_query = view_heads(attention)
     if not pairs:  # a single head cannot do both jobs, and keeps its random weights
         return
     output_gain = _OUTPUT_RMS * state_rms * (len(pairs) * head_dim) ** -0.5
@@ -76,50 +107,20 @@ def initialise_attention(
     for pair, (reader, copier) in enumerate(pairs):
         # Both carry the attended row's embedding, and each pair carries other axes of it.
         value_axes = token_axes[(torch.arange(head_dim) + pair * head_dim) % len(token_axes)]
-        values[reader, :, _EMBEDDING] = values[copier, :, _EMBEDDING] = value_axes
+        values[reader, :, EMBEDDING] = values[copier, :, EMBEDDING] = value_axes
 
-        reading_gain = _match_gain(_READING_SCORE, 2 * fast, head_dim)
-        match = _random_mixes(token_axes, 2 * fast).view(2, fast, hidden_size) * reading_gain
-        queries[reader, 0, :, :fast, _EMBEDDING] = keys[reader, :, :fast, _EMBEDDING] = match
+        reading_gain = match_gain(_READING_SCORE, 2 * fast, head_dim)
+        match = random_mixes(token_axes, 2 * fast).view(2, fast, hidden_size) * reading_gain
+        queries[reader, 0, :, :fast, EMBEDDING] = keys[reader, :, :fast, EMBEDDING] = match
         outputs[:, reader, 0] = torch.randn(hidden_size, head_dim) * output_gain
 
-        copying_gain = _match_gain(_COPYING_SCORE, 2 * slow, head_dim)
+        copying_gain = match_gain(_COPYING_SCORE, 2 * slow, head_dim)
         channels = (torch.arange(2 * slow).view(2, slow) + pair * 2 * slow) % code_size
-        keys[copier, :, fast:] *= _RANDOM_SCALE
-        keys[copier, :, fast:, _STATE] += one_hot(channels, hidden_size) * copying_gain
-        queries[copier, copying_query, :, fast:, _EMBEDDING] = token_code[channels] * copying_gain
+        keys[copier, :, fast:] *= RANDOM_SCALE
+        keys[copier, :, fast:, STATE] += one_hot(channels, hidden_size) * copying_gain
+        queries[copier, copying_query, :, fast:, EMBEDDING] = token_code[channels] * copying_gain
         votes = _rotation_onto_head(vocabulary_embeddings @ value_axes.T, head.float())
         outputs[:, copier, copying_query] = votes * output_gain * hidden_size**0.5
-
-
-def _match_gain(score: float, channels: int, head_dim: int) -> float:
-    """Return the factor, on queries and keys alike, that gives a match this attention score."""
-    return float((score * head_dim**0.5 / channels) ** 0.5)
-
-
-def _whitened_axes(embeddings: Tensor) -> Tensor:
-    """Return [at most 2H / 3, H]: the principal axes of the embeddings, scaled to unit variance."""
-    x = embeddings.double()
-    mean_direction = normalize(x.mean(0), dim=0)
-    x = x - (x @ mean_direction)[:, None] * mean_direction
-    variances, axes = torch.linalg.eigh(x.T @ x / len(x))
-    count = min(2 * len(axes) // 3, int((variances > 1e-6 * variances[-1]).sum()))
-    variances, axes = variances.flip(0)[:count], axes.flip(1)[:, :count]
-    signs = axes.sum(0).sign()  # `eigh` picks any, and they must not differ between ranks
-    return (axes * signs * variances.rsqrt()).T.float()
-
-
-def _random_mixes(axes: Tensor, count: int) -> Tensor:
-    """Return `count` random mixes of whitened axes, again of unit variance."""
-    return normalize(nn.init.orthogonal_(torch.empty(count, len(axes)))) @ axes
-
-
-def _ridge_regression(x: Tensor, y: Tensor) -> Tensor:
-    """Return the weight of the linear layer that best gives `y` from `x`."""
-    scale = x.square().mean(0).clamp(min=1e-12).rsqrt()
-    x = (x * scale).double()
-    moments = x.T @ x / len(x) + _RIDGE * torch.eye(x.shape[1])
-    return torch.linalg.solve(moments, x.T @ y.double() / len(x)).T.float() * scale
 
 
 def _rotation_onto_head(values: Tensor, head: Tensor) -> Tensor:

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from specflow.drafts.architecture import state_size
+from specflow.drafts.draft import ParameterGroup
 from specflow.drafts.eagle3.config import Eagle3Architecture, Eagle3Network
+from specflow.drafts.eagle3.copying import EXAMPLE_TOKENS, fit_copying_heads
 from specflow.drafts.eagle3.initialisation import initialise_attention
+from specflow.drafts.eagle3.matcher import ExampleRows
 from specflow.drafts.nn.attention import Attend
 from specflow.drafts.nn.layers import Layer, RMSNorm
 from specflow.drafts.scaled import ScaledInputDraft
@@ -44,6 +47,10 @@ class Eagle3Draft(ScaledInputDraft, UnrolledDraft):
         super().__init__(shape.model_dump(), settings.scale_inputs)
         self.shape = shape
         self.init_from_target = settings.init_from_target
+        is_fitted = settings.init_from_target and not settings.path
+        self.fits_copying = is_fitted and bool(settings.copy_range)
+        if self.fits_copying:
+            self.example_tokens = EXAMPLE_TOKENS
         self.step_shares, self.step_weights = settings.depth_shares(), settings.depth_weights()
 
         # Before `fc`, the target's states may get one norm together, or one for each layer.
@@ -110,6 +117,27 @@ class Eagle3Draft(ScaledInputDraft, UnrolledDraft):
             vocabulary_embeddings=target.embedding[vocabulary],
             head=head,
         )
+        if self.fits_copying:
+            attention, rows = self.layers[0].self_attn, self._example_rows(example)
+            fit_copying_heads(attention, self.fc, rows, target.embedding, vocabulary)
+
+    def _example_rows(self, example: Pack) -> ExampleRows:
+        # A document's first states are far larger than the rest, and its last rows have no guess.
+        is_ordinary = (example.positions > 1) & (example.positions.roll(-2) > 1)
+        return ExampleRows(
+            self._norm_inputs(example.aux[is_ordinary].float()) * self.input_scale,
+            *(example.tokens.roll(-ahead)[is_ordinary] for ahead in range(3)),
+        )
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        """At the full learning rate, training would wash the fitted matcher out."""
+        if not self.fits_copying:
+            return []
+        attention = self.layers[0].self_attn
+        return [
+            ParameterGroup([attention.q_proj.weight, attention.k_proj.weight], lr_scale=0.3),
+            ParameterGroup([self.fc.weight], lr_scale=0.5),
+        ]
 
     def measure_inputs(self, example: Pack) -> None:
         """A scale before `fc` would be redundant after a norm."""

@@ -1,0 +1,32 @@
+"""The closed-form fits that EAGLE-3's first weights are made of."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+_RIDGE = 0.01
+
+
+def whitened_axes(embeddings: Tensor) -> Tensor:
+    """Return [at most 2H / 3, H]: the principal axes of the embeddings, scaled to unit variance."""
+    x = embeddings.double()
+    mean_direction = normalize(x.mean(0), dim=0)
+    x = x - (x @ mean_direction)[:, None] * mean_direction
+    variances, axes = torch.linalg.eigh(x.T @ x / len(x))
+    count = min(2 * len(axes) // 3, int((variances > 1e-6 * variances[-1]).sum()))
+    variances, axes = variances.flip(0)[:count], axes.flip(1)[:, :count]
+    signs = axes.sum(0).sign()  # `eigh` picks any, and they must not differ between ranks
+    return (axes * signs * variances.rsqrt()).T.float()
+
+
+def random_mixes(axes: Tensor, count: int) -> Tensor:
+    """Return `count` random mixes of whitened axes, again of unit variance."""
+    return normalize(nn.init.orthogonal_(torch.empty(count, len(axes)))) @ axes
+
+
+def ridge_regression(x: Tensor, y: Tensor) -> Tensor:
+    """Return the weight of the linear layer that best gives `y` from `x`."""
+    scale = x.square().mean(0).clamp(min=1e-12).rsqrt()
+    x = (x * scale).double()
+    moments = x.T @ x / len(x) + _RIDGE * torch.eye(x.shape[1])
+    return torch.linalg.solve(moments, x.T @ y.double() / len(x)).T.float() * scale
