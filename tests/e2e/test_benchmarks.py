@@ -17,6 +17,8 @@ TOY_ARGUMENTS = {
     "--tokens 8",
     "generation": "rows.jsonl --rows 4 --batch 2 --tokens 8",
     "grammars": "--prompts 2 --tokens 8",
+    "long_context": "{draft} rows.jsonl rows.jsonl --target builtin:tiny --lengths 0 200 "
+    "--every 10 --tokens 16",
     "long_logs": "100",
     "long_prompts": "--tokens 300 --reply-tokens 8",
     "long_rows": "--target builtin:tiny --characters 20000 --turns 2",
@@ -48,8 +50,9 @@ def folder(tmp_path_factory):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", NAMES)
-def test_it_prints_a_ratio(name, folder):
-    command = [sys.executable, BENCHMARKS / f"{name}.py", *TOY_ARGUMENTS[name].split()]
+def test_it_prints_a_ratio(name, folder, debug_run):
+    arguments = TOY_ARGUMENTS[name].format(draft=debug_run.path("train") / "draft")
+    command = [sys.executable, BENCHMARKS / f"{name}.py", *arguments.split()]
     environment = os.environ | {"SPECFLOW_BENCHMARK_TOY": "1"}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]

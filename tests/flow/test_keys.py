@@ -79,7 +79,7 @@ def test_a_file_that_a_plugin_imports_is_keyed(tmp_path, monkeypatch):
 
 
 def test_settings_that_change_no_row_change_no_key(tmp_path, rows):
-    unused = ["data.own_prompts=7", "data.max_skipped=0.9"]
+    unused = ["data.own_prompts=7", "data.own_documents=0.5", "data.max_skipped=0.9"]
     assert keys_of(tmp_path, f"data.path={rows}", *unused) == keys_of(tmp_path, f"data.path={rows}")
     assert keys_of(tmp_path, "data.own_prompts=7")["prepare"] != keys_of(tmp_path)["prepare"]
 
