@@ -2,147 +2,27 @@
 
 import uuid
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from specflow.base.files import read_json, read_jsonl, write_json, write_jsonl
-from specflow.base.hardware import describe_hardware
 from specflow.base.requests import Reply
-from specflow.data.outdated import has_logged_requests
-from specflow.data.screening import check_first_rows
 from specflow.data.template import ChatTemplate
 from specflow.decoding.pieces import pieces
-from specflow.drafts.config import Method
-from specflow.engines.auto import Auto
-from specflow.engines.builtin import Torch
-from specflow.engines.engine import Engine, EngineLoad, Speculation
+from specflow.engines.engine import EngineLoad
 from specflow.evaluation import measurement, verdict
 from specflow.evaluation.baselines import lookup_acceptance_length, share_outside
-from specflow.evaluation.config import Evaluation
-from specflow.evaluation.prompts import PromptSet, make_prompt_set
-from specflow.flow.stage import Context, Metrics, Stage
-from specflow.flow.store import is_from_first_release
-from specflow.formats import find_format
-from specflow.generation.config import Generation
-from specflow.grammars.source import check_grammar, read_grammar
-from specflow.stages.convert import ABOUT, VOCABULARY
+from specflow.evaluation.prompts import PromptSet
+from specflow.flow.stage import Context, Metrics
+from specflow.stages.convert import VOCABULARY
+from specflow.stages.engine_stage import EngineStage
 from specflow.stages.live import EvaluateServer
 from specflow.stages.sampled import SampledPrediction, method_to_serve, users_speculative_config
 from specflow.stages.train import PREDICTIONS
-from specflow.target.config import Target, refuse
 
 _SAMPLE_COUNT = 6  # replies that the report shows
 _MAX_SAMPLE_PROMPT = 600  # characters
-
-
-class EngineStage(Stage):
-    """The base of `Evaluate` and `Tune`, which both start an engine with a draft."""
-
-    inputs = ("convert", "prepare")
-
-    target: Target
-    draft: Method
-    engine: Engine
-    eval: Evaluation
-    seed: int = 0
-    generate: Generation | None = None  # how held-out replies are written
-
-    unkeyed = {"generate"}
-
-    _engine_caution: str | None = None  # why engine=auto passed over vLLM
-
-    def resolve(self) -> Any:
-        stage = super().resolve()
-        if isinstance(self.engine, Auto) and (
-            obstacle := self.engine.why_not_vllm(stage.target, stage.draft)
-        ):
-            stage = stage.model_copy(update={"engine": Torch()})
-            stage._engine_caution = f"{obstacle} So engine=auto measures the draft in torch."
-        return stage
-
-    def uses(self, role: str) -> bool:
-        if role == "prepare":
-            return not self.eval.sources()
-        return self.draft.is_trained or role not in ("convert", "train")
-
-    def identity(self) -> dict[str, Any]:
-        identity = super().identity()
-        if self.draft.is_trained:
-            del identity["draft"]  # it is in convert's key
-        else:
-            identity["held_out"] = self._untrained_about()
-        return identity | {
-            "engine_version": self.engine.version(),
-            "engine_inputs": self.engine.input_digests(self.target),
-            "hardware": describe_hardware(),
-            "placement": [self.target.on_gpu(), self.target.device_map, self.target.vllm_args],
-        }
-
-    def check(self, store: Path) -> None:
-        check_first_rows(self.eval.sources(), "eval.prompts")
-        check_grammar(self.eval.grammar, "eval.grammar")
-        refuse(self.target.problems())
-        self.draft.check(self.target)
-        settings = self.eval
-        # Held-out rows are measured under the grammar that their replies were written with.
-        if settings.grammar is None and not settings.sources() and self.generate:
-            settings = settings.model_copy(update={"grammar": self.generate.grammar})
-        self.engine.check(self.target, self.draft, settings)
-
-    def cautions(self) -> list[str]:
-        return [*filter(None, [self._engine_caution]), *self.engine.cautions()]
-
-    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
-        knows_turns = "ignored_turns" in manifest["metrics"]
-        if not knows_turns and has_logged_requests(self.eval.sources()):
-            return "it may have misread the logged requests, and measured only their first turns"
-        if not is_from_first_release(manifest):
-            return None
-        if self.engine.name == "torch" and self.eval.drafting(self.draft).lookup:
-            return "its n-gram lookup had another rule than vLLM's"
-        if self.engine.name == "openvino" and self.eval.tree_tokens and self.eval.tree_width == 1:
-            return "its chain had eval.tree_tokens draft tokens, and not as many as it reports"
-        if self.target.revision or self.target.vllm_args or self.engine.args:
-            return "its serve command may lack the revision or arguments that were measured"
-        if self.generate and self.generate.temperature:
-            return "it may be of another draft, if the data was ever given by another path"
-        return None
-
-    def _untrained_about(self) -> dict[str, Any]:
-        """Metadata for an untrained draft, so that it is measured on a trained one's requests."""
-        if self.generate is None:
-            return {}
-        grammar = read_grammar(self.generate.grammar, "generate.grammar")
-        return {"held_out_tokens": self.generate.measured_tokens(), "grammar": grammar}
-
-    def about(self, context: Context) -> dict[str, Any]:
-        """The draft's metadata, such as the length and grammar of its held-out replies."""
-        if not self.uses("convert"):
-            return self._untrained_about()
-        return dict(read_json(context.inputs["convert"] / ABOUT))
-
-    def prompt_set(self, context: Context, template: ChatTemplate) -> PromptSet:
-        """The requests to measure."""
-        open_target = partial(self.engine.open, self.target, None)
-        about = self.about(context)
-        return make_prompt_set(self.eval, template, about, context, self.seed, open_target)
-
-    def speculation(self, context: Context, tokens: int) -> Speculation | None:
-        """What to open the engine with for this many draft tokens. With 0, it is the baseline."""
-        if not tokens:
-            return None
-        folder = None
-        if converted := context.inputs.get("convert"):
-            format = find_format(self.draft.trained().format_for(self.engine.format))
-            folder = converted / format.name
-        drafting = replace(self.eval.drafting(self.draft), tokens=tokens)
-        return Speculation(self.draft, folder, drafting)
-
-    def serve_command(self, context: Context, tokens: int, load: EngineLoad) -> str | None:
-        speculation = self.speculation(context, tokens)
-        return self.engine.serve_command(self.target, speculation, load, self.about(context))
 
 
 class Evaluate(EngineStage):

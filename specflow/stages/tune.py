@@ -20,7 +20,7 @@ from specflow.evaluation.tuning import (
     speedup_grid,
 )
 from specflow.flow.stage import Context, Metrics
-from specflow.stages.evaluate import EngineStage
+from specflow.stages.engine_stage import EngineStage
 
 
 class Tune(EngineStage):

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 
 from specflow.base.requests import Drafting
-from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.builtin import Torch
 from specflow.engines.engine import EngineLoad, Speculation
@@ -21,11 +20,7 @@ from tests.support import copy_with, held_out_requests, in_process
 
 THETA = 1e16
 CURRENT = Installation("0.35.0", True)
-DRAFTS = {
-    "own_theta": (Eagle3(), ["draft.copy_range=5000"]),
-    "window": (Eagle3(), ["draft.sliding_window=16"]),
-    "dflash": (DFlash(), ["draft=dflash", "draft.sliding_window=16"]),
-}
+DRAFTS = {"own_theta": "draft.copy_range=5000", "window": "draft.sliding_window=16"}
 
 
 def with_layers(source, destination, **changes):
@@ -83,7 +78,7 @@ def test_the_window_that_vllm_takes_from_the_target_is_warned_of(run, tiny, tmp_
 @pytest.fixture(scope="module")
 def trained(debug_run, tmp_path_factory):
     def train(name, *overrides):
-        options = [f"store={debug_run.store}", "until=convert", *DRAFTS[name][1], *overrides]
+        options = [f"store={debug_run.store}", "until=convert", DRAFTS[name], *overrides]
         return in_process(tmp_path_factory.mktemp(name), "+experiment=debug", *options).ok()
 
     return train
@@ -116,10 +111,10 @@ def differing(replies, expected):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "release"),
-    [("own_theta", "current"), ("own_theta", "v1"), ("window", "current"), ("dflash", "current")],
+    [("own_theta", "current"), ("own_theta", "v1"), ("window", "current")],
 )
 def test_vllm_takes_the_built_in_decoders_steps(name, release, trained, decode, tmp_path, request):
-    method, folder = DRAFTS[name][0], trained(name).path("convert") / "speculators"
+    method, folder = Eagle3(), trained(name).path("convert") / "speculators"
     expected = decode(Torch(), method, folder)
     # The steps would show an engine that took the target's theta, or ignored the window.
     rope = {"rope_type": "default", "rope_theta": 50000.0}

@@ -1,0 +1,133 @@
+"""The base of the stages that start an engine with a draft."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from specflow.base.files import read_json
+from specflow.base.hardware import describe_hardware
+from specflow.data.outdated import has_logged_requests
+from specflow.data.screening import check_first_rows
+from specflow.data.template import ChatTemplate
+from specflow.drafts.config import Method
+from specflow.engines.auto import Auto
+from specflow.engines.builtin import Torch
+from specflow.engines.engine import Engine, EngineLoad, Speculation
+from specflow.evaluation.config import Evaluation
+from specflow.evaluation.prompts import PromptSet, make_prompt_set
+from specflow.flow.stage import Context, Stage
+from specflow.flow.store import is_from_first_release
+from specflow.formats import find_format
+from specflow.generation.config import Generation
+from specflow.grammars.source import check_grammar, read_grammar
+from specflow.stages.convert import ABOUT
+from specflow.target.config import Target, refuse
+
+
+class EngineStage(Stage):
+    """The base of `Evaluate` and `Tune`, which both start an engine with a draft."""
+
+    inputs = ("convert", "prepare")
+
+    target: Target
+    draft: Method
+    engine: Engine
+    eval: Evaluation
+    seed: int = 0
+    generate: Generation | None = None  # how held-out replies are written
+
+    unkeyed = {"generate"}
+
+    _engine_caution: str | None = None  # why engine=auto passed over vLLM
+
+    def resolve(self) -> Any:
+        stage = super().resolve()
+        if isinstance(self.engine, Auto) and (
+            obstacle := self.engine.why_not_vllm(stage.target, stage.draft)
+        ):
+            stage = stage.model_copy(update={"engine": Torch()})
+            stage._engine_caution = f"{obstacle} So engine=auto measures the draft in torch."
+        return stage
+
+    def uses(self, role: str) -> bool:
+        if role == "prepare":
+            return not self.eval.sources()
+        return self.draft.is_trained or role not in ("convert", "train")
+
+    def identity(self) -> dict[str, Any]:
+        identity = super().identity()
+        if self.draft.is_trained:
+            del identity["draft"]  # it is in convert's key
+        else:
+            identity["held_out"] = self._untrained_about()
+        return identity | {
+            "engine_version": self.engine.version(),
+            "engine_inputs": self.engine.input_digests(self.target),
+            "hardware": describe_hardware(),
+            "placement": [self.target.on_gpu(), self.target.device_map, self.target.vllm_args],
+        }
+
+    def check(self, store: Path) -> None:
+        check_first_rows(self.eval.sources(), "eval.prompts")
+        check_grammar(self.eval.grammar, "eval.grammar")
+        refuse(self.target.problems())
+        self.draft.check(self.target)
+        settings = self.eval
+        # Held-out rows are measured under the grammar that their replies were written with.
+        if settings.grammar is None and not settings.sources() and self.generate:
+            settings = settings.model_copy(update={"grammar": self.generate.grammar})
+        self.engine.check(self.target, self.draft, settings)
+
+    def cautions(self) -> list[str]:
+        return [*filter(None, [self._engine_caution]), *self.engine.cautions()]
+
+    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        knows_turns = "ignored_turns" in manifest["metrics"]
+        if not knows_turns and has_logged_requests(self.eval.sources()):
+            return "it may have misread the logged requests, and measured only their first turns"
+        if not is_from_first_release(manifest):
+            return None
+        if self.engine.name == "torch" and self.eval.drafting(self.draft).lookup:
+            return "its n-gram lookup had another rule than vLLM's"
+        if self.engine.name == "openvino" and self.eval.tree_tokens and self.eval.tree_width == 1:
+            return "its chain had eval.tree_tokens draft tokens, and not as many as it reports"
+        if self.target.revision or self.target.vllm_args or self.engine.args:
+            return "its serve command may lack the revision or arguments that were measured"
+        if self.generate and self.generate.temperature:
+            return "it may be of another draft, if the data was ever given by another path"
+        return None
+
+    def _untrained_about(self) -> dict[str, Any]:
+        """Metadata for an untrained draft, so that it is measured on a trained one's requests."""
+        if self.generate is None:
+            return {}
+        grammar = read_grammar(self.generate.grammar, "generate.grammar")
+        return {"held_out_tokens": self.generate.measured_tokens(), "grammar": grammar}
+
+    def about(self, context: Context) -> dict[str, Any]:
+        """The draft's metadata, such as the length and grammar of its held-out replies."""
+        if not self.uses("convert"):
+            return self._untrained_about()
+        return dict(read_json(context.inputs["convert"] / ABOUT))
+
+    def prompt_set(self, context: Context, template: ChatTemplate) -> PromptSet:
+        """The requests to measure."""
+        open_target = partial(self.engine.open, self.target, None)
+        about = self.about(context)
+        return make_prompt_set(self.eval, template, about, context, self.seed, open_target)
+
+    def speculation(self, context: Context, tokens: int) -> Speculation | None:
+        """What to open the engine with for this many draft tokens. With 0, it is the baseline."""
+        if not tokens:
+            return None
+        folder = None
+        if converted := context.inputs.get("convert"):
+            format = find_format(self.draft.trained().format_for(self.engine.format))
+            folder = converted / format.name
+        drafting = replace(self.eval.drafting(self.draft), tokens=tokens)
+        return Speculation(self.draft, folder, drafting)
+
+    def serve_command(self, context: Context, tokens: int, load: EngineLoad) -> str | None:
+        speculation = self.speculation(context, tokens)
+        return self.engine.serve_command(self.target, speculation, load, self.about(context))
