@@ -18,7 +18,7 @@ _NEWTON_SCHULZ_STEPS = 5
 
 def make_optimizer(draft: Draft, settings: Training, lr: float) -> torch.optim.Optimizer:
     """Build one optimizer for the draft's trainable parameters, honouring `parameter_groups`."""
-    names = {parameter: name for name, parameter in draft.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in draft.named_parameters()}
     group_of: dict[Tensor, ParameterGroup] = {}
     for group in draft.parameter_groups():
         for parameter in group.parameters:
