@@ -213,7 +213,9 @@ def test_sampling_keeps_the_distribution(
         monkeypatch.setattr(sampling, "_accept_or_replace", replace_without_the_residual)
     grammar = f"root ::= [{letters}]{{9}}" if letters else None
     prompt = template.prompt([{"role": "user", "content": "Hi"}])
-    request = Request(prompt, 3, [], 5.0, top_k=4, top_p=0.85, grammar=grammar)
+    # At the higher one, a guess drawn from all tokens would seldom be among the target's top four.
+    temperature = 2.0 if method == "probabilistic" and not grammar else 5.0
+    request = Request(prompt, 3, [], temperature, top_k=4, top_p=0.85, grammar=grammar)
     decoder = Decoder(runner, 500, drafting, proposers["eagle3"])
     replies = decoder.decode([replace(request, seed=seed) for seed in range(1500)])
     assert sum(reply.accepted[0] > 0 for reply in replies) > 200

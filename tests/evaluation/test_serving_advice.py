@@ -1,3 +1,4 @@
+import html
 import json
 import shlex
 import threading
@@ -71,7 +72,7 @@ def test_tune_measures_the_grid_and_gives_a_command(debug_run, tmp_path, engine)
         cell["speedup_min"] < cell["speedup"] < cell["speedup_max"] for cell in cells.values()
     )
     assert ("--speculative-config" in metrics["serve_command"]) == metrics["pays"]
-    assert metrics["advice"] in (run.folder / "report.html").read_text()
+    assert metrics["advice"] in html.unescape((run.folder / "report.html").read_text())
 
 
 @pytest.fixture(scope="module")

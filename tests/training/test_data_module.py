@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from specflow.training import data_module
 from specflow.training.config import Training
 from specflow.training.data_module import DraftDataModule, Split
 from specflow.training.distributed import Rank
@@ -51,8 +50,8 @@ def test_the_batches_are_each_epochs_shuffle_cut_at_the_budget(max_steps, first_
 
 
 def test_only_the_epoch_at_hand_is_planned(monkeypatch):
-    planned, real = [], data_module.batch_by_tokens
-    monkeypatch.setattr(data_module, "batch_by_tokens", lambda *a: planned.append(1) or real(*a))
+    planned, real = [], DraftDataModule.epoch_batches
+    monkeypatch.setattr(DraftDataModule, "epoch_batches", lambda *a: planned.append(1) or real(*a))
     module = make(epochs=100)
     module.first_step = module.epoch_ends[60]
     assert next(module.training_requests()).seed == [7, 61]
