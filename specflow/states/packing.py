@@ -39,7 +39,7 @@ class Pack:
     rule: Tensor | None = None  # [T], the row of `allowed` that each token was chosen under
     grammars: Sequence[str | None] = ()  # one for each document
     seed: object = None  # differs from epoch to epoch; `chance` draws from it
-    # With `train.join_tokens`, the number of each document's context, by its index in the corpus.
+    # By corpus index, a label that the documents of one context share. See `context_lengths`.
     contexts: Mapping[int, int] = field(default_factory=dict)
 
     @property
@@ -51,7 +51,8 @@ class Pack:
     def context_lengths(self) -> list[int]:
         """The lengths of the stretches that a draft attends within: each is a document, or several.
 
-        The documents that are joined to a context stand for unrelated text before a prompt.
+        With `train.join_tokens`, a document also attends to those before it in its context. They
+        stand for unrelated text before its prompt.
         """
         if not (self.contexts and self.indices):
             return self.lengths

@@ -177,6 +177,7 @@ class DraftDataModule(LightningDataModule):
         That happens before the batch is shared out, so the number of ranks changes nothing.
         """
         budget = self.settings.join_tokens if split == "train" else None
+        # With a budget of 0, each sample is a context of its own.
         return batch_by_tokens(batch, self.splits[split].corpus.lengths, budget or 0)
 
     def train_dataloader(self) -> Iterable[HostPack]:

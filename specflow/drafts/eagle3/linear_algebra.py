@@ -19,6 +19,11 @@ def whitened_axes(embeddings: Tensor) -> Tensor:
     return (axes * signs * variances.rsqrt()).T.float()
 
 
+def leading_half(axes: Tensor) -> Tensor:
+    """Return the first half of principal axes: those along which the data varies most."""
+    return axes[: max(len(axes) // 2, 1)]
+
+
 def random_mixes(axes: Tensor, count: int) -> Tensor:
     """Return `count` random mixes of whitened axes, again of unit variance."""
     return normalize(nn.init.orthogonal_(torch.empty(count, len(axes)))) @ axes

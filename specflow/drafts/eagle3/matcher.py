@@ -1,9 +1,9 @@
 """Fit the queries and keys with which a copying head finds the row to copy from.
 
 Matching only the new token finds every earlier use of it. The target's states also tell what came
-before, and what is likely to follow, so a fit can prefer the use in a like context. It costs little
-beside training, as it runs neither the draft's layer nor its head. And it learns from every row of
-the example, prompts included.
+before, and what is likely to follow, so a fit can prefer the use in a similar context. It costs
+little beside training, as it runs neither the draft's layer nor its head. And it learns from every
+row of the example, prompts included.
 
 Shapes: N rows, hidden size H, C channels in a query or key.
 """
@@ -13,14 +13,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specflow.drafts.eagle3.linear_algebra import random_mixes, ridge_regression, whitened_axes
+from specflow.drafts.eagle3.linear_algebra import (
+    leading_half,
+    random_mixes,
+    ridge_regression,
+    whitened_axes,
+)
 
-_PASSES = 5  # over the rows; more would fit them too closely
+_PASSES = 5  # over the rows
 _STRETCH = 1536  # rows that attend to each other in one step
 _LEARNING_RATE = 2e-3
 _MATCH_SCORE = 16.0  # of equal tokens, before the fit
 _STATE_AXES = 256  # of each of the target's layers
-_CLOSED_FORM_ROWS = 32768
+_CLOSED_FORM_ROWS = 32768  # for the axes and the regression
 _IMPOSSIBLE = -1e4
 
 
@@ -53,11 +58,10 @@ def fit_matcher(rows: ExampleRows, embedding: Tensor, token_axes: Tensor, channe
     state_axes = torch.block_diag(*(whitened_axes(layer)[:_STATE_AXES] for layer in by_layer))
     states = rows.states @ state_axes.T
 
-    # 1. Start by matching the new token with the state's token, which the earliest layer gives
-    # away. The leading axes are those that it gives away best.
+    # 1. Start by matching the new token with the state's token, which a regression recovers from
+    # the earliest of the target's layers.
     gain = (_MATCH_SCORE / channels) ** 0.5
-    leading_axes = torch.eye(len(token_axes))[: max(len(token_axes) // 2, 1)]
-    code = random_mixes(leading_axes, channels) * gain
+    code = random_mixes(leading_half(torch.eye(len(token_axes))), channels) * gain
     code_from_layer = ridge_regression(by_layer[0], tokens[rows.state_tokens[sample]] @ code.T)
     first_keys = rows.states[:, :hidden_size] @ code_from_layer.T
 
