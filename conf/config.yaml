@@ -38,6 +38,7 @@ hydra:
         specflow stream --draft FOLDER "A prompt"           watch a draft at work
         specflow store list                                 what is stored; also pin, unpin, prune
         specflow store show KEY_OR_RUN_FOLDER               its settings, and the command for it
+        specflow swap --url URL --draft FOLDER              replace the draft in a running vLLM
         specflow dashboard --entity NAME                    a W&B workspace
 
       Groups (GROUP=OPTION, and +experiment=OPTION):

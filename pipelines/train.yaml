@@ -20,6 +20,7 @@ stages:
     settings:
       target: ${target}
       draft: ${draft}
+      data: ${data}
       generate: ${generate}
       train: ${train}
       trainer: ${trainer}

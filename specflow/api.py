@@ -2,23 +2,21 @@
 
 import os
 import time
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from specflow.base.acceptance import DRAFT_TOKENS, acceptance
 from specflow.base.errors import UserError
 from specflow.base.files import user_cache
-from specflow.base.hub import find_repository
 from specflow.base.requests import DraftSampleMethod, Reply
 from specflow.base.settings import parse
 from specflow.data.chat import Message
 from specflow.data.template import ChatRejected, ChatTemplate
 from specflow.decoding.pieces import Piece, PieceSplitter
-from specflow.drafts.builtin import METHODS
-from specflow.drafts.checkpoints import NotADraft, read_header
-from specflow.drafts.config import Method
+from specflow.drafts.identification import identify_draft
 from specflow.engines.builtin import Torch, make_decoder
 from specflow.engines.engine import Speculation
 from specflow.evaluation.config import Evaluation
@@ -163,7 +161,7 @@ def load(
             "draft_sample_method": draft_sample_method,
         },
     )
-    method, about_draft = _identify_draft(os.fspath(draft)) if draft else (None, {})
+    method, about_draft = identify_draft(os.fspath(draft), "draft") if draft else (None, {})
     target_path = os.fspath(target) if target else about_draft.get("target")
     if not target_path:
         raise UserError("Name a target: only a trained draft knows its own.")
@@ -185,19 +183,9 @@ def load(
     target_settings.check_transformers("engine=vllm")
     if method is None:
         return Speculator(target_settings, speculation=None)
+    method = method.resolve()
     method.check(target_settings)
+    for caution in method.trained().cautions(target_settings) if method.is_trained else []:
+        warnings.warn(caution, stacklevel=2)
     Torch().check(target_settings, method, settings)
     return Speculator(target_settings, Speculation(method, None, settings.drafting(method)))
-
-
-def _identify_draft(draft: str) -> tuple[Method, dict[str, Any]]:
-    """The settings for `load`'s `draft`, and what its checkpoint records about its training."""
-    if draft == "ngram":
-        return METHODS["ngram"](), {}
-    with suppress(NotADraft):
-        header = read_header(find_repository(draft, None, "draft"))
-        if header.algorithm not in METHODS:
-            raise UserError(f"{draft} is a {header.algorithm} draft, which is not built in.")
-        return METHODS[header.algorithm](path=draft).resolve(), header.about
-    # Any other checkpoint is taken to be a smaller LLM.
-    return METHODS["model"](path=draft).resolve(), {}

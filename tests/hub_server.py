@@ -1,5 +1,6 @@
-"""A stand-in for the hub, with as much of its API as reading a data set or a model takes."""
+"""A stand-in for the hub, with as much of its API as reading and uploading take."""
 
+import base64
 import hashlib
 import json
 import re
@@ -19,6 +20,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.sets = {}  # name -> branch -> file name -> bytes
+        self.private = set()
         self.requests = []
 
 
@@ -26,6 +28,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
         self.server.requests.append(path)
+        if path == "/api/validate-yaml":
+            return self.send_json({"errors": [], "warnings": []})
+        if path == "/api/repos/create":
+            return self.create(json.loads(self.body()))
         match = API.fullmatch(path) or FILE.fullmatch(path)
         if not match or match[1] not in self.server.sets:
             return self.refuse(404, "RepoNotFound")
@@ -36,14 +42,21 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(404, "RevisionNotFound")
         gated = name.endswith("gated")
         if action in ("", "revision"):
-            return self.send_json({"id": name, "sha": commit(files), "gated": gated and "manual"})
+            about = {"id": name, "sha": commit(files), "private": name in self.server.private}
+            return self.send_json(about | {"gated": gated and "manual"})
+        if action == "preupload":  # all go into the commit itself, where the hub would use Xet
+            offered = json.loads(self.body())["files"]
+            how = {"uploadMode": "regular", "shouldIgnore": False}
+            return self.send_json({"files": [{"path": file["path"]} | how for file in offered]})
+        if action == "commit":
+            return self.commit(name, files)
         if gated:
             return self.refuse(401, "GatedRepo")
         if action == "resolve" and rest in files:
             return self.send_file(files[rest], commit(files))
         entries = self.entries(files)
         if action == "paths-info":
-            form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            form = parse_qs(self.body().decode())
             return self.send_json([entries[path] for path in form["paths"] if path in entries])
         if action == "tree" and (not rest or rest in entries):
             inside = [path for path in entries if path.startswith(f"{rest}/".lstrip("/"))]
@@ -53,6 +66,24 @@ class Handler(BaseHTTPRequestHandler):
         return self.refuse(404, "EntryNotFound")
 
     do_HEAD = do_POST = do_GET
+
+    def body(self):
+        return self.rfile.read(int(self.headers["Content-Length"]))
+
+    def create(self, request):
+        name = f"{request['organization']}/{request['name']}"
+        if request["visibility"] == "private" and name not in self.server.sets:
+            self.server.private.add(name)
+        status = 409 if name in self.server.sets else 200
+        self.server.sets.setdefault(name, {"main": {}})
+        self.send(status, json.dumps({"url": f"{self.server.url}/{name}"}).encode(), {})
+
+    def commit(self, name, files):
+        for line in map(json.loads, self.body().splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+        url = f"{self.server.url}/{name}/commit/{commit(files)}"
+        self.send_json({"commitUrl": url, "commitOid": commit(files)})
 
     def entries(self, files):
         folders = {path.rpartition("/")[0] for path in files} - {""}

@@ -30,10 +30,12 @@ def bypasses_proxy(url: str, key: str) -> bool:
     return is_local or (bool(key) and address.scheme == "http")
 
 
-def open_client(url: str, key: str, timeout: float | None) -> httpx.Client:
+def open_client(
+    url: str, key: str, timeout: float | None, follow_redirects: bool = True
+) -> httpx.Client:
     """Return a client for the server at `url`, which sends the API key `key` unless it is empty.
 
-    It follows redirects, and httpx drops the key where one leads to another origin.
+    httpx drops the key where a redirect leads to another origin.
     """
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     return httpx.Client(
@@ -41,7 +43,7 @@ def open_client(url: str, key: str, timeout: float | None) -> httpx.Client:
         headers={"Authorization": f"Bearer {key}"} if key else {},
         timeout=timeout,
         limits=limits,
-        follow_redirects=True,
+        follow_redirects=follow_redirects,
         # A transport of our own turns off the proxies that the environment names.
         transport=httpx.HTTPTransport(limits=limits) if bypasses_proxy(url, key) else None,
     )

@@ -27,7 +27,7 @@ from specflow.cli.job import run_job
 from specflow.cli.mistakes import reword, unknown_command
 from specflow.cli.sweep_devices import gpus_needed, reserve_devices, stop_with_launcher
 from specflow.flow.nodes import this_node
-from specflow.flow.results import Results
+from specflow.flow.results import REJECTED_STATUS, Results
 from specflow.reporting.logger import Job
 from specflow.reporting.sweep_summary import close_sweep
 from specflow.reporting.terminal import say
@@ -36,6 +36,7 @@ from specflow.reporting.terminal import say
 _COMMANDS = {
     "store": "specflow.cli.store_command",
     "stream": "specflow.cli.stream_command",
+    "swap": "specflow.cli.swap_command",
     "dashboard": "specflow.reporting.dashboard",
 }
 # An invocation is one command line with all its jobs, named "PID-RANDOM". The name travels in the
@@ -45,6 +46,10 @@ _INVOCATION_VARIABLE = "SPECFLOW_INVOCATION"
 
 class JobFailed(Exception):
     """Tells Hydra that a job has failed. The job has already told the user why."""
+
+
+class JobRejected(JobFailed):
+    """The job worked, and a gate rejected its draft."""
 
 
 def main() -> None:
@@ -57,6 +62,8 @@ def main() -> None:
     try:
         with on_stop_signal(interrupt):
             _dispatch(sys.argv[1:])
+    except JobRejected:
+        status = REJECTED_STATUS
     except JobFailed:
         status = 1
     except Interrupted:
@@ -72,9 +79,9 @@ def main() -> None:
     finally:
         is_leader = this_node().is_leader
         if BeforeSaving.sweep_folder and is_leader:
-            all_succeeded = close_sweep(BeforeSaving.sweep_folder, invocation)
-            if status == 0 and not all_succeeded:
-                status = 1
+            sweep_status = close_sweep(BeforeSaving.sweep_folder, invocation)
+            if status in (0, REJECTED_STATUS):
+                status = sweep_status
     sys.exit(status)
 
 
@@ -120,5 +127,5 @@ def _hydra_task(config: DictConfig) -> float | None:
                 stop_with_launcher(int(invocation.partition("-")[0]))
         run_job(config, job)
     if results.status != "ok":
-        raise JobFailed(results.error)
+        raise (JobRejected if results.rejected else JobFailed)(results.error)
     return results.objective["value"] if results.objective else None

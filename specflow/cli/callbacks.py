@@ -29,6 +29,7 @@ class BeforeSaving(Callback):
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         _exit_on_secrets([_saved_settings(config), *_swept_settings(config)])
+        _exit_if_jobs_publish_to_one_place(config)
         BeforeSaving.sweep_folder = Path(config.hydra.sweep.dir).absolute()
 
 
@@ -38,6 +39,21 @@ def _exit_on_secrets(all_settings: list[dict[str, Any]]) -> None:
             refuse_secrets(settings)
     except UserError as error:
         sys.exit(f"Error: {error}")  # Hydra would turn an exception into a warning
+
+
+def _exit_if_jobs_publish_to_one_place(config: DictConfig) -> None:
+    """What stayed there would be the last job's draft, and not the best one's."""
+    values: Any = OmegaConf.to_container(config)
+    places = [values.get("publish", {}).get(key) for key in ("path", "repo")]
+    if not any(place and "${" not in str(place) for place in places):
+        return
+    overrides = OverridesParser.create().parse_overrides(values["hydra"]["overrides"]["task"])
+    is_swept = any(override.is_sweep_override() for override in overrides)
+    if is_swept or values["hydra"]["sweeper"].get("params"):
+        sys.exit(
+            "Error: every job of this sweep would publish to the same place. Sweep without "
+            "publish, then run the winner alone with it: its stages are cached."
+        )
 
 
 def _saved_settings(config: DictConfig) -> dict[str, Any]:

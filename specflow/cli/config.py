@@ -20,17 +20,21 @@ from specflow.engines.openvino import OpenVino
 from specflow.engines.vllm import Vllm
 from specflow.evaluation.comparison import Comparison, compared
 from specflow.evaluation.config import Evaluation
+from specflow.evaluation.gating import Gating
 from specflow.evaluation.tuning import Tuning
 from specflow.formats.config import Conversion
 from specflow.generation.config import Generation
 from specflow.planning.config import Planning
+from specflow.publishing.config import Publishing
 from specflow.reporting.logger import Csv, Logger
 from specflow.reporting.wandb import Wandb
 from specflow.target.config import Target
 from specflow.training.config import TrainerSettings, Training
+from specflow.training.refreshing import Refreshing
 
 # This happens on import, since a launcher's workers never call `register_defaults`.
 OmegaConf.register_new_resolver("compared", compared, replace=True)
+OmegaConf.register_new_resolver("if", lambda test, yes, no: yes if test else no, replace=True)
 
 
 def packaged_folder(name: str) -> Path:
@@ -61,6 +65,9 @@ class Config(Settings):
     engine: Engine = Field(default_factory=Auto)
     eval: Evaluation = Field(default_factory=Evaluation)
     tune: Tuning = Field(default_factory=Tuning)
+    gate: Gating = Field(default_factory=Gating)
+    refresh: Refreshing = Field(default_factory=Refreshing)
+    publish: Publishing = Field(default_factory=Publishing)
     compare: Comparison = Field(default_factory=Comparison)
     logger: Logger = Field(default_factory=Wandb)
     extra: dict[str, Any] = {}  # for users' own stages

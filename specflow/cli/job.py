@@ -16,8 +16,10 @@ from specflow.base.secrets import refuse_secrets
 from specflow.base.settings import parse
 from specflow.base.versions import versions
 from specflow.cli.config import Config, packaged_folder
+from specflow.cli.gated import with_checkpoint_settings
 from specflow.cli.mistakes import intended_setting
 from specflow.cli.objective import check_objective
+from specflow.cli.publishing import with_publish_stage
 from specflow.cli.recording import record_provenance
 from specflow.flow.claims import check_locks, claim, wait_until_claimable
 from specflow.flow.forcing import job_name
@@ -72,7 +74,7 @@ def _plan_and_run(
         if not config.dry_run:
             _run_stages(runner, log or _open_logger(job, logger_stack), job)
     node_group.succeeded = not any(stage.error for stage in job.results.stages.values())
-    if node_group.succeeded and not config.dry_run:
+    if node_group.succeeded and not (config.dry_run or job.rejections):
         job.results.set_objective(config.objective, config.objective_goal)
 
 
@@ -98,6 +100,8 @@ def _report(job: Job, job_error: str | None) -> None:
     results = job.results
     errors = [] if job_error is None else [job_error]
     errors += [f"{name}: {stage.error}" for name, stage in results.stages.items() if stage.error]
+    results.rejected = bool(job.rejections) and not errors
+    errors += [f"{name}: {reason}" for name, reason in job.rejections.items()]
     results.status = "failed" if errors else "ok"
     results.error = "\n".join(errors) or None
     results.save(job.folder)
@@ -107,7 +111,7 @@ def _report(job: Job, job_error: str | None) -> None:
         say(f"\nServe it: {command}")
     say(f"Results: {job.folder / FILE}, and report.html beside it")
     for error in errors:
-        say(f"Error: {error}", "red", stderr=True)
+        say(f"{'Rejected' if results.rejected else 'Error'}: {error}", "red", stderr=True)
 
 
 def _follow_leader(node: Node, job: Job) -> None:
@@ -149,7 +153,9 @@ def _read_pipeline(raw_config: DictConfig, job: Job) -> tuple[Config, Graph]:
     path = find_pipeline(str(raw_config.pipeline), packaged_folder("pipelines"), Path.cwd())
     _allow_plugins_from(path.parent)
     config = parse(Config, job.config, guess_key=intended_setting)
-    graph = build_graph(read_pipeline(path, packaged_folder("pipelines")), raw_config)
+    pipeline = read_pipeline(path, packaged_folder("pipelines"))
+    graph = build_graph(pipeline, with_checkpoint_settings(raw_config, config, pipeline))
+    graph = with_publish_stage(graph, config.publish)
     if config.objective:
         check_objective(config.objective, graph)
     return config, graph
@@ -204,6 +210,7 @@ def _run_stages(runner: Runner, log: Observer | None, job: Job) -> None:
             runner.run(observe, job.results.invocation, job_name(job.results.overrides))
         finally:
             job.results.warnings += runner.warnings
+            job.rejections = runner.rejections
     print_summary(job.results)
     for warning in runner.warnings:
         say(f"Warning: {warning}", "yellow")

@@ -64,6 +64,11 @@ class Data(Settings):
         source_defaults = {name: getattr(self, name) for name in _SOURCE_DEFAULTS}
         return sources_of(self.path, "data.path", **source_defaults)
 
+    def public_description(self) -> str:
+        """Say what kind of data this is, without the path of any file."""
+        names = [source.hub_name if source.is_hub else "private files" for source in self.sources()]
+        return " and ".join(dict.fromkeys(names)) or "the target itself"
+
     def own_prompt_counts(self) -> tuple[int, int]:
         """Return how many prompts the target writes, and how many of them hold a document."""
         total = self.max_samples or self.own_prompts

@@ -33,6 +33,8 @@ class DraftHeader:
             architecture.
         norm_output_is_ambiguous: Set for an imported draft with a `norm_output` that may be
             SpecForge's key, which the engines read with another meaning.
+        embedding_change: How far the target's embedding is from the one that the draft was saved
+            with. It is known only once `Algorithm.read` has read the weights.
     """
 
     algorithm: str
@@ -40,6 +42,16 @@ class DraftHeader:
     about: dict[str, Any] = field(default_factory=dict)
     reads_final_state: bool = False
     norm_output_is_ambiguous: bool = False
+    embedding_change: float = 0.0
+
+    def embedding_cautions(self) -> list[str]:
+        if not self.embedding_change:
+            return []
+        return [
+            f"The target's embedding differs by {100 * self.embedding_change:.2g}% from the one "
+            "that the draft was saved with, as after a fine-tune of either. The draft now uses the "
+            "target's. If its acceptance has dropped, adapt it with pipeline=refresh."
+        ]
 
 
 class CheckpointReader(ABC):

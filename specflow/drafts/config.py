@@ -15,7 +15,7 @@ from specflow.base.hub import Repository, find_repository
 from specflow.base.settings import Plugin, parse
 from specflow.drafts.architecture import Architecture, state_size
 from specflow.drafts.checkpoints import DraftHeader, read_header, read_weights
-from specflow.drafts.weights import Weights, draft_weights, final_state_weights
+from specflow.drafts.weights import Weights, draft_weights, embedding_change, final_state_weights
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from specflow.runtime.runner import TargetRunner
 
 # Several stages check the same checkpoint, and reading its weights once is enough.
-_CHECKED_CHECKPOINTS: set[object] = set()
+_CHECKED_CHECKPOINTS: dict[object, DraftHeader] = {}
 
 
-def _engine_default_layers(layer_count: int) -> list[int]:
+def engine_default_layers(layer_count: int) -> list[int]:
     """Return the layer ids that engines assume for a checkpoint that does not name its own."""
     if 2 < layer_count // 2 < layer_count - 3:
         return [2, layer_count // 2, layer_count - 3]
@@ -180,7 +180,7 @@ class Algorithm(Method):
         if header.reads_final_state:
             saved |= {"layer_ids": [layer_count], "norm_before_fc": True, "fc_norm": False}
         if saved.get("layer_ids") is None:
-            saved["layer_ids"] = self.layer_ids or _engine_default_layers(layer_count)
+            saved["layer_ids"] = self.layer_ids or engine_default_layers(layer_count)
         header.architecture = parse(self.shape, saved, f"{source.name}'s config: ").model_dump()
 
         saved_sizes = {"hidden_size": state_size(saved), "vocab_size": saved["vocab_size"]}
@@ -201,7 +201,9 @@ class Algorithm(Method):
         source = source or self.source(target)
         assert source
         header = self.header(target, source)
-        weights = draft_weights(read_weights(source), header.architecture, target, source.name)
+        saved = read_weights(source)
+        header.embedding_change = embedding_change(saved, header.architecture, target, source.name)
+        weights = draft_weights(saved, header.architecture, target, source.name)
         if header.reads_final_state:  # engines ignore any `fc` that it has
             weights |= final_state_weights(target)
         with torch.device("meta"):
@@ -210,17 +212,22 @@ class Algorithm(Method):
 
     def check(self, target: Target) -> None:
         self.layers(target)  # for its checks
+        self._checked_header(target)
+
+    def _checked_header(self, target: Target) -> DraftHeader | None:
+        """Read the whole checkpoint once, if there is one, and return its header."""
         source = self.source(target)
         if not source:
-            return
+            return None
         key = (source.identity(), target.path, type(self))
         if key not in _CHECKED_CHECKPOINTS:
-            self.read(target)
-            _CHECKED_CHECKPOINTS.add(key)
+            _CHECKED_CHECKPOINTS[key], _ = self.read(target)
+        return _CHECKED_CHECKPOINTS[key]
 
     def cautions(self, target: Target) -> list[str]:
         """Return warnings for the user about how the checkpoint at `path` is read."""
-        return []
+        header = self._checked_header(target)
+        return header.embedding_cautions() if header else []
 
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer":
         from specflow.runtime.cpu.packed import pack_linears

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from specflow.base.errors import UserError
 from specflow.decoding.proposer import CacheLimits, Proposer
+from specflow.drafts.vocabulary import head_rows_for
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
@@ -97,12 +98,31 @@ class Draft(nn.Module, ABC):
         """The target id of each draft id: [D]."""
         return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
 
+    def draft_ids(self, tokens: Tensor) -> Tensor:
+        """The draft id of each of these target ids, or -1 where it is outside the vocabulary."""
+        ids = torch.full([self.architecture["vocab_size"]], -1, device=self.d2t.device)
+        ids[self.vocabulary] = torch.arange(len(self.d2t), device=self.d2t.device)
+        return ids[tokens]
+
     # Training
 
     def initialise(self, target: TargetHead, vocabulary: Tensor, example: Pack) -> None:
         """Set a new draft's weights. `example` is some of the training data."""
         self.d2t.copy_(vocabulary - torch.arange(len(vocabulary)))
         self.lm_head.weight.data.copy_(target.head[vocabulary])
+
+    @torch.no_grad()
+    def change_vocabulary(self, vocabulary: Tensor, target: TargetHead) -> None:
+        """Switch a trained draft to as many other tokens. Each that stays keeps its head row.
+
+        A subclass with further weights for each draft token has to move those too.
+        """
+        previous, head = self.vocabulary, self.lm_head.weight
+        rows = head_rows_for(vocabulary, head, previous, target.head)
+        previous_ids = self.draft_ids(vocabulary)
+        rows[previous_ids >= 0] = head[previous_ids[previous_ids >= 0]]
+        head.copy_(rows)
+        self.d2t.copy_(vocabulary - torch.arange(len(vocabulary)))
 
     @abstractmethod
     def forward(self, pack: Pack, depth: int | None = None) -> Guesses:
@@ -181,6 +201,12 @@ class Draft(nn.Module, ABC):
 def adjusts_logits(draft: Draft) -> bool:
     """Whether the draft overrides `adjust_logits`. If not, callers skip the work around it."""
     return type(draft).adjust_logits is not Draft.adjust_logits
+
+
+def can_change_vocabulary(draft: Draft) -> bool:
+    """A head on top of `lm_head` may have weights for each token, which only it can move."""
+    moves_own_weights = type(draft).change_vocabulary is not Draft.change_vocabulary
+    return moves_own_weights or not adjusts_logits(draft)
 
 
 def has_extra_loss(draft: Draft) -> bool:

@@ -25,6 +25,7 @@ class Torch(Engine):
     name = "torch"
     drafting_options = {"tree_width", "tree_tokens", "min_lead", "lookup"}
     samples_drafts = True
+    untimed_concurrency = 8
 
     def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
         super().check(target, method, settings)

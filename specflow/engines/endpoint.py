@@ -62,8 +62,9 @@ class Endpoint:
         root: The same without /v1, for vLLM's /metrics and /version.
     """
 
-    def __init__(self, server: ServerSettings) -> None:
+    def __init__(self, server: ServerSettings, follow_redirects: bool = True) -> None:
         self.server = server
+        self._follow_redirects = follow_redirects
         url = (server.url or "").rstrip("/")
         self.url = url if urlsplit(url).path else f"{url}/v1"
         self.root = self.url.removesuffix("/v1")
@@ -136,12 +137,13 @@ class Endpoint:
     def _client(self) -> "httpx.Client":
         from specflow.base.http import open_client
 
-        return open_client(self.url, self.key(), self.server.timeout)
+        return open_client(self.url, self.key(), self.server.timeout, self._follow_redirects)
 
     def _request(self, url: str, body: dict[str, Any] | None) -> bytes:
         import httpx
 
-        method, timeout = ("POST", self.server.timeout) if body else ("GET", _GET_TIMEOUT_SECONDS)
+        method = "GET" if body is None else "POST"
+        timeout = _GET_TIMEOUT_SECONDS if body is None else self.server.timeout
         answer = bytearray()
         with self._client.stream(method, url, json=body, timeout=timeout) as response:
             for chunk in response.iter_bytes():

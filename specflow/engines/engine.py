@@ -110,6 +110,7 @@ class Engine(Plugin):
             gets as `drafting.sample_method`. If not, `check` refuses that.
         counts_past_limit: Whether the last step of a reply also counts accepted tokens that
             `max_new_tokens` cuts off. The predicted acceptance length is counted the same way.
+        untimed_concurrency: How many requests to decode at once where only acceptance is measured.
         args: The setting `engine.args`, for the engine's own arguments.
     """
 
@@ -118,6 +119,7 @@ class Engine(Plugin):
     drafting_options: ClassVar[set[str]] = set()
     samples_drafts: ClassVar[bool] = False
     counts_past_limit: ClassVar[bool] = True
+    untimed_concurrency: ClassVar[int] = 1
 
     args: dict[str, Any] = {}
 

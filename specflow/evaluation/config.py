@@ -35,6 +35,7 @@ class Evaluation(DecodingOptions):
     turns: Turns | None = None  # null: the last of a logged request, and else the first
     max_prompts: PositiveInt | None = None
     max_new_tokens: int | None = Field(default=None, ge=2)  # null: as the held-out replies had
+    repeats: PositiveInt | None = None  # timings with the draft, and as many without; null: 3
     url: str | None = None  # of a running vLLM server, to measure that
     model: str | None = None  # its name for the model, if it serves several
 

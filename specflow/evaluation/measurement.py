@@ -1,17 +1,18 @@
 """Times an engine on prompts, and turns its replies into figures. Imports no torch."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, count
+from itertools import chain
 from os.path import commonprefix
 from typing import Any
 
 from specflow.base.acceptance import acceptance, count_repeated_ngrams
 from specflow.base.errors import UserError
+from specflow.base.intervals import Tally, acceptance_interval, length_of
 from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Session
+from specflow.evaluation.prompts import PromptSet
 
 _WARM_UP_TOKENS = 8
 
@@ -32,7 +33,7 @@ def time_requests(
     session: Session,
     requests: Sequence[Request],
     concurrency: int,
-    progress: Callable[[int], None] = lambda done: None,
+    on_reply: Callable[[], None] = lambda: None,
 ) -> TimedReplies:
     """Warm the engine up, then time all the requests, including the passes over their prompts."""
     warm_up = [
@@ -40,9 +41,8 @@ def time_requests(
         for request in requests[:concurrency]
     ]
     session.generate(warm_up, concurrency=concurrency)
-    done = count(1)
     started = time.perf_counter()
-    replies = session.generate(requests, lambda: progress(next(done)), concurrency)
+    replies = session.generate(requests, on_reply, concurrency)
     seconds = time.perf_counter() - started
     if all(reply.refusal for reply in replies):
         raise UserError(f"No prompt got a whole reply: {replies[0].refusal}.")
@@ -63,21 +63,27 @@ def acceptance_length(replies: Sequence[Reply]) -> float:
     return float(acceptance_metrics(replies, draft_tokens=0)["acceptance_length"])
 
 
-def by_group(replies: Sequence[Reply], groups: Sequence[Any]) -> dict[Any, dict[str, Any]]:
+def by_group(
+    prompt_set: PromptSet, replies: Sequence[Reply], groups: Sequence[Any], draft_tokens: int
+) -> dict[Any, dict[str, Any]]:
     """The acceptance length in each group. `groups` has one label for each reply."""
-    replies_by_group = defaultdict(list)
-    for reply, group in zip(replies, groups, strict=True):
-        replies_by_group[group].append(reply)
+    counts = [Tally.of(reply.accepted) for reply in replies]
     return {
-        group: {"prompts": len(members), "acceptance_length": acceptance_length(members)}
-        for group, members in sorted(replies_by_group.items())
+        group: {
+            "prompts": groups.count(group),
+            "acceptance_length": length_of(tallies),
+            "acceptance_interval": acceptance_interval(tallies, draft_tokens),
+        }
+        for group, tallies in prompt_set.tallies_by_group(counts, groups).items()
     }
 
 
-def by_prompt_length(replies: Sequence[Reply], prompts: Sequence[list[int]]) -> dict[str, Any]:
+def by_prompt_length(
+    prompt_set: PromptSet, replies: Sequence[Reply], draft_tokens: int
+) -> dict[str, Any]:
     """The acceptance length in bands of prompt length that double: "32-63", "64-127" and so on."""
-    band_starts = [1 << (len(prompt).bit_length() - 1) for prompt in prompts]
-    bands = by_group(replies, band_starts)
+    band_starts = [1 << (len(request.prompt).bit_length() - 1) for request in prompt_set.requests]
+    bands = by_group(prompt_set, replies, band_starts, draft_tokens)
     return {f"{start}-{2 * start - 1}": figures for start, figures in bands.items()}
 
 

@@ -138,11 +138,6 @@ class _GuessScorer:
         self.draft.restore(weights)
         self.draft.to(self.device).eval()
         self.draft.share_embedding(self.head.embedding)
-        # By the target's id; -1 outside the draft's vocabulary.
-        self.draft_ids = torch.full([len(head.head)], -1, device=self.device)
-        self.draft_ids[self.draft.vocabulary] = torch.arange(
-            len(self.draft.d2t), device=self.device
-        )
 
     @torch.no_grad()
     def chances(
@@ -186,7 +181,7 @@ class _GuessScorer:
                 logits = self.draft.adjust_logits(
                     self.draft.lm_head(features), features, pack.tokens[guessed - 1]
                 ).float()
-                true_ids = self.draft_ids[pack.tokens[guessed]]
+                true_ids = self.draft.draft_ids(pack.tokens[guessed])
                 places = (guessed - 1 - guesses.depth[rows], guesses.depth[rows])
                 is_likeliest[places] = (logits.argmax(-1) == true_ids).float().cpu()
                 if temperature:

@@ -1,12 +1,15 @@
 """Turns chats into the requests that an engine is measured on. Imports no torch."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from specflow.base.acceptance import prompt_key
 from specflow.base.errors import UserError
+from specflow.base.intervals import Tallies, Tally, tally_by_prompt
 from specflow.base.requests import Reply, Request
 from specflow.data.chat import Chat, ChatRejected, Message
 from specflow.data.notices import notice_metrics
@@ -32,6 +35,13 @@ class PromptSet:
     max_new_tokens: int  # a request near the end of the target's context has fewer
     skipped: int  # rows and turns that could not be used
     notices: dict[str, Any]  # metrics and warnings on what the other rows lost
+    # For each request, the `prompt_key` of its chat's first one. A chat's turns are alike, so error
+    # bars count them as one prompt.
+    chat_keys: list[str] = field(default_factory=list)
+
+    @property
+    def categories(self) -> list[str]:
+        return [chat.category or "uncategorised" for chat in self.chats]
 
     @property
     def constrained(self) -> int:
@@ -46,6 +56,21 @@ class PromptSet:
     def load(self, concurrency: int, store: Path) -> EngineLoad:
         """What an engine has to be ready for, to decode these requests."""
         return EngineLoad(concurrency, self.max_length, grammars=self.constrained > 0, store=store)
+
+    def tallies(self, counts: Sequence[Tally]) -> Tallies:
+        """Add up, chat by chat, what was counted for each request."""
+        return tally_by_prompt(self.chat_keys, counts)
+
+    def tallies_by_group(
+        self, counts: Sequence[Tally], groups: Sequence[Any]
+    ) -> dict[Any, Tallies]:
+        """The same within each group. `groups` has one label for each request."""
+        members = defaultdict(list)
+        for key, count, group in zip(self.chat_keys, counts, groups, strict=True):
+            members[group].append((key, count))
+        return {
+            group: tally_by_prompt(*zip(*members[group], strict=True)) for group in sorted(members)
+        }
 
 
 def make_prompt_set(
@@ -85,7 +110,9 @@ def make_prompt_set(
     selection = select_requests(rows, settings.turns, settings.max_prompts, answer)
     chats: list[Chat] = []
     requests: list[Request] = []
-    for chat in selection.requests:
+    chat_keys: list[str] = []
+    key_by_row: dict[int, str] = {}
+    for row, chat in zip(selection.rows, selection.requests, strict=True):
         try:
             prompt = template.prompt(chat.messages, chat.tools, max_prompt_tokens + 1)
         except ChatRejected as error:
@@ -100,6 +127,7 @@ def make_prompt_set(
         )
         chats.append(chat)
         requests.append(request)
+        chat_keys.append(key_by_row.setdefault(row, prompt_key(prompt, request.grammar)))
     if not requests:
         raise UserError(f"{selection.warnings()[-1]} None is left. Try eval.turns=first.")
     notices = notice_metrics(row_filter.notices)
@@ -110,4 +138,5 @@ def make_prompt_set(
         max_new_tokens=limit,
         skipped=row_filter.skipped + len(selection.skipped),
         notices=notices | {"ignored_turns": selection.ignored_turns},
+        chat_keys=chat_keys,
     )

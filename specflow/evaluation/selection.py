@@ -19,6 +19,7 @@ class Selection:
     """The requests to measure, each as a chat that ends where the reply would start."""
 
     requests: list[Chat] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)  # the chat that each request is a turn of
     ignored_turns: int = 0  # later ones, which only the default of `eval.turns` leaves out
     branched_chats: int = 0  # whose first turns are passed over
     skipped: list[BadRow] = field(default_factory=list)
@@ -72,4 +73,5 @@ def select_requests(
             selection.branched_chats += 1
     chats = fill_replies(chats, ends, answer)
     selection.requests = [request_at(chats[index], point) for index, point in places]
+    selection.rows = [index for index, _ in places]
     return selection

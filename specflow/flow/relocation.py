@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import shlex
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,10 +13,7 @@ _STRING_LITERAL = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 
 
 def relocate_command(command: str, store: Path) -> tuple[str, list[Path]]:
-    """Return the command with today's paths, and those of its stored folders that are gone.
-
-    A path may be a word of the command, or a string inside a word of JSON or Python.
-    """
+    """Return the command with today's paths, and those of its stored folders that are gone."""
     missing: list[Path] = []
 
     def relocate_path(text: str) -> str:
@@ -28,20 +26,29 @@ def relocate_command(command: str, store: Path) -> tuple[str, list[Path]]:
             missing.append(present)
         return text
 
-    def relocate_literal(match: re.Match[str]) -> str:
+    return replace_paths(command, relocate_path), missing
+
+
+def replace_paths(command: str, replace: Callable[[str], str]) -> str:
+    """Pass whatever may be a path through `replace`, which returns any other text as it is.
+
+    A path may be a word of the command, or a string inside a word of JSON or Python.
+    """
+
+    def replace_literal(match: re.Match[str]) -> str:
         is_json = match[0].startswith('"')
         with suppress(ValueError, SyntaxError):
             text = json.loads(match[0]) if is_json else ast.literal_eval(match[0])
-            if (path := relocate_path(text)) != text:
+            if (path := replace(text)) != text:
                 return json.dumps(path) if is_json else repr(path)
         return match[0]
 
     try:
         words = shlex.split(command)
     except ValueError:  # a plug-in's command need not be one for a shell
-        return command, []
-    relocated = [
-        relocate_path(word) if word.startswith("/") else _STRING_LITERAL.sub(relocate_literal, word)
+        return command
+    replaced = [
+        replace(word) if word.startswith("/") else _STRING_LITERAL.sub(replace_literal, word)
         for word in words
     ]
-    return command if relocated == words else shlex.join(relocated), missing
+    return command if replaced == words else shlex.join(replaced)

@@ -12,7 +12,13 @@ from specflow.flow.runner import StageResult
 FORMAT = 1
 FILE = "results.json"
 # With no objective set, a job is ranked by the first of these that it has.
-DEFAULT_OBJECTIVES = ("evaluate.acceptance_length", "tune.speedup", "train.acceptance_length")
+DEFAULT_OBJECTIVES = (
+    "evaluate.acceptance_length",
+    "tune.speedup",
+    "gate.acceptance_length",
+    "train.acceptance_length",
+)
+REJECTED_STATUS = 3  # to exit with if a draft is rejected; 1 is an error, and 2 a faulty flag
 
 
 @dataclass
@@ -22,6 +28,7 @@ class Results:
     # These two defaults are saved as the job starts, so a job that is killed leaves them behind.
     status: str = "failed"
     error: str | None = "The job did not finish. Run the same command again to go on."
+    rejected: bool = False  # it failed only because a stage, such as a gate, rejected the draft
     invocation: str = ""  # the same for the jobs of one sweep
     overrides: list[str] = field(default_factory=list)
     objective: dict[str, Any] | None = None  # name, goal and value

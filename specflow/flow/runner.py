@@ -42,6 +42,7 @@ class Runner:
         self.plan = plan
         self.logs = logs
         self.warnings: list[str] = []  # about damage that stopped no stage
+        self.rejections: dict[str, str] = {}  # the reasons, by stage; see `Stage.rejection`
         self._has_work_to_resume = False
         self.results = {
             name: StageResult(
@@ -60,11 +61,15 @@ class Runner:
         for step in self.plan.values():
             if step.artifact and step.forced_by:
                 begin_force(step.artifact, step.forced_by, invocation, job)
+        rejected: set[str] = set()  # with all that comes after them
         with ExitStack() as stack:
             for step in self.plan.values():
                 has_inputs = all(self.results[need].path for need in step.needs.values())
-                if step.action == "cached" or (step.action == "run" and has_inputs):
+                if not rejected.isdisjoint(step.needs.values()):
+                    rejected.add(step.name)
+                elif step.action == "cached" or (step.action == "run" and has_inputs):
                     self._run_step(step, partial(observer, step.name), stack)
+                    rejected.update(self.rejections)
         if not self._has_work_to_resume:
             for step in self.plan.values():
                 if step.artifact:
@@ -87,6 +92,8 @@ class Runner:
             )
             result.status = "ran" if ran else "cached"
             result.path = str(step.artifact.path)
+            if reason := stage.rejection(result.metrics):
+                self.rejections[step.name] = reason
             if not ran:  # so that a logger gets the curves of a cached stage too
                 for point in read_history(step.artifact.path):
                     emit({"kind": "curve", **point})

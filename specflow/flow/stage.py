@@ -56,6 +56,13 @@ class Stage(Plugin):
         """Return why a cached result is suspect, if a fault has been mended since it was made."""
         return None
 
+    def rejection(self, metrics: Metrics) -> str | None:
+        """Return why the run must not go on from this result, which is stored all the same.
+
+        The stages that need this one are skipped, and the run exits with status 3.
+        """
+        return None
+
     @abstractmethod
     def run(self, context: "Context") -> Metrics | None:
         """Write the artifact into `context.folder`, and return its metrics."""

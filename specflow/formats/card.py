@@ -1,14 +1,23 @@
 """Writes the model card (README.md) of an exported draft."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from textwrap import indent
+from typing import Any
 
 from specflow.drafts.checkpoints import DraftHeader
 
+_REPLIES = {"target": "the target", "data": "the data"}  # by `generate.replies`
+
 
 def model_card(
-    header: DraftHeader, format_name: str, serve_command: str, caution: str | None = None
+    header: DraftHeader,
+    format_name: str,
+    serve_command: str | None,
+    caution: str | None = None,
+    license_fields: dict[str, str] | None = None,
+    results: Sequence[str] = (),
 ) -> str:
     """Return the card. The user's text goes in indented blocks, which Markdown shows as written."""
     about, architecture = header.about, header.architecture
@@ -24,10 +33,13 @@ def model_card(
         ),
     }
     fact_lines = [f"{name}: {value}" for name, value in facts.items() if value is not None]
+    for index, training in enumerate(about.get("trainings", [{}])):
+        fact_lines.append(f"{'then fine-tuned' if index else 'trained'} on: {_data_of(training)}")
 
-    front_matter = []
+    metadata: dict[str, Any] = dict(license_fields or {})
     if not Path(about["target"]).is_absolute():  # a hub name, as folders are made absolute
-        front_matter.append(f"base_model: {json.dumps(about['target'])}")
+        metadata["base_model"] = about["target"]
+    front_matter = [f"{name}: {json.dumps(value)}" for name, value in metadata.items()]
     if format_name == "speculators":
         front_matter.append("library_name: speculators")
     front_matter.append(f"tags: [speculative-decoding, {header.algorithm}]")
@@ -36,9 +48,22 @@ def model_card(
         "\n".join(["---", *front_matter, "---"]),
         f"# A speculative-decoding draft ({header.algorithm})",
         indent("\n".join(fact_lines), "    "),
-        "Serve it with vLLM. If you move this folder, put in its new path or hub name.",
-        indent(serve_command, "    "),
     ]
+    if results:
+        paragraphs += ["These are its measured results:", indent("\n".join(results), "    ")]
+    if serve_command:
+        paragraphs += [
+            "Serve it with vLLM. If this folder is elsewhere, put in its path or hub name.",
+            indent(serve_command, "    "),
+        ]
     if caution:
         paragraphs.append(caution)
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _data_of(training: dict[str, Any]) -> str:
+    if "samples" not in training:
+        return "data that was not recorded"
+    prompts = f", prompts from {training['prompts']}" if training["prompts"] else ""
+    amount = f"{training['samples']:,} samples of {training['tokens']:,} tokens in all"
+    return f"{amount}{prompts}, replies from {_REPLIES[training['replies']]}"

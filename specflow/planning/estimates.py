@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from specflow.base.hardware import gpus
 from specflow.data.own_documents import MAX_DOCUMENT_TOKENS
 from specflow.data.own_prompts import MAX_PROMPT_TOKENS
+from specflow.evaluation.speedup import DEFAULT_REPEATS, can_share
 from specflow.flow.nodes import this_node
 from specflow.generation import disk
 from specflow.generation.config import Generation
@@ -216,7 +217,10 @@ def estimate_evaluate(stage: Evaluate, workload: Workload | None, gpu: Device) -
     tokens.add(round(prompt_length + reply_length), round(reply_length), times=prompt_count)
 
     concurrency = stage.eval.concurrency
-    seconds = 2 * (costs.start_seconds + costs.reply_seconds(tokens, concurrency))
+    repeats = stage.eval.repeats or DEFAULT_REPEATS
+    passes = 1 if can_share(prompt_count, concurrency, repeats) else repeats  # over the prompts
+    seconds = (repeats + 1) * costs.start_seconds
+    seconds += 2 * passes * costs.reply_seconds(tokens, concurrency)
     memory = _NO_GPU
     if stage.engine.name in ("vllm", "torch"):  # the others load a target of their own
         memory = costs.memory(concurrency, mean_length=tokens.longest, longest=tokens.longest)

@@ -18,6 +18,7 @@ _NAMED_BY = {
     "data.sources": "data.path",
     "eval.sources": "eval.prompts",
     "draft.checkpoint": "draft.path",
+    "gate.baseline_draft.checkpoint": "gate.baseline_draft.path",
 }
 # Parts of the built-in stages' keys whose names would tell a user nothing.
 _IN_WORDS = {
@@ -31,7 +32,11 @@ _IN_WORDS = {
 
 def reasons_to_run(plan: Plan) -> list[str]:
     """Return a line for each stage that has to run although the store has one of its kind."""
-    reasons = {step.name: _reason(step, plan) for step in plan.values() if step.action == "run"}
+    steps = [step for step in plan.values() if step.action == "run"]
+    # A stage with a `run_id` is never cached, and needs no reason.
+    reasons = {
+        step.name: _reason(step, plan) for step in steps if not hasattr(step.stage, "run_id")
+    }
     return [f"{name} runs again: {reason}." for name, reason in reasons.items() if reason]
 
 

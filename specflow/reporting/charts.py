@@ -6,17 +6,18 @@ importing Matplotlib and drawing would take most of the time of a run whose stag
 
 import base64
 import io
+import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import wraps
 from pathlib import Path
-from typing import Any, Concatenate, NamedTuple, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 from specflow.base.files import atomic, digest, file_digest, user_cache
 
 Series = dict[str, Sequence[Sequence[float]]]  # label -> (x, y) points
-_STATUS_COLOURS = {"ran": "#c9e9d2", "cached": "#cfe3f7", "failed": "#f7cfcf", "skipped": "#ececec"}
+_SPEEDUP_LEGEND_COLUMNS = 3
 _STYLE = {
     "svg.fonttype": "none",  # the browser's fonts have scripts that Matplotlib's lack
     "text.parse_math": False,  # labels are users' text
@@ -65,6 +66,13 @@ def _label(text: str, length: int = 44) -> str:
     return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
+def _legend_below(axes: Any, columns: int, handles: list[Any], labels: list[str]) -> None:
+    """Make room for the legend under the chart, where it covers nothing."""
+    figure, rows = axes.figure, math.ceil(len(labels) / columns)
+    figure.set_figheight(figure.get_figheight() + 0.18 * rows)
+    figure.legend(handles, list(map(_label, labels)), loc="outside lower left", ncols=columns)
+
+
 @_chart
 def lines(axes: Any, title: str, x_name: str, series: Series) -> None:
     handles = []
@@ -74,13 +82,11 @@ def lines(axes: Any, title: str, x_name: str, series: Series) -> None:
     axes.set(title=_label(title, 70), xlabel=x_name)
     axes.xaxis.get_major_locator().set_params(integer=True)
     if len(series) > 1:
-        axes.legend(handles, list(map(_label, series)))
+        _legend_below(axes, columns=1, handles=handles, labels=list(series))
 
 
 @_chart
-def bars(
-    axes: Any, title: str, names: list[str], series: dict[str, list[float]], digits: int = 2
-) -> None:
+def bars(axes: Any, title: str, names: list[str], series: dict[str, list[float]]) -> None:
     """A group of bars for each name. They are horizontal, so that names of any length fit."""
     axes.figure.set_figheight(max(3.1, 0.8 + 0.24 * len(names) * len(series)))
     bar_height = 0.7 / len(series)
@@ -88,15 +94,39 @@ def bars(
         offset = (index - (len(series) - 1) / 2) * bar_height  # from the middle of the group
         ys = [row + offset for row in range(len(names))]
         container = axes.barh(ys, values, bar_height, label=label)
-        axes.bar_label(container, fmt=f"%.{digits}f", padding=3, fontsize=9)
+        axes.bar_label(container, fmt="%.2f", padding=3, fontsize=9)
+    _name_rows(axes, title, names)
+    if len(series) > 1:
+        _legend_below(axes, len(series), *axes.get_legend_handles_labels())
+
+
+@_chart
+def estimates(
+    axes: Any,
+    title: str,
+    names: list[str],
+    values: list[float],
+    intervals: list[list[float] | None],
+    reference: float | None = None,
+) -> None:
+    """A dot for each name, on the line of its interval. `reference` is marked by a dotted line."""
+    axes.figure.set_figheight(max(2.0, 0.9 + 0.34 * len(names)))
+    for row, (value, interval) in enumerate(zip(values, intervals, strict=True)):
+        if interval:
+            axes.hlines(row, *interval, linewidth=2, alpha=0.5)
+        axes.plot(value, row, marker="o", color="C0")
+        above = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
+        axes.annotate(f"{value:.2f}", (value, row), fontsize=8, **above)
+    if reference is not None:
+        axes.axvline(reference, color="grey", linewidth=1, linestyle=":")
+    _name_rows(axes, title, names)
+
+
+def _name_rows(axes: Any, title: str, names: list[str]) -> None:
     axes.set_yticks(range(len(names)), list(map(_label, names)))
-    # The first name is at the top. A lone bar gets a wider margin, lest it fill the chart.
-    margin = 1.0 if len(names) == 1 else 0.5
-    axes.set_ylim(len(names) - 1 + margin, -margin)
+    axes.set_ylim(len(names) - 0.5, -0.7)  # the first name is at the top
     axes.margins(x=0.15)
     axes.figure.suptitle(_label(title, 70), x=0.01, ha="left", fontsize=11)
-    if len(series) > 1:
-        axes.legend(loc="lower right")
 
 
 @_chart
@@ -126,66 +156,4 @@ def speedups(axes: Any, grid: list[dict[str, Any]]) -> None:
     axes.axhline(1, color="grey", linewidth=1, linestyle=":")
     axes.set(title="Speed-up: median and range", xlabel="draft tokens")
     axes.set_xticks(sorted({cell["draft_tokens"] for cell in grid}))
-    axes.legend()
-
-
-class StageBox(NamedTuple):
-    """What the graph of stages shows of one stage."""
-
-    status: str
-    duration: str  # follows the status, such as " in 12 s"
-    needs: list[str]
-
-
-@_chart
-def stage_graph(axes: Any, stages: Mapping[str, StageBox]) -> None:
-    """The stages as boxes and arrows. `stages` has to be in an order in which they can run."""
-    positions = _lay_out(stages)
-    columns = max(x for x, _ in positions.values()) + 1
-    rows = max(-y for _, y in positions.values()) + 1
-    axes.figure.set_size_inches(max(10.6, 1.6 * columns), 0.7 + 0.8 * rows)
-    axes.set(xlim=(-0.5, max(columns, 5) - 0.5), ylim=(0.6 - rows, 1.1))
-    axes.axis("off")
-
-    direct_needs = _direct_needs(stages)
-    patches = {}
-    for name, stage in stages.items():
-        colour = _STATUS_COLOURS[stage.status]
-        style = {"boxstyle": "round,pad=0.6", "facecolor": colour, "edgecolor": "#777"}
-        text = f"{_label(name, 20)}\n{stage.status}{stage.duration}"
-        box = axes.text(*positions[name], text, ha="center", va="center", bbox=style)
-        patches[name] = box.get_bbox_patch()
-        for need in direct_needs[name]:
-            columns_apart = positions[name][0] - positions[need][0]
-            bend = -min(0.2, 0.55 / columns_apart) if columns_apart > 1 else 0  # over other boxes
-            arrow = {
-                "arrowstyle": "-|>",
-                "color": "#777",
-                "connectionstyle": f"arc3,rad={bend}",
-                "patchA": patches[need],
-                "patchB": patches[name],
-            }
-            axes.annotate("", positions[name], positions[need], arrowprops=arrow, zorder=4)
-
-
-def _lay_out(stages: Mapping[str, StageBox]) -> dict[str, tuple[int, int]]:
-    """Each stage's (x, y): one column to the right of its needs, and below any already there."""
-    positions: dict[str, tuple[int, int]] = {}
-    for name, stage in stages.items():
-        column = max((positions[need][0] + 1 for need in stage.needs), default=0)
-        stages_above = sum(x == column for x, _ in positions.values())
-        positions[name] = (column, -stages_above)
-    return positions
-
-
-def _direct_needs(stages: Mapping[str, StageBox]) -> dict[str, list[str]]:
-    """Each stage's needs, less those that another implies, whose arrows would cross boxes."""
-    implied: dict[str, set[str]] = {}
-    for name, stage in stages.items():
-        implied[name] = set()
-        for need in stage.needs:
-            implied[name].update(stages[need].needs, implied[need])
-    return {
-        name: [need for need in stage.needs if need not in implied[name]]
-        for name, stage in stages.items()
-    }
+    _legend_below(axes, _SPEEDUP_LEGEND_COLUMNS, *axes.get_legend_handles_labels())

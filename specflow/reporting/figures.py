@@ -1,9 +1,11 @@
 """Put a stage's metrics into words and tables, for the terminal and the report alike."""
 
+from contextlib import suppress
 from typing import Any
 
 from specflow.base.files import human_size
 from specflow.flow.stage import Metrics
+from specflow.reporting.precision import speedup_with_range, with_interval
 
 Table = tuple[list[str], list[list[str]]]  # the header and the rows
 
@@ -11,9 +13,12 @@ Table = tuple[list[str], list[list[str]]]  # the header and the rows
 _SUMMARIES = (
     "{samples} samples, {reply_tokens} reply tokens, {size}",
     "{rows} rows, {held_out_rows} held out, {skipped_rows} skipped{left_out}",
-    "{steps} steps, predicted acceptance length {acceptance_length:.3f}",
-    "acceptance length {acceptance_length:.3f} in {engine}",
-    "speed-up {speedup:.2f}x at best, in {engine}",
+    "{train_rows} training rows, {earlier_rows} of them earlier ones",
+    "{steps} steps, predicted acceptance length {acceptance}{replaced}",
+    "{verdict}: {baseline_acceptance_length:.3f} before, {acceptance_length:.3f} after",
+    "acceptance length {acceptance} in {engine}",
+    "speed-up {speedup:.1f}x at best, in {engine}",
+    "in {destinations}",
 )
 _LEFT_OUT = {"duplicate_rows": "duplicates dropped", "merged_rows": "merged into longer ones"}
 
@@ -28,11 +33,31 @@ def is_tuning(metrics: Metrics) -> bool:
     return {"engine", "grid", "advice"} <= metrics.keys()
 
 
+def is_gate(metrics: Metrics) -> bool:
+    """Whether they are those of a `gate` stage."""
+    return {"verdict", "difference", "baseline_acceptance_interval"} <= metrics.keys()
+
+
+def _acceptance(metrics: Metrics, prefix: str = "") -> str:
+    interval = metrics.get(f"{prefix}acceptance_interval")
+    return with_interval(metrics[f"{prefix}acceptance_length"], interval)
+
+
+def _speedup(metrics: Metrics) -> str:
+    return speedup_with_range(metrics["speedup"], metrics.get("speedup_range"))
+
+
 def one_line_summary(metrics: Metrics) -> str:
     """Any stage's result in one line. For an unknown kind of stage, its first few metrics."""
     fields = dict(metrics)
     if isinstance(metrics.get("bytes"), int):
         fields["size"] = human_size(metrics["bytes"])
+    with suppress(KeyError, TypeError, ValueError):  # a user's stage may mean anything by these
+        fields["acceptance"] = _acceptance(metrics)
+    if isinstance(metrics.get("published_to"), list):
+        fields["destinations"] = " and ".join(map(str, metrics["published_to"]))
+    replaced = metrics.get("replaced_tokens")
+    fields["replaced"] = f", {replaced} new tokens in its vocabulary" if replaced else ""
     fields["left_out"] = "".join(
         f", {metrics[name]} {words}" for name, words in _LEFT_OUT.items() if metrics.get(name)
     )
@@ -41,7 +66,7 @@ def one_line_summary(metrics: Metrics) -> str:
             return summary.format(**fields)
         except (KeyError, TypeError, ValueError):
             continue
-    names = [name for name in metrics if name != "serve_command"]
+    names = [name for name in metrics if name not in ("serve_command", "warnings")]
     return ", ".join(f"{name} {_abbreviate(metrics[name])}" for name in names[:4])
 
 
@@ -64,7 +89,7 @@ def measurement_facts(metrics: Metrics) -> list[tuple[str, str]]:
 
 
 def _acceptance_facts(metrics: Metrics) -> list[tuple[str, str]]:
-    facts = [("acceptance length", f"{metrics['acceptance_length']:.3f}")]
+    facts = [("acceptance length", _acceptance(metrics))]
     if "comparable" in metrics:
         predicted = f"{metrics['predicted_acceptance_length']:.3f}"
         if not metrics["comparable"]:
@@ -88,7 +113,7 @@ def _acceptance_facts(metrics: Metrics) -> list[tuple[str, str]]:
     categories = metrics.get("acceptance_by_category", {})
     if len(categories) > 1:
         facts += [
-            (f"in {name[:30]}", f"{group['acceptance_length']:.3f} ({group['prompts']} prompts)")
+            (f"in {name[:30]}", f"{_acceptance(group)}, {group['prompts']} prompts")
             for name, group in list(categories.items())[:20]
         ]
     if "repeated_ngrams" in metrics:
@@ -100,7 +125,7 @@ def _speed_facts(metrics: Metrics) -> list[tuple[str, str]]:
     speed = f"{metrics['tokens_per_second']:.1f}"
     if metrics["speedup"] is not None:
         speed += f", against {metrics['baseline_tokens_per_second']:.1f} without the draft"
-        speed += f": {metrics['speedup']:.2f}x"
+        speed += f": {_speedup(metrics)}"
     facts = [("tokens/s", speed)]
     for name in ("time_to_first_token", "inter_token_latency"):
         if latency := metrics.get(f"{name}_ms"):
@@ -121,25 +146,47 @@ def _output_facts(metrics: Metrics) -> list[tuple[str, str]]:
     return facts
 
 
+def gate_conditions(metrics: Metrics) -> str:
+    how = f"{metrics['engine']} {metrics['engine_version']}" if metrics["engine"] else "predicted"
+    return f"{how}, {metrics['prompts']} prompts, {metrics['num_draft_tokens']} draft tokens"
+
+
+def gate_facts(metrics: Metrics) -> list[tuple[str, str]]:
+    """The acceptance length before and after, as (label, text). Worse categories come first."""
+    share = metrics["difference"] / metrics["baseline_acceptance_length"]
+    difference = with_interval(metrics["difference"], metrics["interval"], signed=True)
+    facts = [
+        ("before (the baseline)", _acceptance(metrics, prefix="baseline_")),
+        ("after (the draft)", _acceptance(metrics)),
+        ("difference", f"{difference}, or {share:+.1%}"),
+        ("verdict", metrics["verdict"]),
+    ]
+    categories = sorted(
+        metrics["by_category"].items(), key=lambda row: row[1]["verdict"] != "worse"
+    )
+    text = (
+        "{verdict}: {baseline_acceptance_length:.3f} to {acceptance_length:.3f}, {prompts} prompts"
+    )
+    if len(categories) > 1:
+        facts += [(f"in {name[:30]}", text.format(**group)) for name, group in categories[:20]]
+    return facts
+
+
 def engines_table(stage_metrics: list[Metrics]) -> Table | None:
     """A job's measurements side by side, if it has several."""
-    columns = {
-        "acceptance": ("acceptance_length", "{:.3f}"),
-        "predicted": ("predicted_acceptance_length", "{:.3f}"),
-        "tokens/s": ("tokens_per_second", "{:.1f}"),
-        "speed-up": ("speedup", "{:.2f}x"),
-        "identical": ("identical_outputs", "{:.0%}"),
-    }
-    rows = []
-    for metrics in filter(is_measurement, stage_metrics):
-        if not metrics.get("comparable"):
-            metrics = metrics | {"predicted_acceptance_length": None}
-        cells = [
-            "" if metrics[name] is None else pattern.format(metrics[name])
-            for name, pattern in columns.values()
+    rows = [
+        [
+            f"{metrics['engine']} {metrics['engine_version']}",
+            _acceptance(metrics),
+            f"{metrics['predicted_acceptance_length']:.3f}" if metrics.get("comparable") else "",
+            f"{metrics['tokens_per_second']:.1f}",
+            "" if metrics["speedup"] is None else _speedup(metrics),
+            "" if metrics["identical_outputs"] is None else f"{metrics['identical_outputs']:.0%}",
         ]
-        rows.append([f"{metrics['engine']} {metrics['engine_version']}", *cells])
-    return (["engine", *columns], rows) if len(rows) > 1 else None
+        for metrics in filter(is_measurement, stage_metrics)
+    ]
+    header = ["engine", "acceptance", "predicted", "tokens/s", "speed-up", "identical"]
+    return (header, rows) if len(rows) > 1 else None
 
 
 def tuning_table(metrics: Metrics) -> Table:
@@ -150,8 +197,12 @@ def tuning_table(metrics: Metrics) -> Table:
         "acceptance": "{acceptance_length:.2f}",
         "tokens/s": "{tokens_per_second:.1f}",
         "plain": "{baseline_tokens_per_second:.1f}",
-        "speed-up": "{speedup:.2f}x",
-        "range": "{speedup_min:.2f}-{speedup_max:.2f}",
     }
-    rows = [[pattern.format(**cell) for pattern in columns.values()] for cell in metrics["grid"]]
-    return list(columns), rows
+    rows = [
+        [
+            *(pattern.format(**cell) for pattern in columns.values()),
+            speedup_with_range(cell["speedup"], [cell["speedup_min"], cell["speedup_max"]]),
+        ]
+        for cell in metrics["grid"]
+    ]
+    return [*columns, "speed-up"], rows

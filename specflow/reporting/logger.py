@@ -23,6 +23,7 @@ class Job:
     config: dict[str, Any] = field(default_factory=dict)  # Hydra's, resolved
     sweep: Path | None = None  # the sweep's folder, if the job is part of one
     parallel: bool = False  # whether other jobs share this machine and terminal
+    rejections: dict[str, str] = field(default_factory=dict)  # see `Stage.rejection`
 
 
 class Logger(Plugin):

@@ -7,8 +7,11 @@ from typing import Any
 
 from specflow.flow.results import FILE, Results
 from specflow.reporting.figures import Table
+from specflow.reporting.precision import speedup_with_range, with_interval
+from specflow.reporting.ties import are_tied, error_bars
 
 _EXTRA_COLUMNS = {"predicted": "train.acceptance_length", "speed-up": "evaluate.speedup"}
+_TIMED_METRICS = ("speedup", "tokens_per_second", "baseline_tokens_per_second")
 
 
 @dataclass
@@ -18,6 +21,7 @@ class RankedJob:
     job: str  # its folder, within the sweep's
     results: Results
     settings: dict[str, str]  # only those that varied
+    rank: int | None = None  # shared with the jobs that it is tied with
 
     @property
     def score(self) -> float | None:
@@ -50,6 +54,48 @@ class Ranking:
     def failed(self) -> list[RankedJob]:
         return [entry for entry in self.entries if entry.results.status != "ok"]
 
+    def is_tied(self, entry: RankedJob) -> bool:
+        return bool(entry.rank) and sum(other.rank == entry.rank for other in self.entries) > 1
+
+    def has_earlier_timings(self, entry: RankedJob) -> bool:
+        """Whether it was timed in another run, when the machine may have been faster or slower."""
+        stages = [stage for other in self.entries for stage in other.results.stages.values()]
+        computed_now = {stage.key for stage in stages if stage.status == "ran"}
+        return any(
+            stage.metrics.get("speedup") and stage.key not in computed_now
+            for stage in entry.results.stages.values()
+        )
+
+    def notes(self) -> list[str]:
+        """Explain the marks that the table has."""
+        notes = []
+        if any(map(self.is_tied, self.entries)):
+            notes.append("= Tied: chance could explain the gap to the first job of this rank.")
+        if any(map(self.has_earlier_timings, self.entries)):
+            notes.append(
+                "* A cached timing from another run. To time all jobs together, add "
+                "force=[evaluate], or force=[tune]."
+            )
+        return notes
+
+    def _cell(self, entry: RankedJob, name: str, with_error_bars: bool = False) -> str:
+        value, metric = entry.results.metric(name), name.partition(".")[2]
+        if value is None:
+            return ""
+        bars = error_bars(entry.results, name)
+        if metric == "speedup" and bars:
+            text = speedup_with_range(value, bars)
+        elif metric == "speedup":
+            text = f"{value:.1f}x"
+        else:
+            text = with_interval(value, bars if with_error_bars else None, metric == "difference")
+        return text + "*" * (metric in _TIMED_METRICS and self.has_earlier_timings(entry))
+
+    def _outcome(self, entry: RankedJob) -> str:
+        if entry.results.status != "ok":
+            return "rejected" if entry.results.rejected else "failed"
+        return self._cell(entry, self.objective, with_error_bars=True)
+
     def table(self) -> Table:
         extra_columns = {
             title: metric
@@ -60,13 +106,13 @@ class Ranking:
         header = ["rank", "job", *self.entries[0].settings, self.objective, *extra_columns]
         rows = [
             [
-                "" if entry.score is None else str(rank),
+                f"{entry.rank or ''}{'=' * self.is_tied(entry)}",
                 entry.job,
                 *map(shorten, entry.settings.values()),
-                _number(entry.score) if entry.results.status == "ok" else "failed",
-                *(_number(entry.results.metric(metric)) for metric in extra_columns.values()),
+                self._outcome(entry),
+                *(self._cell(entry, metric) for metric in extra_columns.values()),
             ]
-            for rank, entry in enumerate(self.entries, 1)
+            for entry in self.entries
         ]
         return header, rows
 
@@ -77,6 +123,10 @@ class Ranking:
                 "status": entry.results.status,
                 "settings": entry.settings,
                 "objective": entry.score,
+                "interval": error_bars(entry.results, self.objective),
+                "rank": entry.rank,
+                "tied": self.is_tied(entry),
+                "timed_in_another_run": self.has_earlier_timings(entry),
             }
             for entry in self.entries
         ]
@@ -98,7 +148,21 @@ def rank(sweep: Path, invocation: str) -> Ranking:
         RankedJob(job, results, settings={key: overrides[job].get(key, "") for key in varied})
         for job, results in jobs.items()
     ]
-    return Ranking(sorted(entries, key=_sort_key))
+    ranking = Ranking(sorted(entries, key=_sort_key))
+    _assign_ranks(ranking)
+    return ranking
+
+
+def _assign_ranks(ranking: Ranking) -> None:
+    """Give a job the rank of the one above it, if it is tied with the first job of that rank."""
+    leader = None
+    for place, entry in enumerate(ranking.entries, 1):
+        if entry.score is None:
+            return
+        if leader and are_tied(leader.results, entry.results, ranking.objective):
+            entry.rank = leader.rank
+        else:
+            entry.rank, leader = place, entry
 
 
 def _varied_keys(overrides_by_job: list[dict[str, str]]) -> list[str]:
@@ -130,7 +194,3 @@ def shorten(value: str) -> str:
         if "." in value:
             return f"{float(value):.4g}"
     return value
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.3f}"

@@ -10,9 +10,10 @@ from specflow.base.files import atomic, read_json
 from specflow.flow.manifest import read_manifest
 from specflow.flow.results import Results
 from specflow.flow.runner import StageResult
-from specflow.flow.stage import read_history
+from specflow.flow.stage import Metrics, read_history
 from specflow.reporting import charts, figures
 from specflow.reporting.ranking import RankedJob, Ranking
+from specflow.reporting.ties import error_bars
 
 FILE = "report.html"
 _MAX_CURVES = 8
@@ -53,6 +54,7 @@ def write_sweep_report(folder: Path, ranking: Ranking) -> Path:
     overview = Section(
         title="Ranking",
         table=ranking.table(),
+        note=" ".join(ranking.notes()),
         links={entry.job: f"./{quote(entry.job)}/{FILE}" for entry in ranking.entries},
         warnings=[f"Job {entry.job} failed: {entry.results.error}" for entry in ranking.failed],
     )
@@ -82,9 +84,13 @@ def _job_label(entry: RankedJob) -> str:
 
 def _score_charts(objective: str, entries: list[RankedJob]) -> dict[str, str]:
     """Compare a sweep's jobs by their objective, and by how well training predicted each."""
+    if len(entries) < 2:
+        return {}
     best = entries[:_MAX_BARS]
-    scores = {objective: [entry.score or 0.0 for entry in best]}
-    pictures = {objective: charts.bars(objective, list(map(_job_label, best)), scores, digits=3)}
+    scores = [entry.score or 0.0 for entry in best]
+    intervals = [error_bars(entry.results, objective) for entry in best]
+    labels = list(map(_job_label, best))
+    pictures = {objective: charts.estimates(objective, labels, scores, intervals)}
     points: dict[str, Any] = {
         entry.job: (
             entry.results.metric("evaluate.predicted_acceptance_length"),
@@ -133,17 +139,16 @@ def _job_sections(results: Results, prefix: str = "") -> list[Section]:
 
 
 def _stages_overview(title: str, stages: dict[str, StageResult]) -> Section:
-    rows, boxes = [], {}
-    for name, stage in stages.items():
-        duration = _duration(stage)
-        summary = figures.one_line_summary(stage.metrics)
-        rows.append([name, stage.status + duration, summary, stage.key or ""])
-        boxes[name] = charts.StageBox(stage.status, duration, stage.needs)
-    return Section(
-        title,
-        table=(["stage", "status", "result", "key"], rows),
-        charts={"The graph of stages": charts.stage_graph(boxes)},
-    )
+    rows = [
+        [
+            name,
+            stage.status + _duration(stage),
+            figures.one_line_summary(stage.metrics),
+            stage.key or "",
+        ]
+        for name, stage in stages.items()
+    ]
+    return Section(title, table=(["stage", "status", "result", "key"], rows))
 
 
 def _stage_section(title: str, stage: StageResult) -> Section:
@@ -159,6 +164,8 @@ def _stage_section(title: str, stage: StageResult) -> Section:
         section.charts[chart_title] = charts.lines(chart_title, "step", {metric: curves[metric]})
     if figures.is_measurement(stage.metrics):
         _add_measurement(section, stage)
+    if figures.is_gate(stage.metrics):
+        _add_gate(section, stage.metrics)
     if figures.is_tuning(stage.metrics):
         section.note = stage.metrics["advice"]
         section.table = figures.tuning_table(stage.metrics)
@@ -198,25 +205,47 @@ def _add_measurement(section: Section, stage: StageResult) -> None:
         shares["predicted"] = predicted
     title = "Share of steps that accept each draft token"
     positions = [f"token {index + 1}" for index in range(len(shares["served"]))]
-    section.charts[title] = charts.bars(title, positions, shares)
-
-    if metrics["speedup"] is not None:
-        title = f"Tokens per second: {metrics['speedup']:.2f}x"
-        speeds = {"": [metrics["tokens_per_second"], metrics["baseline_tokens_per_second"]]}
-        section.charts[title] = charts.bars(title, ["with the draft", "without"], speeds, digits=1)
+    if len(positions) > 1:
+        section.charts[title] = charts.bars(title, positions, shares)
 
     for metric, grouped_by in [
         ("acceptance_by_category", "category"),
         ("acceptance_by_prompt_length", "prompt length"),
     ]:
-        if groups := list(metrics.get(metric, {}).items())[:_MAX_BARS]:
+        if len(groups := metrics.get(metric, {})) > 1:
             title = f"Acceptance length by {grouped_by} (prompts)"
-            names = [f"{name[:34]} ({group['prompts']})" for name, group in groups]
-            lengths = {"": [group["acceptance_length"] for _, group in groups]}
-            section.charts[title] = charts.bars(title, names, lengths)
+            section.charts[title] = _groups_chart(
+                title, groups, "acceptance_length", "acceptance_interval"
+            )
 
     with suppress(FileNotFoundError, ValueError):
         section.samples = read_json(Path(stage.path or "") / "samples.json")
+
+
+def _add_gate(section: Section, metrics: Metrics) -> None:
+    section.note = figures.gate_conditions(metrics)
+    section.facts = figures.gate_facts(metrics)
+    if len(groups := metrics["by_category"]) > 1:
+        title = "Change in acceptance length by category (prompts)"
+        section.charts[title] = _groups_chart(title, groups, "difference", "interval", reference=0)
+
+
+def _groups_chart(
+    title: str,
+    groups: dict[str, Metrics],
+    value: str,
+    interval: str,
+    reference: float | None = None,
+) -> str:
+    """Chart one figure of each group of prompts. `value` and `interval` name its metrics."""
+    shown = list(groups.items())[:_MAX_BARS]
+    return charts.estimates(
+        title,
+        names=[f"{name[:34]} ({group['prompts']})" for name, group in shown],
+        values=[group[value] for _, group in shown],
+        intervals=[group.get(interval) for _, group in shown],
+        reference=reference,
+    )
 
 
 def _write_page(folder: Path, title: str, subtitle: str, sections: list[Section]) -> Path:

@@ -121,6 +121,9 @@ def print_summary(results: Results) -> None:
         forms = stage.metrics.get("forms")
         if stage.status == "cached" and forms and isinstance(forms, list):  # else it has said so
             say(f"{name} read {'; '.join(map(str, forms))}.")
+        if figures.is_gate(stage.metrics):
+            header = [name, figures.gate_conditions(stage.metrics)]
+            print_table(header, figures.gate_facts(stage.metrics))
         if figures.is_measurement(stage.metrics):
             header = [name, figures.measurement_conditions(stage.metrics)]
             print_table(header, figures.measurement_facts(stage.metrics))

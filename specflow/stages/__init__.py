@@ -2,9 +2,11 @@
 
 from specflow.stages.convert import Convert
 from specflow.stages.evaluate import Evaluate
+from specflow.stages.gate import Gate
 from specflow.stages.generate import Generate
+from specflow.stages.mix import Mix
 from specflow.stages.prepare import Prepare
 from specflow.stages.train import Train
 from specflow.stages.tune import Tune
 
-__all__ = ["Convert", "Evaluate", "Generate", "Prepare", "Train", "Tune"]
+__all__ = ["Convert", "Evaluate", "Gate", "Generate", "Mix", "Prepare", "Train", "Tune"]

@@ -125,6 +125,9 @@ class Convert(Stage):
         trained = Repository(str(context.inputs["train"] / DRAFT)) if self.uses("train") else None
         header, weights = algorithm.read(self.target, trained)
         architectures = [self.target.shape().architecture]
+        if header.about.get("target") != self.target.path:  # these are facts of that target
+            for name in ("target_revision", "acceptance_length"):
+                header.about.pop(name, None)
         header.about |= {"target": self.target.path, "architectures": architectures}
         for done, name in enumerate(self.formats()):
             context.progress(name, done, len(self.formats()))
@@ -143,6 +146,8 @@ class Convert(Stage):
         if "d2t" in weights:
             write_json(context.folder / VOCABULARY, target_ids(weights["d2t"]).tolist())
         metrics: Metrics = {"formats": self.formats()}
+        if cautions := header.embedding_cautions():
+            metrics["warnings"] = cautions
         if command := self._vllm_command(context, header):
             served = algorithm.served_format
             card = model_card(header, served, command, serving_caution(algorithm.name))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from specflow.base.files import read_json
 from specflow.base.hardware import describe_hardware
@@ -26,9 +26,9 @@ from specflow.target.config import Target, refuse
 
 
 class EngineStage(Stage):
-    """The base of `Evaluate` and `Tune`, which both start an engine with a draft."""
+    """The base of `Evaluate`, `Tune` and `Gate`, which all start an engine with a draft."""
 
-    inputs = ("convert", "prepare")
+    inputs: ClassVar[tuple[str, ...]] = ("convert", "prepare")
 
     target: Target
     draft: Method
@@ -68,10 +68,13 @@ class EngineStage(Stage):
             "placement": [self.target.on_gpu(), self.target.device_map, self.target.vllm_args],
         }
 
-    def check(self, store: Path) -> None:
+    def check_prompts_and_target(self) -> None:
         check_first_rows(self.eval.sources(), "eval.prompts")
         check_grammar(self.eval.grammar, "eval.grammar")
         refuse(self.target.problems())
+
+    def check(self, store: Path) -> None:
+        self.check_prompts_and_target()
         self.draft.check(self.target)
         settings = self.eval
         # Held-out rows are measured under the grammar that their replies were written with.

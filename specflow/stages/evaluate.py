@@ -1,19 +1,20 @@
 """The `evaluate` stage, which measures the draft in an engine against that engine without it."""
 
 import uuid
-from collections.abc import Callable
-from functools import partial
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
 from specflow.base.files import read_json, read_jsonl, write_json, write_jsonl
+from specflow.base.intervals import Tally, acceptance_interval, write_tallies
 from specflow.base.requests import Reply
 from specflow.data.template import ChatTemplate
 from specflow.decoding.pieces import pieces
-from specflow.engines.engine import EngineLoad
+from specflow.engines.engine import EngineLoad, Session
 from specflow.evaluation import measurement, verdict
 from specflow.evaluation.baselines import lookup_acceptance_length, share_outside
 from specflow.evaluation.prompts import PromptSet
+from specflow.evaluation.speedup import DEFAULT_REPEATS, compare_speed
 from specflow.flow.stage import Context, Metrics
 from specflow.stages.convert import VOCABULARY
 from specflow.stages.engine_stage import EngineStage
@@ -68,31 +69,30 @@ class Evaluate(EngineStage):
         load = prompt_set.load(settings.concurrency, context.store)
         context.note(f"Measuring {len(requests)} prompts in {self.engine.name}.")
 
-        def start_progress(label: str) -> Callable[[int], None]:
-            context.progress(f"starting {label}", 0, len(requests))
-            return partial(context.progress, label, total=len(requests))
+        tokens, sampled = settings.num_draft_tokens, self._sampled_prediction()
 
-        speculation = self.speculation(context, settings.num_draft_tokens)
-        progress = start_progress("with the draft")
-        with self.engine.open(self.target, speculation, load) as session:
-            drafted = measurement.time_requests(session, requests, load.concurrency, progress)
-        replies = drafted.replies
+        def open_engine(has_draft: bool) -> AbstractContextManager[Session]:
+            speculation = self.speculation(context, tokens if has_draft else 0)
+            return self.engine.open(self.target, speculation, load)
 
-        sampled = self._sampled_prediction()
-        progress = start_progress("without the draft")
-        with self.engine.open(self.target, None, load) as session:
-            baseline = measurement.time_requests(session, requests, load.concurrency, progress)
+        repeats = settings.repeats or DEFAULT_REPEATS
+        with compare_speed(
+            open_engine, requests, load.concurrency, repeats, context.progress
+        ) as speed:
+            replies, session = speed.drafted.replies, speed.baseline_session
             agreement: Metrics = {"identical_outputs": None}  # sampled replies differ by design
             if settings.temperature == 0:
-                agreement = measurement.compare_outputs(
-                    session, requests, baseline.replies, replies
-                )
+                expected = speed.baseline.replies
+                agreement = measurement.compare_outputs(session, requests, expected, replies)
             elif sampled:
                 continued = sampled.continued(session, requests, replies, template.context)
+        speed_metrics = speed.metrics()
+        del speed, session  # a prediction needs the memory of the built-in decoder's target
 
+        tallies = prompt_set.tallies([Tally.of(reply.accepted) for reply in replies])
+        write_tallies(context.folder, tallies)
         _save_outputs(context.folder, prompt_set, replies, template)
         prompts = [request.prompt for request in requests]
-        categories = [chat.category or "uncategorised" for chat in prompt_set.chats]
         metrics = {
             "engine": self.engine.name,
             "engine_version": self.engine.version(),
@@ -101,20 +101,23 @@ class Evaluate(EngineStage):
             "constrained_prompts": prompt_set.constrained,
             "skipped_prompts": prompt_set.skipped,
             "max_new_tokens": prompt_set.max_new_tokens,
-            "num_draft_tokens": settings.num_draft_tokens,
+            "num_draft_tokens": tokens,
             "temperature": settings.temperature,
             "concurrency": settings.concurrency,
-            **measurement.acceptance_metrics(replies, settings.num_draft_tokens),
-            "acceptance_by_category": measurement.by_group(replies, categories),
-            "acceptance_by_prompt_length": measurement.by_prompt_length(replies, prompts),
+            **measurement.acceptance_metrics(replies, tokens),
+            "acceptance_interval": acceptance_interval(tallies, tokens),
+            "acceptance_by_category": measurement.by_group(
+                prompt_set, replies, prompt_set.categories, tokens
+            ),
+            "acceptance_by_prompt_length": measurement.by_prompt_length(
+                prompt_set, replies, tokens
+            ),
             "repeated_ngrams": measurement.repeated_ngrams(replies),
             "lookup_acceptance_length": lookup_acceptance_length(
-                prompts, replies, settings.num_draft_tokens, not self.engine.counts_past_limit
+                prompts, replies, tokens, not self.engine.counts_past_limit
             ),
             "outside_vocabulary": share_outside(_draft_vocabulary(context), replies),
-            "tokens_per_second": drafted.tokens_per_second,
-            "baseline_tokens_per_second": baseline.tokens_per_second,
-            "speedup": drafted.tokens_per_second / baseline.tokens_per_second,
+            **speed_metrics,
             **agreement,
         }
         differences = self._differences_from_prediction(load)

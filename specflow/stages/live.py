@@ -33,7 +33,7 @@ class EvaluateServer(Stage):
         )
 
     def check(self, store: Path) -> None:
-        if not (find_spec("guidellm") and find_spec("prometheus_client")):
+        if not find_spec("guidellm"):
             raise UserError("eval.url needs GuideLLM. Install specflow's 'guidellm' extra.")
         if self.eval.draft_sample_method:
             raise UserError(
@@ -148,6 +148,7 @@ class EvaluateServer(Stage):
             "acceptance_length": 1 + counted.accepted / steps,
             "acceptance_by_position": [count / steps for count in counted.by_position],
             **load,
+            "acceptance_interval": None,  # the counters do not tell one prompt from another
             # A running server cannot be asked to leave its draft out.
             **dict.fromkeys(["baseline_tokens_per_second", "speedup", "identical_outputs"]),
             "warnings": warnings,

@@ -10,7 +10,9 @@ from specflow.base.errors import UserError
 from specflow.base.files import read_json, write_json, write_jsonl
 from specflow.base.former_keys import former_rules
 from specflow.base.hardware import gpus
+from specflow.base.intervals import write_tallies
 from specflow.base.processes import environment
+from specflow.data.config import Data
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
 from specflow.flow.nodes import Node, this_node
@@ -27,6 +29,7 @@ from specflow.stages.generate import DESCRIPTION
 from specflow.target.config import Target, refuse
 from specflow.target.families import is_listed
 from specflow.training.config import CHECKPOINTS, TrainerSettings, Training
+from specflow.training.fine_tuning import earlier_trainings
 from specflow.training.launch import launch_ranks
 
 if TYPE_CHECKING:
@@ -58,8 +61,10 @@ class Train(Stage):
     train: Training
     trainer: TrainerSettings
     seed: int = Field(default=0, ge=0, lt=2**32)
+    new_tokens: float | None = Field(default=None, ge=0, le=1)  # `refresh.new_tokens`
+    data: Data | None = None  # only to record what kind it was
 
-    unkeyed = {"trainer", "generate"}  # the `generate` settings are in the input's key
+    unkeyed = {"trainer", "generate", "data"}  # the last two are in the input's key
 
     def check(self, store: Path) -> None:
         if self.generate.mode != "stored":
@@ -78,6 +83,9 @@ class Train(Stage):
         return self.draft.trained().cautions(self.target)
 
     def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        is_fine_tune = self.draft.path or self.draft.in_target
+        if is_fine_tune and self.train.lr == "auto" and "lr" not in manifest["metrics"]:
+            return "it was fine-tuned at a rate of 1e-3, which can harm a well-trained draft"
         if not is_from_first_release(manifest):
             return None
         if manifest["metrics"].get("skipped_samples"):
@@ -225,6 +233,7 @@ class Train(Stage):
                 splits=splits,
                 measured_tokens=held_out_tokens,
                 context=context,
+                new_tokens=self.new_tokens,
             )
         if trained is None:  # on every rank but 0
             return
@@ -234,6 +243,7 @@ class Train(Stage):
         export = Export(self.draft.trained(), header, trained.weights, self.target)
         NativeFormat().write(context.folder / DRAFT, export)
         write_jsonl(context.folder / PREDICTIONS, map(vars, trained.predictions))
+        write_tallies(context.folder, trained.tallies)
         write_json(context.folder / _METRICS, trained.metrics)
         keep_latest(context.folder / CHECKPOINTS, 1)
 
@@ -241,6 +251,13 @@ class Train(Stage):
         self, train_corpus: "Corpus", metrics: Metrics, held_out_tokens: int
     ) -> dict[str, Any]:
         """What the checkpoint records about its training, for whoever loads it later."""
+        this_training = {
+            "prompts": self.data and self.data.public_description(),
+            "replies": self.generate.replies,
+            "samples": len(train_corpus),
+            "tokens": int(train_corpus.lengths.sum()),
+            "tokens_seen": metrics["tokens_seen"],
+        }
         about = {
             "target": self.target.path,
             "target_revision": self.target.revision,
@@ -249,6 +266,7 @@ class Train(Stage):
             "trained_length": int(train_corpus.lengths.max()),
             "acceptance_length": round(metrics["acceptance_length"], 3),
             "held_out_tokens": held_out_tokens,
+            "trainings": [*earlier_trainings(self.draft.trained(), self.target), this_training],
         }
         if grammar := read_grammar(self.generate.grammar, "generate.grammar"):
             about["grammar"] = grammar

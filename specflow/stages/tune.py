@@ -34,6 +34,7 @@ class Tune(EngineStage):
         identity = super().identity()
         for swept in ("num_draft_tokens", "concurrency"):
             del identity["eval"][swept]
+        identity["eval"].pop("repeats", None)  # it has its own
         return identity
 
     def check(self, store: Path) -> None:

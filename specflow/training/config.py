@@ -51,14 +51,12 @@ class Training(Settings):
                 raise ValueError(f"train.loss: there is no '{name}'. {suggest(name, LOSSES)}")
         return loss
 
-    def peak_lr(self, hidden_size: int, new: bool) -> float:
-        """Resolve `train.lr`. `new` is false when a trained draft is being fine-tuned."""
+    def peak_lr(self, hidden_size: int, rate_share: float = 1.0) -> float:
+        """Resolve `train.lr`. `rate_share` is below 1 when a trained draft is being fine-tuned."""
         if self.lr != "auto":
             return self.lr
-        if new and self.optimizer == "muon":
-            # Muon's update has the same RMS at any width, so a wider draft needs a lower rate.
-            return min(4 / hidden_size, 8e-3)
-        return 1e-3
+        # Muon's update has the same RMS at any width, so a wider draft needs a lower rate.
+        return rate_share * (min(4 / hidden_size, 8e-3) if self.optimizer == "muon" else 1e-3)
 
     def _loss_weights(self) -> dict[str, float]:
         return {self.loss: 1.0} if isinstance(self.loss, str) else self.loss

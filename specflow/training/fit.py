@@ -16,6 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 
 from specflow.base.acceptance import DRAFT_TOKENS, PREDICTED_DEPTH
 from specflow.base.errors import UserError
+from specflow.base.intervals import Tallies, acceptance_interval
 from specflow.drafts.config import Algorithm
 from specflow.drafts.weights import Weights
 from specflow.flow.stage import Context
@@ -29,10 +30,16 @@ from specflow.training.constraints import Constraints
 from specflow.training.data_module import DraftDataModule, Split
 from specflow.training.distillation import Distillation
 from specflow.training.distributed import Rank
+from specflow.training.fine_tuning import earlier_trainings, rate_share
 from specflow.training.initialisation import starting_draft
 from specflow.training.losses import at_temperature, mixed
 from specflow.training.module import DraftModule
-from specflow.training.validation import Prediction, predict, predicted_acceptance
+from specflow.training.validation import (
+    Prediction,
+    predict,
+    predicted_acceptance,
+    predicted_tallies,
+)
 
 
 @dataclass
@@ -42,6 +49,7 @@ class Trained:
     architecture: dict[str, Any]
     weights: Weights
     predictions: list[Prediction]  # for the held-out rows
+    tallies: Tallies  # of the same rows, with the default number of draft tokens
     metrics: dict[str, Any]
 
 
@@ -56,10 +64,12 @@ def fit(
     splits: dict[str, Split],
     measured_tokens: int,
     context: Context,
+    new_tokens: float | None = None,
 ) -> Trained | None:
     """Train a draft, or resume training it. Every rank calls this; all but the first get None.
 
     `measured_tokens` is how many tokens of each held-out reply an engine will be asked for.
+    `new_tokens` is as in `starting_draft`.
     """
     torch.manual_seed(seed)
     passes = trainer_settings.passes(settings.batch_tokens, rank.world_size)
@@ -69,7 +79,9 @@ def fit(
 
     head = load_head(target)
     checkpoint, _ = checkpoints.latest_checkpoint(context.folder / CHECKPOINTS)
-    draft = starting_draft(algorithm, target, head, data_module, rank, checkpoint)
+    draft, replaced_tokens = starting_draft(
+        algorithm, target, head, data_module, rank, checkpoint, new_tokens
+    )
     draft.lm_head.requires_grad_(settings.train_head)
     constraints = Constraints(Grammars(target), draft.vocabulary.numpy())
     for split in splits.values():
@@ -79,7 +91,10 @@ def fit(
         temperature = settings.serving_temperature
         loss = at_temperature(loss, temperature)
     distillation = Distillation(draft, head, loss, temperature, bf16)
-    peak_lr = settings.peak_lr(head.config.hidden_size, new=not algorithm.source(target))
+    corpus_tokens = int(splits["train"].corpus.lengths.sum())
+    tokens_seen = min(corpus_tokens * settings.epochs, data_module.steps * settings.batch_tokens)
+    share = rate_share(earlier_trainings(algorithm, target), tokens_seen)
+    peak_lr = settings.peak_lr(head.config.hidden_size, share)
     del head  # its tables are large, and the distillation has kept what it needs of them
 
     # FSDP computes in the precision of training, and the held-out rows need the engine's.
@@ -108,12 +123,19 @@ def fit(
     trainer.strategy.barrier()
     if not rank.is_first:
         return None
-    metrics = _metrics(predictions, callback)
+    at_default = [row for row in predictions if row.draft_tokens in (None, DRAFT_TOKENS)]
+    if not at_default:
+        raise UserError("No held-out row has finite hidden states. Set target.dtype=float32.")
+    tallies = predicted_tallies(at_default)
+    metrics = _metrics(at_default, tallies, callback) | {"lr": peak_lr, "tokens_seen": tokens_seen}
+    if replaced_tokens is not None:
+        metrics["replaced_tokens"] = replaced_tokens
     weights = {name.removeprefix("draft/"): tensor for name, tensor in state.items()}
     return Trained(
         architecture=draft.architecture,
         weights=unsharded.draft.export(weights),
         predictions=predictions,
+        tallies=tallies,
         metrics=metrics,
     )
 
@@ -143,15 +165,15 @@ def _predict_held_out(
     ]
 
 
-def _metrics(predictions: list[Prediction], callback: TrainingCallback) -> dict[str, Any]:
+def _metrics(
+    predictions: list[Prediction], tallies: Tallies, callback: TrainingCallback
+) -> dict[str, Any]:
     """Return the `train` stage's metrics. Acceptance is for the default number of draft tokens."""
-    at_default = [row for row in predictions if row.draft_tokens in (None, DRAFT_TOKENS)]
-    if not at_default:
-        raise UserError("No held-out row has finite hidden states. Set target.dtype=float32.")
     losses = [point["values"]["loss"] for point in callback.history if "loss" in point["values"]]
     data_module = callback.data_module
-    return predicted_acceptance(at_default) | {
-        "held_out_prompts": len(at_default),
+    return predicted_acceptance(predictions) | {
+        "acceptance_interval": acceptance_interval(tallies, DRAFT_TOKENS),
+        "held_out_prompts": len(predictions),
         "val_acceptance_length": callback.best["score"],
         "best_step": callback.best["step"],
         "steps": data_module.steps,

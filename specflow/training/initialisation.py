@@ -9,10 +9,12 @@ from torch import distributed
 
 from specflow.base.hardware import cores
 from specflow.drafts.config import Algorithm
-from specflow.drafts.draft import Draft
-from specflow.drafts.vocabulary import choose_vocabulary
+from specflow.drafts.draft import Draft, can_change_vocabulary
+from specflow.drafts.vocabulary import choose_vocabulary, refreshed_vocabulary
+from specflow.drafts.weights import target_ids
 from specflow.target.config import Target
 from specflow.target.head import TargetHead
+from specflow.target.tokenizer import load_tokenizer
 from specflow.training.checkpoints import restore_draft
 from specflow.training.data_module import DraftDataModule
 from specflow.training.distributed import Rank
@@ -25,8 +27,12 @@ def starting_draft(
     data_module: DraftDataModule,
     rank: Rank,
     checkpoint: Path | None,
-) -> Draft:
-    """Return the same draft on every rank, on the CPU.
+    new_tokens: float | None,
+) -> tuple[Draft, int | None]:
+    """Return the same draft on every rank, on the CPU, and how many of its tokens were replaced.
+
+    `new_tokens` is the largest share of a saved draft's vocabulary that may be replaced. The count
+    is None if there was no such attempt.
 
     Computing the first weights can be slow. For a draft with `init_only_sets_state_dict`, the first
     rank computes them and broadcasts its state dict, and a resumed run skips them.
@@ -41,12 +47,25 @@ def starting_draft(
         layers = algorithm.layers(target)
         draft = algorithm.build(algorithm.architecture(head.config, layers, draft_vocab_size))
 
+    corpus, refreshed, replaced = data_module.splits["train"].corpus, None, None
+    if saved_weights is not None and new_tokens and can_change_vocabulary(draft):
+        saved = target_ids(saved_weights["d2t"])
+        refreshed = refreshed_vocabulary(
+            saved,
+            counts=corpus.token_counts(vocab_size),
+            most_changes=int(new_tokens * len(saved)),
+            protected=list(load_tokenizer(target).added_tokens_decoder),  # such as <tool_call>
+        )
+        replaced = int((~torch.isin(refreshed, saved)).sum())
+
     def set_first_weights() -> None:
         example = data_module.example(rank.device, draft.example_tokens)
         if saved_weights is not None:
             draft.restore(saved_weights, example)
+            if refreshed is not None and replaced:
+                draft.change_vocabulary(refreshed, head)
         else:
-            token_counts = data_module.splits["train"].corpus.token_counts(vocab_size)
+            token_counts = corpus.token_counts(vocab_size)
             draft.initialise(head, choose_vocabulary(token_counts, draft_vocab_size), example)
 
     if not draft.init_only_sets_state_dict:
@@ -60,7 +79,7 @@ def starting_draft(
             _broadcast_from_first_rank(draft, rank.device)
     if checkpoint:
         restore_draft(checkpoint, draft)
-    return draft
+    return draft, replaced
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from specflow.base.acceptance import DRAFT_TOKENS, acceptance, accepted_per_step, prompt_key
+from specflow.base.intervals import Tallies, Tally, tally_by_prompt
 from specflow.states.packing import Pack
 from specflow.training.distillation import Distillation, PassResult
 from specflow.training.distributed import reshard
@@ -78,6 +79,12 @@ def _pack_predictions(
             prompt=prompt_key(tokens[document][~is_reply].tolist(), grammar),
             runs=runs[document][is_reply][:measured_tokens].tolist(),
         )
+
+
+def predicted_tallies(predictions: list[Prediction]) -> Tallies:
+    """Return what an engine that drafts the default number of tokens counts for each prompt."""
+    accepted = [accepted_per_step(prediction.runs, DRAFT_TOKENS) for prediction in predictions]
+    return tally_by_prompt([row.prompt for row in predictions], map(Tally.of, accepted))
 
 
 def predicted_acceptance(predictions: list[Prediction]) -> dict[str, Any]:

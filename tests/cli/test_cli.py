@@ -61,9 +61,8 @@ def test_a_rerun_computes_nothing_and_imports_no_heavy_library(debug_run, tmp_pa
     assert run.metrics("evaluate") == debug_run.metrics("evaluate")
     imported = {line.split("|")[-1].strip() for line in run.output.splitlines()}
     assert "hydra" in imported
-    assert not imported & {"torch", "transformers", "lightning", "datasets", "wandb"}
-    # Its report's graph was new, and is now remembered as the other charts were.
-    assert "matplotlib" not in cli(tmp_path, *arguments, program=program).ok().output
+    heavy = {"torch", "transformers", "lightning", "datasets", "wandb", "matplotlib", "scipy"}
+    assert not imported & heavy
     rows = list(csv.DictReader((run.folder / "metrics.csv").open()))
     assert [float(r["value"]) for r in rows if r["name"] == "train/loss" and r["step"]] == (
         debug_run.curve("loss")

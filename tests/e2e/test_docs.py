@@ -27,7 +27,8 @@ from tests.target.test_adapters import make_adapter
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 EXPERIMENTS = "|".join(file.stem for file in (ROOT / "conf" / "experiment").glob("*.yaml"))
-SUBCOMMANDS = ("store", "stream", "dashboard")
+SUBCOMMANDS = ("store", "stream", "swap", "dashboard")
+RELEASE_GUIDE = ROOT / "docs/guides/releasing.md"  # test_release_guide.py runs it from end to end
 
 # What cannot be a file in the workspace: large experiments, hub names and absolute paths.
 SWAPS = {
@@ -96,7 +97,14 @@ def workspace(tmp_path_factory):
     make_adapter(tiny_target(), folder / "my-adapter", target_modules=["q_proj", "v_proj"])
 
     rows = questions(40)
-    for name in ("chats.jsonl", "a.jsonl", "bench.jsonl", "mt_bench.jsonl", "PROMPTS"):
+    for name in (
+        "chats.jsonl",
+        "a.jsonl",
+        "bench.jsonl",
+        "monday.jsonl",
+        "mt_bench.jsonl",
+        "PROMPTS",
+    ):
         write_lines(folder / name, rows)
     (folder / "faq.csv").write_text("frage,antwort\n" + "".join(f"{n}?,Ja\n" for n in range(40)))
     (folder / "logs" / "monday").mkdir(parents=True)
@@ -116,6 +124,9 @@ def workspace(tmp_path_factory):
     one_step = [f"data.path={folder / 'chats.jsonl'}", "train.max_steps=1", "until=train"]
     trained = in_process(folder / "outputs", "+experiment=debug", *one_step).ok()
     (folder / "DRAFT").symlink_to(trained.path("train") / "draft")
+    for name in ("first", "second"):
+        publish = [f"draft.path={folder / 'DRAFT'}", f"publish.path={folder / 'drafts' / name}"]
+        in_process(folder / "outputs", "+experiment=debug", "pipeline=convert", *publish).ok()
     return folder
 
 
@@ -188,7 +199,7 @@ def test_a_command_passes_a_dry_run(command, workspace, server_url, tmp_path, mo
             run.ok()
 
 
-@each(command for command in COMMANDS if command.is_subcommand)
+@each(command for command in COMMANDS if command.is_subcommand and "--url" not in command.text)
 def test_a_subcommand_runs(command, workspace, monkeypatch):
     harmless = {"dashboard": ["--dry-run"], "stream": ["--max-new-tokens", "4"]}
     arguments = [*command.arguments, *harmless.get(command.arguments[0], [])]
@@ -200,7 +211,12 @@ def test_a_subcommand_runs(command, workspace, monkeypatch):
 
 
 @pytest.mark.full
-@each(run for run in RUNS if not any(word in run.text for word in NEEDS_MORE_THAN_THIS_MACHINE))
+@each(
+    run
+    for run in RUNS
+    if not any(word in run.text for word in NEEDS_MORE_THAN_THIS_MACHINE)
+    and not run.place.startswith(str(RELEASE_GUIDE.relative_to(ROOT)))
+)
 def test_a_command_runs(command, workspace):
     # The shell changes folder, so that the run's own folder and log stay out of examples/.
     in_folder = ["sh", "-c", 'cd "$0" && exec "$@"', command.folder]

@@ -39,7 +39,7 @@ def served(run, folder):
 
 def test_a_trained_draft_clears_the_floor_as_predicted(debug_run, tmp_path):
     overrides = [f"store={debug_run.store}", "engine=auto", "eval.concurrency=12", "logger=csv"]
-    run = cli(tmp_path, "+experiment=debug", *overrides).ok()
+    run = cli(tmp_path, "+experiment=debug", *overrides, "eval.repeats=1").ok()
     metrics = run.metrics("evaluate")
     assert run.ran == ["evaluate"]
     assert metrics["engine"] == "vllm"

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from specflow.base.requests import Reply
 from specflow.data.template import ChatTemplate
 from specflow.decoding.pieces import pieces
+from specflow.reporting.precision import speedup_with_range
 from tests.support import STAGES, cli, in_process, read_lines, write_lines
 
 MARKUP = (
@@ -56,12 +57,13 @@ def chart_text(page, description):
 
 def test_a_runs_report(visit, debug_run, tiny):
     page, metrics = visit(debug_run.folder), debug_run.metrics("evaluate")
-    assert all(f"{stage} ran in" in " ".join(chart_text(page, "graph").split()) for stage in STAGES)
+    assert all(f"{stage}\tran in" in page.locator("table").inner_text() for stage in STAGES)
     assert "step" in chart_text(page, "Loss")
     assert f"{metrics['acceptance_by_position'][1]:.2f}" in chart_text(page, "each draft token")
-    assert "uncategorised (12)" in chart_text(page, "by category")
-    assert "64-127" in chart_text(page, "by prompt length")
-    assert f"{metrics['speedup']:.2f}x" in chart_text(page, "Tokens per second")
+    assert page.locator('img[alt*="by category"]').count() == 0  # it would have one bar
+    facts, (low, high) = page.locator("dl").last.inner_text(), metrics["acceptance_interval"]
+    assert f"{metrics['acceptance_length']:.3f} (95%: {low:.2f} to {high:.2f})" in facts
+    assert speedup_with_range(metrics["speedup"], metrics["speedup_range"]) in facts
     first, reply = (
         read_lines(debug_run.path("evaluate") / "outputs.jsonl")[0],
         page.locator(".reply").first,
@@ -77,15 +79,15 @@ def test_a_runs_report(visit, debug_run, tiny):
 
 
 def test_prompts_and_categories_stay_text(visit, debug_run, tmp_path):
-    prompts = write_lines(
-        tmp_path / "p.jsonl", [{"prompt": MARKUP, "category": f"$^{{$\x01{MARKUP}"}]
-    )
+    rows = [{"prompt": MARKUP, "category": f"$^{{$\x01{MARKUP}"}, {"prompt": "Hi"}]
+    prompts = write_lines(tmp_path / "p.jsonl", rows)
     overrides = ["+experiment=debug", f"store={debug_run.store}", f"eval.prompts={prompts}"]
     page = visit(in_process(tmp_path, *overrides).ok().folder)
-    assert page.locator(".prompt").text_content() == MARKUP
+    assert page.locator(".prompt").first.text_content() == MARKUP
     assert page.title() == "specflow run: ok"
     assert "$^{$ <img" in chart_text(page, "by category")
-    assert "train cached (took" in " ".join(chart_text(page, "graph").split())
+    assert "128-255 (1)" in chart_text(page, "by prompt length")
+    assert "train\tcached (took" in page.locator("table").inner_text()
 
 
 def test_a_failed_runs_report_says_why(visit, run):

@@ -129,10 +129,10 @@ def test_schedules(shape, expected):
 
 
 def test_the_default_rate_falls_with_width_and_is_low_for_trained_weights():
-    assert [Training().peak_lr(size, new=True) for size in (64, 1000, 8000)] == [8e-3, 4e-3, 5e-4]
-    assert Training().peak_lr(64, new=False) == 1e-3
-    assert Training(optimizer="adamw").peak_lr(64, new=True) == 1e-3
-    assert Training(lr=0.5).peak_lr(8000, new=True) == 0.5
+    assert [Training().peak_lr(size) for size in (64, 1000, 8000)] == [8e-3, 4e-3, 5e-4]
+    assert Training().peak_lr(64, rate_share=0.25) == 2e-3
+    assert Training(optimizer="adamw").peak_lr(64) == 1e-3
+    assert Training(lr=0.5).peak_lr(8000) == 0.5
 
 
 def test_figures_that_are_read_late_as_on_a_gpu_are_the_same(run, store, tmp_path, monkeypatch):

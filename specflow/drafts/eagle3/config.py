@@ -116,11 +116,12 @@ class Eagle3(Eagle3Network):
 
     def cautions(self, target: Target) -> list[str]:
         if self.norm_output is not None or not self._follows_engines():
-            return []
+            return super().cautions(target)
         return [
+            *super().cautions(target),
             f"{self.path} has norm_output=true. As in vLLM and SGLang, each step passes its "
             "normalised output on. In SpecForge, that key only puts a norm before the head. If "
-            "SpecForge trained this draft, set draft.norm_output=false."
+            "SpecForge trained this draft, set draft.norm_output=false.",
         ]
 
     def build(self, architecture: dict[str, Any]) -> "Draft":

@@ -22,6 +22,7 @@ from specflow.target.config import Target
 class Vllm(ExternalEngine):
     name = "vllm"
     samples_drafts = True
+    untimed_concurrency = 32
 
     python: str | None = None  # the interpreter of vLLM's environment, if that is another one
 

@@ -13,6 +13,7 @@ from specflow.engines.process import installed
 Release = tuple[int, int]  # major and minor version
 OLDEST_TESTED, NEWEST_TESTED = (0, 32), (0, 35)
 V1_RUNNER_REMOVED = (0, 34)  # from here on, vLLM has only its V2 model runner
+DRAFT_SWAP_ADDED = (0, 35)  # 0.32 has the calls too, and crashes after one with DFlash
 # By `draft.name`, the first release that no longer serves it.
 DROPPED_DRAFTS = {"peagle": V1_RUNNER_REMOVED}
 

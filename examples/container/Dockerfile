@@ -1,0 +1,11 @@
+# A vLLM server whose draft `specflow swap` can replace. Build it from the repository's root.
+# It expects the target in /my-model, and published drafts in /drafts.
+FROM vllm/vllm-openai:v0.35.0
+COPY specflow/engines/workers/specflow_swap.py /opt/specflow/
+ENV PYTHONPATH=/opt/specflow
+# The development endpoints must never face untrusted clients.
+ENV VLLM_SERVER_DEV_MODE=1
+ENTRYPOINT ["vllm", "serve", "/my-model", \
+  "--speculative-config", "{\"method\": \"eagle3\", \"model\": \"/drafts/first\", \"num_speculative_tokens\": 3}", \
+  "--worker-extension-cls", "specflow_swap.DraftSwap", \
+  "--weight-transfer-config", "{\"backend\": \"specflow\"}"]

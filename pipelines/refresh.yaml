@@ -1,0 +1,54 @@
+# Fine-tune the draft at draft.path, and judge the result against it.
+# With refresh.earlier, also mix in the earlier data, and measure what the draft forgot of it.
+extends: train
+stages:
+  prepare_earlier:
+    _target_: specflow.stages.Prepare
+    when: ${if:${refresh.earlier},true,false}
+    settings:
+      target: ${target}
+      data:
+        path: ${refresh.earlier}
+        max_length: ${data.max_length}
+        held_out: ${data.held_out}
+        validation: ${data.validation}
+        max_skipped: ${data.max_skipped}
+        seed: ${data.seed}
+  mix:
+    _target_: specflow.stages.Mix
+    when: ${if:${refresh.earlier},${if:${refresh.earlier_share},true,false},false}
+    needs: {prepare: prepare, earlier: prepare_earlier}
+    settings:
+      earlier_share: ${refresh.earlier_share}
+      seed: ${data.seed}
+  generate:
+    needs:
+      prepare: ${if:${refresh.earlier},${if:${refresh.earlier_share},mix,prepare},prepare}
+  train:
+    settings:
+      new_tokens: ${refresh.new_tokens}
+  evaluate: null
+  convert_baseline:
+    _target_: specflow.stages.Convert
+    settings:
+      target: ${target}
+      draft: ${gate.baseline_draft}
+      convert: ${convert}
+      engine: ${engine}
+      from_path: true
+  gate:
+    _target_: specflow.stages.Gate
+    needs: {prepare: prepare, convert: convert, baseline: convert_baseline}
+    settings: &comparing
+      target: ${target}
+      draft: ${draft}
+      engine: ${engine}
+      eval: ${eval}
+      generate: ${generate}
+      gate: ${gate}
+      seed: ${seed}
+  forgetting:
+    _target_: specflow.stages.Gate
+    when: ${if:${refresh.earlier},true,false}
+    needs: {prepare: prepare_earlier, convert: convert, baseline: convert_baseline}
+    settings: {<<: *comparing, advisory: true}

@@ -1,0 +1,119 @@
+"""Put error bars on acceptance lengths, by a bootstrap over prompts. Imports no torch.
+
+The steps of one reply are far from independent, so whole prompts are resampled. An interval is the
+estimate plus or minus a multiple of the bootstrap's standard error. The multiple is Student's t,
+because the bootstrap's own percentiles are too narrow when there are few prompts.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from specflow.base.files import read_json, write_json
+
+CONFIDENCE = 0.95
+_RESAMPLES = 2000
+_RESAMPLES_AT_ONCE = 100  # which bounds the memory, however many prompts there are
+_TALLIES_FILE = "tallies.json"
+
+Interval = list[float]  # [low, high]
+
+
+class Tally(NamedTuple):
+    """What a decoder counted for one prompt. The acceptance length is 1 + accepted / steps."""
+
+    accepted: float  # draft tokens
+    steps: float  # verification steps
+
+    @classmethod
+    def of(cls, accepted_per_step: Sequence[int]) -> "Tally":
+        return cls(sum(accepted_per_step), len(accepted_per_step))
+
+
+Tallies = dict[str, Tally]  # by `prompt_key`
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    accepted, steps = zip(Tally(0, 0), *tallies, strict=True)
+    return Tally(sum(accepted), sum(steps))
+
+
+def tally_by_prompt(keys: Iterable[str], tallies: Iterable[Tally]) -> Tallies:
+    """Add up the tallies that have the same key. They are then resampled as one."""
+    by_prompt: Tallies = {}
+    for key, tally in zip(keys, tallies, strict=True):
+        by_prompt[key] = total([by_prompt.get(key, Tally(0, 0)), tally])
+    return by_prompt
+
+
+def length_of(tallies: Tallies) -> float:
+    """The acceptance length over all the steps of these prompts."""
+    accepted, steps = total(tallies.values())
+    return 1 + accepted / (steps or 1)
+
+
+def acceptance_interval(tallies: Tallies, draft_tokens: int) -> Interval:
+    """The 95% interval of the acceptance length. One prompt says nothing, and gets the widest."""
+    length = length_of(tallies)
+    margin = _margin(_accepted_per_step, list(tallies.values()), CONFIDENCE)
+    longest = max(1.0 + draft_tokens, length)  # tokens that a grammar forces can exceed the draft
+    return [max(length - margin, 1.0), min(length + margin, longest)]
+
+
+def difference_interval(
+    tallies: Tallies, baseline: Tallies, confidence: float = CONFIDENCE
+) -> Interval:
+    """The interval of one acceptance length minus the baseline's, on the same prompts.
+
+    A prompt is resampled for both at once, so what is easy or hard for both cancels out.
+    """
+
+    def difference(*columns: Any, axis: int) -> Any:
+        accepted, steps, baseline_accepted, baseline_steps = columns
+        baseline_rate = _accepted_per_step(baseline_accepted, baseline_steps, axis)
+        return _accepted_per_step(accepted, steps, axis) - baseline_rate
+
+    estimate = length_of(tallies) - length_of(baseline)
+    pairs = [(*tallies[key], *baseline[key]) for key in tallies]
+    margin = _margin(difference, pairs, confidence)
+    return [estimate - margin, estimate + margin]
+
+
+def _accepted_per_step(accepted: Any, steps: Any, axis: int) -> Any:
+    return accepted.sum(axis) / steps.sum(axis).clip(min=1e-9)
+
+
+def _margin(statistic: Callable[..., Any], rows: Sequence[tuple], confidence: float) -> float:
+    """Half the width of the statistic's interval. It gets a column for each entry of a row."""
+    import numpy
+    from scipy import stats
+
+    count = len(rows)
+    if count < 2:
+        return math.inf
+    result = stats.bootstrap(
+        tuple(numpy.array(sorted(rows), dtype=float).T),  # sorted, so that their order is no matter
+        statistic,
+        paired=True,
+        n_resamples=_RESAMPLES,
+        batch=_RESAMPLES_AT_ONCE,
+        method="percentile",
+        rng=0,
+    )
+    # The bootstrap's variance divides by n, where an unbiased one divides by n - 1.
+    standard_error = result.standard_error * math.sqrt(count / (count - 1))
+    return float(stats.t.ppf((1 + confidence) / 2, df=count - 1) * standard_error)
+
+
+def write_tallies(folder: Path, tallies: Tallies) -> None:
+    """Keep them in an artifact, so that the jobs of a sweep can be compared prompt by prompt."""
+    write_json(folder / _TALLIES_FILE, tallies)
+
+
+def read_tallies(folder: Path) -> Tallies:
+    """The result is empty for an artifact that has none."""
+    with suppress(OSError, ValueError):
+        return {key: Tally(*counts) for key, counts in read_json(folder / _TALLIES_FILE).items()}
+    return {}

@@ -1,0 +1,29 @@
+"""Works out from a checkpoint which way of drafting it is for. Imports no torch."""
+
+from typing import Any
+
+from specflow.base.errors import UserError
+from specflow.base.hub import find_repository
+from specflow.drafts.builtin import METHODS
+from specflow.drafts.checkpoints import NotADraft, read_header
+from specflow.drafts.config import Method
+
+
+def identify_draft(
+    path: str, setting: str, revision: str | None = None, plugin: type[Method] | None = None
+) -> tuple[Method, dict[str, Any]]:
+    """Return default settings for a draft, and what its checkpoint records about its training.
+
+    `path` is a trained draft, a smaller LLM or "ngram". Errors name it as `setting`. `plugin` is a
+    class to consider beside the built-in ones.
+    """
+    if path == "ngram":
+        return METHODS["ngram"](), {}
+    try:
+        header = read_header(find_repository(path, revision, setting))
+    except NotADraft:  # any other checkpoint is taken to be a smaller LLM
+        return METHODS["model"](path=path, revision=revision), {}
+    methods = METHODS | ({plugin.name: plugin} if plugin else {})
+    if header.algorithm not in methods:
+        raise UserError(f"{path} is a {header.algorithm} draft, which is not built in.")
+    return methods[header.algorithm](path=path, revision=revision), header.about

@@ -1,0 +1,191 @@
+"""The `gate` stage, which judges a draft against a baseline, such as the one in service."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from specflow.base.errors import UserError
+from specflow.base.intervals import Tally, write_tallies
+from specflow.base.requests import Request
+from specflow.data.template import ChatTemplate
+from specflow.drafts.config import Method
+from specflow.engines.auto import Auto
+from specflow.engines.engine import EngineLoad, Speculation
+from specflow.evaluation.gating import Gating, gate_metrics, gate_warnings
+from specflow.flow.stage import Context, Metrics
+from specflow.formats import find_format
+from specflow.generation.backends import check_backend
+from specflow.generation.config import Generation
+from specflow.stages.engine_stage import EngineStage
+
+
+@dataclass(frozen=True)
+class _Contender:
+    """One of the two drafts."""
+
+    label: str
+    method: Method
+    converted: Path | None  # the artifact of its `convert` stage, if it is trained
+
+    def folder(self, format_name: str) -> Path | None:
+        if self.converted is None:
+            return None
+        return self.converted / find_format(self.method.trained().format_for(format_name)).name
+
+
+class Gate(EngineStage):
+    """Counts what both drafts get accepted on the same prompts, in the engine or by prediction.
+
+    The inputs `convert` and `baseline` hold the two. A `worse` verdict rejects the run, unless the
+    stage is `advisory`.
+    """
+
+    inputs = (*EngineStage.inputs, "baseline")
+
+    gate: Gating
+    advisory: bool = False
+
+    unkeyed = {*EngineStage.unkeyed, "advisory"}
+
+    @property
+    def baseline(self) -> Method:
+        if self.gate.baseline_draft is None:
+            raise UserError("A gate needs a draft to compare with. Set gate.baseline=OLD_DRAFT.")
+        return self.gate.baseline_draft
+
+    def uses(self, role: str) -> bool:
+        return self.baseline.is_trained if role == "baseline" else super().uses(role)
+
+    def resolve(self) -> Any:
+        if self.eval.url:
+            raise UserError(
+                "A gate loads both drafts itself, and cannot use eval.url. Remove that."
+            )
+        stage = super().resolve()
+        if self.gate.by != "auto":
+            return stage
+        has_no_engine = isinstance(self.engine, Auto) and stage.engine.name == "torch"
+        by = "prediction" if has_no_engine and not self._obstacle_to_prediction() else "engine"
+        return stage.model_copy(update={"gate": stage.gate.model_copy(update={"by": by})})
+
+    def _obstacle_to_prediction(self) -> str | None:
+        for method in (self.draft, self.baseline):
+            if not method.is_trained:
+                return f"draft={method.name}"
+        return next((f"eval.{name}" for name in sorted(self.eval.drafting_options())), None)
+
+    def _concurrency(self) -> int:
+        """Acceptance does not depend on it. Not every engine can batch trees."""
+        most = 1 if self.eval.tree_width > 1 else self.engine.untimed_concurrency
+        return self.gate.concurrency or max(self.eval.concurrency, most)
+
+    def check(self, store: Path) -> None:
+        if self.gate.by == "engine":
+            settings = self.eval.model_copy(update={"concurrency": self._concurrency()})
+            for method in (self.draft, self.baseline):
+                stage = self.model_copy(update={"draft": method, "eval": settings})
+                EngineStage.check(stage, store)
+            return
+        if obstacle := self._obstacle_to_prediction():
+            raise UserError(f"Nothing can be predicted with {obstacle}. Use gate.by=engine.")
+        self.check_prompts_and_target()
+        backend = self.generate.backend if self.generate else Generation().backend
+        check_backend(self.target, Generation(backend=backend))
+
+    def cautions(self) -> list[str]:
+        return super().cautions() if self.gate.by == "engine" else []
+
+    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
+        return None  # the faults that `EngineStage` knows of are older than this stage
+
+    def rejection(self, metrics: Metrics) -> str | None:
+        if self.advisory or metrics["verdict"] != "worse":
+            return None
+        return (
+            "The draft is worse than the baseline: its acceptance length is "
+            "{acceptance_length:.3f}, against {baseline_acceptance_length:.3f}. Keep serving the "
+            "baseline."
+        ).format(**metrics)
+
+    def run(self, context: Context) -> Metrics:
+        prompt_set = self.prompt_set(context, ChatTemplate(self.target))
+        if len(set(prompt_set.chat_keys)) < 2:
+            raise UserError(
+                "A gate needs at least two different prompts, and 50 or more to see small changes. "
+                "Give more, with eval.prompts or data.held_out."
+            )
+        requests, tokens = prompt_set.requests, self.eval.num_draft_tokens
+        load = prompt_set.load(self._concurrency(), context.store)
+        contenders = [
+            _Contender("the draft", self.draft, context.inputs.get("convert")),
+            _Contender("the baseline", self.baseline, context.inputs.get("baseline")),
+        ]
+        in_engine = self.gate.by == "engine"
+        how = f"in {self.engine.name}" if in_engine else "by prediction"
+        context.note(f"Comparing two drafts on {len(requests)} prompts, {how}.")
+        if in_engine:
+            counts = [self._measure(context, draft, requests, load) for draft in contenders]
+        else:
+            counts = self._predict(context, contenders, requests)
+        write_tallies(context.folder, prompt_set.tallies(counts[0]))
+
+        metrics = gate_metrics(prompt_set, counts[0], counts[1], tokens) | {
+            "by": self.gate.by,
+            "engine": self.engine.name if in_engine else None,
+            "engine_version": self.engine.version() if in_engine else None,
+            "draft": self.draft.name,
+            "baseline_draft": self.baseline.name,
+            "prompts": len(requests),
+            "skipped_prompts": prompt_set.skipped,
+            "max_new_tokens": prompt_set.max_new_tokens,
+            "num_draft_tokens": tokens,
+            "temperature": self.eval.temperature,
+            "serve_command": self.serve_command(context, tokens, load),
+        }
+        warnings = gate_warnings(metrics) + prompt_set.notices["warnings"]
+        return metrics | prompt_set.notices | {"warnings": warnings}
+
+    def _measure(
+        self, context: Context, draft: _Contender, requests: Sequence[Request], load: EngineLoad
+    ) -> list[Tally]:
+        drafting = self.eval.drafting(draft.method)
+        speculation = Speculation(draft.method, draft.folder(self.engine.format), drafting)
+        progress, done = partial(context.progress, draft.label, total=len(requests)), count(1)
+        progress(0)
+        with self.engine.open(self.target, speculation, load) as session:
+            replies = session.generate(requests, lambda: progress(next(done)), load.concurrency)
+            replies = session.complete_replies(requests, replies)
+        if refusal := next(filter(None, (reply.refusal for reply in replies)), None):
+            raise UserError(f"With {draft.label}, a prompt got no whole reply: {refusal}.")
+        return [Tally.of(reply.accepted) for reply in replies]
+
+    def _predict(
+        self, context: Context, contenders: list[_Contender], requests: Sequence[Request]
+    ) -> list[list[Tally]]:
+        """The target writes its replies once, and both drafts are scored on them."""
+        from specflow.evaluation.prediction import predict_acceptance, write_replies
+
+        folders = [draft.folder("speculators") for draft in contenders]
+        if not all(folder and folder.is_dir() for folder in folders):
+            raise UserError("gate.by=prediction needs speculators among convert.formats. Add it.")
+        tokens = self.eval.num_draft_tokens
+        context.progress("writing replies", 0, len(requests))
+        replies = write_replies(self.target, requests, tokens, self.generate)
+        counts = []
+        for draft, folder in zip(contenders, folders, strict=True):
+            predictions = predict_acceptance(
+                self.target,
+                draft.method.trained(),
+                folder,
+                requests,
+                tokens,
+                replies=replies,
+                generation=self.generate,
+                progress=partial(context.progress, draft.label, total=len(requests)),
+            )
+            expected = predictions[self.eval.draft_sample_method or "greedy"]
+            counts.append([Tally(sum(row.accepted_by_position), row.steps) for row in expected])
+        return counts

@@ -1,0 +1,61 @@
+"""The `mix` stage, which adds some of a draft's earlier training rows to the new ones."""
+
+import random
+from collections.abc import Iterator
+from itertools import chain
+
+from pydantic import Field
+
+from specflow.base.files import copy_file, digest, write_jsonl
+from specflow.data.chat import Chat, first_request, is_reply
+from specflow.data.split import SPLITS, chat_to_row, read_split
+from specflow.flow.stage import Context, Metrics, Stage
+
+_SET_ASIDE = ("validation", "held_out")
+
+
+class Mix(Stage):
+    """Joins two `prepare` artifacts into one of the same form. Only new rows are set aside."""
+
+    inputs = ("prepare", "earlier")
+    isolated = False
+
+    earlier_share: float = Field(ge=0, lt=1)  # of the training rows
+    seed: int = 0
+
+    def run(self, context: Context) -> Metrics:
+        new, earlier = context.inputs["prepare"], context.inputs["earlier"]
+        prepared = context.metrics_of("prepare")
+        # Logs that grow hold the earlier rows too, and a measured one must not come back as those.
+        set_aside = {_opening(chat) for split in _SET_ASIDE for chat in read_split(new, split)}
+
+        def candidates() -> Iterator[Chat]:
+            chats = read_split(earlier, "train")
+            return (chat for chat in chats if _opening(chat) not in set_aside)
+
+        available = sum(1 for _ in candidates())
+        wanted = round(prepared["train_rows"] * self.earlier_share / (1 - self.earlier_share))
+        chosen = set(random.Random(self.seed).sample(range(available), min(wanted, available)))
+        added = (chat for index, chat in enumerate(candidates()) if index in chosen)
+        rows = map(chat_to_row, chain(read_split(new, "train"), added))
+        write_jsonl(context.folder / "train.jsonl", rows)
+        for split in _SET_ASIDE:
+            copy_file(new / f"{split}.jsonl", context.folder / f"{split}.jsonl")
+
+        chats = (chat for split in SPLITS for chat in read_split(context.folder, split))
+        warnings = []
+        if available < wanted:
+            warnings.append(
+                f"refresh.earlier_share asks for {wanted} earlier rows, and there are {available}."
+            )
+        return {
+            "train_rows": prepared["train_rows"] + len(chosen),
+            "earlier_rows": len(chosen),
+            "rows": prepared["rows"] + len(chosen),
+            "rows_with_replies": sum(any(map(is_reply, chat.messages)) for chat in chats),
+            "warnings": warnings,
+        }
+
+
+def _opening(chat: Chat) -> str:
+    return digest(first_request(chat))

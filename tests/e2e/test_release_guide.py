@@ -1,0 +1,66 @@
+"""The commands of docs/guides/releasing.md, in their order, with a real vLLM server."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+
+import pytest
+
+from specflow.target.tiny import tiny_target
+from tests.e2e.test_docs import CODE_BLOCK, RELEASE_GUIDE, commands_in
+from tests.engines.test_swap import swap
+from tests.support import ROOT, VllmServer, chat, cli, questions, serve_locally, write_lines
+
+DOCKERFILE = (ROOT / "examples/container/Dockerfile").read_text().replace("\\\n", "")
+
+
+def plain_server(folder, monkeypatch):
+    blocks = [code for _, code in CODE_BLOCK.findall(RELEASE_GUIDE.read_text())]
+    (line,) = [code for code in blocks if "vllm serve" in code]
+    variable, *command = shlex.split(line.replace("\\\n", " "))
+    monkeypatch.setenv(*variable.split("="))
+    return command
+
+
+def container_server(folder, monkeypatch):
+    """Do what the Dockerfile says, with `folder` in the place of the image's root."""
+    source, destination = re.search(r"^COPY (\S+) /(\S+)", DOCKERFILE, re.MULTILINE).groups()
+    (folder / destination).mkdir(parents=True)
+    shutil.copy(ROOT / source, folder / destination)
+    for name, value in re.findall(r"^ENV (\w+)=/?(\S+)", DOCKERFILE, re.MULTILINE):
+        monkeypatch.setenv(name, value, prepend=os.pathsep if name == "PYTHONPATH" else None)
+    entrypoint = DOCKERFILE.partition("ENTRYPOINT")[2]
+    return json.loads(entrypoint.replace('"/', f'"{folder}/'))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("server_command", [plain_server, container_server])
+def test_from_logs_to_a_refreshed_draft_in_service(server_command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny_target(), "my-model")
+    write_lines(tmp_path / "chats.jsonl", questions(40))
+    letters = [
+        chat(f"Dear {name * 3}, please reply to letter {i}.")
+        for i, name in enumerate("abcdefgh" * 12)
+    ]
+    write_lines(tmp_path / "monday.jsonl", letters[:80])
+    write_lines(tmp_path / "bench.jsonl", letters[80:])
+    train, refresh, gate, *swaps = (command.arguments for command in commands_in(RELEASE_GUIDE))
+
+    first = cli(tmp_path, *train).ok().metrics("train")
+    shutil.rmtree("outputs")
+    command = serve_locally(server_command(tmp_path, monkeypatch))
+    with VllmServer(command, tmp_path / "server.log") as server:
+        refreshed = cli(tmp_path, *refresh).ok()
+        assert refreshed.metrics("gate")["verdict"] == "better"
+        before = refreshed.metrics("forgetting")["baseline_acceptance_length"]
+        assert before == pytest.approx(first["acceptance_length"])
+        judged = cli(tmp_path, *gate, "gate.by=prediction").ok()  # as where vLLM is missing
+        assert judged.metrics("gate")["verdict"] == "better"
+        for (_, _, _, *flags), outcome in zip(
+            swaps, ["now drafts with", "Rolled back"], strict=True
+        ):
+            done = swap(server.url, *flags, "--seconds", 0)
+            assert done.code == 0 and outcome in done.output

@@ -1,0 +1,121 @@
+"""`pipeline=gate`, on the debug experiment's draft and on damaged copies of it."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from specflow.base.intervals import Tally
+from specflow.data.chat import Chat
+from specflow.engines.vllm import Vllm
+from specflow.evaluation.gating import gate_metrics, gate_warnings
+from specflow.evaluation.prompts import PromptSet
+from tests.support import cli, copy_with, questions, write_lines
+
+
+@pytest.fixture
+def good(debug_run):
+    return debug_run.path("convert") / "speculators"
+
+
+def damage(folder, destination, strength=1):
+    weight = load_file(folder / "model.safetensors")["fc.weight"]
+    noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    noisy = weight + strength * weight.std() * noise
+    return copy_with(folder, destination, tensors={"fc.weight": noisy})
+
+
+@pytest.fixture
+def damaged(good, tmp_path):
+    return damage(good, tmp_path / "damaged")
+
+
+@pytest.fixture
+def gate(run):
+    return lambda new, old, *more: run(
+        "pipeline=gate", f"draft.path={new}", f"gate.baseline={old}", *more
+    )
+
+
+def test_a_draft_is_the_same_as_itself_in_another_format(gate, good, debug_run):
+    metrics = gate(good, debug_run.path("train") / "draft").ok().metrics("gate")
+    assert (metrics["verdict"], metrics["difference"], metrics["interval"]) == ("same", 0, [0, 0])
+    for name in ("acceptance_length", "acceptance_interval"):
+        assert metrics[name] == pytest.approx(debug_run.metrics("evaluate")[name])
+        assert metrics[name] == pytest.approx(debug_run.metrics("train")[name])
+
+
+def test_a_worse_draft_exits_with_3_and_is_not_published(gate, good, damaged, tmp_path):
+    publish = f"publish.path={tmp_path / 'out'}"
+    first = gate(damaged, good, publish).refused("worse than the baseline")
+    assert first.statuses["gate"] == "ran"
+    assert first.metrics("gate")["interval"][1] < 0
+
+    overrides = first.results["overrides"]
+    again = cli(tmp_path, *overrides, "logger=csv")  # from the cache, it is just as bad
+    assert again.code == 3
+    assert (again.statuses["gate"], again.statuses["publish"]) == ("cached", "skipped")
+    assert (again.results["status"], again.results["rejected"]) == ("failed", True)
+    assert "Serve it" not in again.output
+    assert not (tmp_path / "out").exists()
+
+
+def test_without_an_engine_it_predicts_what_one_measures(gate, good, damaged, monkeypatch):
+    measured = gate(good, damaged).ok().metrics("gate")
+    monkeypatch.setattr(Vllm, "is_installed", lambda self: False)
+    predicted = gate(good, damaged, "engine=auto").ok().metrics("gate")
+    assert (measured["by"], predicted["by"]) == ("engine", "prediction")
+    assert measured["verdict"] == predicted["verdict"] == "better"
+    assert predicted["interval"] == pytest.approx(measured["interval"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["vllm", "openvino"])
+def test_other_engines_agree(gate, good, damaged, engine):
+    expected = gate(good, damaged).ok().metrics("gate")
+    metrics = gate(good, damaged, f"engine={engine}").ok().metrics("gate")
+    assert (metrics["engine"], metrics["verdict"]) == (engine, "better")
+    assert metrics["difference"] == pytest.approx(expected["difference"], abs=0.15)
+
+
+def test_the_algorithms_and_the_target_come_from_the_checkpoints(run, gate, good):
+    dflash = run("draft=dflash", "train.max_steps=1", "until=train").ok().path("train") / "draft"
+    metrics = gate(dflash, good, "target.path=null").refused("worse").metrics("gate")
+    assert (metrics["draft"], metrics["baseline_draft"]) == ("dflash", "eagle3")
+    assert "compares only acceptance" in metrics["warnings"][0]
+    assert gate(good, "ngram").ok().metrics("gate")["baseline_draft"] == "ngram"
+
+
+def test_mistakes_are_named_before_any_work(run, gate, good, tmp_path):
+    run("pipeline=gate", f"draft.path={good}").refused("gate.baseline=OLD")
+    run("pipeline=gate", f"gate.baseline={good}").refused("draft.path")
+    run("pipeline=refresh").refused("draft.path=OLD")
+    run(f"gate.baseline={good}").refused("has no gate")
+    gate(good, tmp_path / "absent").refused("gate.baseline", "not a folder")
+    assert gate(good, "ngram", "gate.by=prediction").refused("gate.by=engine").ran == []
+    gate(good, good, "eval.url=http://127.0.0.1:9").refused("eval.url")
+    one_prompt = write_lines(tmp_path / "one.jsonl", questions(1) * 5)
+    gate(good, good, f"eval.prompts={one_prompt}").refused("two different prompts")
+
+
+def judged(changes_by_category):
+    """The gate's metrics if each prompt's accepted tokens change by so many, from 20 in 20 steps."""
+    rows = [(name, change) for name, changes in changes_by_category.items() for change in changes]
+    chats = [Chat([], category=name) for name, _ in rows]
+    prompt_set = PromptSet(chats, [], 0, 0, {}, chat_keys=list(map(str, range(len(rows)))))
+    counts = [Tally(20 + change, 20) for _, change in rows]
+    metrics = gate_metrics(prompt_set, counts, [Tally(20, 20)] * len(rows), draft_tokens=3)
+    return metrics | {"prompts": len(rows), "draft": "eagle3", "baseline_draft": "eagle3"}
+
+
+def test_a_category_that_got_worse_is_named_though_the_whole_is_better():
+    metrics = judged(
+        {"chat": [8, 10] * 20, "code": [-3, -4] * 4, "noise": [-4, 3] * 4, "one": [-9]}
+    )
+    assert (metrics["verdict"], metrics["worse_categories"]) == ("better", ["code"])
+    assert gate_warnings(metrics) == ["The draft got worse in: code."]
+
+
+def test_it_warns_if_the_prompts_are_too_few_to_see_a_loss():
+    metrics = judged({"chat": [-12, -9, 4]})
+    assert metrics["verdict"] == "same"
+    assert "cannot rule out a loss" in gate_warnings(metrics)[0]

@@ -1,0 +1,50 @@
+"""Ties and cached timings in a sweep's ranking."""
+
+from specflow.base.intervals import Tally, acceptance_interval, length_of, write_tallies
+from specflow.flow.results import Results
+from specflow.flow.runner import StageResult
+from specflow.reporting.ranking import rank
+
+# Prompts differ far more than the jobs do, so the jobs' own intervals all overlap.
+ACCEPTED = [10, 90, 30, 70, 20, 80, 40, 60] * 3
+
+
+def save_job(sweep, job, changes, status="ran", key=None, objective=None, speedups=(1.4, 1.6)):
+    tallies = {str(i): Tally(count + changes[i % 2], 50) for i, count in enumerate(ACCEPTED)}
+    write_tallies(sweep / job, tallies)
+    metrics = {
+        "acceptance_length": length_of(tallies),
+        "acceptance_interval": acceptance_interval(tallies, 3),
+        "speedup": sum(speedups) / 2,
+        "speedup_range": speedups,
+    }
+    stage = StageResult(status, key or job, str(sweep / job), metrics=metrics)
+    results = Results(status="ok", overrides=[f"job={job}"], stages={"evaluate": stage})
+    results.set_objective(objective, "maximize")
+    results.save(sweep / job)
+
+
+def test_jobs_tie_unless_they_differ_prompt_by_prompt(tmp_path):
+    save_job(tmp_path, "best", (4, 3))
+    save_job(tmp_path, "noisy", (10, -4))
+    save_job(tmp_path, "steadily_lower", (1, 1))
+    ranking = rank(tmp_path, "")
+    _, rows = ranking.table()
+    assert [row[:2] for row in rows] == [["1=", "best"], ["1=", "noisy"], ["3", "steadily_lower"]]
+    assert [job["tied"] for job in ranking.as_json()["jobs"]] == [True, True, False]
+    assert rows[0][3].startswith("2.070 (95%: 1.8")
+
+
+def test_speedups_tie_if_their_ranges_overlap_and_older_ones_are_marked(tmp_path):
+    by_speed = {"changes": (0, 0), "objective": "evaluate.speedup"}
+    save_job(tmp_path, "fresh", speedups=(1.8, 2.0), **by_speed)
+    save_job(tmp_path, "same_timing", status="cached", key="fresh", speedups=(1.8, 2.0), **by_speed)
+    save_job(tmp_path, "yesterday", status="cached", speedups=(1.5, 1.7), **by_speed)
+    ranking = rank(tmp_path, "")
+    _, rows = ranking.table()
+    assert [(row[0], row[3]) for row in rows] == [
+        ("1=", "1.9x (1.8 to 2.0)"),
+        ("1=", "1.9x (1.8 to 2.0)"),
+        ("3", "1.6x (1.5 to 1.7)*"),
+    ]
+    assert "another run" in ranking.notes()[1]
