@@ -50,7 +50,11 @@ class MemoryTransfer(base.WeightTransferEngine):
         self.drafts: dict[str, Checkpoint] = {}  # by role: served, previous or staged
         speculation = self.vllm_config.speculative_config
         draft = speculation and speculation.draft_model_config
-        if not draft or draft.model == self.model_config.model or speculation.uses_draft_model():
+        if (
+            not draft
+            or draft.model == self.model_config.model
+            or speculation.method == "draft_model"
+        ):
             return
         loader = get_model_loader(get_draft_load_config(self.vllm_config))
         self.drafts["served"] = Checkpoint(
