@@ -50,7 +50,7 @@ class DraftHeader:
         return [
             f"The target's embedding differs by {100 * self.embedding_change:.2g}% from the one "
             "that the draft was saved with, as after a fine-tune of either. The draft now uses the "
-            "target's. If its acceptance has dropped, adapt it with pipeline=refresh."
+            "target's. It may accept less, until pipeline=refresh has adapted it."
         ]
 
 

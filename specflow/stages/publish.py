@@ -97,7 +97,7 @@ class Publish(Stage):
         def public_name(path: str) -> str:
             if path == str(exported):
                 return self.publish.repo or "."
-            if path == self.target.path or Path(path).parent.name == "merged":
+            if path == self.target.path or Path(path).match("merged/*/model"):  # with its adapter
                 return self._target_name()
             return Path(path).name if is_local_path(path) else path
 

@@ -112,9 +112,7 @@ def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
         with traffic.steady():
             assert swap(server.url, "--draft", new, "--steps", 150).code == 0
         swapped = traffic.acceptance_length()
-        print(
-            f"{algorithm}: {at_first:.3f} at first, {swapped:.3f} swapped, {predicted:.3f} predicted"
-        )
+        print(f"From {at_first:.3f} to {swapped:.3f}, with {predicted:.3f} predicted.")
         assert swapped == pytest.approx(predicted, abs=0.01)
         assert swapped > at_first + 0.2
 

@@ -98,7 +98,7 @@ def test_mistakes_are_named_before_any_work(run, gate, good, tmp_path):
 
 
 def judged(changes_by_category):
-    """The gate's metrics if each prompt's accepted tokens change by so many, from 20 in 20 steps."""
+    """The metrics if each prompt's accepted tokens change by so many, from 20 in 20 steps."""
     rows = [(name, change) for name, changes in changes_by_category.items() for change in changes]
     chats = [Chat([], category=name) for name, _ in rows]
     prompt_set = PromptSet(chats, [], 0, 0, {}, chat_keys=list(map(str, range(len(rows)))))

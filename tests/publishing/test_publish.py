@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import threading
 from pathlib import Path
 
@@ -11,7 +12,16 @@ from huggingface_hub import ModelCard
 from specflow.publishing.folder import move_into_place, staging_folder, write_file_list
 from tests.evaluation.test_gate import damage
 from tests.hub_server import Hub
-from tests.support import ROOT, chat, cli, copy_with, in_process, write_lines
+from tests.support import (
+    ROOT,
+    chat,
+    cli,
+    copy_with,
+    in_process,
+    served_by_vllm,
+    steps_of,
+    write_lines,
+)
 
 FILES = ["README.md", "config.json", "model.safetensors", "published.json", "specflow.json"]
 
@@ -65,6 +75,17 @@ def test_the_folder_has_a_card_and_nothing_private(run, tiny, tmp_path):
     commands = {".": line, str(folder): done.metrics("publish")["serve_command"]}
     for place, command in commands.items():
         assert json.loads(shlex.split(command)[4])["model"] == place
+
+
+@pytest.mark.full
+def test_vllm_serves_the_folder_as_its_card_says_without_a_store(
+    publish, debug_run, store, tiny, tmp_path, monkeypatch
+):
+    publish(f"publish.path={tmp_path / 'draft'}").ok()
+    shutil.rmtree(store)
+    monkeypatch.chdir(tmp_path / "draft")
+    replies = served_by_vllm(debug_run, tiny, folder=Path())
+    assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(debug_run)
 
 
 def test_it_keeps_the_draft_that_it_replaces(publish, exported, tmp_path):

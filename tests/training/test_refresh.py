@@ -122,6 +122,7 @@ def test_a_published_draft_is_refreshed_for_a_fine_tuned_target(
     assert (tmp_path / "published.previous/config.json").exists()
     for file in published.iterdir():
         assert str(tmp_path.parent).encode() not in file.read_bytes(), file
+    assert "vllm serve fine-tuned " in (published / "README.md").read_text()
     if kind == "full":
         assert "embedding differs by 20%" in done.results["warnings"][0]
         embedding = load_file(target / "model.safetensors")["model.embed_tokens.weight"]
