@@ -8,6 +8,7 @@ that has changed.
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -74,7 +75,15 @@ class MemoryTransfer(base.WeightTransferEngine):
         reload.initialize_layerwise_reload(self.model)
 
     def receive_weights(self, update_info: Any) -> None:
-        self.model.load_weights(self.incoming.items())
+        # DFlash's loader looks for further files in its first draft's folder, and fails if that
+        # is gone. So it is shown an empty one.
+        first_folder = self.model_config.model
+        with TemporaryDirectory() as empty_folder:
+            self.model_config.model = empty_folder
+            try:
+                self.model.load_weights(self.incoming.items())
+            finally:
+                self.model_config.model = first_folder
 
     def finish_weight_update(self) -> None:
         reload.finalize_layerwise_reload(self.model, self.model_config)
