@@ -106,6 +106,8 @@ class DraftWork(NamedTuple):
     attention_inputs: int = 1  # the width that the first layer attends over, in hidden sizes
     rows: float = 1.0  # rows through the layers in training, for each reply token
     guesses: float = 1.0  # rows through the head, for each reply token
+    token_columns: int = 0  # of two further tables, by the target's tokens and by the draft's
+    bias_rank: int = 0  # of a trained bias on all the logits of each guess
 
 
 class Algorithm(Method):
@@ -141,6 +143,10 @@ class Algorithm(Method):
         """
         return self.served_format if name == "speculators" else name
 
+    def draft_vocab_size(self, target_vocab_size: int) -> int:
+        """Return how many tokens a new draft guesses among."""
+        return min(self.vocab_size or target_vocab_size, target_vocab_size)
+
     def architecture(self, target_config: Any, layer_ids: list[int], vocab_size: int) -> dict:
         """Return the sizes and options of a new draft, as plain data."""
         sizes = {
@@ -161,8 +167,7 @@ class Algorithm(Method):
         return self._saved_header(target, source) if source else self._new_header(target)
 
     def _new_header(self, target: Target) -> DraftHeader:
-        target_vocab_size = target.shape().vocab_size
-        vocab_size = min(self.vocab_size or target_vocab_size, target_vocab_size)
+        vocab_size = self.draft_vocab_size(target.shape().vocab_size)
         layer_ids = self.layers(target)
         architecture = self.architecture(target.text_config(), layer_ids, vocab_size)
         return DraftHeader(self.name, architecture)

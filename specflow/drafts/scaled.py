@@ -10,6 +10,8 @@ from specflow.drafts.draft import Draft
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
+_LOGIT_STD = 2.5  # of a new draft's logits
+
 
 class ScaledInputDraft(Draft):
     """A draft that divides each channel of the target's states by its RMS, before `fc`.
@@ -43,6 +45,11 @@ class ScaledInputDraft(Draft):
     def initialise(self, target: TargetHead, vocabulary: Tensor, example: Pack) -> None:
         super().initialise(target, vocabulary, example)
         self.measure_inputs(example)
+
+    def modest_norm_weight(self) -> Tensor:
+        """The weight of a final norm with which a new draft's logits start out small."""
+        unit_logit_std = self.lm_head.weight.var(0, correction=0).sum().sqrt()  # at an RMS of 1
+        return _LOGIT_STD / unit_logit_std.clamp(min=1e-3)
 
     def export(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         weights = dict(state)

@@ -8,6 +8,7 @@ from specflow.engines.builtin import Torch
 from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
 from specflow.engines.vllm import Vllm
 from specflow.engines.vllm.client import target_obstacle
+from specflow.engines.vllm.versions import Installation
 from specflow.target.config import Target
 
 
@@ -29,6 +30,8 @@ class Auto(ExternalEngine):
         """
         if self.python or self.args or not Vllm().is_installed():
             return None
+        if obstacle := Installation.find().runner_obstacle(method.name):
+            return obstacle
         return target_obstacle(target, needs_states=bool(method.layers(target)))
 
     def version(self) -> str:

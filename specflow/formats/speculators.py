@@ -39,6 +39,14 @@ class SpeculatorsFormat(Format, CheckpointReader):
         architecture["draft_vocab_size"] = (
             config.get("draft_vocab_size") or architecture["vocab_size"]
         )
+        is_causal = config["transformer_layer_config"].get("is_causal")
+        if is_causal is not None and "block_size" in config:  # in vLLM, it overrides all else
+            if is_causal and not all(architecture["windows"] or [None]):
+                raise UserError(
+                    f"{repository.name} sets is_causal, which specflow does not run. Use another "
+                    "draft."
+                )
+            architecture["sliding_window_non_causal"] = not is_causal
         # EAGLE-3 puts `eagle_` before this key, and DFlash does not.
         id_lists = [
             ids for key, ids in config.items() if key.endswith("aux_hidden_state_layer_ids")
@@ -67,8 +75,10 @@ class SpeculatorsFormat(Format, CheckpointReader):
 
         layers = layer_config(with_target_context(architecture, export.target))
         layers["num_aux_hidden_states"] = len(architecture["layer_ids"])
+        own_config = export.algorithm.speculators_config(architecture)
+        layers |= own_config.get("transformer_layer_config", {})
         config = {
-            **export.algorithm.speculators_config(architecture),
+            **own_config,
             "speculators_model_type": header.algorithm,
             "draft_vocab_size": architecture["draft_vocab_size"],
             **width_config(architecture),

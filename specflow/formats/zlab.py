@@ -1,16 +1,22 @@
-"""Reads z-lab's DFlash checkpoints, whose tensors have the same names as specflow's."""
+"""Reads block drafts in z-lab's layout, which DeepSpec and SpecForge use too.
+
+Their tensors have the same names as specflow's.
+"""
 
 from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.hub import Repository
 from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
+from specflow.drafts.dflash2.config import OWN_KEYS as DFLASH2_KEYS
 from specflow.formats.layers import read_layers
+from specflow.formats.variants import RUNNABLE, variant_of
 
 
 class ZlabReader(CheckpointReader):
     def recognises(self, config: dict[str, Any]) -> bool:
-        return "dflash_config" in config or config.get("architectures") == ["DFlashDraftModel"]
+        is_plain = config.get("architectures") == ["DFlashDraftModel"]
+        return "dflash_config" in config or is_plain or bool(variant_of(config))
 
     def read_header(self, config: dict[str, Any], repository: Repository) -> DraftHeader:
         dflash_config = config.get("dflash_config") or {}
@@ -36,4 +42,21 @@ class ZlabReader(CheckpointReader):
             "sliding_window_non_causal": says_non_causal,
             "sample_from_anchor": values.get("sample_from_anchor", False),
         }
-        return DraftHeader("dflash", architecture)
+        algorithm = RUNNABLE[variant_of(config)]
+        if algorithm == "dspark":
+            architecture |= _dspark_options(values)
+        if algorithm == "dflash2":
+            architecture |= {key: values[key] for key in DFLASH2_KEYS}
+        return DraftHeader(algorithm, architecture)
+
+
+def _dspark_options(values: dict[str, Any]) -> dict[str, Any]:
+    """In this layout, a confidence head is absent unless a key says otherwise."""
+    is_trained = bool(values.get("confidence_head_alpha"))
+    return {
+        "sample_from_anchor": values.get("sample_from_anchor", True),
+        "markov_rank": values["markov_rank"],
+        "markov_head_type": values.get("markov_head_type", "vanilla"),
+        "enable_confidence_head": values.get("enable_confidence_head", is_trained),
+        "confidence_head_with_markov": values.get("confidence_head_with_markov", False),
+    }

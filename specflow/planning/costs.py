@@ -49,7 +49,7 @@ class DraftCosts:
     def of(cls, algorithm: Algorithm, target: Target, settings: Training) -> "DraftCosts":
         """Describe a new draft from its settings, or one to fine-tune from its checkpoint."""
         shape, work = target.shape(), algorithm.work()
-        vocab_size = min(algorithm.vocab_size or shape.vocab_size, shape.vocab_size)
+        vocab_size = algorithm.draft_vocab_size(shape.vocab_size)
         if algorithm.source(target):
             saved = algorithm.header(target).architecture
             vocab_size = saved["draft_vocab_size"]
@@ -92,8 +92,13 @@ class DraftCosts:
         return self.vocab_size * self.shape.hidden_size
 
     @property
+    def _table_parameters(self) -> int:
+        return self.work.token_columns * (self.shape.vocab_size + self.vocab_size)
+
+    @property
     def parameters(self) -> int:
-        return self.input_parameters + self.layer_parameters + self.head_parameters
+        matrices = self.input_parameters + self.layer_parameters
+        return matrices + self.head_parameters + self._table_parameters
 
     @property
     def trained_parameters(self) -> int:
@@ -102,7 +107,8 @@ class DraftCosts:
     @property
     def _muon_parameters(self) -> int:
         """The parameters that Muon updates. AdamW has the rest, which always includes the head."""
-        return self.parameters - self.head_parameters if self.settings.optimizer == "muon" else 0
+        matrices = self.input_parameters + self.layer_parameters
+        return matrices if self.settings.optimizer == "muon" else 0
 
     @property
     def optimizer_bytes(self) -> int:
@@ -127,7 +133,9 @@ class DraftCosts:
         attention = 14 * work.layers * shape.heads * shape.head_dim * keys_per_row * rows
         draft_head = (6 if self.settings.train_head else 4) * guesses
         teacher_head = 2 * tokens.reply_tokens
-        return context + layers + attention + (draft_head + teacher_head) * self.head_parameters
+        heads = (draft_head + teacher_head) * self.head_parameters
+        heads += 6 * guesses * work.bias_rank * self.vocab_size
+        return context + layers + attention + heads
 
     def optimizer_flops(self, ranks: int) -> float:
         """Count the FLOPs of one optimizer step on the busiest rank. AdamW's are negligible."""

@@ -183,7 +183,11 @@ class _Gradients:
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
         if parameter not in self.of_parameters:
             self.of_parameters[parameter] = torch.zeros_like(parameter, dtype=torch.float32)
-        self.of_parameters[parameter] += gradient
+        total = self.of_parameters[parameter]
+        if gradient.is_sparse:  # some rows of a table
+            total.index_add_(0, gradient._indices()[0], gradient._values().float())
+        else:
+            total += gradient
 
     def attach_to(self, total: Tensor) -> Tensor:
         """Return `total` as a tensor whose backward pass delivers these gradients."""

@@ -38,7 +38,7 @@ def starting_draft(
     rank computes them and broadcasts its state dict, and a resumed run skips them.
     """
     vocab_size = head.config.vocab_size
-    draft_vocab_size = min(algorithm.vocab_size or vocab_size, vocab_size)
+    draft_vocab_size = algorithm.draft_vocab_size(vocab_size)
     saved_weights = None
     if algorithm.source(target):  # fine-tuning
         header, saved_weights = algorithm.read(target)

@@ -25,7 +25,7 @@ OLD_RECIPES = {
     "+experiment=llama3_eagle3": _HYBRID,
     "+experiment=llama3_70b_eagle3": "train.batch_tokens=16384",
     "+experiment=qwen3_eagle3": _HYBRID,
-    "+experiment=qwen3_dflash": _HYBRID,
+    "+experiment=qwen3_dflash": f"{_HYBRID} draft.init_from_target=null",
 }
 
 

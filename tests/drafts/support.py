@@ -2,7 +2,7 @@
 
 import torch
 from torch.nn.functional import pad
-from transformers import AutoConfig
+from transformers import AutoConfig, Qwen3Config
 
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.formats.format import Export
@@ -41,8 +41,12 @@ def pack(documents, width):
 def distillation(tiny, algorithm, loss="kl"):
     torch.manual_seed(0)
     head = load_head(tiny)
-    draft = algorithm.build(algorithm.architecture(head.config, LAYERS, 100))
-    draft.initialise(head, torch.arange(3, 203, 2), pack(DOCUMENTS, WIDTH))
+    takes_fewer_tokens = (
+        algorithm.model_copy(update={"vocab_size": 100}).draft_vocab_size(320) < 320
+    )
+    vocabulary = torch.arange(3, 203, 2) if takes_fewer_tokens else torch.arange(320)
+    draft = algorithm.build(algorithm.architecture(head.config, LAYERS, len(vocabulary)))
+    draft.initialise(head, vocabulary, pack(DOCUMENTS, WIDTH))
     for weight in draft.parameters():  # so that no norm is the identity
         weight.requires_grad_().data += 0.05 * torch.randn_like(weight)
     return Distillation(draft, head, getattr(losses, loss), temperature=1.0, bf16=False)
@@ -62,32 +66,47 @@ def exported(algorithm, tiny, folder):
     from speculators import SpeculatorModel
 
     draft = distillation(tiny, algorithm).draft
+    if len(draft.d2t) == len(draft.embedding):  # speculators then always loads the target's head
+        draft.lm_head.weight.data = load_head(tiny).head
     about = {"target": tiny.path, "architectures": ["LlamaForCausalLM"]}
     header = DraftHeader(algorithm.name, draft.architecture, about)
     weights = draft.export(draft.state_dict())
     SpeculatorsFormat().write(folder, Export(algorithm, header, weights, tiny))
     theirs = SpeculatorModel.from_pretrained(str(folder))
     for name, weight in (weights | {"embed_tokens.weight": draft.embedding}).items():
-        assert theirs.state_dict()[name].equal(weight), name
+        is_left_out = name == "d2t" and len(weight) == len(draft.embedding)
+        assert is_left_out or theirs.state_dict()[name].equal(weight), name
     return theirs
 
 
 def their_model(kind, draft, tiny, **options):
     config = AutoConfig.for_model(**layer_config(draft.architecture))
+    maps = {"t2d": torch.isin(torch.arange(config.vocab_size), draft.vocabulary), "d2t": draft.d2t}
+    weights = draft.export(draft.state_dict())
+    if len(draft.d2t) == config.vocab_size:
+        maps = {}
+        del weights["d2t"]
     theirs = kind.from_training_args(
         config,
-        t2d=torch.isin(torch.arange(config.vocab_size), draft.vocabulary),
-        d2t=draft.d2t,
-        draft_vocab_size=100,
+        **maps,
+        draft_vocab_size=len(draft.d2t),
         verifier_name_or_path=tiny.path,
         target_layer_ids=LAYERS,
         draft_attn_impl="sdpa",
         **options,
     )
-    report = theirs.load_state_dict(draft.export(draft.state_dict()), strict=False)
+    report = theirs.load_state_dict(weights, strict=False)
     assert not report.unexpected_keys
     theirs.lm_head.requires_grad_(True)
     return theirs
+
+
+def zlab_config(dflash_config):
+    """A config for the tiny target, as SpecForge's block drafts take it."""
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 320, "head_dim": 32}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"block_size": 4, "num_target_layers": 8, "initializer_range": 0.2}
+    return Qwen3Config(**sizes, dflash_config=dflash_config)
 
 
 def their_batch(preprocess=None, shift=0):

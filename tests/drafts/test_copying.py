@@ -6,8 +6,8 @@ from transformers import LlamaConfig
 
 from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3
-from specflow.drafts.eagle3.linear_algebra import whitened_axes
 from specflow.drafts.eagle3.matcher import ExampleRows, fit_matcher
+from specflow.drafts.nn.linear_algebra import whitened_axes
 from specflow.target.head import TargetHead
 from tests.drafts.support import DOCUMENTS, LAYERS, WIDTH, distillation, pack, places_read
 

@@ -17,6 +17,7 @@ from tests.drafts.support import (
     places_read,
     their_batch,
     their_model,
+    zlab_config,
 )
 from tests.support import copy_with
 
@@ -118,18 +119,9 @@ def test_speculators_loads_our_export_and_we_its(tiny, tmp_path, window, both_wa
 
 def test_a_z_lab_checkpoint_imports_with_equal_logits(tiny, tmp_path):
     from specforge.modeling.draft.dflash import DFlashDraftModel
-    from transformers import Qwen3Config
 
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 320, "head_dim": 32}
-    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     dflash_config = {"mask_token_id": 300, "target_layer_ids": [1, 3, 4]}
-    config = Qwen3Config(
-        **sizes,
-        block_size=4,
-        num_target_layers=8,
-        dflash_config=dflash_config,
-        initializer_range=0.2,
-    )
+    config = zlab_config(dflash_config)
     torch.manual_seed(0)
     theirs = DFlashDraftModel(config).eval()
     theirs.save_pretrained(tmp_path / "z")
@@ -154,3 +146,18 @@ def test_a_z_lab_checkpoint_imports_with_equal_logits(tiny, tmp_path):
         )
         with pytest.raises(UserError, match=f"(: |sets ){key}"):
             DFlash(path=str(other)).check(tiny)
+
+
+def test_first_weights_have_the_first_guess_attend_to_the_anchor(tiny):
+    def share_on_anchor(init_from_target):
+        torch.manual_seed(0)
+        head, algorithm = load_head(tiny), dflash(init_from_target=init_from_target)
+        draft = algorithm.build(algorithm.architecture(head.config, [2, 4, 5], 100))
+        draft.initialise(head, torch.arange(100), pack([document("." + "x" * 400)], WIDTH))
+        layer, tokens = draft.layers[0], torch.tensor([*range(20, 30), 319])  # the last is a mask
+        inputs, positions = layer.input_layernorm(head.embedding[tokens]), torch.arange(11)
+        query = layer.self_attn.query(inputs, positions)[-1, 0]
+        keys = layer.self_attn.key_value(inputs, positions)[0, :, 0]
+        return float((keys @ query / len(query) ** 0.5).softmax(0)[-2].detach())
+
+    assert share_on_anchor(None) < 0.3 < 0.6 < share_on_anchor(True)

@@ -28,6 +28,12 @@ DRAFTS = {
         *("draft=dflash", "draft.sliding_window=8", "draft.sliding_window_non_causal=true"),
         *("draft.vocab_size=null", "draft.layer_ids=[1,6]"),
     ],
+    "dspark": ["draft=dspark", "draft.markov_rank=32"],
+    "dspark_window": ["draft=dspark", "draft.sliding_window=8", "draft.confidence_weight=0"],
+    "dspark_both_ways": [
+        *("draft=dspark", "draft.sliding_window=8", "draft.sliding_window_non_causal=true"),
+    ],
+    "dflash2": ["draft=dflash2", "draft.selector_rank=32"],
     "peagle_window": ["draft=peagle", "draft.num_layers=2", "draft.sliding_window=8"],
     "eagle3_1": ["draft=eagle3_1", "train.loss=lk_hybrid"],
 }
@@ -45,7 +51,7 @@ def assert_as_predicted(metrics):
     assert 1.15 < metrics["acceptance_length"] == metrics["predicted_acceptance_length"]
 
 
-@pytest.mark.parametrize("options", drafts("dflash", "peagle", "eagle3_window", "dflash_both_ways"))
+@pytest.mark.parametrize("options", drafts("dspark", "dflash2", "peagle", "eagle3_window"))
 def test_the_built_in_decoder_measures_what_training_predicted(run, options):
     done = run(*options, "eval.concurrency=5").ok()
     assert_as_predicted(done.metrics("evaluate"))
@@ -98,7 +104,7 @@ def test_a_block_draft_is_predicted_only_for_the_lengths_that_were_run(run):
 
 @pytest.mark.full
 @pytest.mark.parametrize("strategy", ["fsdp", "ddp"])
-@pytest.mark.parametrize("name", ["dflash_window", "peagle_window"])
+@pytest.mark.parametrize("name", ["dflash_window", "dspark", "dflash2", "peagle_window"])
 def test_two_ranks_train_as_one_device_does(run, store, tmp_path, name, strategy):
     short = ["until=train", "train.max_steps=8", "trainer.log_every=1", "train.batch_tokens=230"]
     shared = [*DRAFTS[name], *short, "trainer.accelerator=cpu"]
@@ -108,7 +114,7 @@ def test_two_ranks_train_as_one_device_does(run, store, tmp_path, name, strategy
     assert_same_training(two, run(*shared).ok())
 
 
-@pytest.mark.parametrize("name", ["dflash", "peagle"])
+@pytest.mark.parametrize("name", ["dflash", "dspark", "dflash2", "peagle"])
 @pytest.mark.full
 def test_bf16_and_fine_tuning(run, name):
     half = run(f"draft={name}", "train.precision=bfloat16", "until=convert").ok()

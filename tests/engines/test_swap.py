@@ -82,7 +82,7 @@ def test_a_server_is_taken_only_from_the_flag(monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("algorithm", ["eagle3", "dflash"])
+@pytest.mark.parametrize("algorithm", ["eagle3", "dflash", "dspark"])
 def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
     good, weak = tmp_path / "good", tmp_path / "weak"
     options = [f"draft={algorithm}", "draft.vocab_size=48"]

@@ -95,3 +95,9 @@ def test_vllm_parses_the_serve_command_into_the_arguments_that_were_measured(tmp
     expected = given | {"tensor_parallel_size": 4, "revision": "a" * 40, "dtype": "bfloat16"}
     expected["speculative_config"] = draft | {"enforce_eager": True}
     assert {name: parsed[name] for name in expected} == expected
+
+
+def test_the_v1_runner_is_not_given_a_draft_that_needs_v2(run, vllm_v1):
+    assert run("draft=dspark", "engine=vllm").refused("V2 model runner", "engine=torch").ran == []
+    planned = run("draft=dspark", "engine=auto", "dry_run=true").ok()
+    assert "measures the draft in torch" in " ".join(planned.results["warnings"])

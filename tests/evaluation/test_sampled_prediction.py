@@ -15,6 +15,8 @@ from specflow.base.requests import Drafting, Request
 from specflow.base.settings import parse
 from specflow.decoding.sampling import NextToken, target_distribution
 from specflow.drafts.dflash.config import DFlash
+from specflow.drafts.dflash2.config import DFlash2
+from specflow.drafts.dspark.config import DSpark
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.ngram.config import Ngram
 from specflow.drafts.peagle.config import PEagle
@@ -106,7 +108,9 @@ def assert_probabilistic_drafting_is_predicted(run, target, algorithm, **setting
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("algorithm", [Eagle3(), PEagle(), DFlash()], ids=lambda draft: draft.name)
+@pytest.mark.parametrize(
+    "algorithm", [Eagle3(), PEagle(), DFlash(), DSpark(), DFlash2()], ids=lambda draft: draft.name
+)
 def test_each_algorithm_is_predicted(run, tiny, algorithm):
     # The vocabulary is so small that the replies often leave it.
     trained = run(f"draft={algorithm.name}", "draft.vocab_size=24", "until=train").ok()

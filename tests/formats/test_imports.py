@@ -329,9 +329,9 @@ def test_dflash_keys_may_stand_at_the_top_level(zlab_config, tiny, tmp_path):
     [
         ({"architectures": ["DominoDraftModel"]}, {}, "Domino"),
         ({}, {"projector_type": "domino"}, "Domino"),
-        ({}, {"markov_rank": 256}, "DSpark"),
-        ({"speculators_model_type": "dspark"}, {}, "DSpark"),
-        ({"architectures": ["DFlash2DraftModel"]}, {}, "DFlash2"),
+        ({}, {"markov_rank": 256}, "dspark"),
+        ({"architectures": ["DSpineDraftModel"]}, {"markov_rank": 256}, "DSpine"),
+        ({}, {"markov_rank": 256, "projector_type": "newest"}, "newest"),
         ({}, {"projector_type": "newest"}, "newest"),
     ],
 )

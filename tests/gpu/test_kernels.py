@@ -7,6 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specflow.drafts.dflash.config import DFlash
+from specflow.drafts.dflash2.config import DFlash2
+from specflow.drafts.dspark.config import DSpark
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.nn.attention import attend_runs
 from specflow.drafts.peagle.config import PEagle
@@ -49,8 +51,14 @@ def test_attention_and_its_gradients(dtype, share):
 
 @pytest.mark.parametrize(
     ("method", "loss"),
-    [(Eagle3(), "kl"), (PEagle(depths=3), "lk_hybrid"), (DFlash(slot_weights="dpace"), "kl")],
-    ids=["eagle3", "peagle", "dflash"],
+    [
+        (Eagle3(), "kl"),
+        (PEagle(depths=3), "lk_hybrid"),
+        (DFlash(slot_weights="dpace"), "kl"),
+        (DSpark(), "kl"),
+        (DFlash2(), "kl"),
+    ],
+    ids=["eagle3", "peagle", "dflash", "dspark", "dflash2"],
 )
 def test_the_loss_and_its_gradients_from_a_bounded_number_of_graphs(tiny, method, loss):
     plain, compiled = distillation(tiny, method, loss), distillation(tiny, method, loss).to(DEVICE)

@@ -26,6 +26,20 @@ def test_every_stage_with_the_target_beside_the_trainer(tmp_path):
     assert served["acceptance_length"] == pytest.approx(predicted, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    "draft",
+    [
+        pytest.param(name, marks=[] if ON_GPU else pytest.mark.full)
+        for name in ("dspark", "dflash2")
+    ],
+)
+def test_a_block_draft_is_served_as_predicted(tmp_path, draft):
+    served = in_process(tmp_path, *DEBUG, f"draft={draft}").ok().metrics("evaluate")
+    assert served["identical_outputs"] == 1 and served["acceptance_length"] > 1.5
+    predicted = served["predicted_acceptance_length"]
+    assert served["acceptance_length"] == pytest.approx(predicted, abs=0.01)
+
+
 def test_stored_and_served_states_give_the_same_losses(tmp_path):
     """One GPU cannot hold both a state server and a trainer, so each has its turn on it."""
     common = [*TRAIN, "generate.storage=fp8", "train.input_noise=0", f"store={tmp_path / 'store'}"]

@@ -14,7 +14,9 @@ RANDOM_START = "draft.init_from_target=false"  # the usual start needs the state
 RUNS = {
     "eagle3": ("llama3_8b", [*LLAMA, RANDOM_START]),
     "peagle": ("llama3_8b", [*LLAMA, "draft=peagle", RANDOM_START]),
-    "dflash": ("qwen3_8b", ["+experiment=qwen3_dflash"]),
+    "dflash": ("qwen3_8b", ["+experiment=qwen3_dflash", RANDOM_START]),
+    "dspark": ("qwen3_8b", ["+experiment=qwen3_dspark", RANDOM_START]),
+    "dflash2": ("qwen3_8b", ["+experiment=qwen3_dflash", "draft=dflash2", RANDOM_START]),
     "mtp": ("mimo_7b", [*LLAMA, "draft=mtp"]),
 }
 LAYOUTS = [(8, "fsdp"), (8, "ddp"), (1, "single")]

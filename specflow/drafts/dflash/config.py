@@ -53,6 +53,7 @@ class DFlash(MaskTokenAlgorithm):
     slot_weights: Literal["decay", "dpace"] = "decay"
     slot_decay: PositiveFloat = 4.0  # guess d weighs exp(-d / slot_decay)
     sliding_window_non_causal: bool = False
+    init_from_target: bool | None = None  # see initialisation.py; conf/draft/dflash.yaml sets it
 
     def options(self, target_config: Any) -> dict[str, Any]:
         return super().options(target_config) | {

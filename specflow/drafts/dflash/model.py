@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from specflow.base.transfers import to_device
 from specflow.decoding.proposer import CacheLimits, Proposer
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
+from specflow.drafts.dflash.initialisation import initialise_attention
 from specflow.drafts.draft import Guesses
 from specflow.drafts.nn.attention import Attend, attend_runs
 from specflow.drafts.nn.layers import Layer, RMSNorm
@@ -32,6 +33,8 @@ from specflow.drafts.parallel import Parallel
 from specflow.drafts.scaled import ScaledInputDraft
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
+
+_SAMPLE_TOKENS = 8192  # of the vocabulary, whose lowest ids are the common ones
 
 
 class DFlashDraft(ScaledInputDraft):
@@ -53,9 +56,26 @@ class DFlashDraft(ScaledInputDraft):
         for layer in self.layers:
             layer.self_attn.k_norm.requires_grad_(settings.path is not None)
 
+    @torch.no_grad()
     def initialise(self, target: TargetHead, vocabulary: Tensor, example: Pack) -> None:
         super().initialise(target, vocabulary, example)
-        self.norm.weight.data.copy_(target.norm * target.scale)
+        self.norm.weight.copy_(target.norm * target.scale)
+        if not self.settings.init_from_target:
+            return
+        self.norm.weight.fill_(self.modest_norm_weight())
+        for index, layer in enumerate(self.layers):  # the first attention is to lead
+            layer.self_attn.o_proj.weight.mul_(0.1 if index else 0.5)
+            layer.mlp.down_proj.weight.mul_(0.3)
+        reply_rows = example.mask.roll(-1)
+        common_tokens = torch.cat([example.tokens[reply_rows], vocabulary[:_SAMPLE_TOKENS]])
+        initialise_attention(
+            self.layers[0].self_attn,
+            self.fc,
+            fc_inputs=example.aux[reply_rows].float() * self.input_scale,
+            embeddings=target.embedding[common_tokens],
+            mask_embedding=target.embedding[self.shape.mask_token_id],
+            nearest=self.shape.first_guess_slot,  # so the first guess sees the anchor
+        )
 
     def sharded_layers(self) -> list[nn.Module]:
         return list(self.layers)

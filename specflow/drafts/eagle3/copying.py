@@ -24,14 +24,14 @@ from specflow.drafts.eagle3.initialisation import (
     match_gain,
     view_heads,
 )
-from specflow.drafts.eagle3.linear_algebra import (
+from specflow.drafts.eagle3.matcher import ExampleRows, fit_matcher
+from specflow.drafts.nn.layers import Attention
+from specflow.drafts.nn.linear_algebra import (
     leading_half,
     random_mixes,
     ridge_regression,
     whitened_axes,
 )
-from specflow.drafts.eagle3.matcher import ExampleRows, fit_matcher
-from specflow.drafts.nn.layers import Attention
 
 EXAMPLE_TOKENS = 98304  # on 16k, the matcher's fit does more harm than good
 # Scores of a match, before the softmax. It has to stand out among thousands of keys.

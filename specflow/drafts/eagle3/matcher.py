@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specflow.drafts.eagle3.linear_algebra import (
+from specflow.drafts.nn.linear_algebra import (
     leading_half,
     random_mixes,
     ridge_regression,

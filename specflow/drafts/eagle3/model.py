@@ -21,8 +21,6 @@ from specflow.drafts.unrolled import ALL_ROWS, Rows, UnrolledDraft
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
-_LOGIT_STD = 2.5  # of a new draft's logits
-
 
 class FirstLayer(Layer):
     """A layer whose attention reads the token's embedding and the state, side by side."""
@@ -103,8 +101,7 @@ class Eagle3Draft(ScaledInputDraft, UnrolledDraft):
         if not self.init_from_target:
             return
         head = self.lm_head.weight
-        unit_logit_std = head.var(0, correction=0).sum().sqrt()  # for features of RMS 1
-        self.norm.weight.fill_(_LOGIT_STD / unit_logit_std.clamp(min=1e-3))
+        self.norm.weight.fill_(self.modest_norm_weight())
         for layer in self.layers:  # each starts close to the identity
             layer.self_attn.o_proj.weight.mul_(0.1)
             layer.mlp.down_proj.weight.mul_(0.1)

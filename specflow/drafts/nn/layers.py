@@ -31,6 +31,15 @@ def _rotate(x: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> 
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
+def look_up(table: Tensor, tokens: Tensor) -> Tensor:
+    """Return a table's rows, for a hook of `Draft`.
+
+    The gradient is sparse. A hook runs on each chunk of guesses, and would otherwise give each a
+    gradient as large as the whole table.
+    """
+    return functional.embedding(tokens, table, sparse=True)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()

@@ -16,6 +16,7 @@ V1_RUNNER_REMOVED = (0, 34)  # from here on, vLLM has only its V2 model runner
 DRAFT_SWAP_ADDED = (0, 35)  # 0.32 has the calls too, and crashes after one with DFlash
 # By `draft.name`, the first release that no longer serves it.
 DROPPED_DRAFTS = {"peagle": V1_RUNNER_REMOVED}
+V2_ONLY_DRAFTS = ("dspark", "dflash2")
 
 
 def installed_version(python: str | None = None) -> str | None:
@@ -77,14 +78,26 @@ class Installation:
                 f"{serving_caution(draft)} This is vLLM {self.version}. Point engine.python at an "
                 "older one, or use engine=torch or another draft."
             )
+        if obstacle := self.runner_obstacle(draft):
+            raise UserError(
+                f"{obstacle} Use vLLM {_as_version(NEWEST_TESTED)}, a GPU, or engine=torch."
+            )
+
+    def runner_obstacle(self, draft: str) -> str | None:
+        """Say why its model runner cannot run this draft, if it cannot."""
+        if draft in V2_ONLY_DRAFTS and self._runs_v1():
+            return f"draft={draft} needs the V2 model runner, and vLLM {self.version} uses V1."
+        return None
+
+    def _runs_v1(self) -> bool:
+        """While vLLM had both runners, a CPU build took V2 only if asked to."""
+        chose_v2 = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1"
+        return self.cpu_build and self.release < V1_RUNNER_REMOVED and not chose_v2
 
     def check_sampling(self, draft: str) -> None:
-        """Refuse to sample in the V1 model runner of a CPU build, which gets it wrong.
-
-        While vLLM had both runners, a CPU build took V2 only if asked to, and if V2 had the draft.
-        """
-        chose_v2 = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1" and draft not in DROPPED_DRAFTS
-        if self.cpu_build and self.release < V1_RUNNER_REMOVED and not chose_v2:
+        """Refuse to sample in the V1 model runner of a CPU build, which gets it wrong."""
+        needs_v1 = self.cpu_build and self.release < V1_RUNNER_REMOVED and draft in DROPPED_DRAFTS
+        if self._runs_v1() or needs_v1:
             raise UserError(
                 f"The V1 model runner of vLLM {self.version}, a CPU build, gives wrong text when "
                 f"it speculates at eval.temperature above 0. Use vLLM "

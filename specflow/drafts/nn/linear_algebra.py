@@ -1,4 +1,4 @@
-"""The closed-form fits that EAGLE-3's first weights are made of."""
+"""The closed-form fits that drafts' first weights are made of."""
 
 import torch
 from torch import Tensor, nn

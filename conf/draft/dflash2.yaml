@@ -1,0 +1,3 @@
+# DFlash2: DFlash with convolutions, and a selector among its best guesses.
+defaults:
+  - /defaults/dflash2@_here_

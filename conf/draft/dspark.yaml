@@ -1,0 +1,3 @@
+# DSpark: DFlash with a bias from the token before each guess.
+defaults:
+  - /defaults/dspark@_here_

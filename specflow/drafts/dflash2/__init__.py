@@ -1,0 +1,1 @@
+"""DFlash2: DFlash with convolutions along the block, and a selector among its best guesses."""

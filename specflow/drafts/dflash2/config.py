@@ -1,0 +1,80 @@
+"""DFlash2's settings, and the sizes that its checkpoints record. Imports no torch."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from specflow.drafts.architecture import Architecture
+from specflow.drafts.config import DraftWork
+from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
+from specflow.target.config import Target
+
+if TYPE_CHECKING:
+    from specflow.drafts.draft import Draft
+
+OWN_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+
+
+class DFlash2Architecture(DFlashArchitecture):
+    conv_kernel_size: PositiveInt = 2
+    conv_group_size: PositiveInt = 16
+    selector_rank: PositiveInt = 256
+    selector_top_k: PositiveInt = 16
+
+    @model_validator(mode="after")
+    def _sizes_fit(self) -> Self:
+        if self.hidden_size % self.conv_group_size:
+            raise ValueError(
+                f"Set draft.conv_group_size to a divisor of the hidden size, {self.hidden_size}."
+            )
+        if self.conv_kernel_size > self.block_size or self.selector_top_k > self.vocab_size:
+            raise ValueError(
+                "draft.conv_kernel_size exceeds the block, or draft.selector_top_k the vocabulary. "
+                "Lower it."
+            )
+        if self.draft_vocab_size != self.vocab_size:
+            raise ValueError("DFlash2 needs the target's whole vocabulary. Use another draft.")
+        return self
+
+
+class DFlash2(DFlash):
+    """The settings of `draft=dflash2`. Engines run it only over the target's whole vocabulary."""
+
+    name = "dflash2"
+    shape: ClassVar[type[Architecture]] = DFlash2Architecture
+
+    init_from_target: bool | None = True
+    conv_kernel_size: PositiveInt = 2  # slots that a convolution sees, its own included
+    conv_group_size: PositiveInt = 16  # channels that share a kernel's changing part
+    selector_rank: PositiveInt = 256
+    selector_top_k: PositiveInt = 16  # candidates in each slot
+    selector_weight: PositiveFloat = 1.0  # of its loss
+
+    unkeyed = {*DFlash.unkeyed, "vocab_size"}
+
+    def draft_vocab_size(self, target_vocab_size: int) -> int:
+        return target_vocab_size
+
+    def check(self, target: Target) -> None:
+        super().check(target)
+        self.header(target)  # for the checks of its architecture
+
+    def options(self, target_config: Any) -> dict[str, Any]:
+        return super().options(target_config) | {key: getattr(self, key) for key in OWN_KEYS}
+
+    def work(self) -> DraftWork:
+        return super().work()._replace(token_columns=self.selector_rank)
+
+    def build(self, architecture: dict[str, Any]) -> "Draft":
+        from specflow.drafts.dflash2.model import DFlash2Draft
+
+        return DFlash2Draft(DFlash2Architecture(**architecture), self)
+
+    def vllm_config(self, folder: Path | None) -> dict[str, Any] | None:
+        config = super().vllm_config(folder)
+        return config and config | {"method": "dflash"}  # vLLM tells them apart by the checkpoint
+
+    def speculators_config(self, architecture: dict[str, Any]) -> dict[str, Any]:
+        config = super().speculators_config(architecture) | {"architectures": ["DFlash2DraftModel"]}
+        return config | {key: architecture[key] for key in OWN_KEYS}
