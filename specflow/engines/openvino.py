@@ -40,9 +40,14 @@ class OpenVino(ExternalEngine):
             raise UserError("OpenVINO GenAI is not installed. Install specflow's 'openvino' extra.")
         for model in filter(None, [target, method.language_model(target)]):
             ir.check_target(model)
-        if settings.drafting_options() and not method.is_trained:
+        if settings.drafting_options() and method.name != "eagle3":
             raise UserError("OpenVINO drafts trees only with EAGLE-3. Use engine=torch.")
         _check_trees(settings.tree_width, settings.concurrency)
+        if method.name == "dflash" and (settings.concurrency > 1 or settings.temperature > 0):
+            raise UserError(
+                "OpenVINO GenAI runs DFlash only greedily, and for one request at a time. Use "
+                "eval.temperature=0 eval.concurrency=1 (to tune, tune.concurrency=[1])."
+            )
         if method.is_trained and settings.temperature > 0:
             raise UserError(
                 "OpenVINO GenAI fails or garbles the text when it samples with EAGLE-3. Use "
@@ -125,11 +130,15 @@ class OpenVino(ExternalEngine):
                 arguments.append(f"draft_model=g.draft_model({draft_folder!r}, {self.device!r})")
         if "max_ngram_size" in drafting:
             arguments.append("prompt_lookup=True")
+        setup = ""
+        if speculation and speculation.method.name == "dflash":  # which refuses the default cache
+            setup = "s = g.SchedulerConfig(); s.enable_prefix_caching = False; "
+            arguments.append("scheduler_config=s")
         options = "".join(f", {name}={value}" for name, value in drafting.items())
         call = (
             f"g.LLMPipeline({', '.join(arguments)}).generate('Hello', max_new_tokens=64{options})"
         )
-        code = f"import openvino_genai as g; print({call})"
+        code = f"import openvino_genai as g; {setup}print({call})"
         # Double quotes read better than shlex's escapes, where the shell leaves them alone.
         if set(code).isdisjoint('"$`\\!'):
             return f'python -c "{code}"'

@@ -1,4 +1,4 @@
-"""Writes an EAGLE-3 draft as a GGUF file for llama.cpp.
+"""Writes an EAGLE-3 or a block draft as a GGUF file for llama.cpp.
 
 llama.cpp numbers the target's layers as specflow does, but its `d2t` holds the target's token ids
 rather than offsets.
@@ -11,6 +11,7 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.drafts.checkpoints import DraftHeader
+from specflow.drafts.dflash2.config import OWN_KEYS as DFLASH2_KEYS
 from specflow.drafts.weights import Weights, target_ids
 from specflow.formats.format import Export, Format
 from specflow.formats.layers import beyond_plain_eagle3, with_target_context
@@ -31,6 +32,24 @@ _TENSOR_NAMES = {
     "o_proj": "attn_output",
     **{f"{part}_proj": f"attn_{part}" for part in "qkv"},
     **{f"{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+}
+BLOCK_DRAFTS = ("dflash", "dflash2", "dspark")  # llama.cpp tells them apart by their tensors
+# The tensors of block drafts that `_TENSOR_NAMES` does not fit, without any "layers.N.".
+_BLOCK_TENSOR_NAMES = {
+    "hidden_norm.weight": "enc.output_norm.weight",
+    "self_attn.q_norm.weight": "attn_q_norm.weight",
+    "self_attn.k_norm.weight": "attn_k_norm.weight",
+    "markov_head.markov_w1.weight": "markov_w1.weight",
+    "markov_head.markov_w2.weight": "markov_w2.weight",
+    "confidence_head.proj.weight": "conf_proj.weight",
+    "confidence_head.proj.bias": "conf_proj.bias",
+    "attention_conv.base_kernel": "attn_conv_base",
+    "attention_conv.kernel_projection.weight": "attn_conv_proj.weight",
+    "mlp_conv.base_kernel": "ffn_conv_base",
+    "mlp_conv.kernel_projection.weight": "ffn_conv_proj.weight",
+    "candidate_selector.predecessor_codebook": "selector_predecessor.weight",
+    "candidate_selector.successor_codebook": "selector_successor.weight",
+    "candidate_selector.hidden_projection.weight": "selector_hidden.weight",
 }
 
 
@@ -62,14 +81,16 @@ def start_file(path: Path, model_type: str, sizes: dict[str, Any], target: Targe
 
 def finish_file(writer: Any, weights: Weights, head_dim: int) -> None:
     """Add the weights under GGUF's names, and write the file."""
+    is_block_draft = writer.arch == "dflash"
     for name, tensor in weights.items():
         parts = name.split(".")  # such as layers.0.self_attn.q_proj.weight
-        module = parts[-2]
-        if module in ("q_proj", "k_proj"):
+        block, parts = (f"blk.{parts[1]}.", parts[2:]) if parts[0] == "layers" else ("", parts)
+        gguf_name = _BLOCK_TENSOR_NAMES.get(".".join(parts)) if is_block_draft else None
+        if parts[-2] in ("q_proj", "k_proj") and not is_block_draft:
             # RoPE pairs a head's channel i with i + head_dim / 2 here, and with i + 1 in llama.cpp.
             tensor = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        block = f"blk.{parts[1]}." if parts[0] == "layers" else ""
-        writer.add_tensor(f"{block}{_TENSOR_NAMES[module]}.weight", tensor.float().numpy())
+        gguf_name = gguf_name or f"{_TENSOR_NAMES[parts[-2]]}.weight"
+        writer.add_tensor(block + gguf_name, tensor.float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -107,12 +128,57 @@ def _add_tokenizer(writer: Any, target: Target, vocab_size: int) -> None:
         writer.add_eos_token_id(tokenizer.eos_token_id)
 
 
+def _causal_layers(architecture: dict[str, Any]) -> set[bool]:
+    """Whether the layers are causal within a block. llama.cpp has one value for all."""
+    both_ways = architecture["sliding_window_non_causal"]
+    return {bool(window) and not both_ways for window in architecture["windows"] or [None]}
+
+
+def _block_obstacles(architecture: dict[str, Any]) -> list[str]:
+    candidates = architecture.get("selector_top_k", 0)
+    features = {
+        "another width than its target's": "target_hidden_size" in architecture,
+        "both causal and two-way layers": len(_causal_layers(architecture)) > 1,
+        # It returns the scores of all pairs of candidates in the place of a hidden state.
+        "so high a draft.selector_top_k for its hidden size": candidates * (candidates + 1)
+        > architecture["hidden_size"],
+    }
+    return [feature for feature, is_used in features.items() if is_used]
+
+
+def _add_block_keys(writer: Any, architecture: dict[str, Any]) -> None:
+    writer.add_mask_token_id(architecture["mask_token_id"])
+    writer.add_causal_attention(True in _causal_layers(architecture))
+    for key in ("block_size", *DFLASH2_KEYS):
+        if key in architecture:
+            writer.add_uint32(f"dflash.{key}", architecture[key])
+    if windows := architecture["windows"]:
+        writer.add_sliding_window(max(filter(None, windows)))
+        writer.add_sliding_window_pattern(list(map(bool, windows)))
+    if "markov_rank" in architecture:
+        writer.add_bool("dflash.sample_from_anchor", architecture["sample_from_anchor"])
+        writer.add_bool("dflash.has_confidence_head", architecture["enable_confidence_head"])
+
+
+def _full_width_confidence(weights: Weights, architecture: dict[str, Any]) -> Weights:
+    """llama.cpp's confidence head always reads the previous token too, so that part may be zero."""
+    from torch.nn.functional import pad
+
+    name = "confidence_head.proj.weight"
+    if name not in weights or architecture["confidence_head_with_markov"]:
+        return {}
+    return {name: pad(weights[name], (0, architecture["markov_rank"]))}
+
+
 class GgufFormat(Format):
     name = "gguf"
 
     def obstacles(self, header: DraftHeader, target: Target) -> list[str]:
         require_package()
-        obstacles = beyond_plain_eagle3(header, supported=_NORM_FLAGS)
+        if header.algorithm in BLOCK_DRAFTS:
+            obstacles = _block_obstacles(header.architecture)
+        else:
+            obstacles = beyond_plain_eagle3(header, supported=_NORM_FLAGS)
         # Other algorithms may have no RoPE to ask about.
         if not obstacles and header.architecture["rope_parameters"]["rope_type"] != "default":
             obstacles.append("RoPE scaling")
@@ -124,11 +190,16 @@ class GgufFormat(Format):
         architecture = with_target_context(export.header.architecture, export.target)
         weights = dict(export.weights)
         folder.mkdir(parents=True, exist_ok=True)
-        writer = start_file(folder / FILE, "eagle3", architecture, export.target)
-        writer.add_array("eagle3.target_layers", architecture["layer_ids"])
-        writer.add_uint32("eagle3.target_hidden_size", architecture["hidden_size"])
-        for flag in _NORM_FLAGS:
-            writer.add_bool(f"eagle3.{flag}", architecture[flag])
+        model_type = "dflash" if export.header.algorithm in BLOCK_DRAFTS else "eagle3"
+        writer = start_file(folder / FILE, model_type, architecture, export.target)
+        writer.add_array(f"{model_type}.target_layers", architecture["layer_ids"])
+        if model_type == "dflash":
+            _add_block_keys(writer, architecture)
+            weights |= _full_width_confidence(weights, architecture)
+        else:
+            writer.add_uint32("eagle3.target_hidden_size", architecture["hidden_size"])
+            for flag in _NORM_FLAGS:
+                writer.add_bool(f"eagle3.{flag}", architecture[flag])
         offsets = weights.pop("d2t")
         if architecture["draft_vocab_size"] < architecture["vocab_size"]:
             writer.add_tensor("d2t", target_ids(offsets).numpy())

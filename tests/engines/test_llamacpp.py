@@ -134,3 +134,20 @@ def test_a_mistake_in_the_gguf_would_show(run, eagle3_server, tiny_gguf, tiny, t
     ) as session:
         got = acceptance_metrics(session.generate(held_out_requests(served, tiny)), 3)
     assert got["acceptance_length"] < served.metrics("evaluate")["acceptance_length"] - 0.03
+
+
+@pytest.mark.parametrize(
+    "draft",
+    [
+        "draft=dflash",
+        "draft=dflash draft.sliding_window=8",
+        "draft=dspark",
+        "draft=dflash2 draft.selector_top_k=7",
+    ],
+)
+def test_a_block_draft_accepts_what_training_predicted(run, eagle3_server, tiny_gguf, draft):
+    done = run(*options(eagle3_server, tiny_gguf), *draft.split()).ok()
+    metrics = done.metrics("evaluate")
+    assert metrics["comparable"] and metrics["identical_outputs"] == 1
+    predicted = metrics["predicted_acceptance_length"]
+    assert 1.3 < metrics["acceptance_length"] == pytest.approx(predicted, abs=0.05)

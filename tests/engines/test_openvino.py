@@ -46,10 +46,14 @@ def test_it_takes_the_steps_that_training_predicted(served, debug_run):
     assert sum(ours != theirs for ours, theirs in pairs) <= 1  # fp16 weights can flip a near-tie
 
 
-def test_the_serve_command_runs(served):
+def assert_the_serve_command_runs(served):
     command = served.metrics("evaluate")["serve_command"].replace("python", sys.executable, 1)
     done = subprocess.run(command, shell=True, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0 and len(done.stdout) > 60, done.stderr
+
+
+def test_the_serve_command_runs(served):
+    assert_the_serve_command_runs(served)
 
 
 def test_batches_and_trees(served, tiny):
@@ -151,7 +155,10 @@ def test_a_target_that_is_already_exported(run, served, tmp_path):
         ("draft.layer_ids=[2,4]", "three"),
         ("eval.tree_width=2 eval.concurrency=2", "crashes on trees"),
         ("eval.tree_width=2 pipeline=tune", "tune.concurrency=[1]"),
-        ("draft=dflash", "draft=dflash"),
+        ("draft=dspark", "draft=dspark"),
+        ("draft=dflash eval.concurrency=2", "one request at a time"),
+        ("draft=dflash eval.tree_width=2", "trees only with EAGLE-3"),
+        ("draft=dflash draft.sliding_window=8", "draft.sliding_window"),
         ("draft.num_layers=2", "draft.num_layers"),
         ("eval.min_lead=2", "eval.min_lead"),
         ("engine.python=/no/python", "engine.python"),
@@ -159,3 +166,13 @@ def test_a_target_that_is_already_exported(run, served, tmp_path):
 )
 def test_what_it_cannot_run_is_refused_before_training(run, option, words):
     assert run("engine=openvino", *option.split()).refused(words).ran == []
+
+
+@pytest.mark.full
+def test_dflash_accepts_what_training_predicted(run):
+    done = run("draft=dflash", "engine=openvino").ok()
+    assert_the_serve_command_runs(done)
+    metrics = done.metrics("evaluate")
+    assert metrics["comparable"] and metrics["identical_outputs"] == 1
+    predicted = metrics["predicted_acceptance_length"]
+    assert 1.3 < metrics["acceptance_length"] == pytest.approx(predicted, abs=0.05)

@@ -71,10 +71,16 @@ class LlamaCpp(ExternalEngine):
         gguf.require_package()
         if not (method.is_trained or method.language_model(target)):
             raise UserError(
-                f"engine=llamacpp runs EAGLE-3 and draft=model, not draft={method.name}. "
+                f"engine=llamacpp runs trained drafts and draft=model, not draft={method.name}. "
                 "Use engine=torch."
             )
-        if method.is_trained and not build.has_eagle3(self._server()):
+        if method.name in gguf.BLOCK_DRAFTS:
+            if not build.has_architecture(self._server(), "dflash"):
+                raise UserError(
+                    f"This llama.cpp (build {self.version()}) has no draft={method.name}. Set "
+                    "engine.server to a newer build, or use draft=model."
+                )
+        elif method.is_trained and not build.has_architecture(self._server(), "eagle3"):
             raise UserError(
                 f"EAGLE-3 is a stub in this llama.cpp (build {self.version()}), which would decode "
                 "without the draft. Set engine.server to a newer build, or use draft=model."
@@ -101,7 +107,7 @@ class LlamaCpp(ExternalEngine):
             if speculation:
                 if speculation.folder:
                     options["model-draft"] = speculation.folder / gguf.FILE
-                    options["spec-type"] = "draft-eagle3"
+                    options["spec-type"] = f"draft-{speculation.method.name}"
                 else:
                     options["model-draft"] = files["draft_gguf"]
                     options["spec-type"] = "draft-simple"

@@ -36,8 +36,8 @@ def version(server: str) -> str:
 
 
 @cache
-def has_eagle3(server: str) -> bool:
-    """Whether this build implements EAGLE-3.
+def has_architecture(server: str, architecture: str) -> bool:
+    """Whether this build implements a kind of draft, such as "eagle3".
 
     Some take its option but have only a stub. Those do not know the architecture, which shows when
     they are given an empty model of it.
@@ -46,7 +46,7 @@ def has_eagle3(server: str) -> bool:
 
     logging.getLogger("gguf").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
-        writer = GGUFWriter(Path(folder, "probe.gguf"), "eagle3")
+        writer = GGUFWriter(Path(folder, "probe.gguf"), architecture)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.close()

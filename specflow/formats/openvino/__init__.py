@@ -1,6 +1,7 @@
-"""Exports a target and its EAGLE-3 draft as OpenVINO IR, for OpenVINO GenAI. Imports no torch.
+"""Exports a target and its draft as OpenVINO IR, for OpenVINO GenAI. Imports no torch.
 
-`models.py` builds the two torch modules, and `tracing.py` turns each into a stateful model.
+`models.py` builds torch modules of the target and of EAGLE-3, and `dflash.py` one of DFlash.
+`tracing.py` turns each into a stateful model.
 """
 
 import os
@@ -109,15 +110,20 @@ class OpenVinoFormat(Format):
     def obstacles(self, header: DraftHeader, target: Target) -> list[str]:
         _require_packages()
         check_target(target)
-        obstacles = beyond_plain_eagle3(header, supported=["norm_before_residual"])
+        if header.algorithm == "dflash":
+            obstacles = ["draft.sliding_window"] if header.architecture["windows"] else []
+        else:
+            obstacles = beyond_plain_eagle3(header, supported=["norm_before_residual"])
         return obstacles + layer_zero_obstacle(header)
 
     def write(self, folder: Path, export: Export) -> None:
         os.environ.update(NO_TELEMETRY)
+        from specflow.formats.openvino.dflash import write_block_draft
         from specflow.formats.openvino.models import write_draft
 
+        write = write_block_draft if export.header.algorithm == "dflash" else write_draft
         with exported(export.target, export.settings.openvino_weights, export.store) as target_ir:
-            write_draft(folder / DRAFT, export)
+            write(folder / DRAFT, export)
             for file in target_ir.iterdir():
                 if file.name in [*_TOKENIZER_FILES, "generation_config.json"]:
                     link_file(file, folder / DRAFT / file.name)
