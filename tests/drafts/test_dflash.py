@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -152,6 +153,8 @@ def test_first_weights_have_the_first_guess_attend_to_the_anchor(tiny):
     def share_on_anchor(init_from_target):
         torch.manual_seed(0)
         head, algorithm = load_head(tiny), dflash(init_from_target=init_from_target)
+        # A trained embedding has a mean, which the tiny target's random one lacks.
+        head = replace(head, embedding=head.embedding + 0.5 * head.embedding.std())
         draft = algorithm.build(algorithm.architecture(head.config, [2, 4, 5], 100))
         draft.initialise(head, torch.arange(100), pack([document("." + "x" * 400)], WIDTH))
         layer, tokens = draft.layers[0], torch.tensor([*range(20, 30), 319])  # the last is a mask

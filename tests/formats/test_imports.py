@@ -186,7 +186,7 @@ def test_fine_tuning_keeps_the_vocabulary(specforge, run, tmp_path):
         ({"norm_output": False}, {}, "norm_output=false"),
         ({"hidden_size": 32, "target_hidden_size": 64}, {"embed_tokens.weight": None}, "its own"),
         ({"target_hidden_size": 96}, {}, "another target: its hidden_size is 96"),
-        ({"architectures": ["Qwen3DSparkModel"]}, {}, "is a DSpark draft"),
+        ({"architectures": ["DominoDraftModel"]}, {}, "is a Domino draft"),
         ({"hidden_act": "gelu"}, {}, "activation gelu"),
         ({"hidden_size": None}, {}, "lacks 'hidden_size'"),
         ({"num_attention_heads": "two"}, {}, "num_attention_heads"),

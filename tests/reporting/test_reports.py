@@ -86,7 +86,7 @@ def test_prompts_and_categories_stay_text(visit, debug_run, tmp_path):
     assert page.locator(".prompt").first.text_content() == MARKUP
     assert page.title() == "specflow run: ok"
     assert "$^{$ <img" in chart_text(page, "by category")
-    assert "128-255 (1)" in chart_text(page, "by prompt length")
+    assert chart_text(page, "by prompt length").count(" (1)") == 2
     assert "train\tcached (took" in page.locator("table").inner_text()
 
 
