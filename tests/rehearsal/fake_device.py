@@ -93,7 +93,7 @@ class FakeDevice(TorchDispatchMode):
                 output = operator(*args, **kwargs)
         outputs = [x for x in tree_leaves(output) if isinstance(x, FakeTensor)]
         for tensor in outputs:
-            self.note_size(tensor.untyped_storage())
+            self.note_size((tensor._values() if tensor.is_sparse else tensor).untyped_storage())
         if operator._overloadpacket in flop_registry:
             count = flop_registry[operator._overloadpacket]
             self.account.flops += count(*args, **kwargs, out_val=output)
