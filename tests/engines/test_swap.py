@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 from specflow.engines.endpoint import Endpoint, ServerSettings
 from specflow.engines.vllm.swapping import SERVER_FLAGS
 from specflow.evaluation.counters import read_counters
-from tests.evaluation.test_gate import damage
 from tests.support import (
     Run,
     VllmServer,
@@ -143,7 +142,9 @@ def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
             (tmp_path / "absent", "cannot read"),
         ]:
             swap(server.url, "--draft", folder).refused(words)
-        damaged = damage(good, tmp_path / "damaged", strength=10)
+        # Noise in the layers would not do, as DSpark's Markov head alone suits the tiny target.
+        inverted = {"norm.weight": -100 * load_file(good / "model.safetensors")["norm.weight"]}
+        damaged = copy_with(good, tmp_path / "damaged", tensors=inverted)
         with traffic.steady():
             assert swap(server.url, "--draft", damaged, "--steps", 150).code == 3
         assert traffic.acceptance_length() == pytest.approx(predicted, abs=0.01)

@@ -17,10 +17,10 @@ def good(debug_run):
     return debug_run.path("convert") / "speculators"
 
 
-def damage(folder, destination, strength=1):
+def damage(folder, destination):
     weight = load_file(folder / "model.safetensors")["fc.weight"]
     noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-    noisy = weight + strength * weight.std() * noise
+    noisy = weight + weight.std() * noise
     return copy_with(folder, destination, tensors={"fc.weight": noisy})
 
 
