@@ -94,7 +94,7 @@ def _margin(statistic: Callable[..., Any], rows: Sequence[tuple], confidence: fl
     if count < 2:
         return math.inf
     result = stats.bootstrap(
-        tuple(numpy.array(sorted(rows), dtype=float).T),  # sorted, so that their order is no matter
+        tuple(numpy.array(sorted(rows), dtype=float).T),  # sorted: any order gives one result
         statistic,
         paired=True,
         n_resamples=_RESAMPLES,

@@ -42,7 +42,7 @@ def _exit_on_secrets(all_settings: list[dict[str, Any]]) -> None:
 
 
 def _exit_if_jobs_publish_to_one_place(config: DictConfig) -> None:
-    """What stayed there would be the last job's draft, and not the best one's."""
+    """Each job would overwrite the one before, leaving the last draft and not the best."""
     values: Any = OmegaConf.to_container(config)
     places = [values.get("publish", {}).get(key) for key in ("path", "repo")]
     if not any(place and "${" not in str(place) for place in places):

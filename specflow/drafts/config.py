@@ -106,7 +106,8 @@ class DraftWork(NamedTuple):
     attention_inputs: int = 1  # the width that the first layer attends over, in hidden sizes
     rows: float = 1.0  # rows through the layers in training, for each reply token
     guesses: float = 1.0  # rows through the head, for each reply token
-    token_columns: int = 0  # of two further tables, by the target's tokens and by the draft's
+    # The width of two extra tables: one has a row for each target token, one for each draft token.
+    token_columns: int = 0
     bias_rank: int = 0  # of a trained bias on all the logits of each guess
 
 

@@ -18,6 +18,10 @@ class Counters:
     accepted: float  # draft tokens
     by_position: list[float]  # accepted draft tokens, by their position in the draft
 
+    @property
+    def acceptance_length(self) -> float:
+        return 1 + self.accepted / max(self.steps, 1)
+
     def since(self, before: "Counters") -> "Counters":
         if self.steps < before.steps or len(self.by_position) != len(before.by_position):
             raise UserError("The server restarted while it was measured. Run the command again.")

@@ -21,7 +21,7 @@ _MIN_REQUESTS_PER_SLOT = 4
 
 
 @dataclass
-class Timings:
+class TimedRepeats:
     """The repeats of one side: with the draft, or without."""
 
     repeats: list[TimedReplies]
@@ -42,8 +42,8 @@ class Timings:
 class SpeedComparison:
     """Both sides' timings, and the engine without the draft, which is still open."""
 
-    drafted: Timings
-    baseline: Timings
+    drafted: TimedRepeats
+    baseline: TimedRepeats
     baseline_session: Session
 
     def metrics(self) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def compare_speed(
 ) -> Iterator[SpeedComparison]:
     """Time the requests on both sides. `open_engine` is told whether to load the draft."""
     shares = requests_by_repeat(requests, concurrency, repeats)
-    timings = {has_draft: Timings([], len(requests)) for has_draft in (True, False)}
+    timings = {has_draft: TimedRepeats([], len(requests)) for has_draft in (True, False)}
     finished, total = 0, 2 * sum(map(len, shares))
     label = ""
 

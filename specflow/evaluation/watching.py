@@ -31,7 +31,7 @@ class Observation:
 
     @property
     def acceptance_length(self) -> float:
-        return 1 + self.counted.accepted / max(self.counted.steps, 1)
+        return self.counted.acceptance_length
 
     def __str__(self) -> str:
         traffic = f"{len(_PROBES)} probe prompts" if self.is_probe else "the server's traffic"

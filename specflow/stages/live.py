@@ -145,7 +145,7 @@ class EvaluateServer(Stage):
             "num_draft_tokens": len(counted.by_position),
             "temperature": settings.temperature,
             "concurrency": settings.concurrency,
-            "acceptance_length": 1 + counted.accepted / steps,
+            "acceptance_length": counted.acceptance_length,
             "acceptance_by_position": [count / steps for count in counted.by_position],
             **load,
             "acceptance_interval": None,  # the counters do not tell one prompt from another

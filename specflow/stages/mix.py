@@ -26,7 +26,7 @@ class Mix(Stage):
     def run(self, context: Context) -> Metrics:
         new, earlier = context.inputs["prepare"], context.inputs["earlier"]
         prepared = context.metrics_of("prepare")
-        # Logs that grow hold the earlier rows too, and a measured one must not come back as those.
+        # The two data sets may overlap, and a row that is set aside must not be trained on.
         set_aside = {_opening(chat) for split in _SET_ASIDE for chat in read_split(new, split)}
 
         def candidates() -> Iterator[Chat]:

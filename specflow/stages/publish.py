@@ -20,7 +20,7 @@ from specflow.target.config import Target
 
 
 class Publish(Stage):
-    """Copies the draft of the input `convert` out of the store. The others have its results."""
+    """Copies `convert`'s draft out of the store. Other inputs give the card its results."""
 
     inputs = ("convert",)
     isolated = False

@@ -18,7 +18,7 @@ from specflow.drafts.nn.linear_algebra import ridge_regression, whitened_axes
 
 _CONTEXT_RMS = 0.6  # of what varies in `fc`'s output; with more, its training would be slower
 _MEAN_SHARE = 0.7  # of the embeddings' mean in the context, against what varies
-_DISTANCES = 3  # that the heads take in turn
+_DISTANCES = 3  # the heads cycle through this many distances
 _QUERY_GAIN = 2.5  # on the norm of the queries, which caps a score at this times sqrt(head_dim)
 _MAX_CHANNELS = 4096  # in a fit, whose time grows with their cube
 _RANDOM_SCALE = 0.5  # on the random weights of queries and keys, beside those that are set
@@ -60,7 +60,7 @@ def _constant_direction(*inputs: Tensor) -> Tensor:
 
 
 def _attend_backwards(attention: Attention, to_one: Tensor, nearest: int) -> None:
-    """Give the keys a constant at RoPE's fastest frequencies, and the queries that, turned back."""
+    """Set a constant key at RoPE's fastest frequencies. Each query is that key, rotated back."""
     head_dim, hidden_size = attention.head_dim, len(to_one)
     fast = max(head_dim // 8, 1)
     constant = to_one * (head_dim / fast) ** 0.5

@@ -63,7 +63,7 @@ class DFlashDraft(ScaledInputDraft):
         if not self.settings.init_from_target:
             return
         self.norm.weight.fill_(self.modest_norm_weight())
-        for index, layer in enumerate(self.layers):  # the first attention is to lead
+        for index, layer in enumerate(self.layers):  # the first attention starts out strongest
             layer.self_attn.o_proj.weight.mul_(0.1 if index else 0.5)
             layer.mlp.down_proj.weight.mul_(0.3)
         reply_rows = example.mask.roll(-1)

@@ -34,7 +34,7 @@ class DraftServer:
     def __init__(self, endpoint: Endpoint) -> None:
         """Check that the server can take another draft."""
         self.endpoint = endpoint
-        endpoint.ask("models", None, retries=0)  # so that a server that is down is called that
+        endpoint.ask("models", None, retries=0)  # reports an unreachable server as such
         if release_of(version := endpoint.version()) < DRAFT_SWAP_ADDED:
             raise UserError(f"A swap needs vLLM 0.35 or later, and this server has {version}.")
         try:
@@ -97,7 +97,7 @@ class DraftServer:
 
 
 def _differences(drafts: dict[str, Any]) -> list[str]:
-    """Name whatever the server fixed when it built its draft, and the staged one has otherwise."""
+    """List the options and tensor shapes in which the staged draft differs from the served."""
     served, staged = (
         _architecture(drafts[role], drafts["target_layers"])
         | _shapes(drafts[role], drafts["shared"])

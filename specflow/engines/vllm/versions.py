@@ -85,19 +85,18 @@ class Installation:
 
     def runner_obstacle(self, draft: str) -> str | None:
         """Say why its model runner cannot run this draft, if it cannot."""
-        if draft in V2_ONLY_DRAFTS and self._runs_v1():
+        if draft in V2_ONLY_DRAFTS and self._runs_v1(draft):
             return f"draft={draft} needs the V2 model runner, and vLLM {self.version} uses V1."
         return None
 
-    def _runs_v1(self) -> bool:
-        """While vLLM had both runners, a CPU build took V2 only if asked to."""
-        chose_v2 = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1"
+    def _runs_v1(self, draft: str) -> bool:
+        """Where vLLM has both runners, a CPU build takes V2 only if asked and V2 has the draft."""
+        chose_v2 = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1" and draft not in DROPPED_DRAFTS
         return self.cpu_build and self.release < V1_RUNNER_REMOVED and not chose_v2
 
     def check_sampling(self, draft: str) -> None:
         """Refuse to sample in the V1 model runner of a CPU build, which gets it wrong."""
-        needs_v1 = self.cpu_build and self.release < V1_RUNNER_REMOVED and draft in DROPPED_DRAFTS
-        if self._runs_v1() or needs_v1:
+        if self._runs_v1(draft):
             raise UserError(
                 f"The V1 model runner of vLLM {self.version}, a CPU build, gives wrong text when "
                 f"it speculates at eval.temperature above 0. Use vLLM "
