@@ -1,13 +1,10 @@
 # @package _global_
-# DSpark for Qwen3-8B, with qwen3_eagle3's data and devices. It has the sizes of DeepSpec's drafts.
+# DSpark for Qwen3-8B, with qwen3_eagle3's data and devices.
 defaults:
   - qwen3_eagle3
-  - override /draft: dspark
+  - override /draft: dspark_large
 
 draft:
   layer_ids: [2, 10, 18, 26, 34]
-  num_layers: 5
-  block_size: 7
-  anchor_share: 0.25
 train:
   epochs: 6
