@@ -25,6 +25,13 @@ from specflow.stages.convert import ABOUT
 from specflow.target.config import Target, refuse
 
 
+def draft_folder(draft: Method, converted: Path | None, format_name: str) -> Path | None:
+    """Where the artifact of a `convert` stage has the draft in this format. None if untrained."""
+    if converted is None:
+        return None
+    return converted / find_format(draft.trained().format_for(format_name)).name
+
+
 class EngineStage(Stage):
     """The base of `Evaluate`, `Tune` and `Gate`, which all start an engine with a draft."""
 
@@ -43,12 +50,17 @@ class EngineStage(Stage):
 
     def resolve(self) -> Any:
         stage = super().resolve()
-        if isinstance(self.engine, Auto) and (
-            obstacle := self.engine.why_not_vllm(stage.target, stage.draft)
-        ):
+        if not isinstance(self.engine, Auto):
+            return stage
+        obstacles = (self.engine.why_not_vllm(stage.target, draft) for draft in stage.drafts())
+        if obstacle := next(filter(None, obstacles), None):
             stage = stage.model_copy(update={"engine": Torch()})
             stage._engine_caution = f"{obstacle} So engine=auto measures the draft in torch."
         return stage
+
+    def drafts(self) -> list[Method]:
+        """All the drafts that the engine has to run."""
+        return [self.draft]
 
     def uses(self, role: str) -> bool:
         if role == "prepare":
@@ -124,10 +136,7 @@ class EngineStage(Stage):
         """What to open the engine with for this many draft tokens. With 0, it is the baseline."""
         if not tokens:
             return None
-        folder = None
-        if converted := context.inputs.get("convert"):
-            format = find_format(self.draft.trained().format_for(self.engine.format))
-            folder = converted / format.name
+        folder = draft_folder(self.draft, context.inputs.get("convert"), self.engine.format)
         drafting = replace(self.eval.drafting(self.draft), tokens=tokens)
         return Speculation(self.draft, folder, drafting)
 

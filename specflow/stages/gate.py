@@ -16,10 +16,9 @@ from specflow.engines.auto import Auto
 from specflow.engines.engine import EngineLoad, Speculation
 from specflow.evaluation.gating import Gating, gate_metrics, gate_warnings
 from specflow.flow.stage import Context, Metrics
-from specflow.formats import find_format
 from specflow.generation.backends import check_backend
 from specflow.generation.config import Generation
-from specflow.stages.engine_stage import EngineStage
+from specflow.stages.engine_stage import EngineStage, draft_folder
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,6 @@ class _Contender:
     label: str
     method: Method
     converted: Path | None  # the artifact of its `convert` stage, if it is trained
-
-    def folder(self, format_name: str) -> Path | None:
-        if self.converted is None:
-            return None
-        return self.converted / find_format(self.method.trained().format_for(format_name)).name
 
 
 class Gate(EngineStage):
@@ -56,6 +50,9 @@ class Gate(EngineStage):
             raise UserError("A gate needs a draft to compare with. Set gate.baseline=OLD_DRAFT.")
         return self.gate.baseline_draft
 
+    def drafts(self) -> list[Method]:
+        return [self.draft, self.baseline]
+
     def uses(self, role: str) -> bool:
         return self.baseline.is_trained if role == "baseline" else super().uses(role)
 
@@ -72,7 +69,7 @@ class Gate(EngineStage):
         return stage.model_copy(update={"gate": stage.gate.model_copy(update={"by": by})})
 
     def _obstacle_to_prediction(self) -> str | None:
-        for method in (self.draft, self.baseline):
+        for method in self.drafts():
             if not method.is_trained:
                 return f"draft={method.name}"
         return next((f"eval.{name}" for name in sorted(self.eval.drafting_options())), None)
@@ -85,7 +82,7 @@ class Gate(EngineStage):
     def check(self, store: Path) -> None:
         if self.gate.by == "engine":
             settings = self.eval.model_copy(update={"concurrency": self._concurrency()})
-            for method in (self.draft, self.baseline):
+            for method in self.drafts():
                 stage = self.model_copy(update={"draft": method, "eval": settings})
                 EngineStage.check(stage, store)
             return
@@ -152,7 +149,8 @@ class Gate(EngineStage):
         self, context: Context, draft: _Contender, requests: Sequence[Request], load: EngineLoad
     ) -> list[Tally]:
         drafting = self.eval.drafting(draft.method)
-        speculation = Speculation(draft.method, draft.folder(self.engine.format), drafting)
+        folder = draft_folder(draft.method, draft.converted, self.engine.format)
+        speculation = Speculation(draft.method, folder, drafting)
         progress, done = partial(context.progress, draft.label, total=len(requests)), count(1)
         progress(0)
         with self.engine.open(self.target, speculation, load) as session:
@@ -168,7 +166,9 @@ class Gate(EngineStage):
         """The target writes its replies once, and both drafts are scored on them."""
         from specflow.evaluation.prediction import predict_acceptance, write_replies
 
-        folders = [draft.folder("speculators") for draft in contenders]
+        folders = [
+            draft_folder(draft.method, draft.converted, "speculators") for draft in contenders
+        ]
         if not all(folder and folder.is_dir() for folder in folders):
             raise UserError("gate.by=prediction needs speculators among convert.formats. Add it.")
         tokens = self.eval.num_draft_tokens

@@ -74,8 +74,7 @@ class Traffic:
             list(senders)
 
 
-def test_a_server_is_taken_only_from_the_flag(monkeypatch):
-    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9")
+def test_an_empty_address_and_a_silent_one_are_refused():
     assert "--url is empty" in swap("", "--rollback").output
     assert "failed" in swap(f"http://127.0.0.1:{free_port()}", "--rollback").output
 

@@ -101,3 +101,10 @@ def test_the_v1_runner_is_not_given_a_draft_that_needs_v2(run, vllm_v1):
     assert run("draft=dspark", "engine=vllm").refused("V2 model runner", "engine=torch").ran == []
     planned = run("draft=dspark", "engine=auto", "dry_run=true").ok()
     assert "measures the draft in torch" in " ".join(planned.results["warnings"])
+
+
+def test_a_gate_chooses_an_engine_that_runs_its_baseline_too(run, debug_run, vllm_v1):
+    baseline = run("draft=dspark", "train.max_steps=1", "until=train").ok().path("train") / "draft"
+    drafts = [f"draft.path={debug_run.path('train') / 'draft'}", f"gate.baseline={baseline}"]
+    metrics = run("pipeline=gate", "engine=auto", "gate.by=engine", *drafts).ok().metrics("gate")
+    assert (metrics["engine"], metrics["baseline_draft"]) == ("torch", "dspark")
