@@ -10,6 +10,8 @@ from specflow.drafts.config import Algorithm
 from specflow.drafts.sizes import llama_sizes
 from specflow.target.config import Target
 
+COPYING_EXAMPLE_TOKENS = 98304  # for `copy_range`; on 16k, a fit does more harm than good
+
 
 class LayeredAlgorithm(Algorithm):
     """An algorithm whose draft is new decoder layers, with the target's width and heads."""
@@ -20,9 +22,15 @@ class LayeredAlgorithm(Algorithm):
     intermediate_size: PositiveInt | None = None  # null: the target's
     sliding_window: int | None = Field(default=None, ge=2)
     scale_inputs: bool = True  # divide each channel of the target's states by its RMS
+    copy_range: int | None = Field(default=None, ge=16, le=32768)  # tokens; see each copying.py
 
     def options(self, target_config: Any) -> dict[str, Any]:
         sizes = llama_sizes(target_config)
+        if self.copy_range:
+            # The frequency after the fastest quarter then turns half a radian within the range.
+            frequencies = sizes["head_dim"] // 2
+            theta = (2.0 * self.copy_range) ** (frequencies / max(frequencies // 4, 1))
+            sizes["rope_parameters"]["rope_theta"] = theta
         return sizes | {
             "num_hidden_layers": self.num_layers,
             "windows": [self.sliding_window] * self.num_layers if self.sliding_window else None,

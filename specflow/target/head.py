@@ -33,10 +33,14 @@ class TargetHead:
     scale: float = 1.0  # multiplies the logits
     softcap: float | None = None  # tanh then squeezes them to within this bound
 
+    def head_input(self, last_state: Tensor) -> Tensor:
+        """The last hidden state after the final norm, in float32."""
+        return normalise(last_state, self.norm, self.eps, self.subtracts_mean)
+
     def logits(self, last_state: Tensor) -> Tensor:
         """The target's logits, from its last hidden state before the final norm."""
-        normed = normalise(last_state, self.norm, self.eps, self.subtracts_mean)
-        logits = _project(normed, self.head) + (0 if self.bias is None else self.bias)
+        logits = _project(self.head_input(last_state), self.head)
+        logits = logits + (0 if self.bias is None else self.bias)
         return cap_logits(logits * self.scale, self.softcap)
 
 

@@ -5,6 +5,7 @@ import torch
 from transformers import LlamaConfig
 
 from specflow.drafts.dflash.config import DFlash
+from specflow.drafts.dspark.config import DSpark
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.eagle3.matcher import ExampleRows, fit_matcher
 from specflow.drafts.nn.linear_algebra import whitened_axes
@@ -67,6 +68,42 @@ def test_a_new_draft_copies_from_within_its_range_and_not_from_far_beyond(kv_hea
         return (guessed == unseen.tokens[guesses.token]).float().mean()
 
     assert share_copied(100) > 0.8 and share_copied(480) < 0.1
+
+
+@pytest.mark.parametrize(("algorithm", "kv_heads"), [(DFlash, 2), (DSpark, 2), (DFlash, 6)])
+def test_a_new_block_draft_copies_with_each_of_its_first_guesses(algorithm, kv_heads):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": HIDDEN, "num_attention_heads": 6, "num_key_value_heads": kv_heads}
+    config = LlamaConfig(vocab_size=TOKENS, intermediate_size=64, **sizes)
+    embedding = torch.randn(TOKENS, HIDDEN) + torch.randn(HIDDEN)
+    target = TargetHead(config, embedding / 10, torch.ones(HIDDEN), torch.randn(TOKENS, HIDDEN))
+
+    def said_twice(count):
+        """Documents that repeat 30 tokens. The states hold a row's token and the two before it."""
+        documents = []
+        for index in range(count):
+            tokens = torch.randperm(TOKENS)[:30].repeat(2)
+            states = torch.stack([embedding[tokens.roll(back)] for back in (0, 1, 2, 0)], dim=1)
+            documents.append((index, tokens, torch.arange(60) > 35, states[:-1]))
+        return pack(documents, (4, HIDDEN))
+
+    def shares_copied(copy_range):
+        method = algorithm(copy_range=copy_range, init_from_target=True)
+        draft = method.build(method.architecture(config, LAYERS, TOKENS))
+        draft.initialise(target, torch.arange(TOKENS), example)
+        draft.share_embedding(target.embedding)
+        guesses = draft(unseen, 2)
+        is_right = draft.lm_head(guesses.features).argmax(-1) == unseen.tokens[guesses.token]
+        return [float(is_right[guesses.depth == depth].float().mean()) for depth in range(2)]
+
+    example, unseen = said_twice(150), said_twice(10)
+    first, second = shares_copied(100)
+    assert first > 0.9 and second > 0.5 and max(shares_copied(None)) < 0.1
+
+
+def test_a_block_draft_needs_two_layers_to_copy(run):
+    refused = run("draft=dspark_copying", "draft.num_layers=1").refused("draft.num_layers=2")
+    assert refused.ran == []
 
 
 @pytest.mark.parametrize("algorithm", [Eagle3(), DFlash()], ids=lambda draft: draft.name)

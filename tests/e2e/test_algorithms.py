@@ -29,6 +29,7 @@ DRAFTS = {
         *("draft.vocab_size=null", "draft.layer_ids=[1,6]"),
     ],
     "dspark": ["draft=dspark", "draft.markov_rank=32"],
+    "dspark_copying": ["draft=dspark_copying"],
     "dspark_window": ["draft=dspark", "draft.sliding_window=8", "draft.confidence_weight=0"],
     "dspark_both_ways": [
         *("draft=dspark", "draft.sliding_window=8", "draft.sliding_window_non_causal=true"),
@@ -104,7 +105,7 @@ def test_a_block_draft_is_predicted_only_for_the_lengths_that_were_run(run):
 
 @pytest.mark.full
 @pytest.mark.parametrize("strategy", ["fsdp", "ddp"])
-@pytest.mark.parametrize("name", ["dflash_window", "dspark", "dflash2", "peagle_window"])
+@pytest.mark.parametrize("name", ["dflash_window", "dspark_copying", "dflash2", "peagle_window"])
 def test_two_ranks_train_as_one_device_does(run, store, tmp_path, name, strategy):
     short = ["until=train", "train.max_steps=8", "trainer.log_every=1", "train.batch_tokens=230"]
     shared = [*DRAFTS[name], *short, "trainer.accelerator=cpu"]

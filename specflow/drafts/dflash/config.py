@@ -1,8 +1,8 @@
 """DFlash's settings, and the sizes that its checkpoints record. Imports no torch."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveFloat, field_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from specflow.drafts.architecture import Architecture, Layers, Masked
 from specflow.drafts.config import DraftWork
@@ -54,6 +54,19 @@ class DFlash(MaskTokenAlgorithm):
     slot_decay: PositiveFloat = 4.0  # guess d weighs exp(-d / slot_decay)
     sliding_window_non_causal: bool = False
     init_from_target: bool | None = None  # see initialisation.py; conf/draft/dflash.yaml sets it
+
+    @model_validator(mode="after")
+    def _has_a_layer_to_copy_in(self) -> Self:
+        if self.fits_copying() and self.num_layers < 2:
+            raise ValueError(
+                "A block draft copies in its second layer. Set draft.num_layers=2, or "
+                "draft.copy_range=null."
+            )
+        return self
+
+    def fits_copying(self) -> bool:
+        """Whether the first weights include copying heads."""
+        return bool(self.copy_range and self.init_from_target and not self.path)
 
     def options(self, target_config: Any) -> dict[str, Any]:
         return super().options(target_config) | {

@@ -21,12 +21,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import rms_norm
 
 from specflow.base.transfers import to_device
 from specflow.decoding.proposer import CacheLimits, Proposer
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
-from specflow.drafts.dflash.initialisation import initialise_attention
-from specflow.drafts.draft import Guesses
+from specflow.drafts.dflash.copying import context_channels, fit_matcher, set_copying_heads
+from specflow.drafts.dflash.initialisation import (
+    ExampleRows,
+    choose_codes,
+    set_context,
+    set_reading_heads,
+)
+from specflow.drafts.draft import Guesses, ParameterGroup
+from specflow.drafts.layered import COPYING_EXAMPLE_TOKENS
 from specflow.drafts.nn.attention import Attend, attend_runs
 from specflow.drafts.nn.layers import Layer, RMSNorm
 from specflow.drafts.parallel import Parallel
@@ -34,7 +42,9 @@ from specflow.drafts.scaled import ScaledInputDraft
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
-_SAMPLE_TOKENS = 8192  # of the vocabulary, whose lowest ids are the common ones
+_SAMPLE_TOKENS = 8192  # of the data, and of the vocabulary, whose lowest ids are the common ones
+_MIN_EXAMPLE_ROWS = 16  # with fewer there is nothing to fit, and the attention stays random
+_LOGIT_SHARE = 0.6  # of the usual first logits, as these lie where the head's rows differ most
 
 
 class DFlashDraft(ScaledInputDraft):
@@ -46,6 +56,9 @@ class DFlashDraft(ScaledInputDraft):
     def __init__(self, shape: DFlashArchitecture, settings: DFlash) -> None:
         super().__init__(shape.model_dump(), settings.scale_inputs)
         self.shape, self.settings = shape, settings
+        self.fits_copying = settings.fits_copying()
+        if self.fits_copying:
+            self.example_tokens = COPYING_EXAMPLE_TOKENS
         self.hidden_norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps)
         self.layers = nn.ModuleList(
             Layer(shape, head_norms=True) for _ in range(shape.num_hidden_layers)
@@ -62,20 +75,61 @@ class DFlashDraft(ScaledInputDraft):
         self.norm.weight.copy_(target.norm * target.scale)
         if not self.settings.init_from_target:
             return
-        self.norm.weight.fill_(self.modest_norm_weight())
-        for index, layer in enumerate(self.layers):  # the first attention starts out strongest
-            layer.self_attn.o_proj.weight.mul_(0.1 if index else 0.5)
-            layer.mlp.down_proj.weight.mul_(0.3)
-        reply_rows = example.mask.roll(-1)
-        common_tokens = torch.cat([example.tokens[reply_rows], vocabulary[:_SAMPLE_TOKENS]])
-        initialise_attention(
-            self.layers[0].self_attn,
-            self.fc,
-            fc_inputs=example.aux[reply_rows].float() * self.input_scale,
-            embeddings=target.embedding[common_tokens],
-            mask_embedding=target.embedding[self.shape.mask_token_id],
-            nearest=self.shape.first_guess_slot,  # so the first guess sees the anchor
+        self.norm.weight.fill_(_LOGIT_SHARE * self.modest_norm_weight())
+        for layer in self.layers:  # each starts close to the identity
+            layer.self_attn.o_proj.weight.mul_(0.1)
+            layer.mlp.down_proj.weight.mul_(0.1)
+        rows = self._example_rows(example, target)
+        if len(rows.tokens) >= _MIN_EXAMPLE_ROWS:
+            self._initialise_attention(rows, target, vocabulary)
+
+    def _example_rows(self, example: Pack, target: TargetHead) -> ExampleRows:
+        # A document's first states are far larger than the rest, and its last token has none.
+        is_ordinary = (example.positions > 1) & (example.positions.roll(-1) > 0)
+        return ExampleRows(
+            states=example.aux[is_ordinary].float().mul_(self.input_scale),
+            tokens=example.tokens[is_ordinary],
+            head_inputs=target.head_input(example.last[is_ordinary]),
         )
+
+    def _initialise_attention(
+        self, rows: ExampleRows, target: TargetHead, vocabulary: Tensor
+    ) -> None:
+        reading, mask = self.layers[0].self_attn, self.shape.mask_token_id
+        embedding = rms_norm(target.embedding.float(), [self.shape.hidden_size])
+        some_rows = slice(None, None, len(rows.tokens) // _SAMPLE_TOKENS + 1)
+        common_tokens = torch.cat([rows.tokens[some_rows], vocabulary[:_SAMPLE_TOKENS]])
+        codes = choose_codes(reading, rows, embedding, common_tokens, mask)
+
+        if self.fits_copying:
+            matcher = fit_matcher(codes, rows, embedding, self.shape.head_dim)
+            codes.summary = matcher.summary
+            channels = context_channels(matcher, codes, rows, embedding)
+            set_copying_heads(
+                self.layers[1].self_attn,
+                matcher,
+                context_axes=set_context(self.fc, codes, rows, channels),
+                token_codes=embedding[vocabulary] @ codes.token_axes.T,
+                head=self.lm_head.weight,
+            )
+        else:
+            set_context(self.fc, codes, rows, extra_channels=self.fc.weight[:0])
+
+        context = self.hidden_norm(self.fc(rows.states[some_rows]))
+        masks = embedding[mask].expand(len(common_tokens) // 4, -1)
+        inputs = torch.cat([context, embedding[common_tokens], masks])
+        set_reading_heads(reading, codes, inputs, nearest=self.shape.first_guess_slot)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        """At the full learning rate, training would wash the fitted matcher out."""
+        if not self.fits_copying:
+            return []
+        reading, copying = self.layers[0].self_attn, self.layers[1].self_attn
+        reading_matrices = [weight for weight in reading.parameters() if weight.ndim == 2]
+        return [
+            ParameterGroup([self.fc.weight, *reading_matrices], lr_scale=0.35),
+            ParameterGroup([copying.q_proj.weight, copying.k_proj.weight], lr_scale=0.2),
+        ]
 
     def sharded_layers(self) -> list[nn.Module]:
         return list(self.layers)

@@ -125,4 +125,5 @@ class DFlash2Draft(DFlashDraft):
         """Muon suits hidden matrices, and not tables with a row for each token."""
         selector = self.candidate_selector
         tables = [selector.predecessor_codebook, selector.successor_codebook]
-        return [ParameterGroup(tables, optimizer="adamw", weight_decay=0.0)]
+        group = ParameterGroup(tables, optimizer="adamw", weight_decay=0.0)
+        return [*super().parameter_groups(), group]

@@ -11,7 +11,7 @@ from torch.nn.functional import rms_norm
 
 from specflow.drafts.nn.linear_algebra import ridge_regression
 from specflow.states.packing import Pack
-from specflow.target.head import TargetHead, normalise
+from specflow.target.head import TargetHead
 
 _PRIOR_COUNT = 2.0  # a token's own mean state counts for half once it was seen this often
 _STRENGTH = 0.4  # below 1, as the layers will come to predict much of the same
@@ -24,12 +24,7 @@ def bigram_factors(
     positions = example.positions
     has_next = (positions > 0) & (positions.roll(-1) > 0)  # a first token's state is unusual
     tokens = example.tokens[has_next]
-    states = normalise(
-        example.last[has_next].float(),
-        target.norm * target.scale,
-        target.eps,
-        target.subtracts_mean,
-    )
+    states = target.head_input(example.last[has_next]) * target.scale
     states = states - states.mean(0)  # what follows every token alike is left to `lm_head`
 
     # 1. Keep the directions of the state in which the logits vary most.

@@ -92,4 +92,4 @@ class DSparkDraft(DFlashDraft):
         groups = [ParameterGroup(tables, optimizer="adamw", lr_scale=rate, weight_decay=0.0)]
         if self.confidence_head is not None:
             groups.append(ParameterGroup(self.confidence_head.parameters(), optimizer="adamw"))
-        return groups
+        return super().parameter_groups() + groups

@@ -31,7 +31,6 @@ class Eagle3Network(LayeredAlgorithm):
     """The settings that EAGLE-3 and P-EAGLE share, as they use the same network."""
 
     init_from_target: bool = True  # see initialisation.py
-    copy_range: int | None = Field(default=None, ge=16, le=32768)  # tokens; see copying.py
     norm_before_residual: bool = False
     norm_before_fc: bool = False
 
@@ -42,15 +41,6 @@ class Eagle3Network(LayeredAlgorithm):
     def depth_weights(self) -> list[float]:
         """Return, for each step in training, the weight of its guesses in the loss."""
         return [1.0] * len(self.depth_shares())
-
-    def options(self, target_config: Any) -> dict[str, Any]:
-        options = super().options(target_config)
-        if self.copy_range:
-            # The frequency after the fastest quarter then turns half a radian within the range.
-            frequencies = options["head_dim"] // 2
-            theta = (2.0 * self.copy_range) ** (frequencies / max(frequencies // 4, 1))
-            options["rope_parameters"]["rope_theta"] = theta
-        return options
 
     def work(self) -> DraftWork:
         rows = sum(self.depth_shares())

@@ -33,7 +33,6 @@ from specflow.drafts.nn.linear_algebra import (
     whitened_axes,
 )
 
-EXAMPLE_TOKENS = 98304  # on 16k, the matcher's fit does more harm than good
 # Scores of a match, before the softmax. It has to stand out among thousands of keys.
 _READING_SCORE, _COPYING_SCORE = 16.0, 20.0
 _FADING = 20.0

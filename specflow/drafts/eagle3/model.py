@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from specflow.drafts.architecture import state_size
 from specflow.drafts.draft import ParameterGroup
 from specflow.drafts.eagle3.config import Eagle3Architecture, Eagle3Network
-from specflow.drafts.eagle3.copying import EXAMPLE_TOKENS, fit_copying_heads
+from specflow.drafts.eagle3.copying import fit_copying_heads
 from specflow.drafts.eagle3.initialisation import initialise_attention
 from specflow.drafts.eagle3.matcher import ExampleRows
+from specflow.drafts.layered import COPYING_EXAMPLE_TOKENS
 from specflow.drafts.nn.attention import Attend
 from specflow.drafts.nn.layers import Layer, RMSNorm
 from specflow.drafts.scaled import ScaledInputDraft
@@ -48,7 +49,7 @@ class Eagle3Draft(ScaledInputDraft, UnrolledDraft):
         is_fitted = settings.init_from_target and not settings.path
         self.fits_copying = is_fitted and bool(settings.copy_range)
         if self.fits_copying:
-            self.example_tokens = EXAMPLE_TOKENS
+            self.example_tokens = COPYING_EXAMPLE_TOKENS
         self.step_shares, self.step_weights = settings.depth_shares(), settings.depth_weights()
 
         # Before `fc`, the target's states may get one norm together, or one for each layer.

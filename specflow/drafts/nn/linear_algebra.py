@@ -19,6 +19,21 @@ def whitened_axes(embeddings: Tensor) -> Tensor:
     return (axes * signs * variances.rsqrt()).T.float()
 
 
+def leading_whitened_axes(x: Tensor, count: int) -> Tensor:
+    """Return about the first `count` of `whitened_axes`, for rows too wide to find them all."""
+    mean_direction = normalize(x.mean(0), dim=0)
+    x = x - (x @ mean_direction)[:, None] * mean_direction
+    _, strengths, axes = torch.svd_lowrank(x, q=min(count, *x.shape), niter=2)
+    deviations = strengths / len(x) ** 0.5
+    return (axes / deviations.clamp(min=1e-3 * float(deviations[0]) + 1e-12)).T
+
+
+def nearest_rotation(matrix: Tensor) -> Tensor:
+    """Return the matrix with all its singular values set to 1."""
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    return left @ right
+
+
 def leading_half(axes: Tensor) -> Tensor:
     """Return the first half of principal axes: those along which the data varies most."""
     return axes[: max(len(axes) // 2, 1)]
