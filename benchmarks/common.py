@@ -13,6 +13,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -26,6 +27,7 @@ from specflow.data.config import sources_of
 from specflow.data.readers import read_chats
 from specflow.data.template import ChatTemplate, first_request
 from specflow.evaluation.measurement import acceptance_metrics
+from specflow.runtime.cpu.packed import HalfLinear, PackedLinear
 from specflow.target.config import Target
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
@@ -58,6 +60,18 @@ def in_turns(works: list[Callable[[], object]], repeats: int) -> list[float]:
     """The median time of each, after a warm-up."""
     rounds = [[timed(work) for work in works] for _ in range(repeats + 1)][1:]
     return [median(own) for own in zip(*rounds, strict=True)]
+
+
+@torch.inference_mode()
+def matmul_peak(like: torch.Tensor) -> float:
+    """FLOPS of the quickest kernel. On AMD's CPUs, torch's default is far from it."""
+    size = 8192 if like.is_cuda else 256 if TOY else 2048
+    square = like.new_ones(size, size)
+    linear = torch.nn.Linear(size, size, bias=False, device=like.device, dtype=like.dtype)
+    kernels = [linear]
+    if like.is_cpu and like.dtype == torch.float32:
+        kernels += [PackedLinear(linear), HalfLinear(linear)]
+    return 2 * size**3 / min(in_turns([partial(kernel, square) for kernel in kernels] * 3, 3))
 
 
 def prompts(path: str, target: Target, count: int | None, tokens: int) -> list[Request]:

@@ -4,17 +4,15 @@ python benchmarks/generation.py prompts.jsonl
 """
 
 import argparse
-from functools import partial
 from os.path import commonprefix
 
 import torch
-from common import SMALL, allocate_as_stages_do, in_turns, prompts, timed
+from common import SMALL, allocate_as_stages_do, matmul_peak, prompts, timed
 from transformers import AutoModelForCausalLM
 
 from specflow.base.requests import Request
 from specflow.decoding.loop import Decoder
 from specflow.drafts.eagle3.config import Eagle3
-from specflow.runtime.cpu.packed import HalfLinear, PackedLinear
 from specflow.runtime.runner import TargetRunner
 from specflow.target.config import Target
 
@@ -40,18 +38,6 @@ def with_transformers(model, requests: list[Request], layers: list[int]) -> list
         states = model.model(whole, output_hidden_states=True, use_cache=False).hidden_states
         torch.stack([states[layer][0] for layer in [*layers, -1]], dim=1).cpu()
     return replies
-
-
-@torch.inference_mode()
-def matmul_peak(like: torch.Tensor) -> float:
-    """FLOPS of the quickest kernel. On AMD's CPUs, torch's default is far from it."""
-    size = 8192 if like.is_cuda else 2048
-    square = like.new_ones(size, size)
-    linear = torch.nn.Linear(size, size, bias=False, device=like.device, dtype=like.dtype)
-    kernels = [linear]
-    if like.is_cpu and like.dtype == torch.float32:
-        kernels += [PackedLinear(linear), HalfLinear(linear)]
-    return 2 * size**3 / min(in_turns([partial(kernel, square) for kernel in kernels] * 3, 3))
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """What each choice of the recipe is worth, and how much training it saves against speculators'.
 
     python benchmarks/recipe.py sweeps data.path=prompts.jsonl
+    python benchmarks/recipe.py lengths data.path=prompts.jsonl
     python benchmarks/recipe.py race
 
 Further overrides go to every run. Each run trains on one core, and is judged on held-out prompts.
@@ -28,6 +29,15 @@ SWEEPS = [
     "train.momentum=0.95",
     "train.lr=1e-3",
 ]
+# These are tried in a short run and in one ten times as long, on more data.
+CHANGES_BY_LENGTH = [
+    "seed=0",
+    "draft.init_from_target=false",
+    "train.momentum=0.95",
+    "train.lr=3.5e-3",
+    "train.teacher_temperature=1",
+]
+MORE_DATA = ["data.max_samples=1800", "data.held_out=128", "train.lr=auto"]
 # The defaults of speculators 0.9, where they differ from ours.
 THEIRS = [
     *("draft.init_from_target=false", "draft.step_decay=1", "draft.depth_share=1"),
@@ -51,6 +61,15 @@ def sweeps(shared: list[str], pool: ThreadPoolExecutor) -> None:
         print(f"| `{sweep}` | {lengths} | {times} |")
 
 
+def lengths(shared: list[str], pool: ThreadPoolExecutor) -> None:
+    runs = [[*shared, change, "train.max_steps=40,400"] for change in CHANGES_BY_LENGTH]
+    print("| Change | 40 steps | 400 steps |\n|---|---|---|")
+    for change, (short, long) in zip(CHANGES_BY_LENGTH, pool.map(train, runs), strict=True):
+        print(
+            f"| `{change}` | {short['acceptance_length']:.3f} | {long['acceptance_length']:.3f} |"
+        )
+
+
 def race(shared: list[str], pool: ThreadPoolExecutor) -> None:
     """Both run in this trainer, on the same states and batches, so only the recipe differs."""
     runs = {
@@ -68,12 +87,16 @@ def race(shared: list[str], pool: ThreadPoolExecutor) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["sweeps", "race"])
+    parser.add_argument("part", choices=["sweeps", "lengths", "race"])
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    parts = {"sweeps": (sweeps, "smollm2_search"), "race": (race, "smollm2_chat")}
+    parts = {
+        "sweeps": (sweeps, ["+experiment=smollm2_search"]),
+        "lengths": (lengths, ["+experiment=smollm2_search", *MORE_DATA]),
+        "race": (race, ["+experiment=smollm2_chat"]),
+    }
     measure, experiment = parts[options.part]
-    shared = [f"+experiment={experiment}", *options.overrides]
+    shared = [*experiment, *options.overrides]
     results(*shared, "until=generate")
     with ThreadPoolExecutor(cores()) as pool:
         measure(shared, pool)

@@ -12,131 +12,28 @@ import ctypes
 import gc
 import re
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import TOY, allocate_as_stages_do, in_turns, stage_paths, timed
-from safetensors.torch import save_file
-from speculators.losses import resolve_loss_config
-from speculators.models.eagle3 import Eagle3DraftModel
-from speculators.models.eagle3.data import shift_batch
-from speculators.train.data import CollateFn
-from transformers import AutoConfig, LlamaConfig
+from common import TOY, allocate_as_stages_do, in_turns, matmul_peak, stage_paths, timed
+from contests import DEVICE, DTYPE, GPU, HEADS, HIDDEN, KV_HEADS, PACK, DSparkContest, Eagle3Contest
+from torch.profiler import ProfilerActivity, profile
 
-from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.nn.attention import attend_runs
-from specflow.formats.layers import layer_config
 from specflow.states.corpus import Corpus, StoredStates
-from specflow.states.packing import Pack, batch_by_tokens, pack_tokens
-from specflow.target.config import Target
-from specflow.target.head import load_head
+from specflow.states.packing import batch_by_tokens
 from specflow.training.data_module import Split
-from specflow.training.distillation import Distillation
-from specflow.training.losses import kl
 
-GPU = torch.cuda.is_available()
-DEVICE, DTYPE = torch.device("cuda" if GPU else "cpu"), torch.bfloat16 if GPU else torch.float32
-HIDDEN, WIDTH, HEADS, KV_HEADS = (4096, 14336, 32, 8) if GPU else (576, 1536, 9, 3)
-PACK, DOCUMENT, LAYERS = 2048, 256, [1, 2, 3]
-REPEATS = 20 if GPU else 3
-if TOY:
-    HIDDEN, WIDTH, HEADS, KV_HEADS, PACK, DOCUMENT, REPEATS = 64, 128, 2, 1, 64, 32, 1
-Step = Callable[[], float]
-
-
-class Contest:
-    """A target with no layers, a draft for it, and a pack."""
-
-    def __init__(self, folder: str, vocabulary: int, share: float = 0.5) -> None:
-        torch.manual_seed(0)
-        self.folder, self.size, self.full = folder, vocabulary, max(vocabulary, 49152)
-        LlamaConfig(
-            architectures=["LlamaForCausalLM"],
-            vocab_size=self.full,
-            hidden_size=HIDDEN,
-            intermediate_size=WIDTH,
-            num_attention_heads=HEADS,
-            num_key_value_heads=KV_HEADS,
-            tie_word_embeddings=True,
-        ).save_pretrained(folder)
-        weights = {
-            "model.embed_tokens.weight": torch.randn(self.full, HIDDEN) / HIDDEN**0.5,
-            "model.norm.weight": torch.ones(HIDDEN),
-        }
-        save_file(weights, f"{folder}/model.safetensors", {"format": "pt"})
-        mask = torch.arange(DOCUMENT) >= round(DOCUMENT * (1 - share))
-        self.documents = [
-            (
-                index,
-                torch.randint(vocabulary, [DOCUMENT]),
-                mask,
-                torch.randn(DOCUMENT - 1, 4, HIDDEN),
-            )
-            for index in range(PACK // DOCUMENT)
-        ]
-
-    def pack(self) -> Pack:
-        packed = pack_tokens([document[:3] for document in self.documents])
-        with_last = [torch.cat([states, states[-1:]]) for *_, states in self.documents]
-        return packed.with_states(torch.cat(with_last))
-
-    def distillation(self) -> Distillation:
-        torch.manual_seed(0)
-        head = load_head(Target(path=self.folder))
-        method = Eagle3(init_from_target=False, scale_inputs=False, depth_share=1)
-        draft = method.build(method.architecture(head.config, LAYERS, self.size))
-        draft.initialise(head, torch.arange(self.size), self.pack())
-        draft.lm_head.requires_grad_(False)
-        return Distillation(draft, head, kl, temperature=1.0, bf16=GPU)
-
-    def ours(self) -> Step:
-        distillation, packed = self.distillation().to(DEVICE), self.pack().to(DEVICE)
-        if GPU:
-            distillation.compile_parts()
-
-        def loss() -> torch.Tensor:
-            outcome = distillation(packed)
-            return outcome.loss / outcome.tokens
-
-        return partial(step, distillation, loss)
-
-    def theirs(self) -> Step:
-        draft = self.distillation().draft
-        model = Eagle3DraftModel.from_training_args(
-            AutoConfig.for_model(**layer_config(draft.architecture)),
-            t2d=torch.arange(self.full) < self.size if self.size < self.full else None,
-            d2t=draft.d2t if self.size < self.full else None,
-            draft_vocab_size=self.size,
-            verifier_name_or_path=self.folder,
-            target_layer_ids=LAYERS,
-            ttt_steps=3,
-            norm_before_residual=False,
-            draft_attn_impl="simple_flex_attention" if GPU else "sdpa",
-        )
-        model.load_state_dict(draft.export(draft.state_dict()), strict=False)
-        rows = []
-        for _, tokens, mask, states in self.documents:
-            states = torch.cat([states, states[-1:]])
-            row = {"input_ids": tokens, "position_ids": torch.arange(DOCUMENT)}
-            row |= {"loss_mask": mask.roll(-1), "lengths": torch.tensor([DOCUMENT])}
-            row["hidden_states"] = states[:, :-1].flatten(1)
-            rows.append(row | {"verifier_last_hidden_states": states[:, -1]})
-        batch = CollateFn(PACK, HIDDEN, dtype=DTYPE, preprocess=shift_batch)(rows)
-        batch = {name: x.to(DEVICE) for name, x in batch.items() if torch.is_tensor(x)}
-        batch["loss_config"] = resolve_loss_config("kl_div", "fused" if GPU else "eager")
-        model.to(DEVICE)
-        return partial(step, model, lambda: model(**batch, ttt_step_loss_decay=0.8)[1])
-
-
-def step(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> float:
-    model.zero_grad()
-    with torch.autocast(DEVICE.type, DTYPE, enabled=GPU):
-        value = loss()
-    value.backward()
-    return value.item()
+REPEATS = 1 if TOY else 20 if GPU else 3
+SPEED_CASES = [  # the contest, the draft's vocabulary, and the supervised share of the tokens
+    (Eagle3Contest, 8192, 0.25),
+    (Eagle3Contest, 8192, 0.5),
+    (Eagle3Contest, 8192, 0.9),
+    (Eagle3Contest, 32000, 0.5),
+    (DSparkContest, 8192, 0.9),
+]
 
 
 def memory(peak: bool = False) -> int:
@@ -154,21 +51,29 @@ def memory(peak: bool = False) -> int:
 
 
 def speed(folder: str) -> None:
-    print("| Draft vocabulary | Supervised | Speed | Losses |\n|---|---|---|---|")
-    for size, share in [(8192, 0.25), (8192, 0.5), (8192, 0.9), (32000, 0.5)]:
-        contest, losses = Contest(folder, size, share), {}
-        steps = {"ours": contest.ours(), "theirs": contest.theirs()}
-
-        def take(side: str, steps: dict = steps, losses: dict = losses) -> None:
-            losses[side] = steps[side]()
-
-        ours, theirs = in_turns([partial(take, side) for side in steps], REPEATS)
-        both = ", ".join(f"{loss:.4f}" for loss in losses.values())
-        print(f"| {size} | {share:.0%} | {theirs / ours:.2f}x | {both} |", flush=True)
+    """The ceiling is the ratio if our step were only its linear layers, at the matmul peak."""
+    peak = matmul_peak(torch.empty(0, device=DEVICE, dtype=DTYPE))
+    print(f"The matmul peak is {peak / 1e9:.0f} GFLOPS")
+    print("| Draft | Vocabulary | Supervised | Speed | Share of the peak | Ceiling | Losses |")
+    print("|---|---|---|---|---|---|---|")
+    for contest_class, size, share in SPEED_CASES:
+        contest = contest_class(folder, size, share)
+        our_step, their_step = contest.ours(), contest.theirs()
+        with profile(activities=[ProfilerActivity.CPU], with_flops=True) as profiler:
+            our_loss = our_step()
+        products = [call for call in profiler.key_averages() if call.key.endswith("mm")]
+        at_peak = sum(call.flops for call in products) / peak
+        ours, theirs = in_turns([our_step, their_step], REPEATS)
+        print(
+            f"| {contest.method.name} | {size} | {share:.0%} | {theirs / ours:.2f}x "
+            f"| {at_peak / ours:.0%} | {theirs / at_peak:.2f}x "
+            f"| {our_loss:.4f}, {their_step():.4f} |",
+            flush=True,
+        )
 
 
 def peak_memory(folder: str) -> None:
-    contest, peaks = Contest(folder, 150_000), []
+    contest, peaks = Eagle3Contest(folder, 150_000), []
     for make in (contest.ours, contest.theirs):
         before, work = memory(), make()
         memory()
@@ -209,7 +114,7 @@ def loading(folder: str, store: str) -> None:
     split = Split(corpus, StoredStates(corpus), (4, 576))
     work = batch_by_tokens(np.random.RandomState(0).permutation(len(corpus)), corpus.lengths, PACK)
     reading = sum(timed(partial(split.read, batch.tolist())) for batch in work) / len(work)
-    (stepping,) = in_turns([Contest(folder, 8192).ours()], REPEATS)
+    (stepping,) = in_turns([Eagle3Contest(folder, 8192).ours()], REPEATS)
     print(f"Reading a pack takes {reading / stepping:.1%} of a step")
 
 

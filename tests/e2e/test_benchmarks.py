@@ -12,6 +12,7 @@ from tests.support import ROOT, questions, write_lines
 
 BENCHMARKS = ROOT / "benchmarks"
 TOY_ARGUMENTS = {
+    "algorithms": "",
     "decoder": "--prompts 2 --tokens 8",
     "decoding": "rows.jsonl data.path=rows.jsonl --parts torch transformers assisted --every 15 "
     "--tokens 8",
@@ -28,7 +29,7 @@ TOY_ARGUMENTS = {
     "state_servers": "--tokens 16 --repeats 1",
     "training": "speed",
 }
-NAMES = sorted(script.stem for script in BENCHMARKS.glob("*.py") if script.stem != "common")
+NAMES = sorted({script.stem for script in BENCHMARKS.glob("*.py")} - {"common", "contests"})
 
 
 @pytest.mark.parametrize("name", NAMES)
