@@ -105,7 +105,7 @@ def test_a_block_draft_is_predicted_only_for_the_lengths_that_were_run(run):
 
 @pytest.mark.full
 @pytest.mark.parametrize("strategy", ["fsdp", "ddp"])
-@pytest.mark.parametrize("name", ["dflash_window", "dspark_copying", "dflash2", "peagle_window"])
+@pytest.mark.parametrize("name", ["dflash_window", "dspark", "dflash2", "peagle_window"])
 def test_two_ranks_train_as_one_device_does(run, store, tmp_path, name, strategy):
     short = ["until=train", "train.max_steps=8", "trainer.log_every=1", "train.batch_tokens=230"]
     shared = [*DRAFTS[name], *short, "trainer.accelerator=cpu"]

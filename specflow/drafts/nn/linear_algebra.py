@@ -29,8 +29,20 @@ def leading_whitened_axes(x: Tensor, count: int) -> Tensor:
 
 
 def nearest_rotation(matrix: Tensor) -> Tensor:
-    """Return the matrix with all its singular values set to 1."""
-    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    """Return the matrix with all its singular values set to 1.
+
+    Where they are zero, rounding would choose the directions, and so the number of threads would
+    change a draft. Seeded random directions take their place.
+    """
+    left, strengths, right = torch.linalg.svd(matrix, full_matrices=False)
+    rank = int((strengths > 1e-5 * strengths[0]).sum())
+    left, right = left[:, :rank], right[:rank]
+    if rank == len(strengths):
+        return left @ right
+    filling = torch.randn(matrix.shape, generator=torch.Generator().manual_seed(0))
+    filling -= left @ (left.T @ filling)
+    filling -= filling @ right.T @ right
+    left, _, right = torch.linalg.svd(left @ right + filling, full_matrices=False)
     return left @ right
 
 
