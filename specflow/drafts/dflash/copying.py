@@ -128,7 +128,7 @@ def set_copying_heads(
     head: Tensor,  # [draft vocabulary, H]
 ) -> None:
     """Have the first query head of some kv heads copy. Together they carry a token's code."""
-    head_dim, (code_size, hidden_size) = attention.head_dim, (token_codes.shape[1], head.shape[1])
+    head_dim, code_size, hidden_size = attention.head_dim, token_codes.shape[1], head.shape[1]
     kv_heads = attention.k_proj.out_features // head_dim
     copiers, slow = math.ceil(code_size / head_dim), len(matcher.key) // 2
     channels = torch.arange(copiers * head_dim) % code_size
@@ -149,7 +149,7 @@ def set_copying_heads(
 
 
 def _votes(values: Tensor, head: Tensor) -> Tensor:
-    """Return [H, channels], with which a token's logit says how like its value the input is."""
+    """Return the map [H, channels] that turns a token's value into a high logit for that token."""
     values, head = values - values.mean(0), head - head.mean(0)
     moments = head.T @ head
     moments.diagonal().add_(_VOTE_RIDGE * moments.diagonal().mean())

@@ -30,6 +30,7 @@ from specflow.drafts.nn.linear_algebra import (
     nearest_rotation,
     ridge_regression,
     whitened_axes,
+    without_direction,
 )
 
 DISTANCES = 4  # the heads cycle through this many
@@ -88,8 +89,8 @@ def choose_codes(
     value_size = attention.v_proj.out_features
 
     # 1. Give tokens a code, in which the mask token is zero.
-    common, mask_direction = embedding[common_tokens], normalize(embedding[mask], dim=0)
-    without_mask = common - (common @ mask_direction)[:, None] * mask_direction
+    common = embedding[common_tokens]
+    without_mask = without_direction(common, embedding[mask])
     token_axes = whitened_axes(without_mask)[: min(value_size, hidden_size // 3)]
     code_size, mean_direction = len(token_axes), normalize(common.mean(0), dim=0)
     basis, _ = torch.linalg.qr(torch.cat([token_axes, mean_direction[None]]).T, mode="complete")

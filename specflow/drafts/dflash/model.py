@@ -105,10 +105,11 @@ class DFlashDraft(ScaledInputDraft):
             matcher = fit_matcher(codes, rows, embedding, self.shape.head_dim)
             codes.summary = matcher.summary
             channels = context_channels(matcher, codes, rows, embedding)
+            context_axes = set_context(self.fc, codes, rows, extra_channels=channels)
             set_copying_heads(
                 self.layers[1].self_attn,
                 matcher,
-                context_axes=set_context(self.fc, codes, rows, channels),
+                context_axes=context_axes,
                 token_codes=embedding[vocabulary] @ codes.token_axes.T,
                 head=self.lm_head.weight,
             )

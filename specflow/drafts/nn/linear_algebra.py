@@ -7,11 +7,16 @@ from torch.nn.functional import normalize
 _RIDGE = 0.01
 
 
+def without_direction(x: Tensor, vector: Tensor) -> Tensor:
+    """Remove from each row of `x` its component along `vector`."""
+    direction = normalize(vector, dim=0)
+    return x - (x @ direction)[:, None] * direction
+
+
 def whitened_axes(embeddings: Tensor) -> Tensor:
     """Return [at most 2H / 3, H]: the principal axes of the embeddings, scaled to unit variance."""
     x = embeddings.double()
-    mean_direction = normalize(x.mean(0), dim=0)
-    x = x - (x @ mean_direction)[:, None] * mean_direction
+    x = without_direction(x, x.mean(0))
     variances, axes = torch.linalg.eigh(x.T @ x / len(x))
     count = min(2 * len(axes) // 3, int((variances > 1e-6 * variances[-1]).sum()))
     variances, axes = variances.flip(0)[:count], axes.flip(1)[:, :count]
@@ -21,8 +26,7 @@ def whitened_axes(embeddings: Tensor) -> Tensor:
 
 def leading_whitened_axes(x: Tensor, count: int) -> Tensor:
     """Return about the first `count` of `whitened_axes`, for rows too wide to find them all."""
-    mean_direction = normalize(x.mean(0), dim=0)
-    x = x - (x @ mean_direction)[:, None] * mean_direction
+    x = without_direction(x, x.mean(0))
     _, strengths, axes = torch.svd_lowrank(x, q=min(count, *x.shape), niter=2)
     deviations = strengths / len(x) ** 0.5
     return (axes / deviations.clamp(min=1e-3 * float(deviations[0]) + 1e-12)).T
