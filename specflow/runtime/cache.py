@@ -39,7 +39,7 @@ from specflow.runtime.attention import BACKENDS, AttentionOptions, attend_by_sco
 from specflow.runtime.cpu.prefill import attend_prompt
 from specflow.runtime.cpu.ragged import RaggedAttention
 
-_MIN_RAGGED_BATCH = 16  # the fewest sequences in a pass for which the sparse CPU kernel is used
+_MIN_RAGGED_BATCH = 8  # the fewest sequences in a pass for which the sparse CPU kernel is used
 _MIN_PROMPT_TOKENS = 256  # the fewest new tokens of a sequence for which a CPU builds no mask
 
 # What a token off the trunk attends to: so many places from the start, and then these places, of

@@ -31,7 +31,8 @@ from specflow.training.losses import RowLoss, ce, kl
 # Maps indices of tokens in the pack to the target's log-probabilities [tokens, D] for them.
 Teacher = Callable[[Tensor], Tensor]
 
-_CPU_LOGITS, _GPU_LOGITS = 1 << 20, 1 << 26  # in a chunk: about what fits a cache, or fills a GPU
+# The logits in a chunk: about what fits a CPU's last cache, or fills a GPU.
+_CPU_LOGITS, _GPU_LOGITS = 1 << 22, 1 << 26
 _MIN_ROWS = 128  # with fewer, reading the head takes longer than multiplying by it
 
 
@@ -109,9 +110,11 @@ def _kl_and_gradient(
     logits: Tensor, teacher: Tensor, teacher_rows: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`_row_losses` for KL, with its gradient: the difference of the two distributions."""
-    draft_log_probs, teacher_log_probs = logits.float().log_softmax(-1), teacher[teacher_rows]
-    teacher_probs = teacher_log_probs.exp()
-    losses = teacher_log_probs.sub_(draft_log_probs).mul_(teacher_probs).sum(-1)
+    distinct_probs = teacher.exp()  # once for each token, however many guesses predict it
+    teacher_entropy = -(distinct_probs * teacher).sum(-1)[teacher_rows]
+    teacher_probs = distinct_probs.index_select(0, teacher_rows)
+    draft_log_probs = logits.float().log_softmax(-1)
+    losses = -(teacher_probs * draft_log_probs).sum(-1) - teacher_entropy
     gradient = draft_log_probs.exp_().sub_(teacher_probs)
     return losses, logits.argmax(-1), gradient.to(logits.dtype)
 
