@@ -6,6 +6,7 @@ shows only that they still work, and is how the tests run them.
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from specflow.base.processes import ALLOCATOR_ENV
 from specflow.base.requests import Reply, Request
@@ -32,6 +34,10 @@ from specflow.target.config import Target
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 TOY = os.environ.get("SPECFLOW_BENCHMARK_TOY") == "1"
+OPERATORS = {  # patterns for the names that torch's profiler gives them
+    "linear layers": r"::(mm|addmm|_linear_pointwise|linear_dynamic_fp16)$",
+    "attention": r"attention|sampled_addmm|embedding_bag|segment_reduce",
+}
 TOY_OVERRIDES: list[str] = []
 if TOY:
     SMALL = LARGE = str(Target(path="builtin:tiny").resolve().path)
@@ -74,6 +80,26 @@ def matmul_peak(like: torch.Tensor) -> float:
     return 2 * size**3 / min(in_turns([partial(kernel, square) for kernel in kernels] * 3, 3))
 
 
+def memory_bandwidth(device: torch.device) -> float:
+    """Bytes per second at which all threads read a tensor that is far larger than any cache."""
+    values = torch.ones(1 << (20 if TOY else 28), device=device)
+    return values.nbytes / min(in_turns([values.sum] * 3, 3))
+
+
+def time_shares(work: Callable[[], object]) -> str:
+    """Say where a CPU's time goes. The profiler itself adds a little to the rest."""
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        total = timed(work)
+    calls = profiler.key_averages()
+    shares = {
+        part: sum(call.self_cpu_time_total for call in calls if re.search(names, call.key))
+        / (1e6 * total)
+        for part, names in OPERATORS.items()
+    }
+    shares["the rest"] = 1 - sum(shares.values())
+    return ", ".join(f"{part} {share:.0%}" for part, share in shares.items())
+
+
 def prompts(path: str, target: Target, count: int | None, tokens: int) -> list[Request]:
     """Greedy requests for the first turns of a file's rows."""
     template = ChatTemplate(target)
@@ -103,8 +129,11 @@ def stage_paths(*overrides: str) -> dict[str, Path]:
 Generate = Callable[[list[Request]], list[Reply]]
 
 
-def compare(decoders: dict[str, Generate], requests: list[Request]) -> None:
-    """Print a table of the decoders against the first. They take turns on each request."""
+def compare(decoders: dict[str, Generate], requests: list[Request]) -> float:
+    """Print a table of the decoders against the first, and return the first one's tokens/s.
+
+    They take turns on each request.
+    """
     seconds: dict[str, float] = defaultdict(float)
     replies: dict[str, list[Reply]] = defaultdict(list)
     for generate in decoders.values():
@@ -125,3 +154,4 @@ def compare(decoders: dict[str, Generate], requests: list[Request]) -> None:
         length = f"{acceptance_metrics(own, 0)['acceptance_length']:.2f}" if drafted else ""
         same = sum(a.tokens == b.tokens for a, b in zip(own, replies[first], strict=True))
         print(f"| {name} | {length} | {speeds[name] / speeds[first]:.2f}x | {same} |", flush=True)
+    return speeds[first]

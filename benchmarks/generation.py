@@ -4,10 +4,11 @@ python benchmarks/generation.py prompts.jsonl
 """
 
 import argparse
+from itertools import islice
 from os.path import commonprefix
 
 import torch
-from common import SMALL, allocate_as_stages_do, matmul_peak, prompts, timed
+from common import SMALL, allocate_as_stages_do, matmul_peak, prompts, time_shares, timed
 from transformers import AutoModelForCausalLM
 
 from specflow.base.requests import Request
@@ -38,6 +39,15 @@ def with_transformers(model, requests: list[Request], layers: list[int]) -> list
         states = model.model(whole, output_hidden_states=True, use_cache=False).hidden_states
         torch.stack([states[layer][0] for layer in [*layers, -1]], dim=1).cpu()
     return replies
+
+
+def profile_steps(decoder: Decoder, requests: list[Request]) -> str:
+    """Say where the time goes in a few steps, a quarter of the way through the first replies."""
+    tokens, batch = decoder.steps(requests), decoder.batch_size
+    list(islice(tokens, batch * requests[0].max_new_tokens // 4))
+    shares = time_shares(lambda: list(islice(tokens, 8 * batch)))
+    tokens.close()
+    return shares
 
 
 def main() -> None:
@@ -83,6 +93,8 @@ def main() -> None:
     work = 2 * (read * inner + written * model.lm_head.weight.numel())
     peak = matmul_peak(runner.embedding)
     print(f"{work / our_seconds / peak:.0%} of the matmul peak of {peak / 1e9:.0f} GFLOPS")
+    if runner.device.type == "cpu":
+        print(f"A step's time: {profile_steps(decoder, requests)}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
     python benchmarks/recipe.py sweeps data.path=prompts.jsonl
     python benchmarks/recipe.py lengths data.path=prompts.jsonl
+    python benchmarks/recipe.py larger data.path=prompts.jsonl
+    python benchmarks/recipe.py blocks data.path=prompts.jsonl
     python benchmarks/recipe.py race
 
 Further overrides go to every run. Each run trains on one core, and is judged on held-out prompts.
@@ -9,9 +11,10 @@ Further overrides go to every run. Each run trains on one core, and is judged on
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-from common import results
+from common import LARGE, results
 
 from specflow.base.hardware import cores
 
@@ -36,8 +39,35 @@ CHANGES_BY_LENGTH = [
     "train.momentum=0.95",
     "train.lr=3.5e-3",
     "train.teacher_temperature=1",
+    "draft.ttt_steps=2",
+    "draft.layer_ids=[2,15,27]",
 ]
 MORE_DATA = ["data.max_samples=1800", "data.held_out=128", "train.lr=auto"]
+# The same choices for SmolLM2-360M, whose `auto` rate is 4.2e-3.
+LARGER_SWEEPS = [
+    "seed=0",
+    "draft.init_from_target=false",
+    "train.momentum=0.95",
+    "train.lr=2.1e-3,8.4e-3",
+    "train.teacher_temperature=1",
+    "draft.ttt_steps=2",
+    "draft.layer_ids=[2,16,29]",
+]
+LARGER_TARGET = [
+    f"target.path={LARGE}",
+    "data.max_samples=448",
+    "train.batch_tokens=1024",
+    "train.lr=auto",
+]
+# Each has as many slots in a step as DSpark's default, which is a quarter of the anchors with 8.
+BLOCK_SWEEPS = [
+    "seed=0",
+    "draft.block_size=4 draft.anchor_share=0.5",
+    "draft.block_size=3 draft.anchor_share=0.67",
+    "draft.slot_decay=1.5",
+    "draft.slot_weights=dpace",
+    "train.lr=3.5e-3",
+]
 # The defaults of speculators 0.9, where they differ from ours.
 THEIRS = [
     *("draft.init_from_target=false", "draft.step_decay=1", "draft.depth_share=1"),
@@ -52,10 +82,10 @@ def train(overrides: list[str]) -> list[dict[str, Any]]:
     return [job["train"]["metrics"] | {"seconds": job["train"]["seconds"]} for job in jobs]
 
 
-def sweeps(shared: list[str], pool: ThreadPoolExecutor) -> None:
-    found = list(pool.map(train, [[*shared, *sweep.split()] for sweep in SWEEPS]))
+def sweeps(changes: list[str], shared: list[str], pool: ThreadPoolExecutor) -> None:
+    found = list(pool.map(train, [[*shared, *sweep.split()] for sweep in changes]))
     print("| Sweep | Acceptance length | Time |\n|---|---|---|")
-    for sweep, jobs in zip(SWEEPS, found, strict=True):
+    for sweep, jobs in zip(changes, found, strict=True):
         lengths = ", ".join(f"{job['acceptance_length']:.3f}" for job in jobs)
         times = ", ".join(f"{job['seconds'] / found[0][0]['seconds']:.2f}x" for job in jobs)
         print(f"| `{sweep}` | {lengths} | {times} |")
@@ -86,15 +116,18 @@ def race(shared: list[str], pool: ThreadPoolExecutor) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["sweeps", "lengths", "race"])
-    parser.add_argument("overrides", nargs="*")
-    options = parser.parse_args()
+    search = "+experiment=smollm2_search"
     parts = {
-        "sweeps": (sweeps, ["+experiment=smollm2_search"]),
-        "lengths": (lengths, ["+experiment=smollm2_search", *MORE_DATA]),
+        "sweeps": (partial(sweeps, SWEEPS), [search]),
+        "lengths": (lengths, [search, *MORE_DATA]),
+        "larger": (partial(sweeps, LARGER_SWEEPS), [search, *LARGER_TARGET]),
+        "blocks": (partial(sweeps, BLOCK_SWEEPS), [search, *MORE_DATA, "draft=dspark"]),
         "race": (race, ["+experiment=smollm2_chat"]),
     }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("overrides", nargs="*")
+    options = parser.parse_args()
     measure, experiment = parts[options.part]
     shared = [*experiment, *options.overrides]
     results(*shared, "until=generate")

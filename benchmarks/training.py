@@ -17,7 +17,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import TOY, allocate_as_stages_do, in_turns, matmul_peak, stage_paths, timed
+from common import (
+    TOY,
+    allocate_as_stages_do,
+    in_turns,
+    matmul_peak,
+    stage_paths,
+    time_shares,
+    timed,
+)
 from contests import DEVICE, DTYPE, GPU, HEADS, HIDDEN, KV_HEADS, PACK, DSparkContest, Eagle3Contest
 from torch.profiler import ProfilerActivity, profile
 
@@ -54,8 +62,8 @@ def speed(folder: str) -> None:
     """The ceiling is the ratio if our step were only its linear layers, at the matmul peak."""
     peak = matmul_peak(torch.empty(0, device=DEVICE, dtype=DTYPE))
     print(f"The matmul peak is {peak / 1e9:.0f} GFLOPS")
-    print("| Draft | Vocabulary | Supervised | Speed | Share of the peak | Ceiling | Losses |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Draft | Vocabulary | Supervised | Speed | Of the peak | Ceiling | Losses | Profile |")
+    print("|---|---|---|---|---|---|---|---|")
     for contest_class, size, share in SPEED_CASES:
         contest = contest_class(folder, size, share)
         our_step, their_step = contest.ours(), contest.theirs()
@@ -67,7 +75,7 @@ def speed(folder: str) -> None:
         print(
             f"| {contest.method.name} | {size} | {share:.0%} | {theirs / ours:.2f}x "
             f"| {at_peak / ours:.0%} | {theirs / at_peak:.2f}x "
-            f"| {our_loss:.4f}, {their_step():.4f} |",
+            f"| {our_loss:.4f}, {their_step():.4f} | {'' if GPU else time_shares(our_step)} |",
             flush=True,
         )
 
