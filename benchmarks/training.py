@@ -26,7 +26,18 @@ from common import (
     time_shares,
     timed,
 )
-from contests import DEVICE, DTYPE, GPU, HEADS, HIDDEN, KV_HEADS, PACK, DSparkContest, Eagle3Contest
+from contests import (
+    DEVICE,
+    DTYPE,
+    GPU,
+    HEADS,
+    HIDDEN,
+    KV_HEADS,
+    PACK,
+    DSparkContest,
+    Eagle3Contest,
+    Step,
+)
 from torch.profiler import ProfilerActivity, profile
 
 from specflow.drafts.nn.attention import attend_runs
@@ -58,6 +69,16 @@ def memory(peak: bool = False) -> int:
     return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def linear_flops(step: Step) -> int:
+    """Count with torch's default kernel, because the profiler does not count oneDNN's."""
+    with (
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        profile(activities=[ProfilerActivity.CPU], with_flops=True) as profiler,
+    ):
+        step()
+    return sum(call.flops for call in profiler.key_averages() if call.key.endswith("mm"))
+
+
 def speed(folder: str) -> None:
     """The ceiling is the ratio if our step were only its linear layers, at the matmul peak."""
     peak = matmul_peak(torch.empty(0, device=DEVICE, dtype=DTYPE))
@@ -67,15 +88,13 @@ def speed(folder: str) -> None:
     for contest_class, size, share in SPEED_CASES:
         contest = contest_class(folder, size, share)
         our_step, their_step = contest.ours(), contest.theirs()
-        with profile(activities=[ProfilerActivity.CPU], with_flops=True) as profiler:
-            our_loss = our_step()
-        products = [call for call in profiler.key_averages() if call.key.endswith("mm")]
-        at_peak = sum(call.flops for call in products) / peak
+        at_peak = linear_flops(our_step) / peak
         ours, theirs = in_turns([our_step, their_step], REPEATS)
         print(
             f"| {contest.method.name} | {size} | {share:.0%} | {theirs / ours:.2f}x "
             f"| {at_peak / ours:.0%} | {theirs / at_peak:.2f}x "
-            f"| {our_loss:.4f}, {their_step():.4f} | {'' if GPU else time_shares(our_step)} |",
+            f"| {our_step():.4f}, {their_step():.4f} "
+            f"| {'' if GPU else time_shares(our_step)} |",
             flush=True,
         )
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from specflow.drafts.architecture import state_size
 from specflow.drafts.draft import Draft
+from specflow.runtime.cpu.products import Linear
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
@@ -27,7 +28,7 @@ class ScaledInputDraft(Draft):
         self.scale_inputs = scale_inputs
         width = state_size(architecture) * len(architecture["layer_ids"])
         self.register_buffer("input_scale", torch.ones(width))
-        self.fc = nn.Linear(width, architecture["hidden_size"], bias=False)
+        self.fc = Linear(width, architecture["hidden_size"])
 
     def fuse(self, aux: Tensor) -> Tensor:
         """Project the target's states [N, layers * H] to the draft's width."""

@@ -11,12 +11,14 @@ import torch
 from torch.nn.attention import flex_attention
 
 from specflow.drafts.dflash.config import DFlash
+from specflow.drafts.dflash2.config import DFlash2
 from specflow.drafts.draft import Guesses
+from specflow.drafts.dspark.config import DSpark
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.nn import attention, flex
 from specflow.drafts.peagle.config import PEagle
 from specflow.runtime import cache
-from specflow.runtime.cpu import packed
+from specflow.runtime.cpu import packed, products
 from specflow.training import chunked, losses, optimizers
 from tests.drafts.attention_reference import run_by_run, runs
 from tests.drafts.support import DOCUMENTS, WIDTH, distillation, pack
@@ -173,3 +175,50 @@ def test_packed_layers(saved_as, scale, halved):
     torch.testing.assert_close(fast(x) / scale, plain(x) / scale, atol=2e-6, rtol=0)
     if torch.backends.quantized.engine == "x86":
         assert isinstance(fast[0], packed.HalfLinear) == halved
+
+
+@pytest.fixture
+def onednn_calls(monkeypatch):
+    """Send products of any size to oneDNN on any CPU, and list their shapes."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("This build of torch has no oneDNN.")
+    calls, multiply = [], products._OneDnnProduct.apply
+
+    def recorded(left, right):
+        calls.append((left.shape, right.shape))
+        return multiply(left, right)
+
+    monkeypatch.setattr(products, "_MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: True)
+    monkeypatch.setattr(products._OneDnnProduct, "apply", recorded)
+    return calls
+
+
+@pytest.mark.parametrize("algorithm", [Eagle3(), DSpark(), DFlash2()], ids=lambda it: it.name)
+def test_a_training_pass_with_onednn_products(tiny, algorithm, onednn_calls):
+    def loss_and_gradients():
+        model = distillation(tiny, algorithm)
+        loss = model(pack(DOCUMENTS, WIDTH)).loss
+        loss.backward()
+        return loss, {name: weight.grad for name, weight in model.draft.named_parameters()}
+
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        plain = loss_and_gradients()
+    assert not onednn_calls
+    torch.testing.assert_close(loss_and_gradients(), plain, atol=1e-4, rtol=1e-4)
+    assert onednn_calls
+
+
+def test_onednn_products_leave_mixed_precision_to_autocast(onednn_calls):
+    linear, x = products.Linear(8, 4), torch.ones(2, 3, 8)
+    with torch.autocast("cpu"):
+        assert linear(x).dtype == torch.bfloat16
+    assert not onednn_calls
+    torch.testing.assert_close(linear(x), x @ linear.weight.T)
+    assert onednn_calls == [((6, 8), (8, 4))]
+
+
+def test_a_drafts_layers_are_packed_for_decoding():
+    model = torch.nn.Sequential(products.Linear(64, 48)).requires_grad_(False)
+    packed.pack_linears(model)
+    assert isinstance(model[0], packed.PackedLinear | packed.HalfLinear)

@@ -18,6 +18,7 @@ from specflow.drafts.dflash2.config import DFlash2, DFlash2Architecture
 from specflow.drafts.draft import ParameterGroup, ScoredGuesses
 from specflow.drafts.nn.attention import Attend
 from specflow.drafts.nn.layers import look_up
+from specflow.runtime.cpu.products import Linear
 
 _SELECTOR_STD = 0.02
 _BEFORE, _AFTER = 0, 1  # the two convolutions around a sublayer
@@ -33,9 +34,7 @@ class Convolutions(nn.Module):
         # Both start as the identity.
         self.base_kernel = nn.Parameter(torch.zeros(2, self.taps, shape.hidden_size))
         self.base_kernel.data[:, 0] = 1
-        self.kernel_projection = nn.Linear(
-            shape.hidden_size, 2 * self.taps * self.groups, bias=False
-        )
+        self.kernel_projection = Linear(shape.hidden_size, 2 * self.taps * self.groups)
         nn.init.zeros_(self.kernel_projection.weight)
 
     def forward(self, x: Tensor, block_size: int, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
@@ -61,7 +60,7 @@ class CandidateSelector(nn.Module):
         self.top_k, rank = shape.selector_top_k, shape.selector_rank
         self.predecessor_codebook = nn.Parameter(torch.empty(shape.vocab_size, rank))
         self.successor_codebook = nn.Parameter(torch.empty(shape.vocab_size, rank))
-        self.hidden_projection = nn.Linear(shape.hidden_size, rank, bias=False)
+        self.hidden_projection = Linear(shape.hidden_size, rank)
         for weight in self.parameters():
             nn.init.normal_(weight, std=_SELECTOR_STD)
 

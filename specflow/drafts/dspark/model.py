@@ -19,6 +19,7 @@ from specflow.drafts.draft import ParameterGroup, ScoredGuesses
 from specflow.drafts.dspark.config import DSpark, DSparkArchitecture
 from specflow.drafts.dspark.initialisation import bigram_factors
 from specflow.drafts.nn.layers import look_up
+from specflow.runtime.cpu.products import Linear
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
@@ -29,7 +30,7 @@ class MarkovHead(nn.Module):
     def __init__(self, shape: DSparkArchitecture) -> None:
         super().__init__()
         self.markov_w1 = nn.Embedding(shape.vocab_size, shape.markov_rank)  # by the target's id
-        self.markov_w2 = nn.Linear(shape.markov_rank, shape.draft_vocab_size, bias=False)
+        self.markov_w2 = Linear(shape.markov_rank, shape.draft_vocab_size)
         nn.init.normal_(self.markov_w1.weight, std=_TABLE_STD)
 
     def embed(self, previous_tokens: Tensor) -> Tensor:

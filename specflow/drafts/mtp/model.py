@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 from specflow.base.transfers import to_device
 from specflow.drafts.nn.attention import Attend
 from specflow.drafts.unrolled import Rows, UnrolledDraft
+from specflow.runtime.cpu.products import Linear
 from specflow.target.config import transformers_config
 from specflow.target.families import family_of
 
@@ -57,7 +58,7 @@ class MtpDraft(UnrolledDraft):
         self.pre_fc_norm_embedding = new_norm()
         self.pre_fc_norm_hidden = new_norm()
         self.norm = new_norm()
-        self.fc = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
+        self.fc = Linear(2 * config.hidden_size, config.hidden_size)
         self.layers = nn.ModuleList([layer_class(config, 0)])
         # In a tuple, not as a submodule, so that casting the draft leaves its frequencies exact.
         self._rotary = (rotary_class(config),)

@@ -14,6 +14,7 @@ from torch.nn import functional
 from specflow.base.compiling import compile_for_any_rows
 from specflow.base.transfers import to_device
 from specflow.drafts.architecture import Layers
+from specflow.runtime.cpu.products import Linear
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -54,9 +55,9 @@ class RMSNorm(nn.Module):
 class GatedMLP(nn.Module):
     def __init__(self, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
-        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
-        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
+        self.gate_proj = Linear(hidden_size, intermediate_size)
+        self.up_proj = Linear(hidden_size, intermediate_size)
+        self.down_proj = Linear(intermediate_size, hidden_size)
         self.kernel = _gate
 
     def forward(self, x: Tensor) -> Tensor:
@@ -95,10 +96,10 @@ class Attention(nn.Module):
         self.head_dim = head_dim = shape.head_dim
         query_size = shape.num_attention_heads * head_dim
         key_size = shape.num_key_value_heads * head_dim
-        self.q_proj = nn.Linear(input_size, query_size, bias=False)
-        self.k_proj = nn.Linear(input_size, key_size, bias=False)
-        self.v_proj = nn.Linear(input_size, key_size, bias=False)
-        self.o_proj = nn.Linear(query_size, shape.hidden_size, bias=False)
+        self.q_proj = Linear(input_size, query_size)
+        self.k_proj = Linear(input_size, key_size)
+        self.v_proj = Linear(input_size, key_size)
+        self.o_proj = Linear(query_size, shape.hidden_size)
         self.q_norm = RMSNorm(head_dim, shape.rms_norm_eps) if head_norms else nn.Identity()
         self.k_norm = RMSNorm(head_dim, shape.rms_norm_eps) if head_norms else nn.Identity()
         self.rotate = Rotary(head_dim, shape.rope_parameters, shape.max_position_embeddings)

@@ -1,1 +1,1 @@
-"""Kernels that make decoding faster on a CPU."""
+"""Kernels that make decoding and training faster on a CPU."""

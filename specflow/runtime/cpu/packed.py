@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from specflow.runtime.cpu.products import Linear
+
 
 class PackedLinear(nn.Module):
     """A linear layer with its weights in oneDNN's layout, which is quicker for few rows."""
@@ -33,8 +35,8 @@ def pack_linears(model: nn.Module) -> None:
         if type(parent).__name__.endswith(("Router", "Gate")):  # some read their layer's weight
             continue
         for name, child in parent.named_children():
-            # Not a subclass, whose `forward` may do more.
-            if type(child) is not nn.Linear:
+            # No other subclass, whose `forward` may do more.
+            if not (type(child) is nn.Linear or type(child) is Linear):
                 continue
             if child.weight.dtype == torch.float32 and child.weight.is_cpu:
                 setattr(parent, name, _fastest_equivalent(child))
