@@ -80,19 +80,23 @@ def linear_flops(step: Step) -> int:
 
 
 def speed(folder: str) -> None:
-    """The ceiling is the ratio if our step were only its linear layers, at the matmul peak."""
-    peak = matmul_peak(torch.empty(0, device=DEVICE, dtype=DTYPE))
-    print(f"The matmul peak is {peak / 1e9:.0f} GFLOPS")
-    print("| Draft | Vocabulary | Supervised | Speed | Of the peak | Ceiling | Losses | Profile |")
-    print("|---|---|---|---|---|---|---|---|")
+    """The ceiling is the ratio if our step were only its linear layers, at the matmul peak.
+
+    A shared machine's speed drifts, so the peak is the best of those before and after each row.
+    """
+    peak_now = partial(matmul_peak, torch.empty(0, device=DEVICE, dtype=DTYPE))
+    columns = "Draft | Vocabulary | Supervised | Speed | Of the peak | Ceiling | Losses | Profile"
+    print(f"| {columns} |\n{'|---' * 8}|")
     for contest_class, size, share in SPEED_CASES:
         contest = contest_class(folder, size, share)
         our_step, their_step = contest.ours(), contest.theirs()
-        at_peak = linear_flops(our_step) / peak
+        peak_before = peak_now()
         ours, theirs = in_turns([our_step, their_step], REPEATS)
+        peak = max(peak_before, peak_now())
+        at_peak = linear_flops(our_step) / peak
         print(
             f"| {contest.method.name} | {size} | {share:.0%} | {theirs / ours:.2f}x "
-            f"| {at_peak / ours:.0%} | {theirs / at_peak:.2f}x "
+            f"| {at_peak / ours:.0%} of {peak / 1e9:.0f} GFLOPS | {theirs / at_peak:.2f}x "
             f"| {our_step():.4f}, {their_step():.4f} "
             f"| {'' if GPU else time_shares(our_step)} |",
             flush=True,
