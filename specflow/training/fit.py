@@ -21,6 +21,7 @@ from specflow.drafts.config import Algorithm
 from specflow.drafts.weights import Weights
 from specflow.flow.stage import Context
 from specflow.grammars.state import Grammars
+from specflow.runtime.cpu.products import limit_kernel_caches
 from specflow.target.config import Target
 from specflow.target.head import load_head
 from specflow.training import checkpoints
@@ -72,6 +73,7 @@ def fit(
     `new_tokens` is as in `starting_draft`.
     """
     torch.manual_seed(seed)
+    limit_kernel_caches()
     passes = trainer_settings.passes(settings.batch_tokens, rank.world_size)
     data_module = DraftDataModule(splits, settings, seed, rank, passes)
     bf16 = _use_bf16(settings, trainer_settings)

@@ -218,6 +218,26 @@ def test_onednn_products_leave_mixed_precision_to_autocast(onednn_calls):
     assert onednn_calls == [((6, 8), (8, 4))]
 
 
+MANY_SHAPES = """
+import psutil, torch
+from specflow.runtime.cpu import products
+
+products.limit_kernel_caches()
+for rows in range(1000, 400, -1):
+    products._OneDnnProduct.apply(torch.ones(rows, 256), torch.ones(256, 256))
+    if rows in (900, 401):
+        print(psutil.Process().memory_info().rss)
+"""
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_products_of_ever_new_shapes_do_not_grow_the_memory():
+    """In a process of its own, because oneDNN reads its limits once."""
+    printed = subprocess.check_output([sys.executable, "-c", MANY_SHAPES], text=True)
+    early_bytes, late_bytes = map(int, printed.split())
+    assert late_bytes - early_bytes < 20e6
+
+
 def test_a_drafts_layers_are_packed_for_decoding():
     model = torch.nn.Sequential(products.Linear(64, 48)).requires_grad_(False)
     packed.pack_linears(model)

@@ -4,6 +4,7 @@ torch sends them to Intel's MKL, which does not use AVX-512 on AMD's CPUs. oneDN
 contains, does, and is about twice as fast on a Zen 5. Everywhere else, these are torch's products.
 """
 
+import os
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,17 @@ from torch import Tensor, nn
 
 # oneDNN builds a kernel for each new shape, which a smaller product would not repay.
 _MIN_MULTIPLICATIONS = 1 << 24
+_KEPT_KERNELS = 64
+
+
+def limit_kernel_caches() -> None:
+    """Make oneDNN and torch's wrapper of it keep few kernels. Call this before the first product.
+
+    Each keeps 1,024 by default. Nearly every training step has new shapes, so those kernels are
+    never used again, but they fragment the heap until it is gigabytes larger.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, str(_KEPT_KERNELS))
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -40,7 +52,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
         and left.dtype == right.dtype == torch.float32
         and left.numel() * right.shape[1] >= _MIN_MULTIPLICATIONS
         and not torch.is_autocast_enabled("cpu")
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and _is_amd_with_avx512()
     )
 
