@@ -32,13 +32,16 @@ def logged_requests(count: int) -> Iterator[Chat]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("requests", type=int, nargs="+")
+    times = []
     for count in sorted(parser.parse_args().requests):
         started = time.process_time()
         with tempfile.TemporaryDirectory() as folder:
             rows = write_splits(logged_requests(count), Path(folder), 128, 128, seed=0)
         seconds = time.process_time() - started
+        times.append(seconds)
         peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         print(f"{count} requests: {seconds:.1f} s of CPU, {peak_mb:.0f} MB at the peak, {rows}")
+    print(f"The longest log took {times[-1] / times[0]:.1f}x the time of the shortest")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ TOY_ARGUMENTS = {
     "grammars": "--prompts 2 --tokens 8",
     "long_context": "{draft} rows.jsonl rows.jsonl --target builtin:tiny --lengths 0 200 "
     "--every 10 --tokens 16",
-    "long_logs": "100",
+    "long_logs": "100 1000",
     "long_prompts": "--tokens 300 --reply-tokens 8",
     "long_rows": "--target builtin:tiny --characters 20000 --turns 2",
     "read_logs": "--requests 100",
