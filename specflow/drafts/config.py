@@ -109,6 +109,8 @@ class DraftWork(NamedTuple):
     # The width of two extra tables: one has a row for each target token, one for each draft token.
     token_columns: int = 0
     bias_rank: int = 0  # of a trained bias on all the logits of each guess
+    # What a layer keeps of each row for the backward pass beyond a plain layer, in hidden sizes.
+    extra_activations: int = 0
 
 
 class Algorithm(Method):

@@ -64,7 +64,10 @@ class DFlash2(DFlash):
         return super().options(target_config) | {key: getattr(self, key) for key in OWN_KEYS}
 
     def work(self) -> DraftWork:
-        return super().work()._replace(token_columns=self.selector_rank)
+        # Each tap of a layer's four convolutions keeps its input and its kernel.
+        activations = 4 * self.conv_kernel_size * 2
+        plain = super().work()
+        return plain._replace(token_columns=self.selector_rank, extra_activations=activations)
 
     def build(self, architecture: dict[str, Any]) -> "Draft":
         from specflow.drafts.dflash2.model import DFlash2Draft
