@@ -109,7 +109,7 @@ class DraftWork(NamedTuple):
     # The width of two extra tables: one has a row for each target token, one for each draft token.
     token_columns: int = 0
     bias_rank: int = 0  # of a trained bias on all the logits of each guess
-    # What a layer keeps of each row for the backward pass beyond a plain layer, in hidden sizes.
+    # The hidden-sized vectors that a layer saves for each row, on top of a plain decoder layer's.
     extra_activations: int = 0
 
 

@@ -64,8 +64,8 @@ class DFlash2(DFlash):
         return super().options(target_config) | {key: getattr(self, key) for key in OWN_KEYS}
 
     def work(self) -> DraftWork:
-        # Each tap of a layer's four convolutions keeps its input and its kernel.
-        activations = 4 * self.conv_kernel_size * 2
+        taps = 4 * self.conv_kernel_size  # a layer has four convolutions
+        activations = 2 * taps  # each saves its input and its kernel for the backward pass
         plain = super().work()
         return plain._replace(token_columns=self.selector_rank, extra_activations=activations)
 

@@ -1,7 +1,8 @@
 """Multiply large float32 matrices with the kernel that is fastest on this CPU.
 
-torch sends them to Intel's MKL, which does not use AVX-512 on AMD's CPUs. oneDNN, which torch also
-contains, does, and is about twice as fast on a Zen 5. Everywhere else, these are torch's products.
+torch multiplies them with Intel's MKL, which leaves AVX-512 unused on AMD's CPUs. torch also
+contains oneDNN, which uses it and is about twice as fast on a Zen 5. So AMD CPUs with AVX-512 get
+oneDNN, and all other devices keep torch's default kernel.
 """
 
 import os
@@ -17,10 +18,11 @@ _KEPT_KERNELS = 64
 
 
 def limit_kernel_caches() -> None:
-    """Make oneDNN and torch's wrapper of it keep few kernels. Call this before the first product.
+    """Shrink the two caches of oneDNN's kernels. Call this before the first product.
 
-    Each keeps 1,024 by default. Nearly every training step has new shapes, so those kernels are
-    never used again, but they fragment the heap until it is gigabytes larger.
+    oneDNN has one cache and torch another, each for 1,024 kernels by default. Nearly every training
+    step has new shapes, so old kernels are never used again, but they fragment the heap until it is
+    gigabytes larger.
     """
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, str(_KEPT_KERNELS))
