@@ -11,7 +11,7 @@ from specflow.base.requests import Reply, Request
 from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, EngineLoad, Session, Speculation
 from specflow.engines.options import DecodingOptions
-from specflow.engines.vllm.serve import serve_command
+from specflow.engines.vllm.serve import check_request_defaults, serve_command
 from specflow.engines.vllm.versions import Installation
 from specflow.target.config import Target
 
@@ -31,6 +31,7 @@ class Torch(Engine):
         super().check(target, method, settings)
         if self.args:
             raise UserError("The torch engine takes no engine.args. Remove them.")
+        check_request_defaults(target, settings.sampling(), {})  # for its serve command
         for model in filter(None, [target, method.language_model(target)]):
             model.check_rollback("engine=vllm")
             model.check_transformers("engine=vllm")
@@ -64,7 +65,7 @@ class Torch(Engine):
         about: dict[str, Any],
     ) -> str | None:
         """The built-in decoder is no server, so this is vLLM's command, if vLLM runs the draft."""
-        return serve_command(target, speculation, about, load.grammars)
+        return serve_command(target, speculation, load.grammars, load.sampling)
 
 
 def make_decoder(target: Target, speculation: Speculation | None, batch_size: int) -> "Decoder":

@@ -14,7 +14,7 @@ from specflow.base.errors import UserError
 from specflow.base.requests import Drafting, Reply, Request
 from specflow.base.settings import Plugin
 from specflow.drafts.config import Method
-from specflow.engines.options import DecodingOptions
+from specflow.engines.options import GREEDY, DecodingOptions, Sampling
 from specflow.target.config import Target
 
 
@@ -47,12 +47,14 @@ class EngineLoad:
         max_length: The most tokens in a prompt and its reply together.
         grammars: Whether any request has a grammar.
         store: The artifact store, where the engine may keep a converted target between runs.
+        sampling: The temperature, top-k and top-p of the requests. They have no penalties.
     """
 
     concurrency: int
     max_length: int
     grammars: bool = False
     store: Path = Path()
+    sampling: Sampling = GREEDY
 
 
 class Session(ABC):
@@ -195,7 +197,8 @@ class Engine(Plugin):
     ) -> str | None:
         """Return a shell command that serves what was measured. With None, the run prints none.
 
-        `about` is the draft's metadata, such as the `template_options` that it was trained with.
+        The server's defaults should be `target.template_options` and `load.sampling`, whatever the
+        model's own files say. `about` is the draft's metadata.
         """
         return None
 

@@ -3,12 +3,13 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.drafts.config import Method
 from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
-from specflow.engines.options import DecodingOptions
+from specflow.engines.options import NO_PENALTIES, DecodingOptions, Sampling
 from specflow.engines.process import installed, start_worker
 from specflow.formats import openvino as ir
 from specflow.formats.config import OpenVinoWeights
@@ -142,10 +143,15 @@ class OpenVino(ExternalEngine):
         if speculation and speculation.method.name == "dflash":  # which refuses the default cache
             setup = "s = g.SchedulerConfig(); s.enable_prefix_caching = False; "
             arguments.append("scheduler_config=s")
-        options = "".join(f", {name}={value}" for name, value in drafting.items())
-        call = (
-            f"g.LLMPipeline({', '.join(arguments)}).generate('Hello', max_new_tokens=64{options})"
-        )
+        prompt = "'Hello'"
+        if target.template_options:
+            setup += "h = g.ChatHistory([{'role': 'user', 'content': 'Hello'}]); "
+            setup += f"h.set_extra_context({target.template_options!r}); "
+            prompt = "h"
+        # GenAI takes whatever is not named here from the model's generation_config.json.
+        config = drafting | _sampling_config(load.sampling) | {"max_new_tokens": 64}
+        options = "".join(f", {name}={value}" for name, value in config.items())
+        call = f"g.LLMPipeline({', '.join(arguments)}).generate({prompt}{options})"
         code = f"import openvino_genai as g; {setup}print({call})"
         # Double quotes read better than shlex's escapes, where the shell leaves them alone.
         if set(code).isdisjoint('"$`\\!'):
@@ -168,6 +174,14 @@ def _check_trees(width: int, concurrency: int) -> None:
             "eval.tree_width=1, or eval.concurrency=1 (to tune, tune.concurrency=[1]), or "
             "engine=torch."
         )
+
+
+def _sampling_config(sampling: Sampling) -> dict[str, float]:
+    """The fields of GenAI's `GenerationConfig` that say how to pick a token."""
+    config = {name: float(value) for name, value in NO_PENALTIES.items()}
+    if not sampling.temperature:
+        return config | {"do_sample": False}
+    return config | asdict(sampling) | {"do_sample": True}
 
 
 def _drafting_config(speculation: Speculation | None) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """The `eval` settings that tell an engine how to draft and sample. Imports no torch."""
 
+from dataclasses import dataclass
 from typing import Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
@@ -12,6 +13,20 @@ from specflow.grammars.source import GrammarSetting
 from specflow.target.config import Target
 
 _LONGEST_LOOKUP = 8  # tokens in the longest n-gram that `eval.lookup` tries
+# The values at which a request's other sampling parameters do nothing, by their names in vLLM.
+NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the measured requests are sampled. A serve command makes this the server's default."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+
+GREEDY = Sampling()
 
 
 class DecodingOptions(Settings):
@@ -48,6 +63,9 @@ class DecodingOptions(Settings):
     @property
     def draft_tokens(self) -> int:
         return self.num_draft_tokens or DRAFT_TOKENS
+
+    def sampling(self) -> Sampling:
+        return Sampling(self.temperature, self.top_k, self.top_p)
 
     def drafting(self, method: Method) -> Drafting:
         """What to draft in each step with this draft."""

@@ -13,6 +13,7 @@ from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
 from specflow.data.template import ChatTemplate
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
+from specflow.engines.options import NO_PENALTIES
 from specflow.grammars.source import structured_outputs
 from specflow.grammars.state import Grammars
 from specflow.target.config import Target
@@ -131,7 +132,7 @@ def _request_body(request: Request) -> dict[str, Any]:
         "return_token_ids": True,
         "skip_special_tokens": False,
         "stop_token_ids": request.stop_ids,
-        "repetition_penalty": 1.0,
+        **NO_PENALTIES,
     }
     if grammar := request.grammar:
         body["structured_outputs"] = structured_outputs(grammar)

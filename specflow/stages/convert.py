@@ -161,6 +161,4 @@ class Convert(Stage):
         algorithm = self.draft.trained()
         folder = context.destination / algorithm.served_format
         speculation = Speculation(algorithm, folder, Drafting(algorithm.draft_tokens(self.target)))
-        return serve_command(
-            self.target, speculation, header.about, grammars="grammar" in header.about
-        )
+        return serve_command(self.target, speculation, grammars="grammar" in header.about)

@@ -49,7 +49,7 @@ class EvaluateServer(Stage):
     def _request(self, chat: Chat, default_grammar: str | None, seed: int) -> dict[str, Any]:
         """Build the body of a chat completion.
 
-        It names every sampling setting, or the server would take that from the model's files.
+        It names no penalty, so that the server's own applies, as it does to its other clients.
         """
         settings = self.eval
         request: dict[str, Any] = {
@@ -57,7 +57,6 @@ class EvaluateServer(Stage):
             "temperature": settings.temperature,
             "top_k": settings.top_k or -1,
             "top_p": settings.top_p,
-            "repetition_penalty": 1.0,
         }
         if settings.temperature:
             request["seed"] = seed

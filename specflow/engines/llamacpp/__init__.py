@@ -4,6 +4,7 @@
 starts the server and talks to it.
 """
 
+import json
 import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,8 @@ from specflow.engines.options import DecodingOptions
 from specflow.engines.process import find_program
 from specflow.formats import gguf
 from specflow.target.config import Target
+
+SAMPLERS = ["top_k", "temperature", "top_p"]  # without llama.cpp's penalties and min-p
 
 
 class LlamaCpp(ExternalEngine):
@@ -149,4 +152,11 @@ class LlamaCpp(ExternalEngine):
         about: dict[str, Any],
     ) -> str:
         with self._arguments(target, speculation, load) as arguments:
-            return shlex.join([self.server, *arguments])
+            command = [self.server, *arguments]
+        # These come last, and so win over `engine.args`, as a measured request's own settings do.
+        sampling = load.sampling
+        command += ["--samplers", ";".join(SAMPLERS), "--temp", str(sampling.temperature)]
+        command += ["--top-k", str(sampling.top_k), "--top-p", str(sampling.top_p)]
+        if target.template_options:
+            command += ["--chat-template-kwargs", json.dumps(target.template_options)]
+        return shlex.join(command)

@@ -17,6 +17,7 @@ import httpx
 from specflow.base.http import open_client
 from specflow.base.requests import Reply, Request
 from specflow.engines.engine import EngineLoad, Session
+from specflow.engines.llamacpp import SAMPLERS
 from specflow.engines.llamacpp.build import local_address
 from specflow.engines.process import EngineProcess, run_engine, tied_to_parent
 from specflow.grammars.source import is_schema
@@ -161,7 +162,7 @@ def _body(request: Request) -> dict[str, Any]:
         "temperature": request.temperature,
         "top_k": request.top_k if request.temperature else 1,
         "top_p": request.top_p,
-        "samplers": ["top_k", "temperature", "top_p"],
+        "samplers": SAMPLERS,
         "seed": request.seed,
         "cache_prompt": False,
         "return_tokens": True,

@@ -14,7 +14,12 @@ from specflow.drafts.config import Method
 from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
 from specflow.engines.options import DecodingOptions
 from specflow.engines.vllm.client import check_usable, start
-from specflow.engines.vllm.serve import serve_command, served_model, speculative_config
+from specflow.engines.vllm.serve import (
+    check_request_defaults,
+    serve_command,
+    served_model,
+    speculative_config,
+)
 from specflow.engines.vllm.versions import Installation, installed_version
 from specflow.target.config import Target
 
@@ -35,6 +40,7 @@ class Vllm(ExternalEngine):
 
     def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
         super().check(target, method, settings)
+        check_request_defaults(target, settings.sampling(), self.args)
         needs_states = bool(method.layers(target))
         check_usable(target, "engine=torch", needs_states, self.python, self.args)
         if method.vllm_config(None) is None:
@@ -96,4 +102,4 @@ class Vllm(ExternalEngine):
         load: EngineLoad,
         about: dict[str, Any],
     ) -> str | None:
-        return serve_command(target, speculation, about, load.grammars, self.args)
+        return serve_command(target, speculation, load.grammars, load.sampling, self.args)

@@ -13,7 +13,7 @@ from specflow.engines.engine import EngineLoad
 from specflow.engines.process import WorkerClient, start_worker
 from specflow.engines.vllm.architectures import architecture_obstacle
 from specflow.engines.vllm.quantisation import engine_dtype, quantisation_obstacle
-from specflow.engines.vllm.serve import GRAMMAR_ARGUMENTS, with_user_arguments
+from specflow.engines.vllm.serve import GRAMMAR_ARGUMENTS, NO_MODEL_DEFAULTS, with_user_arguments
 from specflow.engines.vllm.versions import (
     MEMORY_SHARE_IS_A_CAP,
     Installation,
@@ -123,10 +123,10 @@ def _default_arguments(target: Target, load: EngineLoad, python: str | None) -> 
         "dtype": engine_dtype(target),
         "max_model_len": length,
         "max_num_seqs": load.concurrency,
-        "generation_config": "vllm",  # no sampling defaults from the model's own files
         "language_model_only": True,  # requests are token ids, so a vision tower would only idle
         **target.loading_options(),
         **GRAMMAR_ARGUMENTS,
+        **NO_MODEL_DEFAULTS,
     }
     if is_cpu_build(python):  # which would otherwise take most of the machine's memory
         cache_bytes = _cpu_cache_bytes(target, length, load.concurrency)

@@ -2,18 +2,25 @@
 
 import json
 import shlex
+from dataclasses import asdict
 from typing import Any
 
+from specflow.base.errors import UserError
 from specflow.engines.engine import Speculation
+from specflow.engines.options import GREEDY, NO_PENALTIES, Sampling
 from specflow.engines.vllm.quantisation import engine_dtype
 from specflow.target.config import Target
 from specflow.target.template_files import vllm_template_arguments
 
 # The library that specflow's own decoder and training use, so that all mask the same tokens.
 GRAMMAR_ARGUMENTS = {"structured_outputs_config": {"backend": "guidance"}}
+# vLLM then takes only the stop tokens from the model's generation_config.json, and no penalty.
+NO_MODEL_DEFAULTS = {"generation_config": "vllm"}
 SCHEDULE_KEY = "num_speculative_tokens_per_batch_size"
 # Unlike vLLM's other switches, these are off by default and have no `--no-` form.
 _FLAGS_WITHOUT_NEGATION = {"aggregate_engine_logging", "disable_log_stats", "hf_token"}
+# Defaults for requests that change no token of a reply.
+_HARMLESS_DEFAULTS = {"max_new_tokens", "skip_special_tokens"}
 
 
 def speculative_config(speculation: Speculation) -> dict[str, Any]:
@@ -48,17 +55,52 @@ def with_user_arguments(
     return merged
 
 
+def check_request_defaults(target: Target, sampling: Sampling, engine_args: dict[str, Any]) -> None:
+    """Refuse arguments that give a server's requests other defaults than the measured ones.
+
+    Measured requests are token ids and name all their settings, so these never reach them.
+    """
+    arguments = target.vllm_args | engine_args
+    if arguments.get("generation_config", "vllm") != "vllm":
+        raise UserError(
+            f"vLLM's argument generation_config={arguments['generation_config']} would have the "
+            "server sample otherwise than is measured. Remove it, and set eval.temperature, "
+            "eval.top_k and eval.top_p, which become the server's defaults."
+        )
+    measured = asdict(sampling) | NO_PENALTIES
+    for name, value in _mapping(arguments, "override_generation_config").items():
+        if name not in _HARMLESS_DEFAULTS and value != measured.get(name):
+            alternative = f", or set eval.{name}={value}" if name in asdict(sampling) else ""
+            raise UserError(
+                f"vLLM's argument override_generation_config serves with {name}={value}, which is "
+                f"not measured. Remove that{alternative}."
+            )
+    for name, value in _mapping(arguments, "default_chat_template_kwargs").items():
+        if value != target.template_options.get(name):
+            raise UserError(
+                f"vLLM's argument default_chat_template_kwargs serves with {name}={value}, which "
+                f"is not measured. Set +target.template_options.{name}={value} in its place."
+            )
+
+
+def _mapping(arguments: dict[str, Any], name: str) -> dict[str, Any]:
+    value = arguments.get(name, {})
+    if not isinstance(value, dict):
+        raise UserError(f"vLLM's argument {name} has to be a mapping, and is {value!r}.")
+    return value
+
+
 def serve_command(
     target: Target,
     speculation: Speculation | None,
-    about: dict[str, Any],
     grammars: bool = False,
+    sampling: Sampling = GREEDY,
     engine_args: dict[str, Any] | None = None,
 ) -> str | None:
     """Return the `vllm serve` line for what `evaluate` measures, or None if vLLM lacks the draft.
 
-    `about` is the draft's metadata. What only fits the engine to the benchmark is left out: its
-    lengths, batch size and cache settings.
+    What only fits the engine to the benchmark is left out: its lengths, batch size and cache
+    settings.
     """
     if speculation and speculation.method.vllm_config(speculation.folder) is None:
         return None
@@ -66,7 +108,9 @@ def serve_command(
     options: dict[str, Any] = {
         "speculative_config": speculation and speculative_config(speculation),
         "revision": served.revision,
-        "default_chat_template_kwargs": about.get("template_options", target.template_options),
+        "default_chat_template_kwargs": target.template_options,
+        **NO_MODEL_DEFAULTS,
+        "override_generation_config": asdict(sampling),
         "dtype": None if dtype == "auto" else dtype,
         "trust_remote_code": target.trust_remote_code,
         **vllm_template_arguments(target.repository()),
