@@ -21,6 +21,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.sets = {}  # name -> branch -> file name -> bytes
         self.private = set()
+        self.read_only = set()
         self.requests = []
 
 
@@ -36,6 +37,8 @@ class Handler(BaseHTTPRequestHandler):
         if not match or match[1] not in self.server.sets:
             return self.refuse(404, "RepoNotFound")
         name, action, revision, rest = (unquote(part or "") for part in match.groups())
+        if action == "auth-check" and revision == "write":
+            return self.send(403 if name in self.server.read_only else 200, b"", {})
         branches = self.server.sets[name]
         known = branches | {commit(files): files for files in branches.values()}
         if (files := known.get(revision or "main")) is None:
@@ -82,6 +85,8 @@ class Handler(BaseHTTPRequestHandler):
         for line in map(json.loads, self.body().splitlines()):
             if line["key"] == "file":
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
         url = f"{self.server.url}/{name}/commit/{commit(files)}"
         self.send_json({"commitUrl": url, "commitOid": commit(files)})
 
@@ -94,6 +99,9 @@ class Handler(BaseHTTPRequestHandler):
                 "size": len(body),
                 "oid": hashlib.sha1(body).hexdigest(),
             }
+            if path.endswith(".safetensors"):
+                large = {"oid": hashlib.sha256(body).hexdigest(), "size": len(body)}
+                listing[path]["lfs"] = large | {"pointerSize": 130}
         return {path: {**entry, "path": path} for path, entry in listing.items()}
 
     def send_file(self, body, revision):
