@@ -1,6 +1,7 @@
 """Find a model's files: a local folder, or a pinned revision on the Hugging Face hub."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,15 +14,18 @@ from specflow.base.revisions import (
     hub_error,
     is_commit,
     is_documentation,
+    is_refusal,
     newest_commit,
     pinned_commit,
+    refusal,
 )
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 # The suffixes of a model's other files: its configs, tokenizer, chat template and code.
 BESIDE_WEIGHTS = {".json", ".jinja", ".model", ".txt", ".py", ".tiktoken"}
 NAMED_TEMPLATES = "additional_chat_templates"  # a subfolder, with templates such as tool_use
-_MODEL_SUFFIXES = {".safetensors", ".bin", *BESIDE_WEIGHTS}
+_WEIGHTS = re.compile(r".+\.(safetensors|bin)|mask_embedding\.pt")
+_PUBLISHED = "published.json"  # has the SHA-256 of each file that `publish` wrote
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _NEEDED_TO_SERVE = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 
@@ -34,7 +38,26 @@ class Repository:
     commit: str | None = None  # None for a folder
 
     def file(self, name: str) -> Path | None:
-        """Return one file, downloaded if need be, or None if the repository does not have it."""
+        """Return one file, downloaded if need be, or None if the repository does not have it.
+
+        Weights that are no longer as they were published are refused.
+        """
+        path = self._find(name)
+        if _WEIGHTS.fullmatch(name):
+            published = self._published_digests().get(name)
+            if published and (path is None or file_digest(path) != published):
+                fault = "is missing" if path is None else f"differs from its hash in {_PUBLISHED}"
+                raise UserError(
+                    f"{self.name} is damaged: {name} {fault}. Copy or publish it again or, if you "
+                    f"changed it on purpose, delete {_PUBLISHED}."
+                )
+        return path
+
+    def _published_digests(self) -> dict[str, str]:
+        digests = self.read(_PUBLISHED).get("sha256")
+        return digests if isinstance(digests, dict) else {}
+
+    def _find(self, name: str) -> Path | None:
         if self.commit is None:
             path = Path(self.name) / name
             return path if path.is_file() else None
@@ -44,9 +67,13 @@ class Repository:
         if cached is not None:  # a path, or the cache's note that there is no such file
             return Path(cached) if isinstance(cached, str) else None
         # The listing decides: a mirror may answer for an absent file as for a forbidden one.
-        if name not in (_listing(self.name, self.commit) or {}):
+        listing = _listing(self.name, self.commit)
+        if listing is not None and name not in listing:
             return None
-        if error := hub_error(self.name, self.commit, "model"):
+        error = hub_error(self.name, self.commit, "model")
+        if listing is None and not is_refusal(error):
+            return None  # without the hub, the files in the cache are all that there is
+        if error:
             raise _download_error(self.name, error, name) from error
         try:
             return Path(hf_hub_download(self.name, name, revision=self.commit))
@@ -78,9 +105,12 @@ class Repository:
             self._download_other_files(self.commit)
         return (self.file(config_name) or Path()).parent
 
-    def _download_weights(self) -> None:
+    def weight_file_names(self) -> list[str]:
         weight_map = self.read(_WEIGHTS_INDEX).get("weight_map", {})
-        for name in sorted(set(weight_map.values())) or ["model.safetensors"]:
+        return sorted(set(weight_map.values())) or ["model.safetensors"]
+
+    def _download_weights(self) -> None:
+        for name in self.weight_file_names():
             if self.file(name) is None:
                 raise UserError(f"{self.name} lacks {name}. Download it, or check the network.")
 
@@ -99,7 +129,9 @@ class Repository:
         if self.commit:
             return f"{self.name}@{self.commit}"
         folder = Path(self.name)
-        names = [path.name for path in folder.iterdir() if path.suffix in _MODEL_SUFFIXES]
+        for name in self._published_digests():
+            self.file(name)  # for its check, which a run with only cached stages needs too
+        names = [path.name for path in folder.iterdir() if _is_model_file(path.name)]
         if not under_former_rules():
             names = [name for name in names if not is_documentation(name)]
         if (nested := self._files_in_subfolders()) and not overlooks(str(folder / nested[0])):
@@ -110,8 +142,7 @@ class Repository:
     def _files_in_subfolders(self) -> list[str]:
         """Those that Transformers reads: further chat templates, and any weights that lie there."""
         templates = (Path(self.name) / NAMED_TEMPLATES).glob("*.jinja")
-        weights = self.read(_WEIGHTS_INDEX).get("weight_map", {}).values()
-        nested_weights = {name for name in weights if "/" in name}
+        nested_weights = {name for name in self.weight_file_names() if "/" in name}
         return sorted({f"{NAMED_TEMPLATES}/{path.name}" for path in templates} | nested_weights)
 
 
@@ -134,6 +165,33 @@ def find_repository(
             raise _download_error(name, error, configs[0])
         raise UserError(f"{setting}: '{name}' has no {configs[0]}. Point it at a model's folder.")
     return repository
+
+
+def file_on_this_machine(name: str, revision: str | None, file: str) -> Path | None:
+    """Return a file of the model `name`, from its folder or the hub's cache. No hub is asked."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(OSError, ValueError):  # it is no path, or no hub name
+        if Path(name, file).is_file():
+            return Path(name, file)
+        cached = try_to_load_from_cache(name, file, revision=revision)
+        return Path(cached) if isinstance(cached, str) else None
+    return None
+
+
+def check_confirmed(name: str, revision: str | None) -> None:
+    """Refuse a gate's baseline on the hub if it is only as the hub's cache last saw it."""
+    from huggingface_hub import is_offline_mode
+
+    repository = find_repository(name, revision, "gate.baseline")
+    if repository.commit is None or is_commit(revision) or is_offline_mode():
+        return
+    if error := hub_error(name, revision, "model"):
+        raise UserError(
+            f"The hub does not confirm which commit of the baseline {name} is the newest "
+            f"({first_line(error)}). Try again, or set HF_HUB_OFFLINE=1 to compare with the copy "
+            f"here, of commit {repository.commit}."
+        )
 
 
 def _resolve_commit(name: str, revision: str | None) -> str:
@@ -162,12 +220,16 @@ def _resolve_commit(name: str, revision: str | None) -> str:
     raise _download_error(name, error or OSError("it names no commit"), "config.json")
 
 
+def _is_model_file(name: str) -> bool:
+    return Path(name).suffix in BESIDE_WEIGHTS or bool(_WEIGHTS.fullmatch(name))
+
+
 def _model_files(name: str, commit: str) -> dict[str, Any]:
     """Return the size and hash of each file that specflow may read."""
     return {
         path: content
         for path, content in (_listing(name, commit) or {}).items()
-        if Path(path).suffix in _MODEL_SUFFIXES
+        if _is_model_file(path)
         and Path(path).parent.name in ("", NAMED_TEMPLATES)
         and not is_documentation(path)
     }
@@ -191,15 +253,9 @@ def _listing(name: str, commit: str) -> dict[str, tuple[int, str]] | None:
 
 
 def _download_error(name: str, error: BaseException, file: str) -> UserError:
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    if getattr(response, "status_code", None) in (401, 403, 404):
-        problem = (
-            f"'{name}' is not a folder, and the hub refuses it: it is gated, private or misspelt. "
-            f"If gated, ask for access at https://huggingface.co/{name} and run `hf auth login`."
-        )
-    else:
-        problem = (
-            f"'{name}' is not a folder, and its {file} could not be fetched from the hub "
-            f"({first_line(error)}). Check the network, or give a local folder."
-        )
-    return UserError(f"{problem}\n{DEMO_HINT}")
+    if is_refusal(error):
+        return refusal(name, error)
+    return UserError(
+        f"'{name}' is not a folder, and its {file} could not be fetched from the hub "
+        f"({first_line(error)}). Check the network, or give a local folder.\n{DEMO_HINT}"
+    )

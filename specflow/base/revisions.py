@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from specflow.base.errors import DEMO_HINT, UserError, first_line
 from specflow.base.files import digest, read_json, write_json
 
 TIMEOUT = 10  # seconds, after which the hub counts as down
@@ -32,31 +33,60 @@ def is_documentation(path: str) -> bool:
 
 
 @cache
+def _ask_hub(name: str, revision: str | None, repo_type: str) -> str | Exception | None:
+    """Return the commit that the hub names for a revision, or the error that asking gave."""
+    from huggingface_hub import repo_info
+
+    try:
+        return repo_info(name, revision=revision, repo_type=repo_type, timeout=TIMEOUT).sha
+    except Exception as error:  # the HTTP client's errors have no stable base class
+        return error
+
+
 def hub_error(name: str, revision: str | None, repo_type: str) -> Exception | None:
     """Return why the hub does not answer for a repository, or None if it does.
 
     Ask this before any other call to the hub, since those have no time limit.
     """
-    from huggingface_hub import repo_info
+    answer = _ask_hub(name, revision, repo_type)
+    return answer if isinstance(answer, Exception) else None
 
-    try:
-        repo_info(name, revision=revision, repo_type=repo_type, timeout=TIMEOUT)
-    except Exception as error:  # the HTTP client's errors have no stable base class
-        return error
-    return None
+
+def _status(error: BaseException | None) -> int | None:
+    response = getattr(error, "response", None)
+    if response is None and error and error.__cause__:
+        return _status(error.__cause__)
+    return getattr(response, "status_code", None)
+
+
+def is_refusal(error: BaseException | None) -> bool:
+    """Whether the hub said no. It is down only if it is silent, busy or has failed."""
+    status = _status(error)
+    return not (status is None or status in (408, 429) or status >= 500)
+
+
+def refusal(name: str, error: BaseException) -> UserError:
+    return UserError(
+        f"'{name}' is not a folder, and the hub refuses it (HTTP {_status(error)}): it is gated, "
+        "private or misspelt, lacks that revision, or your token has expired. Run `hf auth login` "
+        f"and, if it is gated, ask for access on its page.\n{DEMO_HINT}"
+    )
 
 
 @cache
 def newest_commit(name: str, revision: str | None, repo_type: str) -> str | None:
-    """Return a revision's latest commit, or without the hub the last one seen here, if any."""
-    from huggingface_hub import errors, resolve_revision
+    """Return a revision's latest commit, or while the hub is down the last one seen here."""
+    from huggingface_hub import resolve_revision
 
-    hub_is_down = hub_error(name, revision, repo_type) is not None
-    with suppress(errors.RevisionResolutionError, errors.HFValidationError):
-        return resolve_revision(
-            name, repo_type=repo_type, revision=revision, local_files_only=hub_is_down
+    answer = _ask_hub(name, revision, repo_type)
+    if isinstance(answer, Exception) and is_refusal(answer):
+        raise refusal(name, answer) from answer
+    confirmed, last_seen = answer if isinstance(answer, str) else None, None
+    with suppress(Exception):  # with the hub, this only notes the commit in the hub's cache
+        last_seen = resolve_revision(
+            name, repo_type=repo_type, revision=revision, local_files_only=not confirmed
         ).resolved
-    return None
+    return confirmed or last_seen
 
 
 @dataclass
@@ -91,6 +121,8 @@ def pinned_commit(
     can_keep: Callable[[str], bool],
 ) -> str | None:
     """Return the commit that the store used before if `can_keep` accepts it, or else `newest`."""
+    from huggingface_hub import is_offline_mode
+
     if (pins := _pins.get()) is None:
         return newest
     record = pins.folder / f"{digest([repo_type, name, revision])[:20]}.json"
@@ -109,9 +141,14 @@ def pinned_commit(
             f"{name} is now at commit {commit}, with other files than when this store last used "
             f"it, so its stages run again. To go on as before, set its revision to {earlier}."
         )
+    error = hub_error(name, revision, repo_type)
+    if error and not is_offline_mode():
+        pins.warnings.append(
+            f"The hub is down ({first_line(error)}), so {name} is used as it was last seen here, "
+            f"at commit {commit}."
+        )
     # An existing record is replaced only on the hub's word, not on that of a local cache.
-    hub_answered = hub_error(name, revision, repo_type) is None
-    if pins.remember and commit != earlier and (hub_answered or not earlier):
+    if pins.remember and commit != earlier and not (error and earlier):
         with suppress(OSError):  # a store that is read-only can still be read
             write_json(record, {"name": name, "revision": revision, "commit": commit})
     pins.chosen[record.name] = commit

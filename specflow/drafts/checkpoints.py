@@ -12,6 +12,7 @@ from specflow.base.errors import UserError, first_line
 from specflow.base.files import read_json
 from specflow.base.hub import Repository
 from specflow.drafts.weights import Weights, load_weights
+from specflow.target.finite import check_tensors
 
 _MAX_CONFIG_BYTES = 16 << 20
 
@@ -104,4 +105,6 @@ def read_header(repository: Repository) -> DraftHeader:
 def read_weights(repository: Repository) -> Weights:
     """Return the saved tensors under specflow's names, including any copies of the target's."""
     reader, _ = _find_reader(repository)
-    return reader.read_weights(repository)
+    weights = reader.read_weights(repository)
+    check_tensors(repository.name, weights)
+    return weights

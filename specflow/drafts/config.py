@@ -16,7 +16,8 @@ from specflow.base.hub import Repository, find_repository
 from specflow.base.settings import Plugin, parse
 from specflow.drafts.architecture import Architecture, state_size
 from specflow.drafts.checkpoints import DraftHeader, read_header, read_weights
-from specflow.drafts.weights import Weights, draft_weights, embedding_change, final_state_weights
+from specflow.drafts.target_fit import check_token_ids, embedding_change
+from specflow.drafts.weights import Weights, draft_weights, final_state_weights
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -220,6 +221,7 @@ class Algorithm(Method):
         source = source or self.source(target)
         assert source
         header = self.header(target, source)
+        check_token_ids(header.about, source, target)
         saved = read_weights(source)
         header.embedding_change = embedding_change(saved, header.architecture, target, source.name)
         weights = draft_weights(saved, header.architecture, target, source.name)

@@ -6,7 +6,6 @@ target's vocabulary. specflow keeps `d2t`, and derives `t2d` for the formats tha
 """
 
 import pickle
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,8 +21,6 @@ Weights = dict[str, "Tensor"]
 WEIGHTS_FILE = "model.safetensors"
 # speculators saves these copies of the target's tensors, which only its training uses.
 _TARGET_COPIES = ("verifier_norm.weight", "verifier_lm_head.weight")
-# Two unrelated embeddings of the same norm differ by 1.41 times that norm.
-_MAX_EMBEDDING_CHANGE = 0.9
 
 
 def load_weights(repository: Repository) -> Weights:
@@ -86,34 +83,6 @@ def draft_vocabulary_mask(offsets: "Tensor", vocab_size: int) -> "Tensor":
     return torch.zeros(vocab_size, dtype=torch.bool).index_fill(0, target_ids(offsets), True)
 
 
-def embedding_change(saved: Weights, shape: dict[str, Any], target: Target, name: str) -> float:
-    """Return how far the target's embedding is from the checkpoint's copy, relative to its norm.
-
-    A fine-tune moves it a little, and the draft then uses the new one. An unrelated one is refused.
-    """
-    import torch
-
-    from specflow.target.head import load_embedding
-
-    copy = saved.get("embed_tokens.weight", saved.get("embedding"))
-    if copy is None or "target_hidden_size" in shape:
-        return 0.0
-    embedding = load_embedding(target)
-    if _nearly_equal(copy, embedding):
-        return 0.0
-    if copy.shape == embedding.shape:
-        distance = torch.stack(
-            [(ours - theirs).norm() for ours, theirs in _blocks(copy, embedding)]
-        )
-        norm = torch.stack([ours.norm() for ours, _ in _blocks(copy, embedding)])
-        if (change := float(distance.norm() / norm.norm())) < _MAX_EMBEDDING_CHANGE:
-            return change
-    raise UserError(
-        f"{name}'s embed_tokens.weight is nothing like that of {target.path}. It was made for "
-        "another target, of which this is no fine-tune. Check target.path."
-    )
-
-
 def draft_weights(saved: Weights, shape: dict[str, Any], target: Target, name: str) -> Weights:
     """Turn a checkpoint's tensors into exactly those that the draft module holds.
 
@@ -173,17 +142,3 @@ def final_state_weights(target: Target) -> Weights:
 
     norm = load_head(target).norm
     return {"input_norm.weight": norm, "fc.weight": torch.eye(len(norm))}
-
-
-def _nearly_equal(saved: "Tensor", reference: "Tensor") -> bool:
-    """Whether two tensors differ by no more than a cast to half precision would make them."""
-    if saved.shape != reference.shape:
-        return False
-    blocks = _blocks(saved, reference)
-    return all(left.allclose(right, rtol=2**-7, atol=1e-6) for left, right in blocks)
-
-
-def _blocks(left: "Tensor", right: "Tensor") -> Iterator[tuple["Tensor", "Tensor"]]:
-    """Yield matching rows of both in float32, in which a whole embedding takes gigabytes."""
-    for left_rows, right_rows in zip(left.split(4096), right.split(4096), strict=True):
-        yield left_rows.float(), right_rows.float()

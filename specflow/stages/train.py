@@ -17,6 +17,7 @@ from specflow.base.processes import environment
 from specflow.data.config import Data
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
+from specflow.drafts.target_fit import token_ids_record
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.flow.store import is_from_first_release, shared_folder
@@ -288,6 +289,7 @@ class Train(Stage):
             "num_draft_tokens": metrics["num_draft_tokens"],
             "held_out_tokens": held_out_tokens,
             "trainings": [*earlier_trainings(self.draft.trained(), self.target), this_training],
+            **token_ids_record(self.target),
         }
         if grammar := read_grammar(self.generate.grammar, "generate.grammar"):
             about["grammar"] = grammar

@@ -14,6 +14,7 @@ from specflow.base.settings import Settings
 from specflow.flow.store import build_once
 from specflow.target.adapters import ADAPTER_CONFIG, Adapter, is_adapter
 from specflow.target.families import family_of
+from specflow.target.finite import check_files
 from specflow.target.quantisation import read_quantisation
 from specflow.target.shape import TargetShape, read_shape
 from specflow.target.support import rollback_error, why_it_needs_own_cache
@@ -222,6 +223,11 @@ class Target(Settings):
         problems = [self._device_problem(parameters), self._weights_problem(parameters)]
         return [problem for problem in problems if problem]
 
+    def check_weights(self) -> None:
+        """Refuse weights that are not finite, which an engine would run without a word."""
+        if self.runs_in_transformers():  # other quantisations may pack integers into floats
+            check_files(self.repository())
+
     def _device_problem(self, parameters: float) -> str | None:
         if self.device == "cuda" and not gpus():
             return "target.device=cuda, but no GPU is visible. Use target.device=auto."
@@ -233,12 +239,13 @@ class Target(Settings):
         return None
 
     def _weights_problem(self, parameters: float) -> str | None:
-        """A folder has to hold the weights, and a hub model needs the disk to download them."""
+        """A folder has to hold sound weights, and a hub model needs the disk to download them."""
         repository = self.repository()
         if not repository.commit:
-            if any(Path(repository.name).glob("*.safetensors")):
-                return None
-            return f"{self.path} has no .safetensors weights. Save the target with them."
+            if not any(Path(repository.name).glob("*.safetensors")):
+                return f"{self.path} has no .safetensors weights. Save the target with them."
+            self.check_weights()
+            return None
 
         from huggingface_hub import constants
 

@@ -12,6 +12,7 @@ from specflow.base.errors import UserError
 from specflow.target.anatomy import Anatomy, cap_logits, examine
 from specflow.target.config import Target
 from specflow.target.families import unsupported_target
+from specflow.target.finite import check_tensors
 from specflow.target.tensors import NAMES, find_tensors, tensor_names
 
 _LARGE = 2.0**20  # an input so large that a norm's epsilon has no effect
@@ -149,6 +150,5 @@ def _checked(target: Target, name: str, tensor: Tensor | None) -> Tensor:
             f"{target.path} has no plain {name}. Use a checkpoint in which the embedding, the "
             "final norm and the head are there, and not quantised."
         )
-    if not all(bound.isfinite() for bound in tensor.aminmax()):
-        raise UserError(f"{target.path}'s {name} is not finite. Download or save the target again.")
+    check_tensors(str(target.path), {name: tensor})
     return tensor

@@ -4,15 +4,9 @@ import re
 from typing import Any
 
 from specflow.base.errors import UserError
+from specflow.target.finite import is_finite
+from specflow.target.tensors import UNUSED
 
-# Tensors that the text model's outputs do not depend on. Transformers has left those that the
-# model's class declares ignorable out of its report already.
-_HARMLESS = re.compile(
-    r"(.+\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_?modal_projector)\..+"
-    r"|.+\.(inv_freq|cos_cached|sin_cached|masked_bias)"  # buffers that older releases saved
-    r"|.+\.(k|v|kv|q|prob)_(scale|zero_point)"  # for an engine's quantised KV cache
-    r"|(.+\.)?(mtp|mtp_layers|mtp_block)\..+"
-)
 _LAYER_INDEX = re.compile(r"\blayers\.(\d+)\.")
 
 
@@ -45,7 +39,8 @@ def check_loaded(name: str | None, model: Any, report: dict[str, Any]) -> None:
 
 
 def _is_harmless(key: str, config: Any) -> bool:
-    if _HARMLESS.fullmatch(key):
+    """Transformers has left those that the model's class declares ignorable out already."""
+    if UNUSED.fullmatch(key):
         return True
     # DeepSeek and GLM number their MTP layers on from the last decoder layer.
     layer = _LAYER_INDEX.search(key)
@@ -54,12 +49,9 @@ def _is_harmless(key: str, config: Any) -> bool:
 
 
 def check_finite(name: str | None, model: Any) -> None:
-    """The extremes show any NaN or infinity, and take no memory to find."""
+    """Check the weights in the dtype that they were loaded in, which they may overflow."""
     for key, weight in model.named_parameters():
-        is_readable = weight.numel() and weight.is_floating_point() and not weight.is_meta
-        if not is_readable or _HARMLESS.fullmatch(key):
-            continue
-        if not all(extreme.isfinite() for extreme in weight.detach().aminmax()):
+        if not (weight.is_meta or UNUSED.fullmatch(key) or is_finite(weight)):
             dtype = str(weight.dtype).removeprefix("torch.")
             too_large = ", or set target.dtype=bfloat16" if dtype == "float16" else ""
             raise UserError(

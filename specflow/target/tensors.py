@@ -19,10 +19,17 @@ NAMES = {  # the patterns of the tensors that drafts share with the target
     "norm": re.compile(rf"{_TEXT_MODEL}norm\.weight"),
     "lm_head": re.compile(r"(language_model\.)?lm_head\.weight"),
 }
+# Tensors that the text model's outputs do not depend on.
+UNUSED = re.compile(
+    r"(.+\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_?modal_projector)\..+"
+    r"|.+\.(inv_freq|cos_cached|sin_cached|masked_bias)"  # buffers that older releases saved
+    r"|.+\.(k|v|kv|q|prob)_(scale|zero_point)"  # for an engine's quantised KV cache
+    r"|(.+\.)?(mtp|mtp_layers|mtp_block)\..+"
+)
 
 
 @contextmanager
-def _opened(path: Path, framework: str) -> Iterator[Any]:
+def open_weights(path: Path, framework: str) -> Iterator[Any]:
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -37,7 +44,7 @@ def tensor_names(repository: Repository) -> list[str]:
     if file_by_tensor := repository.read("model.safetensors.index.json").get("weight_map"):
         return list(file_by_tensor)
     (path,) = weight_files(repository, re.compile(".*"))
-    with _opened(path, "numpy") as file:
+    with open_weights(path, "numpy") as file:
         return list(file.keys())
 
 
@@ -55,7 +62,7 @@ def weight_files(repository: Repository, pattern: re.Pattern[str]) -> list[Path]
         path = repository.file(name)
         if path is None:
             raise UserError(f"{repository.name} lacks {name}. Download or copy it again.")
-        with _opened(path, "numpy") as file:  # "pt" would import torch
+        with open_weights(path, "numpy") as file:  # "pt" would import torch
             if any(map(pattern.fullmatch, file.keys())):
                 paths.append(path)
     return paths
@@ -65,7 +72,7 @@ def find_tensors(repository: Repository, pattern: re.Pattern[str]) -> dict[str, 
     """The tensors whose names match `pattern`, by name."""
     tensors: dict[str, Tensor] = {}
     for path in weight_files(repository, pattern):
-        with _opened(path, "pt") as file:
+        with open_weights(path, "pt") as file:
             for name in filter(pattern.fullmatch, file.keys()):
                 tensors[name] = file.get_tensor(name).clone()
     return tensors

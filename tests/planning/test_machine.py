@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import save_file
 
 from specflow.base import hardware
 from specflow.flow.nodes import Node
@@ -128,7 +129,7 @@ def test_the_kernel_builds_for_an_h100(two_gpus, tmp_path, monkeypatch):
 def test_a_gpu_that_others_use(check, working_gpus, tmp_path, monkeypatch):
     """The other rank is not left waiting for the one that has failed."""
     target = write_config(tmp_path / "llama", "llama3_8b")
-    (target / "model.safetensors").touch()
+    save_file({}, target / "model.safetensors")
     data = write_lines(tmp_path / "chats.jsonl", questions(50))
     overrides = [f"target.path={target}", f"data.path={data}", "generate.backend=transformers"]
     monkeypatch.setenv("PRETEND_FREE_GB", "79,12")

@@ -47,6 +47,7 @@ class Model(Method):
                 f"{token_id} ({token!r}) on. Use a smaller model of the target's family, or "
                 "train a draft with draft=eagle3."
             )
+        language_model.check_weights()  # `problems` downloads none from the hub
 
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer":
         from specflow.drafts.model.model import ModelProposer
