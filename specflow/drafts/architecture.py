@@ -14,7 +14,7 @@ class Architecture(Settings):
     vocab_size: PositiveInt  # the target's
     draft_vocab_size: PositiveInt
     layer_ids: list[int]  # the target layers whose inputs the draft reads
-    # Only if it is not `hidden_size`, in which case the draft has an embedding of its own.
+    # Only if the draft has an embedding of its own, as it must if this is not `hidden_size`.
     target_hidden_size: PositiveInt | None = Field(default=None, exclude_if=lambda size: not size)
 
 

@@ -4,6 +4,7 @@ The formats themselves are in `specflow.formats`, which fills `READERS` when spe
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from specflow.base.files import read_json
 from specflow.base.hub import Repository
 from specflow.drafts.weights import Weights, load_weights
 from specflow.target.finite import check_tensors
+from specflow.target.shape import TargetShape
 
 _MAX_CONFIG_BYTES = 16 << 20
 
@@ -34,6 +36,9 @@ class DraftHeader:
             architecture.
         norm_output_is_ambiguous: Set for an imported draft with a `norm_output` that may be
             SpecForge's key, which the engines read with another meaning.
+        layer_readings: Set if the meaning of its layer ids depends on the target. It returns each
+            list of ids that may be meant, and `Algorithm.header` settles on one.
+        folded: The config's options that the reader folds into the weights, if it has any.
         embedding_change: How far the target's embedding is from the one that the draft was saved
             with. It is known only once `Algorithm.read` has read the weights.
     """
@@ -43,6 +48,8 @@ class DraftHeader:
     about: dict[str, Any] = field(default_factory=dict)
     reads_final_state: bool = False
     norm_output_is_ambiguous: bool = False
+    layer_readings: Callable[[TargetShape], list[list[int]]] | None = None
+    folded: dict[str, Any] = field(default_factory=dict)
     embedding_change: float = 0.0
 
     def embedding_cautions(self) -> list[str]:
@@ -50,9 +57,17 @@ class DraftHeader:
             return []
         return [
             f"The target's embedding differs by {100 * self.embedding_change:.2g}% from the one "
-            "that the draft was saved with, as after a fine-tune of either. The draft now uses the "
-            "target's. It may accept less, until pipeline=refresh has adapted it."
+            "that the draft was saved with, as after a fine-tune. The draft now uses the "
+            "target's, and pipeline=refresh adapts the rest of it."
         ]
+
+
+def unknown_keys_error(name: str, keys: list[str]) -> UserError:
+    listed = ", ".join(keys[:8]) + (f" and {len(keys) - 8} more keys" if len(keys) > 8 else "")
+    return UserError(
+        f"{name}/config.json has {listed}, which specflow does not implement. Use another draft "
+        "or, if you know that this changes nothing that the draft computes, remove it from a copy."
+    )
 
 
 class CheckpointReader(ABC):
@@ -64,7 +79,10 @@ class CheckpointReader(ABC):
 
     @abstractmethod
     def read_header(self, config: dict[str, Any], repository: Repository) -> DraftHeader:
-        """Translate the config. Just index into it: a missing key is reported to the user."""
+        """Translate the config. Just index into it: a missing key is reported to the user.
+
+        Refuse the keys and files that you do not know, as `specflow/formats/declared.py` does.
+        """
 
     def read_weights(self, repository: Repository) -> Weights:
         """Load the tensors under specflow's names. Override this if the layout has others."""
@@ -93,7 +111,7 @@ def _find_reader(repository: Repository) -> tuple[CheckpointReader, dict[str, An
 
 
 def read_header(repository: Repository) -> DraftHeader:
-    """Return the header as it was saved. `Algorithm.header` validates it, and drops other keys."""
+    """Return the header as it was saved. `Algorithm.header` validates it."""
     reader, config = _find_reader(repository)
     try:
         return reader.read_header(config, repository)

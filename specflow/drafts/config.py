@@ -15,8 +15,13 @@ from specflow.base.errors import UserError
 from specflow.base.hub import Repository, find_repository
 from specflow.base.settings import Plugin, parse
 from specflow.drafts.architecture import Architecture, state_size
-from specflow.drafts.checkpoints import DraftHeader, read_header, read_weights
-from specflow.drafts.target_fit import check_token_ids, embedding_change
+from specflow.drafts.checkpoints import DraftHeader, read_header, read_weights, unknown_keys_error
+from specflow.drafts.target_fit import (
+    check_token_ids,
+    embedding_change,
+    is_from_another_tool,
+    token_ids_record,
+)
 from specflow.drafts.weights import Weights, draft_weights, final_state_weights
 from specflow.target.config import Target
 
@@ -199,9 +204,15 @@ class Algorithm(Method):
         saved = {key: value for key, value in header.architecture.items() if key in fields}
         if header.reads_final_state:
             saved |= {"layer_ids": [layer_count], "norm_before_fc": True, "fc_norm": False}
-        if saved.get("layer_ids") is None:
+        elif header.layer_readings:
+            saved["layer_ids"] = self._one_reading(header.layer_readings(target.shape()), source)
+        elif saved.get("layer_ids") is None:
             saved["layer_ids"] = self.layer_ids or engine_default_layers(layer_count)
-        header.architecture = parse(self.shape, saved, f"{source.name}'s config: ").model_dump()
+        architecture = parse(self.shape, saved, f"{source.name}'s config: ").model_dump()
+        unknown = header.architecture.keys() - fields - self.speculators_config(architecture).keys()
+        if unknown:
+            raise unknown_keys_error(source.name, sorted(unknown))
+        header.architecture = architecture
 
         saved_sizes = {"hidden_size": state_size(saved), "vocab_size": saved["vocab_size"]}
         for name, saved_size in saved_sizes.items():
@@ -214,6 +225,19 @@ class Algorithm(Method):
                 )
         return header
 
+    def _one_reading(self, readings: list[list[int]], source: Repository) -> list[int]:
+        """Return the layer ids that a checkpoint means. The user has to choose among several."""
+        if self.layer_ids in readings:
+            return list(self.layer_ids or [])
+        if len(readings) > 1:
+            options = " or ".join(f"draft.layer_ids={ids}".replace(" ", "") for ids in readings)
+            raise UserError(
+                f"{source.name}'s layer ids are ambiguous: tools differ in whether they name the "
+                f"layers' inputs or outputs. Set {options}; the right one accepts more. For a "
+                "baseline, convert it so first."
+            )
+        return readings[0]
+
     def read(self, target: Target, source: Repository | None = None) -> tuple[DraftHeader, Weights]:
         """Load a saved draft's header and weights, and refuse any missing or unknown tensor."""
         import torch
@@ -222,8 +246,14 @@ class Algorithm(Method):
         assert source
         header = self.header(target, source)
         check_token_ids(header.about, source, target)
+        header.about |= token_ids_record(target)
         saved = read_weights(source)
-        header.embedding_change = embedding_change(saved, header.architecture, target, source.name)
+        change = embedding_change(saved, header.architecture, target, source.name)
+        if change and is_from_another_tool(header.about):
+            # That tool may have trained the embedding, and vLLM serves the draft with its own.
+            header.architecture["target_hidden_size"] = header.architecture["hidden_size"]
+        else:
+            header.embedding_change = change
         weights = draft_weights(saved, header.architecture, target, source.name)
         if header.reads_final_state:  # engines ignore any `fc` that it has
             weights |= final_state_weights(target)
@@ -233,22 +263,22 @@ class Algorithm(Method):
 
     def check(self, target: Target) -> None:
         self.layers(target)  # for its checks
-        self._checked_header(target)
+        if self.source(target):
+            self.checked_header(target)
 
-    def _checked_header(self, target: Target) -> DraftHeader | None:
-        """Read the whole checkpoint once, if there is one, and return its header."""
+    def checked_header(self, target: Target) -> DraftHeader:
+        """Return `header`, with what only a checkpoint's weights show. They are read once."""
         source = self.source(target)
         if not source:
-            return None
-        key = (source.identity(), target.path, type(self))
+            return self.header(target)
+        key = (source.identity(), target.path, repr(self))
         if key not in _CHECKED_CHECKPOINTS:
             _CHECKED_CHECKPOINTS[key], _ = self.read(target)
         return _CHECKED_CHECKPOINTS[key]
 
     def cautions(self, target: Target) -> list[str]:
         """Return warnings for the user about how the checkpoint at `path` is read."""
-        header = self._checked_header(target)
-        return header.embedding_cautions() if header else []
+        return self.checked_header(target).embedding_cautions() if self.source(target) else []
 
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer":
         from specflow.runtime.cpu.packed import pack_linears

@@ -14,6 +14,7 @@ from specflow.target.token_ids import TOKENIZER_FILE, read_vocabulary, target_vo
 if TYPE_CHECKING:
     from torch import Tensor
 
+OF_ANOTHER_TOOL = {"unrecorded": "another tool"}  # among the `trainings` in a draft's `about`
 _TOKEN_IDS = "token_ids"  # the key of the fingerprint in a draft's `about`
 # Two unrelated embeddings of the same norm differ by 1.41 times that norm.
 _MAX_EMBEDDING_CHANGE = 0.9
@@ -52,11 +53,16 @@ def _original_tokenizer(about: dict[str, Any], source: Repository) -> Path | Non
     return file_on_this_machine(name, about.get("target_revision"), TOKENIZER_FILE)
 
 
+def is_from_another_tool(about: dict[str, Any]) -> bool:
+    """Whether the draft's first training was not specflow's, which never trains an embedding."""
+    return "trained_length" not in about or OF_ANOTHER_TOOL in about.get("trainings", [])
+
+
 def embedding_change(saved: Weights, shape: dict[str, Any], target: Target, name: str) -> float:
     """Return how far the target's embedding is from the checkpoint's copy, relative to its norm.
 
-    A fine-tune moves it a little, and the draft then uses the new one. An unrelated one is refused,
-    and so is one whose rows have changed places.
+    A fine-tune of either moves it a little. An unrelated one is refused, and so is one whose rows
+    have changed places.
     """
     import torch
 

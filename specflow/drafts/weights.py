@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import read_json
 from specflow.base.hub import Repository
+from specflow.drafts.architecture import state_size
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -99,8 +100,7 @@ def draft_weights(saved: Weights, shape: dict[str, Any], target: Target, name: s
         if key not in _TARGET_COPIES and not key.endswith("rotary_emb.inv_freq")
     }
     embedding = weights.pop("embed_tokens.weight", weights.pop("embedding", None))
-    has_targets_width = "target_hidden_size" not in shape
-    if not has_targets_width:
+    if "target_hidden_size" in shape:
         if embedding is None:
             raise UserError(
                 f"{name} has another width than its target, so it needs an embed_tokens.weight of "
@@ -110,7 +110,7 @@ def draft_weights(saved: Weights, shape: dict[str, Any], target: Target, name: s
 
     if shape["draft_vocab_size"] == shape["vocab_size"]:
         weights.setdefault("d2t", torch.zeros(shape["vocab_size"], dtype=torch.long))
-        if "lm_head.weight" not in weights and has_targets_width:
+        if "lm_head.weight" not in weights and state_size(shape) == shape["hidden_size"]:
             weights["lm_head.weight"] = load_head(target).head
     mask, offsets = weights.pop("t2d", None), weights.get("d2t")
     # A `d2t` that is missing or has the wrong shape is reported with the other tensors, later.

@@ -7,11 +7,11 @@ import math
 from typing import Any
 
 from specflow.drafts.config import Algorithm
+from specflow.drafts.target_fit import OF_ANOTHER_TOOL
 from specflow.target.config import Target
 
 Trainings = list[dict[str, Any]]  # the oldest first, as a checkpoint's `about` has them
 
-_OF_ANOTHER_TOOL = {"unrecorded": "another tool"}
 _OF_AN_OLDER_SPECFLOW = {"unrecorded": "an older specflow"}
 _LOWEST_RATE_SHARE = 0.05  # also for others' drafts, which are trained on far more than a refresh
 _RATE_SHARE_WITHOUT_RECORD = 0.25
@@ -22,13 +22,13 @@ def earlier_trainings(algorithm: Algorithm, target: Target) -> Trainings:
     if not algorithm.source(target):
         return []
     about = algorithm.header(target).about
-    unrecorded = _OF_AN_OLDER_SPECFLOW if "trained_length" in about else _OF_ANOTHER_TOOL
+    unrecorded = _OF_AN_OLDER_SPECFLOW if "trained_length" in about else OF_ANOTHER_TOOL
     return list(about.get("trainings", [unrecorded]))
 
 
 def rate_share(earlier: Trainings, tokens_seen: int) -> float:
     """The share of a new draft's learning rate for a run over so many tokens, epochs included."""
-    if _OF_ANOTHER_TOOL in earlier:
+    if OF_ANOTHER_TOOL in earlier:
         return _LOWEST_RATE_SHARE
     if _OF_AN_OLDER_SPECFLOW in earlier:
         return _RATE_SHARE_WITHOUT_RECORD

@@ -65,6 +65,8 @@ def test_an_llm_that_only_an_engine_loads_is_checked(tiny, tmp_path):
 def test_published_weights_must_match_their_hashes(debug_run, run, tiny, tmp_path):
     live, source = tmp_path / "live", debug_run.path("convert") / "speculators"
     run("pipeline=convert", f"draft.path={source}", f"publish.path={live}").ok()
+    abouts = [json.loads((each / "specflow.json").read_text())["about"] for each in (source, live)]
+    assert abouts[0]["token_ids"] == abouts[1]["token_ids"]
     draft = shutil.copytree(live, tmp_path / "copy")
     (draft / "README.md").write_text("Mine.")
     (draft / "config.json").write_text(json.dumps(json.loads((live / "config.json").read_text())))
