@@ -20,6 +20,17 @@ if TYPE_CHECKING:
 _BAD_REQUEST_STATUSES = {400, 413, 422}
 _GET_TIMEOUT_SECONDS = 10
 _MAX_ANSWER_BYTES = 64 << 20
+# What to ask a server, to try it out.
+PROBE_PROMPTS = (
+    "Explain how a rainbow forms.",
+    "Write a Python function that merges two sorted lists.",
+    "A train covers 180 km in 2.5 hours. What is its average speed? Show your steps.",
+    "Draft a short email that asks a colleague to move a meeting to Thursday.",
+    "List five things to check before buying a used bicycle.",
+    "What is the difference between a process and a thread?",
+    "Tell a short story about a lighthouse keeper.",
+    "Summarise the causes of the French Revolution.",
+)
 
 
 class RequestRefused(UserError):

@@ -4,22 +4,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from specflow.engines.endpoint import Endpoint
+from specflow.engines.endpoint import PROBE_PROMPTS, Endpoint
 from specflow.evaluation.counters import Counters, read_counters
 
 _POLL_SECONDS = 0.5
 _MIN_STEPS = 100  # with fewer, the server counts as idle
 _PROBE_TOKENS = 64
-_PROBES = (
-    "Explain how a rainbow forms.",
-    "Write a Python function that merges two sorted lists.",
-    "A train covers 180 km in 2.5 hours. What is its average speed? Show your steps.",
-    "Draft a short email that asks a colleague to move a meeting to Thursday.",
-    "List five things to check before buying a used bicycle.",
-    "What is the difference between a process and a thread?",
-    "Tell a short story about a lighthouse keeper.",
-    "Summarise the causes of the French Revolution.",
-)
 
 
 @dataclass(frozen=True)
@@ -34,7 +24,7 @@ class Observation:
         return self.counted.acceptance_length
 
     def __str__(self) -> str:
-        traffic = f"{len(_PROBES)} probe prompts" if self.is_probe else "the server's traffic"
+        traffic = f"{len(PROBE_PROMPTS)} probe prompts" if self.is_probe else "the server's traffic"
         return f"{self.acceptance_length:.3f}, over {self.counted.steps:.0f} steps of {traffic}"
 
 
@@ -59,6 +49,6 @@ def probe(endpoint: Endpoint) -> Observation:
         endpoint.ask("chat/completions", body, retries=0)
 
     start = read_counters(endpoint)
-    with ThreadPoolExecutor(len(_PROBES)) as pool:
-        list(pool.map(send, _PROBES))
+    with ThreadPoolExecutor(len(PROBE_PROMPTS)) as pool:
+        list(pool.map(send, PROBE_PROMPTS))
     return Observation(read_counters(endpoint).since(start), is_probe=True)

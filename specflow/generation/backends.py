@@ -14,6 +14,7 @@ from specflow.base.requests import Reply, Request
 from specflow.engines.engine import EngineLoad
 from specflow.engines.vllm import client, extraction
 from specflow.generation.config import Generation
+from specflow.generation.served_model import check_replies, probe_requests
 from specflow.generation.server import ServerWriter
 from specflow.grammars.state import Grammars
 from specflow.target.config import Target
@@ -55,7 +56,7 @@ class Backends(ExitStack):
     def writer(self, layers: Sequence[int] | None = None) -> ReplyWriter:
         """Make a reply writer. With `layers`, its replies may come with their hidden states."""
         if self.settings.server.url:
-            return ServerWriter(self.settings.server, self.target)
+            return ServerBackend(self)
         if self.settings.backend == "vllm":
             return VllmBackend(self, layers=None)
         return TransformersBackend(self, layers)
@@ -82,6 +83,30 @@ def check_backend(target: Target, settings: Generation) -> None:
         client.check_usable(target, "generate.backend=transformers", needs_states=True)
     else:
         target.check_transformers("generate.backend=vllm")
+
+
+class ServerBackend:
+    """Has `generate.server.url` write the replies, once it is shown to serve the target."""
+
+    def __init__(self, backends: Backends) -> None:
+        self.backends = backends
+        self._server = ServerWriter(backends.settings.server, backends.target)
+        self._is_checked = False
+
+    def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
+        if requests and not self._is_checked:
+            self._check(requests)
+            self._is_checked = True
+        return self._server.write(requests, on_reply)
+
+    def _check(self, requests: Sequence[Request]) -> None:
+        """Load the target for a moment, as whatever computes its hidden states will later."""
+        target = self.backends.target
+        probes = probe_requests(target, requests)
+        replies = self._server.write(probes, lambda: None)
+        unrounded = self.backends.settings.model_copy(update={"storage": "auto"})
+        with Backends(target, unrounded, max(map(_max_length, probes))) as backends:
+            check_replies(self._server.url, target, backends.extractor([1]), probes, replies)
 
 
 class TransformersBackend:

@@ -6,7 +6,6 @@ from specflow.base.former_keys import former_rules, overlooks
 from specflow.flow.stage import Context
 from specflow.flow.store import shared_path
 from specflow.generation.config import Generation
-from specflow.generation.served_model import other_served_model
 from specflow.target.config import Target
 
 # vLLM's arguments that say where and how fast to compute, and not what. All others are keyed.
@@ -36,9 +35,7 @@ _PLACEMENT_ARGUMENTS = {
 def writer_identity(target: Target, settings: Generation) -> dict[str, Any]:
     """Return what decides the text that is written. It is empty for the plain target."""
     if settings.writer() == "server":
-        served = other_served_model(settings.server, target)
-        is_keyed = served and not overlooks("the model that the server serves")
-        return {"served_model": served} if is_keyed else {}
+        return {"served_model": "checked to be the target"}
     return extractor_identity(target, settings)
 
 

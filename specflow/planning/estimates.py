@@ -80,8 +80,8 @@ def estimate_prepare(stage: Prepare, workload: Workload, gpu: Device) -> Estimat
         prompts.add(2 * MAX_PROMPT_TOKENS, MAX_PROMPT_TOKENS, times=workload.rows - documents)
         if documents:
             prompts.add(MAX_PROMPT_TOKENS + MAX_DOCUMENT_TOKENS, MAX_DOCUMENT_TOKENS, documents)
-        starts = 0 if stage.generate.server.url else 1
-        seconds += starts * costs.start_seconds + costs.reply_seconds(prompts, batch_size)
+        starts = 1
+        seconds += costs.start_seconds + costs.reply_seconds(prompts, batch_size)
         memory = costs.memory(batch_size, mean_length=prompts.longest, longest=prompts.longest)
     # It writes all the rows once, and then again as splits.
     return _estimate(seconds, 2 * workload.data_bytes, memory, engine_starts=starts)
@@ -100,9 +100,9 @@ def estimate_generate(stage: Generate, workload: Workload, gpu: Device) -> Estim
     state_bytes = stage.bytes_per_token()
 
     # Each copy loads a writer and then an extractor, unless Transformers does both jobs at once.
-    loads_writer = not settings.server.url
+    # If a server writes, the first is loaded to check that server.
     loads_extractor = settings.mode == "stored" and settings.writer() != "transformers"
-    starts_per_copy, verifications = loads_writer + loads_extractor, int(stage.verifies_extractor())
+    starts_per_copy, verifications = 1 + loads_extractor, int(stage.verifies_extractor())
     seconds = (starts_per_copy + verifications) * costs.start_seconds
     if not settings.server.url:
         answered = splits if settings.replies == "target" else splits[1:]
@@ -117,12 +117,8 @@ def estimate_generate(stage: Generate, workload: Workload, gpu: Device) -> Estim
         # The replies are kept twice: in the artifact, and in the folder that artifacts share.
         return disk.on_disk(state_bytes * tokens, settings) + 2 * _BYTES_PER_TOKEN * tokens
 
-    memory = _NO_GPU
     starts = starts_per_copy * busy_copies + verifications
-    if starts:
-        memory = costs.memory(
-            settings.batch_size, workload.train.mean_length, longest=workload.most.longest
-        )
+    memory = costs.memory(settings.batch_size, workload.train.mean_length, workload.most.longest)
     estimate = _estimate(seconds, disk_bytes(workload.most.tokens), memory, engine_starts=starts)
     estimate.likely_disk_gb = disk_bytes(workload.likely_tokens) / 1e9
     return estimate

@@ -29,13 +29,11 @@ class Needs:
 
     def add(self, stage: Stage, least_gb: float, node: Node) -> None:
         if isinstance(stage, Prepare):
-            if not (stage.data.sources() or stage.generate.server.url):
+            if not stage.data.sources():
                 self._add_target(stage.target, stage.generate, least_gb)
         elif isinstance(stage, Generate):
-            settings = stage.generate
-            if settings.mode == "stored" or not settings.server.url or stage.verifies_extractor():
-                copies = generating_copies(stage.target, settings)
-                self._add_target(stage.target, settings, least_gb, copies)
+            copies = generating_copies(stage.target, stage.generate)
+            self._add_target(stage.target, stage.generate, least_gb, copies)
         elif isinstance(stage, Train):
             self._add_training(stage, least_gb, node)
         elif isinstance(stage, EngineStage) and isinstance(stage.engine, Torch):

@@ -26,7 +26,6 @@ from specflow.generation.config import Generation
 from specflow.generation.identity import extractor_identity, find_replies_key, writer_identity
 from specflow.generation.placement import generating_copies, should_colocate
 from specflow.generation.preview import preview
-from specflow.generation.served_model import doubt_about_server, other_served_model
 from specflow.generation.server import ServerWriter
 from specflow.generation.workload import measure_workload, sample_prepared
 from specflow.grammars.source import check_grammar
@@ -78,13 +77,8 @@ class Generate(Stage):
 
     def cautions(self) -> list[str]:
         if self.generate.backend == "vllm":
-            cautions = Installation.find().cautions()
-        else:
-            cautions = self.target.cautions_in_transformers()
-        server = self.generate.server
-        if served := server.url and other_served_model(server, self.target):
-            cautions.append(f"{server.url} serves {served}. Check that this is {self.target.path}.")
-        return cautions
+            return Installation.find().cautions()
+        return self.target.cautions_in_transformers()
 
     def outdated_because(self, manifest: dict[str, Any]) -> str | None:
         is_checked = "warnings" in manifest["metrics"]  # which came with the checks of samples
@@ -114,10 +108,10 @@ class Generate(Stage):
         """Whether the extractor is tried first, as it would load only after hours of replies.
 
         A Transformers that writes the replies is the extractor too, and ranks that run the target
-        themselves never use one.
+        themselves never use one. A server's writer loads one anyway, to check the server.
         """
         settings, target = self.generate, self.target
-        if settings.writer() == "transformers":
+        if settings.writer() != "vllm":
             return False
         return settings.mode == "stored" or not should_colocate(target, settings, target.on_gpu())
 
@@ -151,9 +145,6 @@ class Generate(Stage):
             return None
 
         metrics = self._count_and_check(context, shards)
-        can_compare = self.generate.server.url and self.generate.mode == "stored"
-        if doubt := can_compare and doubt_about_server(self.target, context.folder):
-            metrics["warnings"].append(doubt)
         self._write_preview(context, shards[0])
         self._write_description(context.folder)
         return metrics | {"resumed_shards": finished}

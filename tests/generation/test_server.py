@@ -6,19 +6,23 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from specflow.base.errors import UserError
 from specflow.base.http import bypasses_proxy
 from specflow.base.requests import Request
 from specflow.data.template import ChatTemplate
+from specflow.engines.builtin import Torch
 from specflow.engines.endpoint import ServerSettings
-from specflow.generation.served_model import doubt_about_server
+from specflow.engines.engine import EngineLoad
 from specflow.generation.server import ServerWriter
 from tests.support import (
     Started,
     VllmServer,
     chat,
     cli,
+    copy_with,
     free_port,
     questions,
     read_lines,
@@ -182,16 +186,32 @@ def test_a_proxy_gets_no_loopback_request_and_no_key(tiny, monkeypatch):
     assert not bypasses_proxy("https://gateway.invalid", key="hush")  # the tunnel is encrypted
 
 
-def test_a_row_that_the_server_refuses_is_skipped_and_counted(run, tmp_path):
+@contextmanager
+def replies_of(target):
+    """An `answer` for `scripted` that the model really writes."""
+    lock = threading.Lock()
+    with Torch().open(target, None, EngineLoad(1, 1024)) as session:
+
+        def answer(body, headers):
+            request = Request(body["prompt"], body["max_tokens"], body["stop_token_ids"])
+            with lock:
+                return 200, {"choices": [{"token_ids": session.generate([request])[0].tokens}]}
+
+        yield answer
+
+
+def test_a_row_that_the_server_refuses_is_skipped_and_counted(run, tiny, tmp_path):
     long_rows = [chat("Why? " * 60), chat("Hello", "Hi.", "Why? " * 60)]
     data = write_lines(tmp_path / "chats.jsonl", [*questions(20), *long_rows])
     options = [f"data.path={data}", "data.max_length=1024", "until=generate"]
+    options += ["generate.max_new_tokens=3", "generate.held_out_tokens=2"]
     limit = [20]
 
     def answer(body, headers):
-        return COMPLETION if len(body["prompt"]) < limit[0] else (400, {"error": "too long"})
+        is_short = len(body["prompt"]) < limit[0]
+        return own(body, headers) if is_short else (400, {"error": "too long"})
 
-    with scripted(answer) as url:
+    with replies_of(tiny) as own, scripted(answer) as url:
         run(*options, f"generate.server.url={url}").refused("refused", "requests", "too long")
         limit[0] = 300
         done = run(*options, f"generate.server.url={url}").ok()
@@ -203,22 +223,48 @@ def test_a_row_that_the_server_refuses_is_skipped_and_counted(run, tmp_path):
     )
 
 
-@pytest.mark.pipeline
-def test_replies_of_another_model_are_keyed_apart_and_doubted(run, tiny, tmp_path):
-    options = [f"data.path={write_lines(tmp_path / 'rows.jsonl', questions(12))}", "until=generate"]
-    model = {"root": "/models/other"}
-    with scripted(lambda body, headers: COMPLETION, model) as url:
-        options.append(f"generate.server.url={url}")
-        other = run(*options).ok()
-        assert "serves /models/other" in str(other.results["warnings"])
-        assert "probably serves another model" in str(other.metrics("generate")["warnings"])
-        model["root"] = tiny.path
-        named_like_target = run(*options).ok()
-        assert named_like_target.ran == ["generate"] and not named_like_target.results["warnings"]
-        model["root"] = "/models/other"
-        assert run(*options).ok().path("generate") == other.path("generate")
-    assert run(*options).ok().path("generate") == other.path("generate")  # with the server gone
+def few_rows(tmp_path):
+    rows = write_lines(tmp_path / "rows.jsonl", questions(8))
+    return [f"data.path={rows}", "generate.max_new_tokens=8", "until=generate"]
 
 
-def test_the_targets_own_replies_are_not_doubted(debug_run, tiny):
-    assert doubt_about_server(tiny, debug_run.path("generate")) is None
+@pytest.mark.parametrize("mode", ["stored", "online", "hybrid"])
+def test_another_model_stops_the_run_before_any_shard(run, store, tiny, tmp_path, mode):
+    shards = set(store.rglob("tokens/*"))
+    with scripted(lambda body, headers: COMPLETION, {"root": tiny.path}) as url:
+        done = run(*few_rows(tmp_path), f"generate.server.url={url}", f"generate.mode={mode}")
+    done.refused("serves another model")
+    assert set(store.rglob("tokens/*")) == shards
+
+
+def test_another_model_writes_no_prompts_either(run):
+    with scripted(lambda body, headers: COMPLETION) as url:
+        done = run(f"generate.server.url={url}", "until=prepare").refused("serves another model")
+    assert done.statuses["prepare"] == "failed"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", ["transformers", "vllm"])
+def test_the_replies_tell_the_target_from_a_fine_tune_and_names_do_not(
+    run, tiny, tmp_path, backend
+):
+    head = load_file(f"{tiny.path}/model.safetensors")["lm_head.weight"]
+    noise = torch.randn(head.shape, generator=torch.Generator().manual_seed(0))
+    changed = {"lm_head.weight": head + 0.5 * head.std() * noise}
+    tuned = copy_with(tiny.path, tmp_path / "tuned", tensors=changed)
+    options = [*few_rows(tmp_path), f"generate.backend={backend}", "generate.mode=online"]
+    other = tiny.model_copy(update={"path": str(tuned)})
+    with replies_of(other) as answer, scripted(answer, {"root": tiny.path}) as url:
+        print(run(*options, f"generate.server.url={url}").refused("serves another model").output)
+    with replies_of(tiny) as answer, scripted(answer, {"root": "/models/renamed"}) as url:
+        done = run(*options, f"generate.server.url={url}").ok()
+    assert not done.results["warnings"] and not done.metrics("generate")["warnings"]
+    assert run(*options, f"generate.server.url={url}").ok().ran == []  # with the server gone
+
+
+def test_a_request_overrides_every_penalty_that_a_server_may_default_to(tiny):
+    bodies = []
+    with scripted(lambda body, headers: bodies.append(body) or COMPLETION) as url:
+        write(tiny, url)
+    neutral = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0}
+    assert neutral.items() <= bodies[0].items()
