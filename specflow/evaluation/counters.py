@@ -17,6 +17,7 @@ class Counters:
     steps: float  # verification steps that had a draft
     accepted: float  # draft tokens
     by_position: list[float]  # accepted draft tokens, by their position in the draft
+    engines: int = 1  # that are summed: several with data parallelism
 
     @property
     def acceptance_length(self) -> float:
@@ -31,6 +32,7 @@ class Counters:
             steps=self.steps - before.steps,
             accepted=self.accepted - before.accepted,
             by_position=[now - then for now, then in positions],
+            engines=self.engines,
         )
 
 
@@ -40,12 +42,14 @@ def read_counters(endpoint: Endpoint) -> Counters:
 
     totals: Counter[str] = Counter()
     positions: Counter[int] = Counter()
+    engines = set()
     text = endpoint.fetch(f"{endpoint.root}/metrics").decode(errors="replace")
     lines = [line for line in text.splitlines() if line.startswith("vllm:")]
     for family in text_string_to_metric_families("\n".join(lines)):
         for sample in family.samples:
             if sample.name == f"{_PREFIX}accepted_tokens_per_pos_total":
                 positions[int(sample.labels["position"])] += int(sample.value)
+                engines.add(sample.labels.get("engine"))
             elif sample.name.endswith("_total"):
                 totals[sample.name] += int(sample.value)
     if f"{_PREFIX}drafts_total" not in totals:
@@ -58,4 +62,5 @@ def read_counters(endpoint: Endpoint) -> Counters:
         steps=totals[f"{_PREFIX}drafts_total"],
         accepted=totals[f"{_PREFIX}accepted_tokens_total"],
         by_position=[positions[position] for position in sorted(positions)],
+        engines=len(engines),
     )

@@ -26,9 +26,12 @@ from tests.support import (
 )
 
 
+def swap_command(url, *flags):
+    return [sys.executable, "-m", "specflow", "swap", "--url", url, *map(str, flags)]
+
+
 def swap(url, *flags):
-    command = [sys.executable, "-m", "specflow", "swap", "--url", url, *map(str, flags)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(swap_command(url, *flags), capture_output=True, text=True, timeout=900)
     print(done.stdout, done.stderr)
     return Run(done.returncode, done.stdout + done.stderr, folder=None)
 
@@ -118,6 +121,8 @@ def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
         assert traffic.acceptance_length() == pytest.approx(at_first, abs=0.01)
         assert swap(server.url, "--rollback", "--seconds", 0).code == 0  # and forth again
 
+        masked = copy_with(good, tmp_path / "masked")
+        torch.save(torch.ones(64), masked / "mask_embedding.pt")
         narrow = {"norm.weight": torch.ones(32)}
         for folder, words in [
             (copy_with(good, tmp_path / "narrow", tensors=narrow), "norm.weight is [32]"),
@@ -139,6 +144,7 @@ def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
                 "layer_ids is [0, 1, 2]",
             ),
             (tmp_path / "absent", "cannot read"),
+            (masked, "mask_embedding.pt"),
         ]:
             swap(server.url, "--draft", folder).refused(words)
         # Noise in the layers would not do, as DSpark's Markov head alone suits the tiny target.
@@ -146,6 +152,14 @@ def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
         damaged = copy_with(good, tmp_path / "damaged", tensors=inverted)
         with traffic.steady():
             assert swap(server.url, "--draft", damaged, "--steps", 150).code == 3
+            with subprocess.Popen(
+                swap_command(server.url, "--draft", damaged, "--steps", 10**6, "--seconds", 10),
+                stdout=subprocess.PIPE,
+                text=True,
+            ) as stopped:
+                assert any("now drafts with" in line for line in stopped.stdout)
+                stopped.terminate()
+                assert "Rolled back" in stopped.stdout.read() and stopped.wait() == 130
         assert traffic.acceptance_length() == pytest.approx(predicted, abs=0.01)
 
     assert min(map(len, traffic.replies)) > 5

@@ -1,15 +1,15 @@
 """Replaces the draft in a running vLLM server, which has loaded `workers/specflow_swap.py`."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import uuid
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import Any
 
-from specflow.base.errors import UserError
+from specflow.base.errors import Interrupted, UserError
 from specflow.base.files import read_json, write_json
 from specflow.base.hub import Repository
+from specflow.base.processes import on_stop_signal
 from specflow.base.settings import flatten_keys, parse
 from specflow.drafts.checkpoints import read_header
 from specflow.drafts.config import engine_default_layers
@@ -19,17 +19,23 @@ from specflow.engines.vllm.versions import DRAFT_SWAP_ADDED, release_of
 from specflow.formats.about import ABOUT_FILE
 
 SERVER_FLAGS = (
-    "--worker-extension-cls specflow.engines.workers.specflow_swap.DraftSwap "
+    "--host 127.0.0.1 --worker-extension-cls specflow.engines.workers.specflow_swap.DraftSwap "
     """--weight-transfer-config '{"backend": "specflow"}'"""
 )
-_RESUME_RETRIES = 5
+_RETRIES = 5  # of the calls that do no harm when they are repeated
+# A swap carries a draft's weights. vLLM takes nothing from these files but the config.
+_HARMLESS_SUFFIXES = {"", ".json", ".md", ".txt", ".py", ".jinja", ".yaml", ".png", ".jpg", ".svg"}
+_TRAINERS_FILES = {"optimizer_state_dict.pt", "scheduler_state_dict.pt", "training_state.pt"}
 _MAX_DIFFERENCES_SHOWN = 4
 
 Summary = dict[str, Any]  # of a checkpoint, as the server's workers give it
 
 
 class DraftServer:
-    """The drafts of one server: the one in service, the one before it, and one that is staged."""
+    """One server, and what its workers say of their drafts.
+
+    `drafts` has those that were "served", "previous" and "staged" before any `load`.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
         """Check that the server can take another draft."""
@@ -46,15 +52,21 @@ class DraftServer:
                 "face untrusted clients."
             ) from None
         self.drafts = self._first_of(results)
+        if "id" not in self.drafts["served"]:
+            raise UserError(
+                f"{endpoint.root} runs an older specflow_swap.py. Restart it with this release's."
+            )
 
     def stage(self, folder: str) -> None:
         """Have the server read a draft, and refuse one that does not fit the draft in service."""
         local = Path(folder).expanduser().absolute()
-        self.drafts = self._call("specflow_stage", str(local) if local.exists() else folder)
+        path = str(local) if local.exists() else folder
+        self.drafts = self._call("specflow_stage", path, uuid.uuid4().hex)
         staged = self.drafts["staged"]
         for name, key in (("config.json", "config"), (ABOUT_FILE, "about")):
             if (local / name).is_file() and read_json(local / name) != staged[key]:
                 raise UserError(f"The server has another draft at {local}. Copy this one there.")
+        _check_files(self.drafts)
         if differences := _differences(self.drafts):
             raise UserError(
                 f"{folder} does not fit the draft in service: "
@@ -62,28 +74,30 @@ class DraftServer:
                 "so restart the server with this draft."
             )
 
-    def load(self, role: Literal["staged", "previous"]) -> None:
-        """Put that draft into service."""
-        with self._paused():
-            self._call("specflow_load", role)
-        self.drafts = self._call("specflow_drafts")
-
-    @contextmanager
-    def _paused(self) -> Iterator[None]:
-        """Requests wait, and none fails. The KV cache, with the old draft's keys, is dropped."""
-        was_paused = json.loads(self.endpoint.fetch(f"{self.endpoint.root}/is_paused"))["is_paused"]
-        if was_paused:
+    def check_running(self) -> None:
+        if json.loads(self.endpoint.fetch(f"{self.endpoint.root}/is_paused"))["is_paused"]:
             raise UserError(
                 "The server is paused, perhaps for another swap. Wait, or POST /resume."
             )
-        try:
-            self._post("pause?mode=keep&clear_cache=true", {})
-            yield
-        finally:
-            self._post("resume", {}, _RESUME_RETRIES)
 
-    def _call(self, method: str, *arguments: str) -> dict[str, Any]:
-        return self._first_of(self._post("collective_rpc", {"method": method, "args": arguments}))
+    def load(self, draft: Summary) -> None:
+        """Put one of the server's drafts into service. A stop signal waits until that is done.
+
+        Requests wait, and none fails. The KV cache, with the old draft's keys, is dropped.
+        """
+        signals: list[None] = []
+        with on_stop_signal(lambda: signals.append(None)):
+            try:
+                self._post("pause?mode=keep&clear_cache=true", {}, _RETRIES)
+                self._call("specflow_load", draft["id"], retries=_RETRIES)
+            finally:
+                self._post("resume", {}, _RETRIES)
+        if signals:
+            raise Interrupted
+
+    def _call(self, method: str, *arguments: str, retries: int = 0) -> dict[str, Any]:
+        body = {"method": method, "args": arguments}
+        return self._first_of(self._post("collective_rpc", body, retries))
 
     def _first_of(self, answer: dict[str, Any]) -> dict[str, Any]:
         """Return the first worker's result, unless any of them has an error."""
@@ -94,6 +108,21 @@ class DraftServer:
 
     def _post(self, path: str, body: dict[str, Any], retries: int = 0) -> Any:
         return json.loads(self.endpoint.fetch(f"{self.endpoint.root}/{path}", body, retries))
+
+
+def _check_files(drafts: dict[str, Any]) -> None:
+    """Refuse a file that the new draft would go without, or would take over from the old one."""
+    for role in ("served", "staged"):
+        for name in drafts[role]["files"]:
+            suffix = Path(name).suffix
+            # vLLM has read the draft in service from any of its formats, and in any shards.
+            was_read = suffix == ".safetensors" or name.startswith("pytorch_model")
+            is_carried = name == "model.safetensors" or (role == "served" and was_read)
+            if not (is_carried or suffix in _HARMLESS_SUFFIXES or name in _TRAINERS_FILES):
+                raise UserError(
+                    f"{drafts[role]['name']} has {name}, which a swap does not carry. Restart the "
+                    "server with the new draft."
+                )
 
 
 def _differences(drafts: dict[str, Any]) -> list[str]:
@@ -123,7 +152,10 @@ def _architecture(summary: Summary, target_layers: int) -> dict[str, Any]:
     """Read a config as specflow does, so that two tools' spellings of one network compare equal."""
     with TemporaryDirectory() as folder:
         write_json(Path(folder) / "config.json", summary["config"])
-        method, _ = identify_draft(folder, "--draft")
+        try:
+            method, _ = identify_draft(folder, "--draft")
+        except UserError as error:  # such as a key that specflow does not know, and cannot compare
+            raise UserError(str(error).replace(folder, summary["name"])) from None
         if not method.is_trained or "specflow_format" in summary["config"]:
             raise UserError(
                 f"{summary['name']} is no draft that vLLM loads. Give a published folder, or the "

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory, base
 from vllm.model_executor.model_loader import get_model_loader, reload
 from vllm.model_executor.model_loader.utils import get_draft_load_config
-from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, try_get_local_file
 
 BACKEND = "specflow"
 # vLLM may give a draft the target's own module for these. Loading them would change the target.
@@ -28,14 +28,17 @@ _SHAREABLE = {"embed_tokens.weight": "model.embed_tokens", "lm_head.weight": "lm
 class Checkpoint:
     """A draft's files, in host memory."""
 
+    id: str  # the same in every worker, and never the same for two readings of a folder
     name: str
+    files: list[str]  # all that its folder had
     config: dict[str, Any]
     about: dict[str, Any] | None  # the content of specflow.json
     tensors: dict[str, torch.Tensor]
 
     def summary(self) -> dict[str, Any]:
         shapes = {name: list(tensor.shape) for name, tensor in self.tensors.items()}
-        return {"name": self.name, "config": self.config, "about": self.about, "shapes": shapes}
+        fields = {name: value for name, value in vars(self).items() if name != "tensors"}
+        return fields | {"shapes": shapes}
 
 
 class MemoryTransfer(base.WeightTransferEngine):
@@ -58,8 +61,11 @@ class MemoryTransfer(base.WeightTransferEngine):
         ):
             return
         loader = get_model_loader(get_draft_load_config(self.vllm_config))
+        config_file = try_get_local_file(draft.model, "config.json", draft.revision)
         self.drafts["served"] = Checkpoint(
+            id="first",
             name=draft.model,
+            files=_file_names(config_file.parent),
             config=get_hf_file_to_dict("config.json", draft.model, draft.revision),
             about=None,
             tensors=_in_host_memory(loader.get_all_weights(draft, torch.nn.Module())),
@@ -92,6 +98,10 @@ class MemoryTransfer(base.WeightTransferEngine):
 WeightTransferEngineFactory.register_engine(BACKEND, MemoryTransfer)
 
 
+def _file_names(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if path.is_file())
+
+
 def _in_host_memory(tensors: Any) -> dict[str, torch.Tensor]:
     """Copy them, since they may be mapped from a file that is later overwritten."""
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors}
@@ -116,14 +126,16 @@ class DraftSwap:
             **{role: draft.summary() for role, draft in transfer.drafts.items()},
         }
 
-    def specflow_stage(self: Any, folder: str) -> dict[str, Any]:
+    def specflow_stage(self: Any, folder: str, draft_id: str) -> dict[str, Any]:
         """Read a draft into host memory. The one in service stays as it is."""
         drafts, path = self.weight_transfer_engine.drafts, Path(folder)
         drafts.pop("staged", None)
         try:
             about = path / "specflow.json"
             staged = Checkpoint(
+                id=draft_id,
                 name=folder,
+                files=_file_names(path),
                 config=json.loads((path / "config.json").read_bytes()),
                 about=json.loads(about.read_bytes()) if about.exists() else None,
                 tensors=_in_host_memory(load_file(path / "model.safetensors").items()),
@@ -146,12 +158,17 @@ class DraftSwap:
         drafts["staged"] = staged
         return dict(self.specflow_drafts())
 
-    def specflow_load(self: Any, role: str) -> dict[str, Any]:
-        """Put the `staged` or the `previous` draft into service.
+    def specflow_load(self: Any, draft_id: str) -> dict[str, Any]:
+        """Put the staged or the previous draft into service, unless it is there already.
 
         vLLM's three steps are one call here, because a draft has no weights in between them.
         """
         drafts = self.weight_transfer_engine.drafts
+        role = next((role for role, draft in drafts.items() if draft.id == draft_id), None)
+        if role is None:
+            return {"error": "It has restarted, or another swap has taken this one's place."}
+        if role == "served":
+            return {}
         try:
             _load(self, drafts[role])
         except Exception as error:
