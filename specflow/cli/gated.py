@@ -1,9 +1,11 @@
-"""Complete the settings of a pipeline with a gate from what its two checkpoints say.
+"""Complete a run's settings from what the checkpoints of its drafts say.
 
-So `pipeline=gate` and `pipeline=refresh` need only paths, whatever the drafts' algorithms are.
+A draft brings its template options into any pipeline. `pipeline=gate` and `pipeline=refresh` need
+only paths, whatever the drafts' algorithms are.
 """
 
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, open_dict
@@ -13,6 +15,9 @@ from specflow.base.settings import unparse
 from specflow.cli.config import Config
 from specflow.drafts.config import Method
 from specflow.drafts.identification import identify_draft
+from specflow.target.config import TINY
+
+About = dict[str, Any]  # what a checkpoint records about its training
 
 
 def has_stage(pipeline: dict[str, Any], class_name: str) -> bool:
@@ -24,35 +29,71 @@ def has_stage(pipeline: dict[str, Any], class_name: str) -> bool:
 def with_checkpoint_settings(
     raw_config: DictConfig, config: Config, pipeline: dict[str, Any]
 ) -> DictConfig:
-    """Return the config with both drafts' algorithms and, if none is named, their target."""
-    if not has_stage(pipeline, "Gate"):
-        if config.gate.baseline:
-            raise UserError(
-                f"gate.baseline is set, and pipeline={config.pipeline} has no gate. Use "
-                "pipeline=gate or pipeline=refresh."
-            )
-        return raw_config
+    """Return the config with the drafts' template options.
+
+    For a gate, it also gets both drafts' algorithms and, if none is named, their target.
+    """
+    has_gate = has_stage(pipeline, "Gate")
+    if config.gate.baseline and not has_gate:
+        raise UserError(
+            f"gate.baseline is set, and pipeline={config.pipeline} has no gate. Use "
+            "pipeline=gate or pipeline=refresh."
+        )
     completed, draft = deepcopy(raw_config), config.draft
+    recorded: dict[str, About] = {}  # by the draft's path
     with open_dict(completed):
-        if draft.path:
+        if draft.path and (has_gate or draft.is_trained):
             found, about = identify_draft(draft.path, "draft.path", draft.revision, type(draft))
-            if found.name != draft.name:
+            recorded[draft.path] = about
+            if has_gate and config.target.path is None:
+                completed.target.path = _recorded_target(draft.path, about)
+                completed.target.revision = config.target.revision or about.get("target_revision")
+            if has_gate and found.name != draft.name:
                 draft = found
                 completed.draft = unparse(found)
-            if config.target.path is None:
-                completed.target.path = about.get("target")
-                completed.target.revision = config.target.revision or about.get("target_revision")
-                options = about.get("template_options", {}) | config.target.template_options
-                completed.target.template_options = options
-        if config.gate.baseline_draft is None:
-            baseline = _baseline(config.gate.baseline, draft, has_stage(pipeline, "Train"))
+        if has_gate and config.gate.baseline_draft is None:
+            path = config.gate.baseline
+            if path is not None and path != draft.path:
+                baseline, recorded[path] = identify_draft(path, "gate.baseline", plugin=type(draft))
+            else:
+                baseline = _own_baseline(path, draft, has_stage(pipeline, "Train"))
             completed.gate.baseline_draft = unparse(baseline)
+        for name, value in _inherited_options(recorded, config.target.template_options).items():
+            completed.target.template_options[name] = value
     return completed
 
 
-def _baseline(path: str | None, draft: Method, is_refresh: bool) -> Method:
-    if path is not None and path != draft.path:
-        return identify_draft(path, "gate.baseline", plugin=type(draft))[0]
+def _recorded_target(path: str, about: About) -> str | None:
+    """A published draft has only the last part of a local target's path, which is no hub name."""
+    name = about.get("target")
+    if name in (None, TINY) or about.get("target_revision") or Path(str(name)).is_dir():
+        return name
+    if Path(str(name)).is_absolute() or "/" not in str(name):
+        raise UserError(
+            f"{path} was trained for the model in a folder '{name}', which is not here. Set "
+            "target.path=HUB_NAME_OR_FOLDER."
+        )
+    return str(name)
+
+
+def _inherited_options(recorded: dict[str, About], named: dict[str, Any]) -> dict[str, Any]:
+    """The template options that the drafts were trained with, but for those that the user named."""
+    inherited: dict[str, Any] = {}
+    for path, about in recorded.items():
+        options = about.get("template_options", {})
+        if not isinstance(options, dict) or "${" in str(options):  # Hydra would evaluate that
+            raise UserError(f"{path} records template options that are malformed. Export it again.")
+        for name, value in options.items():
+            if name not in named and inherited.setdefault(name, value) != value:
+                raise UserError(
+                    f"The two drafts were trained with {name}={inherited[name]} and {name}={value}"
+                    f". Say which one is served, with +target.template_options.{name}=VALUE."
+                )
+    return inherited
+
+
+def _own_baseline(path: str | None, draft: Method, is_refresh: bool) -> Method:
+    """Without another baseline, the draft is judged against what it started from."""
     if path or (is_refresh and (draft.path or draft.in_target)):
         return draft
     if is_refresh:

@@ -1,15 +1,18 @@
-"""Compares what an engine measured with what training predicted, and warns of what looks off."""
+"""Compares what an engine measured with what was predicted, and stops or warns if they differ."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from specflow.base.acceptance import PREDICTED_DEPTH, acceptance, accepted_per_step, prompt_key
+from specflow.base.errors import UserError
 from specflow.base.requests import Request
 from specflow.target.config import Target
 
 # How far a measured acceptance length may be from the predicted one: this share of the part above
 # 1, and never less than this number itself.
 _MAX_GAP = 0.1
+_NEXT_TO_NOTHING = 0.05  # accepted draft tokens per step
+_MIN_EXPECTED_TOKENS = 5  # where fewer are expected in all, chance may well give none
 _MAX_REPEATED_NGRAMS = 0.3  # above this share, the replies count as looping
 
 
@@ -62,6 +65,32 @@ def compare_with_prediction(
     return {f"predicted_{name}": value for name, value in figures.items()} | {"comparable": True}
 
 
+def check_acceptance(metrics: dict[str, Any], recorded: float | None, steps: int) -> None:
+    """Raise `UserError` if the engine cannot be running the draft that was trained.
+
+    Any prediction shows that if next to nothing is accepted. One for these very prompts also shows
+    it if over half of the predicted tokens are missing.
+
+    Args:
+        metrics: Those of the measurement, with the prediction if there is one.
+        recorded: The acceptance length that the draft's checkpoint has from its training.
+        steps: How many verification steps were measured.
+    """
+    predicted = metrics.get("predicted_acceptance_length") or recorded or 1
+    expected, accepted = predicted - 1, metrics["acceptance_length"] - 1  # tokens per step
+    if expected < _MAX_GAP or expected * steps < _MIN_EXPECTED_TOKENS:
+        return
+    accepts_nothing = accepted < min(_NEXT_TO_NOTHING, expected / 10)
+    at_most = metrics["acceptance_interval"][1] - 1
+    if accepts_nothing or (metrics.get("comparable") and at_most < expected / 2):
+        raise UserError(
+            f"{metrics['engine']} {metrics['engine_version']} measured an acceptance length of "
+            f"{1 + accepted:.3f}, where {predicted:.3f} was predicted. The draft is damaged, is "
+            "for another target or other prompts, or is misread by this engine. Check draft.path "
+            "and target.path, or compare with another engine."
+        )
+
+
 def warnings(
     metrics: dict[str, Any],
     about: dict[str, Any],
@@ -105,7 +134,7 @@ def warnings(
     if trained_options != target.template_options:
         messages.append(
             f"The draft was trained with the template options {trained_options}, and is measured "
-            f"with {target.template_options}. Set target.template_options to match."
+            f"and served with {target.template_options}, as you set them. It may accept less."
         )
     if longest > 2 * about.get("trained_length", longest):
         messages.append(

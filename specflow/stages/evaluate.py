@@ -2,6 +2,7 @@
 
 import uuid
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -102,6 +103,7 @@ class Evaluate(EngineStage):
         prompt_set = self.prompt_set(context, template)
         requests = prompt_set.requests
         load = prompt_set.load(settings.concurrency, context.store)
+        load = replace(load, sampling=settings.sampling())
         context.note(f"Measuring {len(requests)} prompts in {self.engine.name}.")
 
         tokens, sampled = settings.draft_tokens, self._sampled_prediction()
@@ -171,7 +173,10 @@ class Evaluate(EngineStage):
                 engine_differences=differences,
                 cut_at_limit=not self.engine.counts_past_limit,
             )
-        metrics |= self._serving_metrics(context, load, metrics)
+        steps = sum(len(reply.accepted) for reply in replies)
+        verdict.check_acceptance(metrics, self._recorded_acceptance(about), steps)
+        as_measured = self.model_copy(update={"target": template.target})  # with a suite's options
+        metrics |= as_measured._serving_metrics(context, load, metrics)
         longest = max(
             len(prompt) + len(reply.tokens) for prompt, reply in zip(prompts, replies, strict=True)
         )
@@ -179,6 +184,12 @@ class Evaluate(EngineStage):
         warnings = verdict.warnings(metrics, about, template.target, longest, has_weights)
         warnings += metrics.get("warnings", []) + prompt_set.notices["warnings"]
         return metrics | prompt_set.notices | {"warnings": warnings}
+
+    def _recorded_acceptance(self, about: dict[str, Any]) -> float | None:
+        """Training's figure. `convert` drops it if the target's name differs, as when published."""
+        if self.draft.is_trained and self.draft.path and not self.uses("train"):
+            about = self.draft.trained().header(self.target).about
+        return about.get("acceptance_length")
 
     def _serving_metrics(self, context: Context, load: EngineLoad, metrics: Metrics) -> Metrics:
         """The serve command and, if replies are sampled, how it and the measurement draft."""
