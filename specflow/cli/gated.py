@@ -11,6 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, open_dict
 
 from specflow.base.errors import UserError
+from specflow.base.hub import check_confirmed
 from specflow.base.settings import unparse
 from specflow.cli.config import Config
 from specflow.drafts.config import Method
@@ -51,13 +52,16 @@ def with_checkpoint_settings(
             if has_gate and found.name != draft.name:
                 draft = found
                 completed.draft = unparse(found)
-        if has_gate and config.gate.baseline_draft is None:
+        baseline = config.gate.baseline_draft
+        if has_gate and baseline is None:
             path = config.gate.baseline
             if path is not None and path != draft.path:
                 baseline, recorded[path] = identify_draft(path, "gate.baseline", plugin=type(draft))
             else:
                 baseline = _own_baseline(path, draft, has_stage(pipeline, "Train"))
             completed.gate.baseline_draft = unparse(baseline)
+        if has_gate and baseline and baseline.path:
+            check_confirmed(baseline.path, baseline.revision)
         for name, value in _inherited_options(recorded, config.target.template_options).items():
             completed.target.template_options[name] = value
     return completed

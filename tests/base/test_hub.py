@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.hub_server import Hub, commit
+from tests.hub_server import Handler, Hub, commit
 from tests.support import ROOT, cli, free_port, questions
 
 
@@ -136,3 +136,39 @@ def test_what_another_tool_downloaded_works_without_the_hub(
     assert files_of(python(FOLDER, env=without).strip()) == files_of(tiny.path)
     missing = cli(tmp_path, *options, "draft.path=org/other", env=without)
     missing.refused("org/other", "could not be fetched")
+
+
+@pytest.fixture
+def plan(hub, debug_run, tmp_path, monkeypatch):
+    """Plan a run while the hub, which has the draft org/draft, answers everything with `status`."""
+    hub.sets["org/draft"] = {"main": files_of(debug_run.path("convert") / "speculators")}
+
+    def plan(*overrides, status=None, offline=False):
+        options = ["+experiment=debug", "logger=csv", "until=prepare", "dry_run=true", *overrides]
+        with monkeypatch.context() as patch:
+            if status:
+                patch.setattr(Handler, "do_GET", lambda request: request.refuse(status, "Other"))
+            return cli(tmp_path, *options, env=environment(tmp_path, hub.url, offline))
+
+    return plan
+
+
+def test_a_gate_never_takes_a_baseline_that_the_hub_does_not_confirm(plan, debug_run):
+    folder = debug_run.path("convert") / "speculators"
+    gate = ["pipeline=gate", f"draft.path={folder}", "gate.baseline=org/draft"]
+    plan(*gate).ok()
+    plan(*gate, status=401).refused("org/draft", "the hub refuses it (HTTP 401)")
+    plan(*gate, status=503).refused("does not confirm", "HF_HUB_OFFLINE=1")
+
+
+@pytest.mark.full
+def test_what_was_last_seen_is_used_only_while_the_hub_is_down(plan, hub):
+    refresh, data = ["pipeline=refresh", "draft.path=org/draft"], "data.path=org/chats"
+    seen = commit(hub.sets["org/draft"]["main"])
+    plan(*refresh, data).ok()
+    plan(*refresh, status=429).refused("does not confirm", seen)
+    plan(*refresh, f"draft.revision={seen}", status=503).ok()
+    assert plan(*refresh, offline=True).ok().results["warnings"] == []
+    plan(data, status=403).refused("org/chats", "the hub refuses it (HTTP 403)")
+    (warning,) = plan(data, status=503).ok().results["warnings"]
+    assert "The hub is down" in warning
