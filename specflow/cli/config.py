@@ -7,6 +7,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 from pydantic import Field, model_validator
 
+from specflow.base.quotes import ShowText
 from specflow.base.settings import Settings, unparse
 from specflow.data.config import Data
 from specflow.drafts.builtin import METHODS
@@ -54,6 +55,7 @@ class Config(Settings):
     until: str | None = None
     force: list[str] | str = []
     dry_run: bool = False
+    show_text: ShowText = "auto"  # of the data, in the output, results and reports
     plan: Planning = Field(default_factory=Planning)
     seed: int = Field(default=0, ge=0, lt=2**32)
     objective: str | None = None  # STAGE.METRIC

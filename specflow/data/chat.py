@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from specflow.base.quotes import quote_values
+
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
@@ -37,7 +39,11 @@ class BadRow:
     """A row that cannot be used: where it is, and why."""
 
     origin: str
-    reason: str
+    reason: str  # any value of the row is in it as `repr` writes it
+
+    def __str__(self) -> str:
+        """Word it for a message, with the row's values marked as quotes."""
+        return f"{self.origin}: {quote_values(self.reason)}"
 
 
 def is_reply(message: Message) -> bool:

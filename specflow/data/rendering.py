@@ -13,6 +13,7 @@ from typing import Any
 
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import digest
+from specflow.base.quotes import quote
 from specflow.data.chat import ChatRejected, Message, Tools
 from specflow.data.markup import mark
 from specflow.target.config import Target
@@ -192,5 +193,8 @@ class Renderer(TargetTokenizer):
                 **self.options,
             )
         except Exception as error:  # a template can raise anything
-            raise ChatRejected(f"the chat template rejects it: {first_line(error)}") from None
+            reason = first_line(error)
+            if reason not in str(self.tokenizer.chat_template):  # so it may repeat a message
+                reason = quote(reason)
+            raise ChatRejected(f"the chat template rejects it: {reason}") from None
         return text

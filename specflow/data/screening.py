@@ -9,6 +9,7 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.files import json_line, read_jsonl
+from specflow.base.quotes import quote
 from specflow.data.chat import BadRow, Chat
 from specflow.data.notices import Notice
 from specflow.data.readers import Source, is_batch_output, read_chats
@@ -63,7 +64,7 @@ class RowFilter:
     def _check_and_count(self, chat: Chat) -> Chat | BadRow:
         """Add a usable chat to the sums and return it, or return why it cannot be used."""
         if chat.grammar and (reason := grammar_error(chat.grammar)):
-            return BadRow(chat.origin, f"its grammar cannot be used: {reason}")
+            return BadRow(chat.origin, f"its grammar cannot be used: {quote(reason, 600)}")
         points = reply_points(chat.messages)
         later_messages = chat.messages[points[0] :]
         try:
@@ -113,7 +114,7 @@ def check_first_rows(sources: list[Source], setting: str) -> None:
                 break
             bad_rows.append(row)
         else:
-            example = f" {bad_rows[0].origin}: {bad_rows[0].reason}." if bad_rows else ""
+            example = f" {bad_rows[0]}." if bad_rows else ""
             raise UserError(
                 f"{setting}: '{source.path}' has no usable rows.{example} Check the file."
             )
@@ -135,7 +136,7 @@ def check_skipped(
         fix = f"Raise {_MAX_LENGTH}" if are_too_long else "Mend them"
         lines = [
             f"{skipped} of {total} rows cannot be used, such as:",
-            *(f"  {example.origin}: {example.reason}" for example in examples[:_MAX_EXAMPLES]),
+            *(f"  {example}" for example in examples[:_MAX_EXAMPLES]),
             f"All are in {report}. {fix}, or raise data.max_skipped ({max_share:g}).",
         ]
         raise UserError("\n".join(lines))

@@ -9,6 +9,7 @@ from specflow.base.errors import StageCrash, UserError
 from specflow.base.files import read_json, write_json, write_jsonl
 from specflow.base.hardware import cores
 from specflow.base.processes import spawn
+from specflow.base.quotes import quote
 from specflow.engines.endpoint import Endpoint
 from specflow.engines.process import WORKERS
 
@@ -78,7 +79,7 @@ def _read_report(report: Path, endpoint: Endpoint, request_count: int) -> dict[s
     totals = metrics["request_totals"]
     if not totals["successful"]:
         reason = benchmark["requests"]["errored"][0]["info"]["error"] if totals["errored"] else ""
-        raise UserError(f"Every request to {endpoint.root} failed: {reason:.300}. Check its log.")
+        raise UserError(f"Every request to {endpoint.root} failed: {quote(reason)}. Check its log.")
 
     def latency(name: str) -> dict[str, float]:
         stats = metrics[name]["successful"]

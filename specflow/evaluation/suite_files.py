@@ -6,6 +6,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from specflow.base.errors import UserError, first_line
+from specflow.base.quotes import quote_values
 from specflow.base.revisions import hub_error
 from specflow.data.chat import Chat
 from specflow.data.readers import Source
@@ -92,8 +93,9 @@ def _read_file(suite: Suite, name: str, file: Path) -> Iterator[Chat]:
                 raise RowError(f"its category is {row.get('category')!r:.40}")
             yield chat_from_fields({suite.column: row[suite.column], "category": category}, origin)
         except RowError as error:
+            reason = quote_values(str(error))
             raise UserError(
-                f"{origin} is not a row of {suite.title}: {error}.\n{suite.download}."
+                f"{origin} is not a row of {suite.title}: {reason}.\n{suite.download}."
             ) from None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from specflow.base.errors import UserError, suggest
 from specflow.base.files import read_json, write_json
+from specflow.base.quotes import shown
 from specflow.flow.runner import StageResult
 
 FORMAT = 1
@@ -39,7 +40,7 @@ class Results:
 
     def save(self, folder: Path) -> None:
         with suppress(OSError):  # on a full disk, the terminal still has the error
-            write_json(folder / FILE, {"format": FORMAT, **asdict(self)})
+            write_json(folder / FILE, {"format": FORMAT, **shown(asdict(self))})
 
     @classmethod
     def load(cls, folder: Path) -> "Results":

@@ -41,6 +41,6 @@ class SkipLimit:
             self._has_warned = True
             self._note(
                 f"{skipped} of the first {rows_so_far} rows were skipped, such as "
-                f"{self._skipped[0].origin}: {self._skipped[0].reason}. At this rate the run will "
-                f"stop. Raising data.max_skipped ({limit:g}) keeps the finished work."
+                f"{self._skipped[0]}. At this rate the run will stop. "
+                f"Raising data.max_skipped ({limit:g}) keeps the finished work."
             )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specflow.base.errors import UserError
+from specflow.base.quotes import quote
 from specflow.grammars.source import compile_grammar, shorten_error
 from specflow.target.config import Target
 from specflow.target.tokenizer import TargetTokenizer
@@ -69,7 +70,7 @@ class GrammarState:
         if self._matcher.is_error():
             raise UserError(
                 f"A grammar failed {len(self._consumed_tokens)} tokens into a reply: "
-                f"{shorten_error(self._matcher.get_error())}. Simplify the grammar."
+                f"{quote(shorten_error(self._matcher.get_error()))}. Simplify the grammar."
             )
 
 

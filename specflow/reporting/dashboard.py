@@ -1,12 +1,11 @@
 """`specflow dashboard` creates a W&B workspace with panels for what specflow logs."""
 
 import argparse
-import os
 from typing import Any
 
 from specflow.base.errors import UserError, first_line
 from specflow.reporting.terminal import say
-from specflow.reporting.wandb import Wandb, logged_in
+from specflow.reporting.wandb import Wandb, chosen_mode, logged_in
 
 
 def workspace(entity: str, project: str) -> Any:
@@ -71,12 +70,16 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--project", default=Wandb().project)
     parser.add_argument("--dry-run", action="store_true", help="list the panels, and save nothing")
     options = parser.parse_args(arguments)
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     view = workspace(options.entity, options.project)
     if options.dry_run:
         for section in view.sections:
             titles = [getattr(panel, "title", None) or panel.table_name for panel in section.panels]
             say(f"{section.name}: {'; '.join(titles)}")
+    elif (mode := chosen_mode()) != "online":
+        raise UserError(
+            f"W&B is {mode} here, so the dashboard was not saved. Run `wandb online`, and unset "
+            "WANDB_MODE."
+        )
     elif not logged_in():
         raise UserError("Nobody is logged in to W&B. Run `wandb login` first.")
     else:

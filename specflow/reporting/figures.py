@@ -196,6 +196,8 @@ def gate_facts(metrics: Metrics) -> list[tuple[str, str]]:
         ("difference", f"{difference}, or {share:+.1%}"),
         ("verdict", metrics["verdict"]),
     ]
+    if metrics.get("more_prompts"):
+        facts.append(("to decide it", f"about {metrics['more_prompts']} more prompts"))
     categories = sorted(
         metrics["by_category"].items(), key=lambda row: row[1]["verdict"] != "worse"
     )

@@ -24,6 +24,7 @@ class Job:
     sweep: Path | None = None  # the sweep's folder, if the job is part of one
     parallel: bool = False  # whether other jobs share this machine and terminal
     rejections: dict[str, str] = field(default_factory=dict)  # see `Stage.rejection`
+    with_samples: bool = False  # whether its report may show prompts and replies
 
 
 class Logger(Plugin):

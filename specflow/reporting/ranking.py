@@ -30,6 +30,15 @@ class RankedJob:
         return objective["value"] if objective and self.results.status == "ok" else None
 
     @property
+    def failure(self) -> str:
+        """How it ended, if not well. An inconclusive draft is rejected, but may be as good."""
+        if not self.results.rejected:
+            return "failed"
+        gate = self.results.stages.get("gate")
+        is_open = gate and gate.metrics.get("verdict") == "inconclusive"
+        return "inconclusive" if is_open else "rejected"
+
+    @property
     def label(self) -> str:
         return " ".join(f"{key}={shorten(value)}" for key, value in self.settings.items())
 
@@ -100,7 +109,7 @@ class Ranking:
 
     def _outcome(self, entry: RankedJob) -> str:
         if entry.results.status != "ok":
-            return "rejected" if entry.results.rejected else "failed"
+            return entry.failure
         return self._cell(entry, self.objective, with_error_bars=True)
 
     def table(self) -> Table:

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from specflow.base.files import atomic, read_json
+from specflow.base.quotes import shown
 from specflow.flow.manifest import read_manifest
 from specflow.flow.results import Results
 from specflow.flow.runner import StageResult
@@ -38,14 +39,15 @@ class Section:
     samples: list[dict[str, Any]] = field(default_factory=list)
 
 
-def write_run_report(folder: Path, results: Results) -> Path:
+def write_run_report(folder: Path, results: Results, with_samples: bool = False) -> Path:
+    """Write a job's report. Samples are a few of the measured prompts, with their replies."""
     errors = [results.error] if results.error else []
     outcome = Section("", warnings=errors + results.warnings, command=results.serve_command())
     return _write_page(
         folder,
         title=f"specflow run: {results.status}",
         subtitle=" ".join(results.overrides),
-        sections=[outcome, *_job_sections(results)],
+        sections=[outcome, *_job_sections(results, with_samples=with_samples)],
     )
 
 
@@ -123,7 +125,7 @@ def _training_charts(entries: list[RankedJob]) -> dict[str, str]:
     return pictures
 
 
-def _job_sections(results: Results, prefix: str = "") -> list[Section]:
+def _job_sections(results: Results, prefix: str = "", with_samples: bool = False) -> list[Section]:
     """An overview of one job's stages, and a section for each that has something to show."""
     sections = []
     if results.stages:
@@ -135,6 +137,9 @@ def _job_sections(results: Results, prefix: str = "") -> list[Section]:
         sections.append(Section(f"{prefix}engines", table=engines))
     for name, stage in results.stages.items():
         section = _stage_section(f"{prefix}{name}", stage)
+        if with_samples and figures.is_measurement(stage.metrics):
+            with suppress(FileNotFoundError, ValueError):
+                section.samples = read_json(Path(stage.path or "") / "samples.json")
         is_empty = section == Section(section.title)
         if not is_empty:
             sections.append(section)
@@ -166,7 +171,7 @@ def _stage_section(title: str, stage: StageResult) -> Section:
         chart_title = _MAIN_CURVES.get(metric, metric)
         section.charts[chart_title] = charts.lines(chart_title, "step", {metric: curves[metric]})
     if figures.is_measurement(stage.metrics):
-        _add_measurement(section, stage)
+        _add_measurement(section, stage.metrics)
     if figures.is_gate(stage.metrics):
         _add_gate(section, stage.metrics)
     if figures.is_tuning(stage.metrics):
@@ -197,9 +202,8 @@ def _read_curves(stage: StageResult) -> dict[str, list[tuple[float, float]]]:
     return {name: points[:: len(points) // _MAX_POINTS + 1] for name, points in curves.items()}
 
 
-def _add_measurement(section: Section, stage: StageResult) -> None:
+def _add_measurement(section: Section, metrics: Metrics) -> None:
     """Fill in the section of an `evaluate` stage."""
-    metrics = stage.metrics
     section.note = figures.measurement_conditions(metrics)
     section.facts = figures.measurement_facts(metrics)
 
@@ -220,9 +224,6 @@ def _add_measurement(section: Section, stage: StageResult) -> None:
             section.charts[title] = _groups_chart(
                 title, groups, "acceptance_length", "acceptance_interval"
             )
-
-    with suppress(FileNotFoundError, ValueError):
-        section.samples = read_json(Path(stage.path or "") / "samples.json")
 
 
 def _add_gate(section: Section, metrics: Metrics) -> None:
@@ -255,8 +256,10 @@ def _write_page(folder: Path, title: str, subtitle: str, sections: list[Section]
     from jinja2 import Environment, StrictUndefined
 
     source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
-    template = Environment(autoescape=True, undefined=StrictUndefined).from_string(source)
+    environment = Environment(autoescape=True, undefined=StrictUndefined, finalize=shown)
     with atomic(folder / FILE) as temporary:
-        page = template.render(title=title, subtitle=subtitle, sections=sections)
+        page = environment.from_string(source).render(
+            title=title, subtitle=subtitle, sections=sections
+        )
         temporary.write_text(page, encoding="utf-8", errors="replace")
     return folder / FILE

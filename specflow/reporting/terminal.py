@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from specflow.base.quotes import may_show_text, shown
 from specflow.flow.plan import Plan
 from specflow.flow.results import Results
 from specflow.flow.stage import Event
@@ -22,8 +23,8 @@ _COLOURS = {"ran": "green", "cached": "cyan", "failed": "red", "skipped": "dim"}
 
 
 def plain(value: object, style: str = "") -> Text:
-    """Text that is safe to print: it holds no markup, and no control codes for the terminal."""
-    return Text(_CONTROL_CHARACTERS.sub("?", str(value)), style)
+    """Text that is safe to print: it has no markup, no control codes and no unwanted quotes."""
+    return Text(_CONTROL_CHARACTERS.sub("?", shown(str(value), printed=True)), style)
 
 
 def say(text: object, style: str = "", stderr: bool = False) -> None:
@@ -77,6 +78,8 @@ class ProgressBars:
                 self._print(f"{label} {event['done']}/{event['total'] or '?'}")
         elif event["kind"] == "note":
             self._print(f"{stage}: {event['text']}")
+            if event.get("quote") and may_show_text(printed=True):
+                self._print(event["quote"])
         elif event["kind"] == "finish":
             self._bars.remove_task(self._task)
             if event["result"].status == "ran":

@@ -1,5 +1,6 @@
 """Log all the stages of a job to one W&B run. Nothing that goes wrong here fails the job."""
 
+import json
 import netrc
 import os
 import threading
@@ -15,7 +16,8 @@ from urllib.parse import urlsplit
 from pydantic import PositiveFloat
 
 from specflow.base.errors import first_line
-from specflow.base.files import digest
+from specflow.base.files import digest, read_json
+from specflow.base.quotes import shown
 from specflow.flow.results import flatten_numbers
 from specflow.flow.runner import Observer, StageResult
 from specflow.flow.stage import Event, Metrics
@@ -34,7 +36,7 @@ class Wandb(Logger):
     name: str | None = None
     group: str | None = None  # null: the sweep's name
     tags: list[str] = []
-    mode: Literal["auto", "online", "offline"] = "auto"  # auto: online where logged in
+    mode: Literal["auto", "online", "offline"] = "auto"  # auto: W&B's own setting
     weights: bool = False  # upload the converted draft, not only manifests
     timeout: PositiveFloat = 30.0  # seconds to wait for W&B at any one point
 
@@ -65,11 +67,13 @@ class Wandb(Logger):
             guarded(lambda: run.finish(exit_code=int(results.status != "ok")))
 
     def _start(self, job: Job) -> Any:
-        """Start the W&B run, offline if need be. Returns None if even that fails."""
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        """Start the W&B run, offline if need be. Returns None if W&B is disabled or fails."""
         import wandb
 
-        mode: Any = os.environ.get("WANDB_MODE", "online") if self.mode == "auto" else self.mode
+        mode = chosen_mode() if self.mode == "auto" else self.mode
+        if mode == "disabled":
+            say("W&B: disabled")
+            return None
         if mode == "online" and not logged_in():
             mode = "offline"
         default_name = f"{job.sweep.name}/{job.folder.name}" if job.sweep else job.folder.name
@@ -132,7 +136,8 @@ class Wandb(Logger):
         if self.weights and kind == "convert":
             artifact.add_dir(str(folder), skip_cache=True, policy="immutable")
         else:
-            artifact.add_file(str(folder / MANIFEST))
+            with artifact.new_file(MANIFEST, encoding="utf-8") as file:  # its warnings may quote
+                json.dump(shown(read_json(folder / MANIFEST)), file, indent=2)
         # An offline run cannot declare inputs. There, the metadata alone holds the lineage.
         if result.status == "cached" and not run.offline:
             _call_within(self.timeout, partial(run.use_artifact, artifact))
@@ -171,6 +176,22 @@ def _call_within(seconds: float, action: Callable[[], object]) -> None:
         outcome.result(seconds)
     except TimeoutError:
         raise TimeoutError(f"it gave no answer in {seconds:g} s (logger.timeout)") from None
+
+
+def chosen_mode() -> Literal["online", "offline", "disabled"]:
+    """Return what `WANDB_MODE` asks for, or else the commands `wandb offline` and `wandb disabled`.
+
+    A mode that is given to `wandb.init` overrides all of these, so they have to be read first.
+    """
+    import wandb
+
+    try:
+        mode = wandb.setup().settings.mode
+    except Exception:  # such as a mode that W&B does not know, which `wandb.init` then reports
+        return "offline"
+    if mode in ("online", "run", "shared"):
+        return "online"
+    return "disabled" if mode == "disabled" else "offline"
 
 
 def logged_in() -> bool:

@@ -82,7 +82,7 @@ def test_prompts_and_categories_stay_text(visit, debug_run, tmp_path):
     rows = [{"prompt": MARKUP, "category": f"$^{{$\x01{MARKUP}"}, {"prompt": "Hi"}]
     prompts = write_lines(tmp_path / "p.jsonl", rows)
     overrides = ["+experiment=debug", f"store={debug_run.store}", f"eval.prompts={prompts}"]
-    page = visit(in_process(tmp_path, *overrides).ok().folder)
+    page = visit(in_process(tmp_path, *overrides, "show_text=true").ok().folder)
     assert page.locator(".prompt").first.text_content() == MARKUP
     assert page.title() == "specflow run: ok"
     assert "$^{$ <img" in chart_text(page, "by category")

@@ -1,6 +1,9 @@
+import os
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -133,10 +136,57 @@ def test_without_wandb_the_run_is_offline_and_succeeds(debug_run, tmp_path, key)
         assert_nowhere(key, tmp_path)
 
 
+@contextmanager
+def counted_requests():
+    """Yield the URL of a stand-in for W&B's server, and the list of the paths that it is asked."""
+    paths = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            paths.append(self.path)
+            self.send_error(401)
+
+        do_GET = do_PUT = do_POST
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", paths
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["offline", *(pytest.param(name, marks=pytest.mark.full) for name in ("disabled", "online"))],
+)
+def test_wandbs_own_commands_are_obeyed(tmp_path, monkeypatch, command):
+    (tmp_path / "p.yaml").write_text("stages: {s: {_target_: tests.flow.toy_stages.Number}}")
+    with counted_requests() as (url, paths):
+        for name in ("WANDB_MODE", "WANDB_ERROR_REPORTING"):
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("WANDB_API_KEY", "5" * 40)
+        monkeypatch.setenv("WANDB_BASE_URL", url)
+        monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
+        quiet = os.environ | {"WANDB_ERROR_REPORTING": "false"}
+        subprocess.run(
+            [sys.executable, "-m", "wandb", command], cwd=tmp_path, env=quiet, check=True
+        )
+        paths.clear()
+        env = {"PYTHONPATH": str(ROOT)}
+        sweep = cli(tmp_path, "-m", "pipeline=p.yaml", "logger.timeout=5", "seed=1,2", env=env).ok()
+        assert bool(paths) == (command == "online")
+        if command != "online":
+            offline_runs = list(sweep.folder.glob("*/wandb/offline-run-*"))
+            assert len(offline_runs) == (2 if command == "offline" else 0)
+            program = [sys.executable, "-m", "specflow", "dashboard", "--entity=me"]
+            refused = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True)
+            assert refused.returncode == 1 and f"W&B is {command}" in refused.stderr
+            assert paths == []
+
+
 def test_a_failure_inside_wandb_does_not_fail_the_job(run, monkeypatch, capsys):
     import wandb
 
-    monkeypatch.setattr(wandb.Artifact, "add_file", None)
+    monkeypatch.setattr(wandb.Artifact, "new_file", None)
     run("logger=wandb", "until=generate").ok()
     wandb.teardown()
     assert capsys.readouterr().err.count("W&B failed") == 1

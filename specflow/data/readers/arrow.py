@@ -85,7 +85,7 @@ def _python_rows(table: pa.Table | pa.RecordBatch) -> Iterator[dict[str, Any] | 
         ]
     except (ValueError, OverflowError, RowError) as error:
         if len(table) == 1:
-            yield RowError(f"a cell cannot be read: {first_line(error)}")
+            yield RowError(f"a cell cannot be read: {first_line(error)!r}")
         else:
             for index in range(len(table)):
                 yield from _python_rows(table.slice(index, 1))

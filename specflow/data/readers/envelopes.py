@@ -173,7 +173,7 @@ def failure(cells: dict[str, Any]) -> str | None:
         for key in (*_STATUS_KEYS, "type"):
             status = str(fields.get(key, "")).strip().lower()
             if status.startswith(_FAILURES) or (status[:3].isdecimal() and int(status[:3]) >= 400):
-                return f"{key} is {status:.40}"
+                return f"{key} is {status!r:.40}"
         for key in _ERROR_KEYS:
             error = fields.get(key, "")
             if isinstance(error, dict):  # of which a table may leave only the keys
@@ -197,7 +197,7 @@ def check_endpoint(request: Found) -> None:
             endpoint = str(fields.get(key, "")).lower()
             is_for_text = "completion" in endpoint or endpoint.endswith(("responses", "messages"))
             if not is_for_text and any(word in endpoint for word in _OTHER_ENDPOINTS):
-                raise RowError(f"it is not a chat request: {key} is {endpoint:.60}")
+                raise RowError(f"it is not a chat request: {key} is {endpoint!r:.60}")
     body = request.value
     if "encoding_format" in body or "embed" in str(body.get("model")).lower():
         raise RowError("it is not a chat request: it asks for embeddings")

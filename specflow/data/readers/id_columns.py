@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specflow.base.errors import UserError
+from specflow.base.quotes import quote, quote_key
 from specflow.data.readers.columns import column_key, column_paths
 from specflow.data.readers.server_logs import is_log_line
 
@@ -89,13 +90,14 @@ class IdCheck:
             candidates = list(self.candidates)[:10]
             fix = "No other column has text."
             if candidates:
+                names = ", ".join(map(quote_key, candidates))
                 fix = (
-                    f"Columns with text: {', '.join(map(repr, candidates))}. Name the right one, "
+                    f"Columns with text: {names}. Name the right one, "
                     f"as in +data.columns.prompt={column_key(candidates[0])}."
                 )
             raise UserError(
                 f"The column '{column}' of {self.name} would be the prompt, but it holds {kind}, "
-                f"such as {cell!r:.60}.\n{fix} If these are the prompts, say so with "
+                f"such as {quote(repr(cell), 60)}.\n{fix} If these are the prompts, say so with "
                 f"+data.columns.prompt={column_key(column)}."
             )
         self.is_settled = True

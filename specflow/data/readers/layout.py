@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from specflow.base.errors import UserError, suggest
+from specflow.base.quotes import quote_key
 from specflow.data.readers.columns import (
     cell_at,
     column_key,
@@ -187,7 +188,7 @@ class Layout:
     def columns_error(self, name: str, columns: Iterable[str]) -> UserError:
         """Build the error for a file or data set whose columns do not fit this layout."""
         columns = list(columns)
-        column_list = ", ".join(repr(column[:40]) for column in columns[:30]) or "none"
+        column_list = ", ".join(map(quote_key, columns[:30])) or "none"
         keys = set(map(column_key, columns))
         unseen = [f for f, path in self.mapped_columns.items() if column_key(path) not in keys]
         if missing := self.missing_fields(columns) or unseen:

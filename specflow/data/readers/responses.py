@@ -84,7 +84,7 @@ def reply_messages(response: Any) -> list[Any]:
         return [fields]
     if fields.keys() & {"content", "text", "tool_calls"}:
         return [fields | {"role": "assistant"}]
-    raise RowError(f"the response has an unknown form, with the keys {', '.join(fields):.80}")
+    raise RowError(f"the response has an unknown form, with the keys {list(fields)!r:.80}")
 
 
 def _first_choice(choices: list[Any]) -> list[Any]:

@@ -133,6 +133,6 @@ def _unrecognised_error(
     if columns or isinstance(first_row, Chat):
         return layout.columns_error(name, columns)
     return UserError(
-        f"No row of {name} can be read. {first_row.origin}: {first_row.reason}.\n"
+        f"No row of {name} can be read. {first_row}.\n"
         "Write one JSON object per line, or use data.format=text for a prompt per line."
     )
