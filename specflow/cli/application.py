@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from specflow.base.errors import Interrupted, UserError
-from specflow.base.processes import interrupt, on_stop_signal
+from specflow.base.processes import interrupt, on_stop_signal, switch_off_telemetry
 from specflow.base.secrets import refuse_secrets
 from specflow.base.versions import VERSION
 from specflow.cli.callbacks import BeforeSaving
@@ -54,6 +54,7 @@ class JobRejected(JobFailed):
 
 def main() -> None:
     """Run the command line, and exit with its status."""
+    switch_off_telemetry()
     register_defaults()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises its errors, to be worded here
     invocation = f"{os.getpid()}-{uuid.uuid4().hex[:12]}"

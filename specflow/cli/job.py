@@ -8,9 +8,10 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from specflow.base.errors import UserError, describe, first_line, is_user_error
+from specflow.base.errors import Interrupted, UserError, describe, first_line, is_user_error
 from specflow.base.files import write_json
-from specflow.base.processes import interrupt, on_stop_signal
+from specflow.base.processes import interrupt, on_stop_signal, requeue_once_stopped
+from specflow.base.quotes import showing_text, shown
 from specflow.base.revisions import pinned_revisions
 from specflow.base.secrets import refuse_secrets
 from specflow.base.settings import parse
@@ -21,6 +22,8 @@ from specflow.cli.mistakes import intended_setting
 from specflow.cli.objective import check_objective, default_objectives
 from specflow.cli.publishing import with_publish_stage
 from specflow.cli.recording import record_provenance
+from specflow.data.config import Data
+from specflow.evaluation.config import NAMED_SETS, Evaluation
 from specflow.flow.claims import check_locks, claim, wait_until_claimable
 from specflow.flow.forcing import job_name
 from specflow.flow.graph import Graph, build_graph, find_pipeline, read_pipeline
@@ -43,19 +46,26 @@ def run_job(raw_config: DictConfig, job: Job) -> None:
     """Run a job, and leave its outcome in `job.results`. Only a bug or a signal raises."""
     node = this_node()
     if not node.is_leader:
-        _follow_leader(node, job)
+        _follow_leader(node, raw_config, job)
         return
     results = job.results
     results.versions = versions()
     results.save(job.folder)
     job_error = None  # one that belongs to no stage
-    with ExitStack() as logger_stack:  # the logger closes last, so that it sees the outcome
+    # The logger and `show_text` last until the end, so that they cover the outcome.
+    with ExitStack() as job_stack:
         try:
-            with on_stop_signal(interrupt), lead(node) as node_group:
-                _plan_and_run(raw_config, job, node_group, logger_stack)
+            with (
+                on_stop_signal(interrupt),
+                lead(node, _store(raw_config)) as node_group,
+                requeue_once_stopped(),
+            ):
+                _plan_and_run(raw_config, job, node_group, job_stack)
         except BaseException as error:
-            if not any(stage.error == describe(error) for stage in results.stages.values()):
-                job_error = describe(error)
+            # submitit exits once it has requeued the job.
+            cause = describe(Interrupted() if isinstance(error, SystemExit) else error)
+            if not any(stage.error == cause for stage in results.stages.values()):
+                job_error = cause
             if not (is_user_error(error) or isinstance(error, OSError)):
                 raise
         finally:
@@ -63,22 +73,39 @@ def run_job(raw_config: DictConfig, job: Job) -> None:
 
 
 def _plan_and_run(
-    raw_config: DictConfig, job: Job, node_group: NodeGroup, logger_stack: ExitStack
+    raw_config: DictConfig, job: Job, node_group: NodeGroup, job_stack: ExitStack
 ) -> None:
     job.config = _resolve(raw_config)
     # In a sweep, even a job that is refused gets its run in the logger. A lone job opens the logger
     # only after the checks, so that a mistake is reported fast.
-    log = _open_logger(job, logger_stack) if job.sweep else None
+    log = _open_logger(job, job_stack) if job.sweep else None
     config, graph = _read_pipeline(raw_config, job)
+    job_stack.enter_context(showing_text(config.show_text))
+    job.with_samples = config.show_text is True or (
+        config.show_text == "auto" and not _may_have_private_prompts(graph)
+    )
     with ExitStack() as claims:
         runner = _plan_and_claim(config, graph, job, node_group, claims)
         if not config.dry_run:
-            _run_stages(runner, log or _open_logger(job, logger_stack), job)
+            _run_stages(runner, log or _open_logger(job, job_stack), job)
     node_group.succeeded = not any(stage.error for stage in job.results.stages.values())
     if node_group.succeeded and not (config.dry_run or job.rejections):
         job.results.set_objective(
             config.objective, config.objective_goal, default_objectives(graph)
         )
+
+
+def _may_have_private_prompts(graph: Graph) -> bool:
+    """Return False only if every prompt is the target's own, or a public benchmark's."""
+    for spec in graph.values():
+        if not type(spec.stage).__module__.startswith("specflow.stages."):
+            return True
+        for _, settings in spec.stage:
+            if isinstance(settings, Data) and settings.path:
+                return True
+            if isinstance(settings, Evaluation) and settings.prompts not in (None, *NAMED_SETS):
+                return True
+    return False
 
 
 def _plan_and_claim(
@@ -106,10 +133,10 @@ def _report(job: Job, job_error: str | None) -> None:
     results.rejected = bool(job.rejections) and not errors
     errors += [f"{name}: {reason}" for name, reason in job.rejections.items()]
     results.status = "failed" if errors else "ok"
-    results.error = "\n".join(errors) or None
+    results.error = shown("\n".join(errors)) or None
     results.save(job.folder)
     with suppress(OSError):
-        write_run_report(job.folder, results)
+        write_run_report(job.folder, results, job.with_samples)
     if command := results.serve_command():
         say(f"\nServe it: {command}")
     say(f"Results: {job.folder / FILE}, and report.html beside it")
@@ -117,15 +144,24 @@ def _report(job: Job, job_error: str | None) -> None:
         say(f"{'Rejected' if results.rejected else 'Error'}: {error}", "red", stderr=True)
 
 
-def _follow_leader(node: Node, job: Job) -> None:
+def _follow_leader(node: Node, raw_config: DictConfig, job: Job) -> None:
     """Join in the leader's distributed stages. A node's further processes have nothing to do."""
     try:
         if node.process == 0:
             with on_stop_signal(interrupt):
-                follow(node, job.folder / f"logs-node-{node.rank}", emit=lambda event: None)
+                logs = job.folder / f"logs-node-{node.rank}"
+                follow(node, _store(raw_config), logs, emit=lambda event: None)
         job.results.status = "ok"
     except UserError as error:
         say(f"Error: {error}", "red", stderr=True)
+
+
+def _store(raw_config: DictConfig) -> Path:
+    """Return the store, where the nodes meet before the other settings are validated."""
+    try:
+        return Path(str(raw_config.get("store", Config.model_fields["store"].default))).expanduser()
+    except OmegaConfBaseException as error:
+        raise UserError(f"Setting 'store': {first_line(error)}") from None
 
 
 def _resolve(raw_config: DictConfig) -> dict[str, Any]:

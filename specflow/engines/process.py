@@ -23,6 +23,7 @@ from typing import Any
 from specflow.base.errors import StageCrash, UserError, first_line
 from specflow.base.processes import spawn
 from specflow.base.requests import Reply, Request
+from specflow.base.sockets import loopback_env
 from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
 from specflow.engines.engine import Session
 
@@ -118,7 +119,7 @@ def run_engine(
     name: str, command: list[str], env: dict[str, str], timeout: float, **options: Any
 ) -> Iterator[EngineProcess]:
     """Run `command` until the block ends. `options` go to `subprocess.Popen`."""
-    env = {"PYTHONUNBUFFERED": "1"} | env
+    env = {"PYTHONUNBUFFERED": "1"} | env | loopback_env()
     with spawn(
         command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options
     ) as process:

@@ -1,7 +1,8 @@
 """Run one job on several machines that share the store.
 
 The first node leads: it plans, locks, publishes and reports. The others follow: they only join in
-its distributed stages. Each follower has a channel to the leader, with these kinds of message:
+its distributed stages. Once a follower and the leader have shown each other the job's token, they
+have a channel, with these kinds of message:
 
     leader -> follower    stage (name, job)    run this stage
                           stop                 kill it, because it has failed elsewhere
@@ -10,6 +11,7 @@ its distributed stages. Each follower has a channel to the leader, with these ki
 """
 
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,7 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import Interrupted, StageCrash, UserError, describe
+from specflow.base.sockets import LOOPBACK
 from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
+from specflow.flow.node_token import new_token, read_token, shares_token
 from specflow.flow.nodes import Node, listening_address
 from specflow.flow.stage import Context, Event, Stage
 from specflow.flow.stage_process import describe_job, run_child
@@ -43,8 +47,10 @@ class NodeGroup:
         """Run a stage in a child process, and return its metrics."""
         if not stage.distributed:
             return run_child(describe_job(stage, context), logs, context.emit)
-        # This port is where the stage's own ranks meet.
-        node = replace(self.node, port=_free_port(self.node) if self._followers else 0)
+        # This address is where the stage's own ranks meet. Port 0 is any free one.
+        node = replace(self.node, address=LOOPBACK, port=0)
+        if self._followers:
+            node = replace(self.node, port=_free_port(self.node))
         job = describe_job(stage, replace(context, node=node))
         answers: dict[Channel, Message] = {}
 
@@ -81,17 +87,18 @@ class NodeGroup:
 
 
 @contextmanager
-def lead(node: Node) -> Iterator[NodeGroup]:
+def lead(node: Node, store: Path) -> Iterator[NodeGroup]:
     """Wait for the other nodes to join, and tell them at the end how the job went."""
     with ExitStack() as stack:
         followers: list[Channel] = []
         if node.count > 1:
             try:
-                with socket.create_server((listening_address(node), node.port)) as server:
-                    server.settimeout(_SECONDS_TO_JOIN)
-                    while len(followers) < node.count - 1:
-                        connected, _ = server.accept()
-                        followers.append(stack.enter_context(_open_channel(connected)))
+                with (
+                    socket.create_server((listening_address(node), node.port)) as server,
+                    new_token(store, node) as token,
+                ):
+                    admitted = _admit(server, token, node.count - 1)
+                followers = [stack.enter_context(channel) for channel in admitted]
             except OSError as error:
                 raise _join_error(node, error) from None
         node_group = NodeGroup(node, followers)
@@ -101,9 +108,30 @@ def lead(node: Node) -> Iterator[NodeGroup]:
             node_group.end()
 
 
-def follow(node: Node, logs: Path, emit: Callable[[Event], None]) -> None:
+def _admit(server: socket.socket, token: bytes, count: int) -> list[Channel]:
+    """Accept connections until `count` have shown the token. Any other is closed."""
+    admitted: list[Channel] = []
+
+    def check(connected: socket.socket) -> None:
+        with connected:
+            if shares_token(connected, token, is_leader=True):
+                admitted.append(_open_channel(connected))
+
+    deadline = time.monotonic() + _SECONDS_TO_JOIN
+    server.settimeout(0.1)
+    while len(admitted) < count:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"only {len(admitted) + 1} came with the token")
+        with suppress(TimeoutError, ConnectionError):
+            connected, _ = server.accept()
+            # In a thread, so that a connection that stays silent holds up no node.
+            threading.Thread(target=check, args=[connected], daemon=True).start()
+    return admitted[:count]
+
+
+def follow(node: Node, store: Path, logs: Path, emit: Callable[[Event], None]) -> None:
     """Run the stages that the first node asks for, until its job ends."""
-    with _connect_to_leader(node) as leader:
+    with _connect_to_leader(node, store) as leader:
 
         def stopped_by_leader() -> str | None:
             # During a stage, the leader sends nothing but `stop`.
@@ -118,6 +146,9 @@ def follow(node: Node, logs: Path, emit: Callable[[Event], None]) -> None:
                 run_child(job, logs / message["name"], emit, abort_reason=stopped_by_leader)
             except Interrupted:
                 _send(leader, "failed", reason="it was interrupted")
+                # Slurm may end a job when one node exits, and the leader has yet to requeue it.
+                while _receive(leader)["kind"] == "stop":
+                    pass
                 raise
             except Exception as error:
                 _send(leader, "failed", reason=f"node {node.rank}: {describe(error)}")
@@ -145,12 +176,16 @@ def _open_channel(connected: socket.socket) -> Channel:
     return Channel(connected, max_message_bytes=_MAX_MESSAGE_BYTES)
 
 
-def _connect_to_leader(node: Node) -> Channel:
+def _connect_to_leader(node: Node, store: Path) -> Channel:
     """Keep trying, since the first node may start later than this one."""
     deadline = time.monotonic() + _SECONDS_TO_JOIN
     while True:
         try:
-            return _open_channel(socket.create_connection((node.address, node.port), timeout=10))
+            token = read_token(store, node)
+            with socket.create_connection((node.address, node.port), timeout=10) as connected:
+                if not shares_token(connected, token, is_leader=False):
+                    raise PermissionError("what listens there does not have the token")
+                return _open_channel(connected)
         except OSError as error:
             if time.monotonic() > deadline:
                 raise _join_error(node, error) from None
@@ -160,7 +195,8 @@ def _connect_to_leader(node: Node) -> Channel:
 def _join_error(node: Node, error: OSError) -> UserError:
     return UserError(
         f"The {node.count} nodes did not meet at {node.address}:{node.port} ({error}). Start the "
-        "same command on each, and set SPECFLOW_PORT if that port is taken or closed."
+        "same command on each, as one user and with one shared store. Set SPECFLOW_PORT if that "
+        "port is taken or closed."
     )
 
 

@@ -7,6 +7,8 @@ import subprocess
 from dataclasses import dataclass
 from ipaddress import ip_address
 
+from specflow.base.sockets import LOOPBACK
+
 _NODE_VARIABLE = "SPECFLOW_NODE"
 _TORCHRUN_VARIABLES = {
     "GROUP_RANK",
@@ -29,7 +31,7 @@ class Node:
 
     rank: int = 0  # of this machine
     count: int = 1  # of machines
-    address: str = "127.0.0.1"  # of the first node
+    address: str = LOOPBACK  # of the first node
     port: int = 0  # where the first node listens
     process: int = 0  # the launcher may start several on a node; only process 0 acts
     processes: int = 1  # how many it started here

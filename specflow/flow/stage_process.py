@@ -17,7 +17,8 @@ from typing import Any, BinaryIO
 
 from specflow.base.errors import Interrupted, StageCrash, UserError
 from specflow.base.files import write_json
-from specflow.base.processes import on_stop_signal, spawn
+from specflow.base.processes import on_stop_signal, received_warnings, spawn
+from specflow.base.quotes import shown
 from specflow.base.secrets import known_secrets, redact
 from specflow.base.settings import unparse
 from specflow.flow.stage import Context, Event, Stage
@@ -28,6 +29,9 @@ EVENT_MARK = "\x1especflow "
 CHILD_MODULE = "specflow.flow.child"
 # The kinds of event that say how a process ended. An error is the user's; a crash is any other.
 _OUTCOMES = ("result", "error", "crash", "interrupted")
+# How long a stage may take to stop after Slurm's warning. `signal_delay_s` in
+# conf/hydra/launcher/slurm.yaml is longer, so that the job is requeued before its time limit.
+_SECONDS_AFTER_WARNING = 150
 _KILLED = "Its process was killed, most likely for lack of memory. Lower the batch size."
 
 
@@ -79,9 +83,9 @@ class _OutputReader:
         for line in output:
             text, event = _split_off_event(redact(line.decode(errors="replace"), self._secrets))
             if text.strip():
-                self.last_lines.append(text.rstrip()[-300:])
+                self.last_lines.append(shown(text).rstrip()[-300:])
                 with suppress(OSError):  # on a full disk, the child's own error says more
-                    self._log.write(text.encode())
+                    self._log.write(shown(text).encode())
             if event and event["kind"] in _OUTCOMES:
                 self.outcomes.setdefault(event["kind"], event)
             elif event:
@@ -101,20 +105,29 @@ def run_child(
     job_file, log_file = logs / "job.json", logs / "output.log"
     write_json(job_file, job)
     command = [sys.executable, "-u", "-m", CHILD_MODULE, str(job_file), "run"]
-    stop_requests = 0
+    stopped_at: float | None = None
     aborted_because: str | None = None
 
     def stop() -> None:
-        """The first Ctrl-C lets the stage save a checkpoint, and the second kills it."""
-        nonlocal stop_requests
-        stop_requests += 1
-        process.send_signal(signal.SIGTERM if stop_requests == 1 else signal.SIGKILL)
+        """The first Ctrl-C lets the stage save a checkpoint, and the second kills it.
+
+        Slurm may send SIGTERM along with its warning, so there only the clock kills the stage.
+        """
+        nonlocal stopped_at
+        if stopped_at is None:
+            stopped_at = time.monotonic()
+            process.terminate()
+        elif not received_warnings:
+            process.kill()
 
     def kill_if_aborted() -> None:
         nonlocal aborted_because
         while process.poll() is None:
             if reason := abort_reason():
                 aborted_because = aborted_because or reason
+                process.kill()
+            is_overdue = stopped_at and time.monotonic() - stopped_at > _SECONDS_AFTER_WARNING
+            if is_overdue and received_warnings:
                 process.kill()
             time.sleep(0.1)
 
@@ -127,19 +140,14 @@ def run_child(
         reader = _OutputReader(log, emit)
         aborter = threading.Thread(target=kill_if_aborted, daemon=True)
         aborter.start()
-        try:
-            reader.read_to_end(process.stdout)
-        except SystemExit:  # how submitit ends a job that it has requeued
-            stop()
-            reader.read_to_end(process.stdout)
-            raise
+        reader.read_to_end(process.stdout)
         status = process.wait()
         process.stdout.close()
         aborter.join()
 
     outcomes = reader.outcomes
     has_failed = "error" in outcomes or "crash" in outcomes
-    if stop_requests or ("interrupted" in outcomes and not has_failed):
+    if stopped_at or ("interrupted" in outcomes and not has_failed):
         raise Interrupted
     if "error" in outcomes:
         raise UserError(outcomes["error"]["text"])

@@ -16,6 +16,7 @@ from typing import Any
 from specflow.base.errors import StageCrash, UserError
 from specflow.base.files import free_bytes, human_size, read_jsonl
 from specflow.base.processes import spawn
+from specflow.base.sockets import loopback_env
 from specflow.engines.process import find_program, tied_to_parent
 from specflow.flow.node_group import NodeGroup
 from specflow.flow.nodes import Node
@@ -126,7 +127,7 @@ def _run_trials(needs: Needs, context: Context) -> list[str]:
             env = {
                 "PYTHONSAFEPATH": "1",  # so that the modules beside the script hide no library's
                 "TRITON_CACHE_DIR": f"{folder}/triton-{number}",  # empty, so that it has to compile
-                "VLLM_NO_USAGE_STATS": "1",
+                **loopback_env(),
             }
             process = stack.enter_context(spawn(tied_to_parent(command), env))
             started.append(_TrialProcess(process, report))

@@ -1,13 +1,20 @@
 """Start a stage's ranks with torchrun."""
 
 import os
+import socket
+from ipaddress import ip_address
+from typing import TYPE_CHECKING
 
 from specflow.base.errors import Interrupted, StageCrash
 from specflow.base.hardware import cores
 from specflow.base.processes import PARENT_VARIABLE
-from specflow.flow.nodes import Node
+from specflow.base.sockets import loopback_env
+from specflow.flow.nodes import Node, listening_address
 from specflow.flow.stage import Context
 from specflow.flow.stage_process import worker_command
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
 
 _SECONDS_TO_CHECKPOINT = 120  # that ranks get after a signal, before torchrun kills them
 
@@ -22,9 +29,20 @@ def launch_ranks(context: Context, ranks: int) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cores() // ranks, 1)))
     # Not as an argument, which older versions of torchrun would refuse.
     os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(_SECONDS_TO_CHECKPOINT)
+    node = context.node
+    if ip_address(listening_address(node)).is_loopback:  # all the ranks are on this machine
+        os.environ.update(loopback_env())
+    rendezvous = _open_rendezvous(node) if node.rank == 0 else None
+    options = [
+        f"--nproc-per-node={ranks}",
+        f"--nnodes={node.count}",
+        f"--node-rank={node.rank}",
+        f"--master-addr={node.address}",
+        f"--master-port={rendezvous.port if rendezvous else node.port}",
+    ]
     command = worker_command(context)[1:]  # torchrun adds the Python interpreter itself
     try:
-        torchrun.main([f"--nproc-per-node={ranks}", *_rendezvous_options(context.node), *command])
+        torchrun.main([*options, *command])
     except SignalException:
         raise Interrupted from None
     except ChildFailedError as error:
@@ -37,14 +55,20 @@ def launch_ranks(context: Context, ranks: int) -> None:
         raise StageCrash from error
 
 
-def _rendezvous_options(node: Node) -> list[str]:
-    """Return the torchrun options by which the ranks find each other."""
-    if node.count == 1:
-        # Port 0 is any free port, so that two jobs on one machine do not join each other.
-        return ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [
-        f"--nnodes={node.count}",
-        f"--node-rank={node.rank}",
-        f"--master-addr={node.address}",
-        f"--master-port={node.port}",
-    ]
+def _open_rendezvous(node: Node) -> "TCPStore":
+    """Start the store through which the ranks find each other, on the first node's address only.
+
+    torchrun's own would listen on every interface, whatever address it is given. It uses this one
+    instead, because the `multi_tenant` stores of a process share the server of their port.
+    """
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((listening_address(node), node.port))
+    return TCPStore(
+        node.address,
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )

@@ -1,3 +1,4 @@
+import json
 import os
 import shlex
 import signal
@@ -124,3 +125,50 @@ class OnEveryNode(Stage):
         if self.failing_rank is not None:
             time.sleep(600)
         return {"rank": rank}
+
+
+class SlowToSave(Stage):
+    """Works until it is stopped, takes a while to save a checkpoint, and then resumes from it."""
+
+    distributed = True
+    resumable = True
+
+    def run(self, context):
+        checkpoint = context.folder / f"{context.node.rank}.ckpt"
+        if checkpoint.exists():
+            return {"resumed_from_step": 1}
+        try:
+            (context.folder / "history.jsonl").write_text("\n")
+            time.sleep(600)
+        except Interrupted:
+            time.sleep(0.5)
+            checkpoint.touch()
+            raise
+
+
+class TwoRanks(Stage):
+    """Reports the addresses on which it and its ranks listen, once they have a process group."""
+
+    distributed = True
+
+    def run(self, context):
+        from specflow.training.launch import launch_ranks
+
+        launch_ranks(context, 2)
+        return json.loads((context.folder / "seen.json").read_text())
+
+    def work(self, context):
+        import psutil
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        torch.distributed.barrier()
+        if torch.distributed.get_rank() == 0:
+            stage = psutil.Process().parent()
+            sockets = [s for p in [stage, *stage.children()] for s in p.net_connections("tcp")]
+            seen = {
+                "addresses": [each.laddr.ip for each in sockets if each.status == "LISTEN"],
+                "interfaces": [os.environ[f"{name}_SOCKET_IFNAME"] for name in ("GLOO", "NCCL")],
+            }
+            (context.folder / "seen.json").write_text(json.dumps(seen))
+        torch.distributed.barrier()

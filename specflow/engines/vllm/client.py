@@ -98,7 +98,6 @@ def start(
     if not arguments.keys() & {"download_dir", "load_format"}:
         target.repository().folder()  # so that a slow download does not count toward the timeout
     default_env = {
-        "VLLM_NO_USAGE_STATS": "1",
         "VLLM_RPC_BASE_PATH": socket_folder(),
         # vLLM would compile it with the system's nvcc, and greedy or seeded requests never use it.
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
