@@ -9,14 +9,19 @@ from typing import Any
 
 from hydra import compose
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
 
 from specflow.base.errors import UserError
 from specflow.base.secrets import refuse_secrets
+from specflow.base.settings import parse
+from specflow.publishing.config import Publishing
+from specflow.publishing.folder import previous_of
 
 
 class BeforeSaving(Callback):
@@ -28,8 +33,10 @@ class BeforeSaving(Callback):
         _exit_on_secrets([_saved_settings(config)])
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        _exit_on_secrets([_saved_settings(config), *_swept_settings(config)])
-        _exit_if_jobs_publish_to_one_place(config)
+        all_settings = [_saved_settings(config), *_swept_settings(config)]
+        _exit_on_secrets(all_settings)
+        if any(map(_names_a_destination, all_settings)):
+            _exit_if_jobs_publish_to_one_place(config)
         BeforeSaving.sweep_folder = Path(config.hydra.sweep.dir).absolute()
 
 
@@ -41,19 +48,69 @@ def _exit_on_secrets(all_settings: list[dict[str, Any]]) -> None:
         sys.exit(f"Error: {error}")  # Hydra would turn an exception into a warning
 
 
+def _names_a_destination(settings: dict[str, Any]) -> bool:
+    publish = settings.get("publish") or {}
+    return any(publish.get(key) or f"publish.{key}" in settings for key in ("path", "repo"))
+
+
 def _exit_if_jobs_publish_to_one_place(config: DictConfig) -> None:
-    """Each job would overwrite the one before, leaving the last draft and not the best."""
-    values: Any = OmegaConf.to_container(config)
-    places = [values.get("publish", {}).get(key) for key in ("path", "repo")]
-    if not any(place and "${" not in str(place) for place in places):
-        return
-    overrides = OverridesParser.create().parse_overrides(values["hydra"]["overrides"]["task"])
-    is_swept = any(override.is_sweep_override() for override in overrides)
-    if is_swept or values["hydra"]["sweeper"].get("params"):
-        sys.exit(
-            "Error: every job of this sweep would publish to the same place. Sweep without "
-            "publish, then run the winner alone with it: its stages are cached."
-        )
+    """Each job would overwrite the one before, leaving the last draft and not the best.
+
+    The first job is compared with each that differs from it in one choice.
+    """
+    choices = _sweep_choices(config)
+    first = [values[0] for values in choices]
+    jobs = [first]
+    for index, values in enumerate(choices):
+        jobs += [[*first[:index], value, *first[index + 1 :]] for value in values[1:]]
+    taken: set[str] = set()
+    for number, overrides in enumerate(jobs):
+        places = _places_of_job(config, overrides, number)
+        if places & taken:
+            sys.exit(
+                f"Error: several jobs of this sweep would publish to {min(places & taken)}. Sweep "
+                "without publish, then run the winner alone with it: its stages are cached."
+            )
+        taken |= places
+
+
+def _sweep_choices(config: DictConfig) -> list[list[str]]:
+    """Return the overrides that each line of the sweep stands for. An interval gives its ends."""
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    choices = {}  # by key, since the command line overrides the sweeper's own parameters
+    for line in _sweep_lines(config):
+        with suppress(HydraException):  # the sweeper reports a faulty override
+            (override,) = parser.parse_overrides([line])
+            key = override.get_key_element()
+            value: Any = override.value()
+            if override.is_interval_sweep():
+                choices[key] = [f"{key}={value.start}", f"{key}={value.end}"]
+            elif override.is_sweep_override():
+                choices[key] = [f"{key}={choice}" for choice in override.sweep_string_iterator()]
+            else:
+                choices[key] = [line]
+    return [values for values in choices.values() if values]
+
+
+def _sweep_lines(config: DictConfig) -> list[str]:
+    hydra_values: Any = OmegaConf.to_container(config.hydra)
+    params = hydra_values["sweeper"].get("params") or {}
+    return [*(f"{key}={params[key]}" for key in params), *hydra_values["overrides"]["task"]]
+
+
+def _places_of_job(config: DictConfig, overrides: list[str], number: int) -> set[str]:
+    """Return the folders and the repository that a job would write to."""
+    with suppress(HydraException, OmegaConfBaseException, UserError):  # the job will report these
+        job = GlobalHydra.instance().config_loader().load_sweep_config(config, overrides)
+        with open_dict(job):  # as the launcher would, for interpolations
+            job.hydra.job.num = job.hydra.job.id = number
+            job.hydra.runtime.output_dir = "${hydra.sweep.dir}/${hydra.sweep.subdir}"
+        HydraConfig.instance().set_config(job)
+        settings = parse(Publishing, OmegaConf.to_container(job.publish, resolve=True))
+        folder = settings.folder()
+        places = [settings.repo, folder, folder and previous_of(folder)]
+        return {str(place) for place in places if place}
+    return set()
 
 
 def _saved_settings(config: DictConfig) -> dict[str, Any]:
@@ -70,11 +127,8 @@ def _swept_settings(config: DictConfig) -> Iterator[dict[str, Any]]:
     Hydra saves a job's config before it calls anything of the job's, so that would be too late.
     """
     loader = GlobalHydra.instance().config_loader()
-    hydra_values: Any = OmegaConf.to_container(config.hydra)
-    params = hydra_values["sweeper"].get("params") or {}
-    lines = [*hydra_values["overrides"]["task"], *(f"{key}={params[key]}" for key in params)]
     parser = OverridesParser.create(loader)
-    for line in lines:
+    for line in _sweep_lines(config):
         with suppress(HydraException):  # the sweeper reports a faulty override
             (override,) = parser.parse_overrides([line])
             if override.is_range_sweep() or override.is_interval_sweep():

@@ -61,9 +61,9 @@ class Artifact:
         manifest = read_manifest(self.path)
         return manifest if manifest and manifest["stamp"] == self.stamp else None
 
-    def damaged_files(self, skip: Collection[str] = ()) -> list[str]:
-        """Return the files that are gone or changed, except those under the entries `skip`."""
-        return changed_files(self.path, self.manifest() or {}, skip)
+    def damaged_files(self, skip: Collection[str] = (), quick: bool = False) -> list[str]:
+        """Return the files that are gone or changed. The options are those of `changed_files`."""
+        return changed_files(self.path, self.manifest() or {}, skip, quick)
 
     @contextmanager
     def lock(self, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:

@@ -10,14 +10,20 @@ from specflow.flow.store import Artifact
 
 
 def verified_metrics(
-    name: str, stage: Stage, artifact: Artifact, is_fresh: bool, warn: Callable[[str], None]
+    name: str,
+    stage: Stage,
+    artifact: Artifact,
+    is_fresh: bool,
+    warn: Callable[[str], None],
+    is_read: bool = False,
 ) -> Metrics:
     """Return a finished artifact's metrics. A damaged one raises, and the next run rebuilds it.
 
     `is_fresh` says that this run has just made it. `warn` is told of damage that spoils no result.
+    `is_read` says that a stage is about to read it, so that even a huge folder is checked in full.
     """
     if not is_fresh:
-        _check_files(stage, artifact, warn)
+        _check_files(stage, artifact, warn, quick=not is_read)
     manifest = artifact.manifest()
     if manifest is None:
         raise UserError(f"Another process removed {artifact.path}. Run the same command again.")
@@ -33,10 +39,12 @@ def verified_metrics(
     return metrics
 
 
-def _check_files(stage: Stage, artifact: Artifact, warn: Callable[[str], None]) -> None:
+def _check_files(
+    stage: Stage, artifact: Artifact, warn: Callable[[str], None], quick: bool
+) -> None:
     if restore_manifest(artifact.path):
         warn(f"{artifact.path / MANIFEST} was damaged or missing, so its spare copy is used.")
-    damaged = artifact.damaged_files(skip=stage.disposable_entries)
+    damaged = artifact.damaged_files(stage.disposable_entries, quick)
     if damaged == [HISTORY]:  # curves are not worth training again for
         warn(f"{artifact.path / HISTORY} is damaged or missing, so its curves may be wrong.")
     elif damaged:

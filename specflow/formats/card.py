@@ -16,11 +16,14 @@ def model_card(
     header: DraftHeader,
     format_name: str,
     serve_command: str | None,
-    caution: str | None = None,
+    *notes: str | None,
     license_fields: dict[str, str] | None = None,
     results: Sequence[str] = (),
 ) -> str:
-    """Return the card. The user's text goes in indented blocks, which Markdown shows as written."""
+    """Return the card, which ends with the paragraphs `notes`.
+
+    The user's text goes in indented blocks, which Markdown shows as written.
+    """
     about, architecture = header.about, header.architecture
     draft_tokens = about.get("num_draft_tokens", DRAFT_TOKENS)
     conditions = f"{draft_tokens} draft tokens, greedy, held-out prompts"
@@ -57,8 +60,7 @@ def model_card(
             "Serve it with vLLM. If this folder is elsewhere, put in its path or hub name.",
             indent(serve_command, "    "),
         ]
-    if caution:
-        paragraphs.append(caution)
+    paragraphs += filter(None, notes)
     return "\n\n".join(paragraphs) + "\n"
 
 

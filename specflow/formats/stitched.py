@@ -5,18 +5,18 @@ specflow names the head's tensors as Qwen does, without the prefix `mtp.`. MiMo'
 
 import re
 from pathlib import Path
-from shutil import copyfile
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.base.files import link_file
-from specflow.base.hub import BESIDE_WEIGHTS, Repository
+from specflow.base.files import copy_file, link_file
+from specflow.base.hub import Repository
 from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
 from specflow.drafts.weights import Weights, save_weights
-from specflow.formats.about import ABOUT_FILE, read_about, write_about
+from specflow.formats.about import read_about, write_about
 from specflow.formats.format import Export, Format
 from specflow.target.config import Target
 from specflow.target.families import family_of
+from specflow.target.model_files import companion_names, weight_names
 from specflow.target.tensors import NAMES, find_tensors, weight_files
 
 _HEAD = re.compile(r"(mtp|model\.mtp_layers)\..+")
@@ -113,17 +113,17 @@ class StitchedFormat(Format, CheckpointReader):
         from safetensors.torch import load_file
 
         repository = export.target.repository()
-        head_files = weight_files(repository, _HEAD)
-        folder.mkdir(parents=True)
-        for file in filter(Path.is_file, repository.folder().iterdir()):
+        source, head_files = repository.folder(), weight_files(repository, _HEAD)
+        for file_name in [*weight_names(source), *companion_names(source)]:
+            file, copy = source / file_name, folder / file_name
             if file in head_files:
                 tensors = load_file(file)
                 for name in filter(_HEAD.fullmatch, list(tensors)):
                     trained = _tensor_to_save(name, export.weights)
                     tensors[name] = trained.to(tensors[name].dtype, copy=True)
-                save_weights(folder, tensors, file.name)
+                save_weights(copy.parent, tensors, copy.name)
             elif file.suffix == ".safetensors":
-                link_file(file, folder / file.name)
-            elif file.suffix in BESIDE_WEIGHTS and file.name != ABOUT_FILE:
-                copyfile(file, folder / file.name)
+                link_file(file, copy)
+            else:
+                copy_file(file, copy)
         write_about(folder, export.header.about)

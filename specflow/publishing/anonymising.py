@@ -1,37 +1,81 @@
-"""Copies an exported draft without what is private: local paths, and the text of a grammar."""
+"""Says which values of a config may be published, and leaves all others out.
 
-import shutil
-from pathlib import Path
+Numbers and switches may. Text may if it is a plain word such as "silu", or if its key is known to
+hold more than that: a token, a template or a pattern. So no path or secret gets out.
+"""
+
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
-from specflow.base.files import read_json, write_json
-from specflow.formats.about import ABOUT_FILE
+from specflow.base.errors import UserError
+from specflow.base.secrets import refuse_secrets
 
-# The files in which specflow or Transformers may have recorded a path.
-_CONFIG_FILES = {ABOUT_FILE, "config.json", "tokenizer_config.json", "generation_config.json"}
+WORD = re.compile(r"(torch\.)?[\w-]*")
+DOTTED = re.compile(r"[^/~]*")  # a version, a class, or a model's modules: "re:.*mlp\.gate"
+# Any text in which no path starts. A token such as "/think" and a hub name are none.
+_PROSE = re.compile(r"(?!.*(?<![\w<>/.])(~\w*/|\.\.?/|/[\w.-]+/|[A-Z]:\\\w)).*", re.DOTALL)
+_TEXT_BY_KEY = {  # for the value under such a key, and for all that is nested in it
+    r"\w+_(token|regex|pattern)|trainings": _PROSE,
+    r"\w+_(version|plan)|architecture|(quantization|compression)_config": DOTTED,
+    r"auto_map": re.compile(r"(\w[\w.-]*/[\w.-]+--)?[\w.]+"),
+}
+# These shape the prompt or find the weights, so they stay as they are.
+_KEYS_KEPT_WHOLE = re.compile(
+    r"(chat|response)_template|response_schema|\w+_special_tokens|added_tokens_decoder"
+    r"|stop_strings|template_options|weight_map"
+)
 _KEYS_OF_THE_TARGET = {"target", "name_or_path", "_name_or_path"}
+_KEYS_OF_THE_USER = re.compile(r"(\w+_)?(path|dir|folder|file|dataset)s?|grammar")  # even one word
+_LEFT_OUT = object()
 
 
-def is_local_path(text: str) -> bool:
-    """specflow records paths as absolute ones. A token such as "/think" is none."""
-    return text.startswith("/") and (text.count("/") > 1 or Path(text).exists())
+@dataclass
+class Anonymiser:
+    """Makes the public form of JSON data, in which the target is called `target_name`."""
+
+    target_name: str
+    left_out: list[str] = field(default_factory=list)  # the keys that it has dropped so far
+
+    def public(self, values: dict[str, Any], allowed: re.Pattern[str] = WORD) -> dict[str, Any]:
+        """Return the entries that may be shown. `allowed` matches the text of an unlisted key."""
+        kept = {}
+        for key, value in values.items():
+            listed = (text for keys, text in _TEXT_BY_KEY.items() if re.fullmatch(keys, key))
+            public = self._public_value(key, value, next(listed, allowed))
+            if public is _LEFT_OUT or not allowed.fullmatch(key):
+                self.left_out.append(key)
+            else:
+                kept[key] = public
+        return kept
+
+    def _public_value(self, key: str, value: Any, allowed: re.Pattern[str]) -> Any:
+        if _KEYS_KEPT_WHOLE.fullmatch(key) or not isinstance(value, str | list | dict):
+            return value
+        if isinstance(value, dict):
+            return self.public(value, allowed)
+        if isinstance(value, list):
+            items = [self._public_value(key, item, allowed) for item in value]
+            return _LEFT_OUT if _LEFT_OUT in items else items
+        if key in _KEYS_OF_THE_TARGET:
+            return self.target_name
+        is_allowed = allowed.fullmatch(value) and not _KEYS_OF_THE_USER.fullmatch(key)
+        return value if is_allowed and not _is_secret(key, value) else _LEFT_OUT
 
 
-def copy_anonymised(source: Path, destination: Path, target_name: str) -> None:
-    """Copy the files themselves, never links to them. The target is called `target_name`."""
-    for file in filter(Path.is_file, source.iterdir()):
-        if file.name in _CONFIG_FILES:
-            write_json(destination / file.name, _anonymised(read_json(file), "", target_name))
-        else:
-            shutil.copyfile(file, destination / file.name)
+def check_template_options(options: dict[str, Any]) -> None:
+    """They have to be published as they are, or the draft would be served on other prompts."""
+    for name, value in options.items():
+        if not _PROSE.fullmatch(str(value)) or _is_secret(name, str(value)):
+            raise UserError(
+                f"The template option {name} holds a path or a secret, and a draft is published "
+                "with its options. Change target.template_options, or do not publish."
+            )
 
 
-def _anonymised(value: Any, key: str, target_name: str) -> Any:
-    if isinstance(value, dict):
-        names = [name for name in value if (key, name) != ("about", "grammar")]
-        return {name: _anonymised(value[name], name, target_name) for name in names}
-    if isinstance(value, list):
-        return [_anonymised(item, key, target_name) for item in value]
-    if isinstance(value, str) and key in _KEYS_OF_THE_TARGET:
-        return target_name
-    return Path(value).name if isinstance(value, str) and is_local_path(value) else value
+def _is_secret(key: str, value: str) -> bool:
+    try:
+        refuse_secrets({key: value})
+    except UserError:
+        return True
+    return False

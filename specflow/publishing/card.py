@@ -1,6 +1,8 @@
 """Finds what a published draft's model card adds to an export's: its licence and its results."""
 
+import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from specflow.flow.stage import Metrics
 from specflow.reporting import figures
@@ -8,6 +10,7 @@ from specflow.reporting.precision import speedup_with_range, with_interval
 from specflow.target.config import Target
 
 UNKNOWN_LICENSE = "unknown"  # the hub's own word
+LICENSE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "USE_POLICY.md")
 
 
 def target_license(target: Target) -> dict[str, str]:
@@ -21,7 +24,16 @@ def target_license(target: Target) -> dict[str, str]:
     except (ValueError, YAMLError):
         fields = {}
     found = {name: fields[name] for name in ("license", "license_name") if fields.get(name)}
+    link = str(fields.get("license_link"))
+    if link in license_files(target) or re.fullmatch(r"https?://[^\s@?]+", link):
+        found["license_link"] = link
     return {"license": UNKNOWN_LICENSE} | found
+
+
+def license_files(target: Target) -> dict[str, Path]:
+    """The target's terms, which go with a draft because that holds some of the target's weights."""
+    files = {name: target.repository().file(name) for name in LICENSE_FILES}
+    return {name: file for name, file in files.items() if file}
 
 
 def result_lines(stage_metrics: Iterable[tuple[str, Metrics]]) -> list[str]:

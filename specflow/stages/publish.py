@@ -1,26 +1,38 @@
 """The `publish` stage, which a run gets as its last if `publish.path` or `publish.repo` is set."""
 
+import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Self
 
+from specflow.base.files import copy_file, read_json
 from specflow.base.hub import Repository
+from specflow.data.same_prompt import TRAINED_PROMPTS
 from specflow.drafts.config import Method
 from specflow.engines.vllm.versions import serving_caution
 from specflow.flow.relocation import relocate_command, replace_paths
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.formats.card import model_card
-from specflow.publishing import folder as published
-from specflow.publishing.anonymising import copy_anonymised, is_local_path
-from specflow.publishing.card import UNKNOWN_LICENSE, result_lines, target_license
+from specflow.publishing.anonymising import Anonymiser, check_template_options
+from specflow.publishing.card import UNKNOWN_LICENSE, license_files, result_lines, target_license
+from specflow.publishing.command import public_command
 from specflow.publishing.config import Publishing
+from specflow.publishing.contents import anonymise, copy_export, copy_merged
+from specflow.publishing.evidence import reason_to_reject
+from specflow.publishing.file_list import FILE_LIST, read_file_list, write_file_list
+from specflow.publishing.folder import check_destination, previous_of, replacing, weights_of
 from specflow.publishing.upload import check_upload, upload
+from specflow.stages.convert import ABOUT
 from specflow.target.config import Target
+from specflow.target.template_files import vllm_template_arguments
+
+MERGED = "target"  # the subfolder for a target with its LoRA adapter merged in
 
 
 class Publish(Stage):
-    """Copies `convert`'s draft out of the store. Other inputs give the card its results."""
+    """Copies `convert`'s draft out of the store, unless a measurement shows it to be of no use."""
 
     inputs = ("convert",)
     isolated = False
@@ -28,47 +40,70 @@ class Publish(Stage):
     target: Target
     draft: Method
     publish: Publishing
+    measurements: list[str]  # the inputs that measured this draft
     run_id: str  # a destination can change at any time, so no result is ever taken as cached
 
-    unkeyed = {"draft"}  # `draft.path` may be the very folder that this stage replaces
+    unkeyed = {"draft", "target"}  # either may be the very folder that this stage replaces
 
     def materialise(self, store: Path, claims: ExitStack, note: Callable[[str], None]) -> Self:
-        return self  # it needs an adapter's name, and not the merged weights
+        return self  # it needs an adapter's name too, which the merged target has lost
 
     def check(self, store: Path) -> None:
+        check_template_options(self.target.template_options)
+        license_files(self.target)  # so that a download fails now, if it does
         if folder := self.publish.folder():
-            published.check_destination(folder, store)
+            has_target = self.draft.in_target or self.target.adapter
+            weights = self.target.shape().parameters if has_target else 0
+            check_destination(folder, store, needed_bytes=weights)  # a byte each, at the least
         if self.publish.repo:
-            check_upload(self.publish.repo)
+            check_upload(self.publish.repo, self.publish.private)
+
+    def rejection(self, metrics: Metrics) -> str | None:
+        return metrics.get("rejected_because")
 
     def run(self, context: Context) -> Metrics:
         settings, folder = self.publish, self.publish.folder()
-        served_format = self.draft.trained().served_format
-        exported = context.inputs["convert"] / served_format
-        command = _serve_command(context, exported)
+        for role in self.measurements:
+            if reason := reason_to_reject(role, context.metrics_of(role), settings.allow_slower):
+                return {"rejected_because": reason}
+        about = read_json(context.inputs["convert"] / ABOUT)
+        check_template_options(about.get("template_options", {}))
+
+        exported = context.inputs["convert"] / self.draft.trained().served_format
+        command = self._serve_command(context, exported)
         metrics: Metrics = {"published_to": [], "warnings": self._warnings()}
-        with published.staging_folder(folder.parent if folder else context.folder) as staged:
-            copy_anonymised(exported, staged, self._target_name())
-            self._write_card(context, staged, command and self._public(command, exported))
-            published.write_file_list(staged)
+        new_places = {str(exported): str(folder or settings.repo)}
+        with ExitStack() as stack:
+            served = self.target.materialise(context.store, stack, context.note)
+            if folder:
+                staged = stack.enter_context(replacing(folder))
+                old_weights = weights_of(folder)
+            else:
+                staged = Path(stack.enter_context(TemporaryDirectory(dir=context.folder)))
+            self._copy_files(context, exported, served, staged)
+            self._write_card(context, served, staged, command)
+            write_file_list(staged)
             if settings.repo:
                 context.note(f"Uploading to {settings.repo}.")
-                metrics["commit"] = upload(staged, settings.repo, settings.private)
+                files = _files_to_upload(staged)
+                metrics["commit"] = upload(staged, files, settings.repo, settings.private)
                 metrics["published_to"].append(settings.repo)
-            if folder:
-                published.check_destination(folder, context.store)  # hours may have passed
-                if previous := published.move_into_place(staged, folder):
-                    context.note(f"The draft that was in {folder} is now in {previous}.")
-                metrics["published_to"].append(str(folder))
-        place = str(folder or settings.repo)
-        return metrics | {
-            "serve_command": command
-            and replace_paths(command, lambda path: place if path == str(exported) else path)
-        }
+        if folder:
+            metrics["published_to"].append(str(folder))
+            if self._needs_merged_target():
+                new_places[str(served.path)] = str(folder / MERGED)
+            if old_weights and weights_of(previous_of(folder)) == old_weights != weights_of(folder):
+                context.note(f"The draft that was in {folder} is now in {previous_of(folder)}.")
+        if command:
+            command = replace_paths(command, lambda path: new_places.get(path, path))
+        return metrics | {"serve_command": command}
+
+    def _needs_merged_target(self) -> bool:
+        """An MTP head comes inside its target, which then has the adapter merged in already."""
+        return bool(self.target.adapter) and not self.draft.in_target
 
     def _target_name(self) -> str:
-        name = self.target.adapter or str(self.target.path)
-        return self.publish.base_model or (Path(name).name if Path(name).is_absolute() else name)
+        return self.publish.base_model or _public_name(self.target.adapter or self.target.path)
 
     def _license_fields(self) -> dict[str, str]:
         license = self.publish.license
@@ -84,45 +119,91 @@ class Publish(Stage):
             )
         if self._license_fields()["license"] == UNKNOWN_LICENSE:
             warnings.append("The target's model card names no licence. Set publish.license.")
-        if self.target.adapter and not self.draft.in_target:
-            warnings.append(
-                "The draft is for the target with its adapter merged, and that model is in the "
-                "store. Pin it or copy it out before you prune."
-            )
         return warnings
 
-    def _public(self, command: str, exported: Path) -> str:
-        """The command as someone else would type it: for the hub, or in the published folder."""
+    def _serve_command(self, context: Context, exported: Path) -> str | None:
+        """The last command that has vLLM serve this draft, which knows the most."""
+        for role in reversed(["convert", *self.measurements]):
+            stored = str(context.metrics_of(role).get("serve_command"))
+            command, _ = relocate_command(stored, context.store)
+            # The key is matched, because the rest of the path may be quoted or escaped.
+            if command.startswith("vllm serve ") and exported.parent.name in command:
+                return command
+        return None
 
-        def public_name(path: str) -> str:
-            if path == str(exported):
-                return self.publish.repo or "."
-            if path == self.target.path or Path(path).match("merged/*/model"):  # with its adapter
-                return self._target_name()
-            return Path(path).name if is_local_path(path) else path
+    def _copy_files(self, context: Context, exported: Path, served: Target, staged: Path) -> None:
+        anonymiser = Anonymiser(self._target_name())
+        copy_export(exported, staged)
+        anonymise(staged, anonymiser, is_whole_model=self.draft.in_target)
+        if self.publish.path and self._needs_merged_target():
+            copy_merged(Path(str(served.path)), staged / MERGED)
+            anonymise(staged / MERGED, anonymiser, is_whole_model=True)
+        for name, file in license_files(self.target).items():
+            copy_file(file, staged / name)
+        if anonymiser.left_out:
+            keys = ", ".join(dict.fromkeys(anonymiser.left_out))
+            context.note(f"The published configs leave out what may be private: {keys}.")
 
-        return replace_paths(command, public_name)
-
-    def _write_card(self, context: Context, staged: Path, command: str | None) -> None:
+    def _write_card(
+        self, context: Context, served: Target, staged: Path, command: str | None
+    ) -> None:
         algorithm = self.draft.trained()
+        notes = [serving_caution(algorithm.name)]
+        if command:
+            model, draft = self._target_name(), self.publish.repo or "."
+            if self.draft.in_target:
+                model = draft
+            elif self._needs_merged_target():
+                model, draft = f"./{MERGED}", "."
+                notes.insert(0, self._merging_note())
+            own_templates = vllm_template_arguments(served.repository()).values()
+            command, withheld = public_command(command, model, draft, own_templates)
+            if withheld:
+                flags = ", ".join(f"`{flag}`" for flag in withheld)
+                notes.insert(0, f"The command leaves out values that may be private: {flags}.")
+        results = result_lines((role, context.metrics_of(role)) for role in self.measurements)
         card = model_card(
-            algorithm.header(self.target, Repository(str(staged))),
+            algorithm.header(served, Repository(str(staged))),
             algorithm.served_format,
             command,
-            caution=serving_caution(algorithm.name),
+            *notes,
             license_fields=self._license_fields(),
-            results=result_lines((role, context.metrics_of(role)) for role in context.inputs),
+            results=results,
         )
         (staged / "README.md").write_text(card, encoding="utf-8")
 
-
-def _serve_command(context: Context, exported: Path) -> str | None:
-    """The last of the inputs' commands that has vLLM serve this draft, which knows the most."""
-    for role in reversed(context.inputs):
-        command, _ = relocate_command(
-            str(context.metrics_of(role).get("serve_command")), context.store
+    def _merging_note(self) -> str:
+        note = f"Run it in this folder. `{MERGED}/` is the base model with the adapter merged in."
+        if not self.publish.repo:
+            return note
+        settings = {
+            "pipeline": "convert",
+            "draft": self.draft.name,
+            "draft.path": self.publish.repo,
+            "target.path": _public_name(self.target.path),
+            "target.revision": self.target.revision,
+            "target.adapter": self._target_name(),
+            "target.adapter_revision": self.target.adapter_revision,
+            "publish.path": "draft",
+        }
+        command = shlex.join(f"{key}={value}" for key, value in settings.items() if value)
+        return (
+            f"{note} The hub has only the draft, so first make the whole folder from the two:\n\n"
+            f"    specflow {command}\n    cd draft"
         )
-        # The key is matched, because the rest of the path may be quoted or escaped.
-        if command.startswith("vllm serve ") and exported.parent.name in command:
-            return command
-    return None
+
+
+def _public_name(model: str | None) -> str:
+    """A hub name stays, and a folder's path is cut to its last part."""
+    path = Path(str(model))
+    return path.name if path.is_absolute() else str(model)
+
+
+def _files_to_upload(staged: Path) -> dict[str, str]:
+    """Hashes of prompts would confirm a guessed one, and a merged target is the user's own."""
+    listed = read_file_list(staged / FILE_LIST)
+    return {
+        name: digest
+        for name, digest in listed.items()
+        if Path(name).parts[0] not in (TRAINED_PROMPTS, MERGED)
+    }

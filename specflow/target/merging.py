@@ -1,7 +1,6 @@
 """Merge a LoRA adapter into its base with peft, and save the result as a whole model."""
 
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +12,26 @@ from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText
 
 from specflow.base.errors import UserError, first_line
-from specflow.base.files import read_json, write_json
-from specflow.base.hub import BESIDE_WEIGHTS, NAMED_TEMPLATES, Repository
-from specflow.target.adapters import ADAPTER_CONFIG, VOCABULARY_FILES, Adapter
+from specflow.base.files import copy_file, read_json, write_json
+from specflow.base.hub import NAMED_TEMPLATES, Repository
+from specflow.target.adapters import Adapter
 from specflow.target.anatomy import auto_class
 from specflow.target.config import Target
 from specflow.target.integrity import check_finite, check_loaded
+from specflow.target.model_files import (
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    WEIGHTS_INDEX,
+    companion_names,
+)
 from specflow.target.rope import for_transformers_4
 from specflow.target.template_files import saved_template
 from specflow.target.tensors import NAMES, find_tensors, tensor_names
 from specflow.target.verification import mismatch, probe_tokens
 
-_WEIGHTS_INDEX = "model.safetensors.index.json"
 _MERGED_FILE, _UNCHANGED_FILE = "model-merged.safetensors", "model-unchanged.safetensors"
 # peft saves a resized embedding that it also trained under these names as well as its own.
 _SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
-_TOKENIZER_FILES = {*VOCABULARY_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json"}
-_TEMPLATE_FILES = {"chat_template.jinja", "chat_template.json"}
 
 
 @torch.no_grad()
@@ -139,14 +141,14 @@ def _add_tensors(base: Repository, names: set[str], folder: Path) -> None:
     if not names:
         return
     merged = Repository(str(folder))
-    index = merged.read(_WEIGHTS_INDEX)
+    index = merged.read(WEIGHTS_INDEX)
     if not index:  # Transformers would read a model.safetensors alone, whatever an index says
         index = {"metadata": {}, "weight_map": dict.fromkeys(tensor_names(merged), _MERGED_FILE)}
         (folder / "model.safetensors").rename(folder / _MERGED_FILE)
     tensors = find_tensors(base, re.compile("|".join(map(re.escape, names))))
     save_file(tensors, folder / _UNCHANGED_FILE, {"format": "pt"})
     index["weight_map"] |= dict.fromkeys(tensors, _UNCHANGED_FILE)
-    write_json(folder / _WEIGHTS_INDEX, index)
+    write_json(folder / WEIGHTS_INDEX, index)
 
 
 def _copy_other_files(base: Repository, adapter: Adapter, folder: Path) -> None:
@@ -156,25 +158,17 @@ def _copy_other_files(base: Repository, adapter: Adapter, folder: Path) -> None:
     """
     adapter_folder, base_folder = adapter.folder(), base.folder_without_weights("config.json")
     adapter_template = saved_template(adapter.repository)
-    replaced = set(_TOKENIZER_FILES if adapter.has_tokenizer() else ())
-    replaced |= set(_TEMPLATE_FILES if adapter_template else ())
-    files = {name: path for name, path in _small_files(base_folder).items() if name not in replaced}
-    for name, path in (files | _small_files(adapter_folder)).items():
-        shutil.copyfile(path, folder / name)
+    replaced = set(TOKENIZER_FILES if adapter.has_tokenizer() else ())
+    base_names = set(companion_names(base_folder))
+    if adapter_template:
+        replaced.update(TEMPLATE_FILES)
+        replaced.update(name for name in base_names if name.startswith(NAMED_TEMPLATES))
+    sources = dict.fromkeys(base_names - replaced, base_folder)
+    sources |= dict.fromkeys(companion_names(adapter_folder), adapter_folder)
+    del sources["config.json"]  # which was saved with the weights
+    for name, source in sources.items():
+        copy_file(source / name, folder / name)
 
     # This file goes before whatever the tokenizer_config.json of either may hold.
     if isinstance(template := adapter_template or saved_template(base), str):
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-    named_templates = (adapter_folder if adapter_template else base_folder) / NAMED_TEMPLATES
-    if named_templates.is_dir():
-        shutil.copytree(named_templates, folder / NAMED_TEMPLATES)
-
-
-def _small_files(folder: Path) -> dict[str, Path]:
-    left_out = {"config.json", ADAPTER_CONFIG, "params.json", "trainer_state.json"}
-    return {
-        path.name: path
-        for path in folder.iterdir()
-        if path.is_file() and path.suffix in BESIDE_WEIGHTS
-        if path.name not in left_out and not path.name.endswith(".index.json")
-    }

@@ -49,7 +49,8 @@ def test_from_logs_to_a_refreshed_draft_in_service(server_command, tmp_path, mon
     write_lines(tmp_path / "bench.jsonl", letters[80:])
     train, refresh, gate, *swaps = (command.arguments for command in commands_in(RELEASE_GUIDE))
 
-    first = cli(tmp_path, *train).ok().metrics("train")
+    # A target this small is often faster without a draft.
+    first = cli(tmp_path, *train, "publish.allow_slower=true").ok().metrics("train")
     shutil.rmtree("outputs")
     command = serve_locally(server_command(tmp_path, monkeypatch))
     with VllmServer(command, tmp_path / "server.log") as server:

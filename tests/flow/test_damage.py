@@ -215,7 +215,7 @@ def test_a_damaged_export_is_built_again(tmp_path, damage):
     assert build().read_text() == "42"
 
 
-def test_only_the_headers_of_a_huge_folder_are_read(tmp_path, monkeypatch):
+def test_only_a_quick_check_stops_at_the_headers_of_a_huge_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "MAX_FOLDER_BYTES", 100_000)
     (tmp_path / "states").mkdir()
     for name in ("states/header", "states/tail", "draft"):
@@ -224,7 +224,8 @@ def test_only_the_headers_of_a_huge_folder_are_read(tmp_path, monkeypatch):
     (tmp_path / "states/header").write_bytes(b"x" + bytes(69_999))
     for name in ("states/tail", "draft"):
         (tmp_path / name).write_bytes(bytes(69_999) + b"x")
-    assert checksums.changed_files(tmp_path, description) == ["draft", "states/header"]
+    assert checksums.changed_files(tmp_path, description, quick=True) == ["draft", "states/header"]
+    assert checksums.changed_files(tmp_path, description) == sorted(description["files"])
 
 
 @pytest.mark.parametrize("damage", DAMAGES)

@@ -4,18 +4,32 @@ import json
 import shlex
 import shutil
 import threading
+from contextlib import nullcontext
+from hashlib import sha256
 from pathlib import Path
 
+import hydra
 import pytest
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, constants
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from safetensors.torch import load_file
 
-from specflow.publishing.folder import move_into_place, staging_folder, write_file_list
+from specflow.base import checksums
+from specflow.cli.callbacks import BeforeSaving
+from specflow.cli.config import packaged_folder, register_defaults
+from specflow.cli.publishing import with_publish_stage
+from specflow.flow.graph import build_graph, read_pipeline
+from specflow.publishing.config import Publishing
+from specflow.publishing.evidence import reason_to_reject
+from specflow.publishing.file_list import file_list
 from tests.evaluation.test_gate import damage
 from tests.hub_server import Hub
 from tests.support import (
     ROOT,
     chat,
-    cli,
+    compose,
     copy_with,
     in_process,
     served_by_vllm,
@@ -23,7 +37,8 @@ from tests.support import (
     write_lines,
 )
 
-FILES = ["README.md", "config.json", "model.safetensors", "published.json", "specflow.json"]
+UPLOADED = ["README.md", "config.json", "model.safetensors", "published.json", "specflow.json"]
+FILES = [*UPLOADED, "trained_prompts.bin"]
 
 
 def files_of(folder):
@@ -42,7 +57,8 @@ def publish(run, exported):
 
 def test_the_folder_has_a_card_and_nothing_private(run, tiny, tmp_path):
     target = copy_with(tiny.path, tmp_path / "my-model")
-    (target / "README.md").write_text("---\nlicense: mit\n---\n")
+    (target / "README.md").write_text("---\nlicense: mit\nlicense_link: LICENSE\n---\n")
+    (target / "LICENSE").write_text("The terms.")
     rows = [chat(f"SECRET {index}", category=f"SECRET{index % 2}") for index in range(20)]
     grammar = tmp_path / "reply.gbnf"
     grammar.write_text('root ::= "SECRET" [a-z]+')
@@ -52,13 +68,20 @@ def test_the_folder_has_a_card_and_nothing_private(run, tiny, tmp_path):
         f"data.path={write_lines(tmp_path / 'SECRET.jsonl', rows)}",
         f"generate.grammar={grammar}",
         f"+target.vllm_args.download_dir={tmp_path}/downloads",
+        "+target.vllm_args.chat_template=./SECRET/t.jinja",
+        "+target.vllm_args.served_model_name=SECRET",
+        "+target.vllm_args.lora_modules=['sql=/srv/SECRET/lora']",
+        "+target.vllm_args.compilation_config={mode:0,cache_dir:SECRET}",
+        "+target.vllm_args.max_num_seqs=4",
+        "+target.template_options.enable_thinking=false",
         "generate.max_new_tokens=8",
-        "train.max_steps=1",
+        "train.epochs=6",
+        "publish.allow_slower=true",
         f"publish.path={folder}",
     ).ok()
 
     assert [path.name for path in folder.parent.iterdir()] == ["first"]
-    assert list(files_of(folder)) == FILES
+    assert list(files_of(folder)) == ["LICENSE", *FILES]
     for name, content in files_of(folder).items():
         for private in ("SECRET", str(tmp_path.parent), str(ROOT), "/store"):
             assert private.encode() not in content, (name, private)
@@ -67,6 +90,7 @@ def test_the_folder_has_a_card_and_nothing_private(run, tiny, tmp_path):
 
     card, measured = ModelCard.load(folder / "README.md"), done.metrics("evaluate")
     assert (card.data.base_model, card.data.license) == ("my-model", "mit")
+    assert card.data.license_link == "LICENSE"
     assert f"{done.metrics('prepare')['train_rows']} samples" in card.text
     assert "prompts from private files, replies from the target" in card.text
     assert f"torch {measured['engine_version']}" in card.text
@@ -75,6 +99,14 @@ def test_the_folder_has_a_card_and_nothing_private(run, tiny, tmp_path):
     commands = {".": line, str(folder): done.metrics("publish")["serve_command"]}
     for place, command in commands.items():
         assert json.loads(shlex.split(command)[4])["model"] == place
+    for words in (
+        "--generation-config vllm",
+        """--default-chat-template-kwargs '{"enable_thinking": false}'""",
+        """--compilation-config '{"mode": 0}'""",
+        "--max-num-seqs 4",
+    ):
+        assert words in line
+    assert "`--chat-template`" in card.text and "SECRET" in commands[str(folder)]
 
 
 @pytest.mark.full
@@ -99,36 +131,24 @@ def test_it_keeps_the_draft_that_it_replaces(publish, exported, tmp_path):
     assert len(list(folder.parent.iterdir())) == 2
 
 
-def test_a_failure_midway_leaves_the_old_folder_whole(tmp_path, monkeypatch):
-    def write(folder, content):
-        (folder / "model.safetensors").write_text(content)
-        write_file_list(folder)
-
-    folder, rename = tmp_path / "draft", Path.rename
-    folder.mkdir()
-    write(folder, "old")
-    before = files_of(folder)
-    with pytest.raises(OSError), staging_folder(tmp_path) as staged:
-        write(staged, "new")
-        missing = tmp_path / "missing/draft"
-        monkeypatch.setattr(
-            Path, "rename", lambda path, to: rename(path, missing if path == staged else to)
-        )
-        move_into_place(staged, folder)
-    assert files_of(folder) == before
-    assert list(tmp_path.iterdir()) == [folder]
-
-
 def test_mistakes_are_named_before_any_work(run, store, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/notes.txt").write_text("mine")
+    (tmp_path / "link").symlink_to(tmp_path / "mine")
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
     elsewhere = f"publish.path={tmp_path / 'out'}"
     for overrides, words in [
         ([f"publish.path={tmp_path / 'mine'}"], "did not publish"),
         ([f"publish.path={tmp_path / 'mine/notes.txt'}"], "did not publish"),
         ([f"publish.path={tmp_path / 'mine/notes.txt/draft'}"], "nothing can be written"),
         ([f"publish.path={store / 'draft'}"], "in the store"),
+        ([f"publish.path={tmp_path / 'link'}"], "is a link"),
+        ([f"publish.path={tmp_path / 'loop'}"], "is a link"),
+        ([f"publish.path={tmp_path / 'loop/draft'}"], "nothing can be written"),
+        ([f"publish.path={tmp_path / ('x' * 250)}"], "cannot be written"),
+        (["publish.path='~nobody-at-all/draft'"], "home"),
+        ([elsewhere, "+target.template_options.notes=/home/me/notes"], "holds a path"),
         (["publish.repo=draft"], "OWNER/NAME"),
         (["publish.repo=org/draft"], "hf auth login"),
         ([elsewhere, "draft=ngram"], "no weights"),
@@ -138,12 +158,6 @@ def test_mistakes_are_named_before_any_work(run, store, tmp_path, monkeypatch):
     assert (tmp_path / "mine/notes.txt").read_text() == "mine"
 
 
-@pytest.mark.pipeline
-def test_a_sweep_may_not_publish_every_job_to_one_place(tmp_path):
-    sweep = ["-m", "+experiment=debug", "train.lr=1e-3,1e-2", "publish.path=out"]
-    cli(tmp_path, *sweep).refused("winner")
-
-
 def test_a_failing_stage_of_the_users_own_stops_it(debug_run, tmp_path):
     options = [f"store={debug_run.store}", f"pipeline={ROOT}/examples/own_stage/gated.yaml"]
     options += ["+extra.floor=9", f"publish.path={tmp_path / 'out'}"]
@@ -151,25 +165,132 @@ def test_a_failing_stage_of_the_users_own_stops_it(debug_run, tmp_path):
     assert (done.statuses["package"], done.statuses["publish"]) == ("failed", "skipped")
 
 
-def test_an_upload_is_private_and_one_commit(exported, store, tmp_path):
+@pytest.mark.parametrize(
+    ("overrides", "collides"),
+    [
+        (["train.lr=1e-3,1e-2", "publish.path=out"], True),
+        (["train.lr=1e-3,1e-2", "publish.path=a,b"], True),
+        (["train.lr=1e-3,1e-2", "publish.repo=org/draft", "publish.path=out/${train.lr}"], True),
+        (["train.lr=1e-3,1e-2", "seed=range(2)", "publish.path=out/${train.lr}"], True),
+        (["publish.path=a,b,./a"], True),
+        (["publish.path=a,a.previous"], True),
+        (["publish.path=a,b"], False),
+        (["train.lr=1e-3,1e-2", "publish.path=out/${train.lr}"], False),
+        (["train.lr=1e-3,1e-2", "publish.path=out/${hydra:job.num}"], False),
+        (["train.lr=1e-3,1e-2", "publish.path=${hydra:runtime.output_dir}/draft"], False),
+    ],
+)
+def test_the_jobs_of_a_sweep_may_not_share_a_destination(overrides, collides, monkeypatch):
+    register_defaults()
+    monkeypatch.setattr(BeforeSaving, "sweep_folder", None)
+    monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
+    with hydra.initialize_config_dir(str(packaged_folder("conf")), version_base="1.3"):
+        loader = GlobalHydra.instance().config_loader()
+        config = loader.load_configuration("config", overrides, RunMode.MULTIRUN)
+        with pytest.raises(SystemExit, match="winner") if collides else nullcontext():
+            BeforeSaving().on_multirun_start(config)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "words"),
+    [
+        ({"acceptance_length": 1.004, "speedup": 1.2}, "next to nothing"),
+        ({"acceptance_length": 1.0, "verdict": "same"}, "next to nothing"),
+        ({"grid": [{"acceptance_length": 1.01, "speedup": 1.0}] * 2}, "next to nothing"),
+        ({"acceptance_length": 2, "speedup": 0.8, "speedup_range": [0.7, 0.99]}, "allow_slower"),
+        ({"acceptance_length": 2, "speedup": 0.8, "speedup_range": None}, "allow_slower"),
+        ({"grid": [{"acceptance_length": 2, "speedup": 0.8, "speedup_max": 0.9}]}, "allow_slower"),
+        ({"acceptance_length": 2, "speedup": 0.9, "speedup_range": [0.8, 1.1]}, None),
+        ({"grid": [{"acceptance_length": 2, "speedup": ratio} for ratio in (0.5, 1.5)]}, None),
+        ({"acceptance_length": 2, "verdict": "same"}, None),
+    ],
+)
+def test_only_a_slow_draft_can_be_let_through(metrics, words):
+    reason = reason_to_reject("stage", metrics, allow_slower=False)
+    assert words in reason if words else reason is None
+    assert bool(reason_to_reject("stage", metrics, True)) == (words == "next to nothing")
+
+
+def test_a_draft_that_accepts_nothing_leaves_the_one_in_service(run, publish, exported, tmp_path):
+    folder = tmp_path / "live"
+    publish(f"publish.path={folder}").ok()
+    before = files_of(folder)
+    head = load_file(exported / "model.safetensors")["lm_head.weight"]
+    broken = copy_with(exported, tmp_path / "broken", tensors={"lm_head.weight": -head})
+    (broken / "specflow.json").unlink()  # so nothing predicts that it should accept
+    options = ["pipeline=evaluate", f"draft.path={broken}", "eval.repeats=1", "eval.max_prompts=4"]
+    options += ["eval.max_new_tokens=12", "publish.allow_slower=true", f"publish.path={folder}"]
+    for status in ("ran", "cached"):
+        done = run(*options).refused("next to nothing")
+        assert (done.statuses["evaluate"], done.results["rejected"]) == (status, True)
+    assert files_of(folder) == before
+
+
+@pytest.mark.parametrize(
+    ("overrides", "stages"),
+    [
+        (["pipeline=compare", "compare.engines=[torch,openvino]"], {"torch", "openvino"}),
+        (
+            ["pipeline=benchmark", "eval.suite=spec_bench", "compare.published={draft}"],
+            {"evaluate"},
+        ),
+        (["pipeline=tune"], {"tune"}),
+        (["eval.url=http://127.0.0.1:1"], set()),
+    ],
+)
+def test_only_measurements_of_this_draft_count(overrides, stages, exported):
+    overrides = [override.format(draft=exported) for override in overrides]
+    config, pipelines = compose("+experiment=debug", *overrides), packaged_folder("pipelines")
+    graph = build_graph(read_pipeline(pipelines / f"{config.pipeline}.yaml", pipelines), config)
+    stage = with_publish_stage(graph, Publishing(path="out"))["publish"].stage
+    assert {name.removeprefix("evaluate_") for name in stage.measurements} == stages
+
+
+def test_damage_deep_in_a_huge_artifact_is_not_published(publish, tmp_path, monkeypatch):
+    monkeypatch.setattr(checksums, "MAX_FOLDER_BYTES", 1000)
+    weights = publish().ok().path("convert") / "speculators/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-7] + b"damaged")
+    publish(f"publish.path={tmp_path / 'out'}").refused("model.safetensors")
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_upload_touches_only_what_specflow_published(publish, exported, tmp_path, monkeypatch):
+    def upload(repo, *more):
+        return publish(f"publish.repo={repo}", "publish.base_model=org/target", *more)
+
     with Hub() as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hf")}
-        options = ["+experiment=debug", "pipeline=convert", f"draft.path={exported}", "logger=csv"]
-        options += [f"store={store}", "publish.base_model=org/target", "publish.license=mit"]
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "hf_test")
+        upload("org/draft", f"publish.path={tmp_path / 'out'}").ok()
+        assert hub.private == {"org/draft"}
+        assert sum("/commit/" in path for path in hub.requests) == 1
+        files = hub.sets["org/draft"]["main"]
+        assert (sorted(files), list(files_of(tmp_path / "out"))) == (UPLOADED, FILES)
+        assert files["model.safetensors"] == (exported / "model.safetensors").read_bytes()
+        assert b"vllm serve org/target --speculative-config" in files["README.md"]
+        assert b'"model": "org/draft"' in files["README.md"]
+        listed = json.loads(files["published.json"])["sha256"]
+        assert sorted([*listed, "published.json"]) == UPLOADED
 
-        def upload(*more):
-            return cli(tmp_path, *options, *more, env=env | {"HF_TOKEN": "hf_test"})
+        for name, content, words in [
+            ("org/public", {}, "publish.private=false"),
+            ("org/llm", {"config.json": b"mine"}, "config.json, which specflow did not publish"),
+            ("org/added", files | {"notes/a.txt": b"mine"}, "notes/a.txt"),
+            ("org/card", files | {"README.md": b"mine"}, "README.md has changed"),
+            ("org/weights", files | {"model.safetensors": b"mine"}, "safetensors has changed"),
+            ("org/read-only", files, "may write"),
+        ]:
+            hub.sets[name] = {"main": dict(content)}
+            hub.private |= {name} - {"org/public"}
+            hub.read_only = {"org/read-only"}
+            done = upload(name).refused(words)
+            assert set(done.statuses.values()) == {"skipped"}
+            assert hub.sets[name]["main"] == content
 
-        upload("publish.repo=org/draft").ok()
-        hub.sets["org/public"] = {"main": {}}
-        upload("publish.repo=org/public").refused("is public", "publish.private=false")
+        files |= {".gitattributes": b"", "dropped.json": b"{}"}
+        files["published.json"] = file_list(listed | {"dropped.json": sha256(b"{}").hexdigest()})
+        upload("org/draft").ok()
+        assert sorted(files) == [".gitattributes", *UPLOADED]
         hub.shutdown()
-    assert hub.private == {"org/draft"}
-    assert hub.sets["org/public"] == {"main": {}}
-    assert sum("/commit/" in path for path in hub.requests) == 1
-    files = hub.sets["org/draft"]["main"]
-    assert sorted(files) == FILES
-    assert files["model.safetensors"] == (exported / "model.safetensors").read_bytes()
-    assert b"vllm serve org/target --speculative-config" in files["README.md"]
-    assert b'"model": "org/draft"' in files["README.md"]
