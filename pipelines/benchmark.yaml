@@ -2,15 +2,7 @@
 # With compare.published, also measure that draft, in the same engine and on the same prompts.
 extends: train
 stages:
-  withhold:
-    _target_: specflow.stages.Withhold
-    needs: [prepare]
-    settings:
-      eval: ${eval}
-  generate:
-    needs: {prepare: withhold}
   evaluate:
-    needs: {prepare: withhold, train: train, convert: convert}
     settings:
       generate: null  # so that Transformers makes the prediction, and no further engine starts
   convert_published:

@@ -14,6 +14,8 @@ stages:
         validation: ${data.validation}
         max_skipped: ${data.max_skipped}
         seed: ${data.seed}
+  prepare:
+    needs: ${if:${refresh.earlier},{earlier:prepare_earlier},null}
   mix:
     _target_: specflow.stages.Mix
     when: ${if:${refresh.earlier},${if:${refresh.earlier_share},true,false},false}
@@ -27,6 +29,7 @@ stages:
   train:
     settings:
       new_tokens: ${refresh.new_tokens}
+      publish: ${publish}
   evaluate: null
   convert_baseline:
     _target_: specflow.stages.Convert
@@ -51,4 +54,4 @@ stages:
     _target_: specflow.stages.Gate
     when: ${if:${refresh.earlier},true,false}
     needs: {prepare: prepare_earlier, convert: convert, baseline: convert_baseline}
-    settings: {<<: *comparing, advisory: true}
+    settings: {<<: *comparing, on_earlier_data: true}

@@ -81,6 +81,13 @@ def difference_interval(
     return [estimate - margin, estimate + margin]
 
 
+def margin_of_mean(deviation: float, prompts: int, confidence: float = CONFIDENCE) -> float:
+    """Half the width of the interval of a mean, if the prompts have this standard deviation."""
+    from scipy import stats
+
+    return float(stats.t.ppf((1 + confidence) / 2, df=prompts - 1) * deviation / math.sqrt(prompts))
+
+
 def _accepted_per_step(accepted: Any, steps: Any, axis: int) -> Any:
     return accepted.sum(axis) / steps.sum(axis).clip(min=1e-9)
 
@@ -104,7 +111,7 @@ def _margin(statistic: Callable[..., Any], rows: Sequence[tuple], confidence: fl
     )
     # The bootstrap's variance divides by n, where an unbiased one divides by n - 1.
     standard_error = result.standard_error * math.sqrt(count / (count - 1))
-    return float(stats.t.ppf((1 + confidence) / 2, df=count - 1) * standard_error)
+    return margin_of_mean(standard_error * math.sqrt(count), count, confidence)
 
 
 def write_tallies(folder: Path, tallies: Tallies) -> None:

@@ -29,7 +29,7 @@ from specflow.flow.forcing import job_name
 from specflow.flow.graph import Graph, build_graph, find_pipeline, read_pipeline
 from specflow.flow.node_group import NodeGroup, follow, lead
 from specflow.flow.nodes import Node, this_node
-from specflow.flow.plan import Plan, check_plan, make_plan, plan_warnings
+from specflow.flow.plan import Plan, Step, check_plan, make_plan, plan_warnings
 from specflow.flow.results import FILE
 from specflow.flow.runner import Observer, Runner
 from specflow.flow.stage import Event
@@ -40,6 +40,8 @@ from specflow.reporting.changes import reasons_to_run
 from specflow.reporting.logger import Job, Logger
 from specflow.reporting.report import write_run_report
 from specflow.reporting.terminal import ProgressBars, print_plan, print_summary, say
+from specflow.stages import Prepare
+from specflow.stages.separation import Separation
 
 
 def run_job(raw_config: DictConfig, job: Job) -> None:
@@ -84,10 +86,12 @@ def _plan_and_run(
     job.with_samples = config.show_text is True or (
         config.show_text == "auto" and not _may_have_private_prompts(graph)
     )
-    with ExitStack() as claims:
-        runner = _plan_and_claim(config, graph, job, node_group, claims)
-        if not config.dry_run:
-            _run_stages(runner, log or _open_logger(job, job_stack), job)
+    separation, is_done = Separation(graph), False
+    while not is_done:  # the rows that `prepare` reads may call for another plan
+        with ExitStack() as claims:
+            runner = _plan_and_claim(config, separation, job, node_group, claims)
+            log = log or _open_logger(job, job_stack)
+            is_done = config.dry_run or _run_stages(runner, separation, log, job)
     node_group.succeeded = not any(stage.error for stage in job.results.stages.values())
     if node_group.succeeded and not (config.dry_run or job.rejections):
         job.results.set_objective(
@@ -109,12 +113,13 @@ def _may_have_private_prompts(graph: Graph) -> bool:
 
 
 def _plan_and_claim(
-    config: Config, graph: Graph, job: Job, node_group: NodeGroup, claims: ExitStack
+    config: Config, separation: Separation, job: Job, node_group: NodeGroup, claims: ExitStack
 ) -> Runner:
     """Make a plan, check it, and claim its artifacts. After a wait for them, plan again."""
     while True:
+        job.results.warnings.clear()
         with config.plan.assumed():
-            plan = _make_plan(config, graph, job)
+            plan = _make_plan(config, separation, job)
             runner = Runner(plan, job.folder / "logs", node_group)
             job.results.stages = runner.results
             _check(config, plan, job, node_group)
@@ -122,7 +127,6 @@ def _plan_and_claim(
             return runner
         say(f"Another run is using {contested.path}, which a force replaces; waiting for it.")
         wait_until_claimable(runner.artifacts())
-        job.results.warnings.clear()
 
 
 def _report(job: Job, job_error: str | None) -> None:
@@ -200,7 +204,7 @@ def _read_pipeline(raw_config: DictConfig, job: Job) -> tuple[Config, Graph]:
     return config, graph
 
 
-def _make_plan(config: Config, graph: Graph, job: Job) -> Plan:
+def _make_plan(config: Config, separation: Separation, job: Job) -> Plan:
     store = Path(config.store).expanduser().absolute()
     if store.exists() and not store.is_dir():
         raise UserError(f"store={config.store} is a file. Name a folder.")
@@ -209,9 +213,11 @@ def _make_plan(config: Config, graph: Graph, job: Job) -> Plan:
         check_locks(store)
     with pinned_revisions(store, remember=not config.dry_run) as pins:
         invocation, name = job.results.invocation, job_name(job.results.overrides)
-        plan = make_plan(graph, store, config.until, force, invocation, name)
+        plan = make_plan(separation.graph, store, config.until, force, invocation, name)
+        while separation.correct(plan):
+            plan = make_plan(separation.graph, store, config.until, force, invocation, name)
     job.results.warnings += pins.warnings
-    record_provenance(plan, graph, config, job)
+    record_provenance(plan, separation.graph, config, job)
     return plan
 
 
@@ -239,7 +245,12 @@ def _check(config: Config, plan: Plan, job: Job, node_group: NodeGroup) -> None:
         check_machine(plan, budget, node_group, job.folder / "logs" / "machine")
 
 
-def _run_stages(runner: Runner, log: Observer | None, job: Job) -> None:
+def _run_stages(runner: Runner, separation: Separation, log: Observer | None, job: Job) -> bool:
+    """Return False if the stages have to be planned again."""
+
+    def outdates_plan(step: Step) -> bool:
+        return isinstance(step.stage, Prepare) and separation.correct(runner.plan)
+
     with ProgressBars(live=not job.parallel) as bars:
 
         def observe(stage: str, event: Event) -> None:
@@ -248,10 +259,13 @@ def _run_stages(runner: Runner, log: Observer | None, job: Job) -> None:
                 log(stage, event)
 
         try:
-            runner.run(observe, job.results.invocation, job_name(job.results.overrides))
+            name = job_name(job.results.overrides)
+            if not runner.run(observe, job.results.invocation, name, outdates_plan):
+                return False
         finally:
             job.results.warnings += runner.warnings
             job.rejections = runner.rejections
     print_summary(job.results)
     for warning in runner.warnings:
         say(f"Warning: {warning}", "yellow")
+    return True

@@ -22,6 +22,7 @@ BUILT_IN_METRICS: dict[str, set[str]] = {
         "train_rows",
         "turns",
         "validation_rows",
+        "withheld_rows",
         *Notice,
     },
     "Generate": {
@@ -84,6 +85,7 @@ BUILT_IN_METRICS: dict[str, set[str]] = {
         "speedup_range",
         "temperature",
         "tokens_per_second",
+        "trained_prompts",
         # Only with eval.url:
         "failed_requests",
         "inter_token_latency_ms",
@@ -99,10 +101,12 @@ BUILT_IN_METRICS: dict[str, set[str]] = {
         "ignored_turns",
         "interval",
         "max_new_tokens",
+        "more_prompts",
         "num_draft_tokens",
         "prompts",
         "skipped_prompts",
         "temperature",
+        "trained_prompts",
     },
     "Tune": {"grid", "pays", "recommended", "schedule", "speedup"},
 }

@@ -1,18 +1,12 @@
-"""Finds the rows that repeat or extend one another, through an index on disk.
+"""Finds the rows that repeat or extend one another, through an index on disk."""
 
-A request is known by its tools and by all that the target does not write itself: system prompts,
-questions, and tool calls with their results. Letter case and spacing do not count. Nor does the
-text of earlier replies, which training replaces.
-"""
-
-import hashlib
 import sqlite3
-import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from specflow.base.files import digest
-from specflow.data.chat import Chat, Message, is_reply, reply_points
+from specflow.data.chat import Chat, is_reply
+from specflow.data.same_prompt import extend_key, message_text, request_keys, words
 
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
@@ -44,14 +38,10 @@ _FIRST_OFFSETS = """
 _IS_SHARED = "SELECT 1 FROM earlier JOIN conversations USING (key) WHERE hash = ? AND key != ?"
 
 
-def _words(text: str) -> list[str]:
-    return unicodedata.normalize("NFKC", text).casefold().split()
-
-
 def first_question(chat: Chat) -> list[str]:
     """Return the words of a chat's first question, whatever their letter case and spacing."""
     questions = (message["content"] for message in chat.messages if message["role"] == "user")
-    return _words(next(filter(None, questions)))
+    return words(next(filter(None, questions)))
 
 
 class ChatKeys(NamedTuple):
@@ -66,36 +56,22 @@ class ChatKeys(NamedTuple):
 
 def chat_keys(chat: Chat) -> ChatKeys:
     """Hash the chat's beginnings, in time that is linear in its length."""
-    request, dialogue = _extend(b"request", digest(chat.tools or None)), b"dialogue"
-    requests = [request]  # after each number of messages
+    dialogue = b"dialogue"
     dialogues: list[bytes] = []  # after each message since a reply
     earlier_count = 0
     for message in chat.messages:
-        role, calls = message["role"], _calls(message)
-        text = " ".join([role, calls, *_words(message["content"])])
-        if role != "assistant" or calls:
-            request = _extend(request, calls or text)
-        requests.append(request)
+        role = message["role"]
         if role in ("user", "tool"):
             earlier_count = len(dialogues)
         if role in ("user", "tool") or is_reply(message):
-            dialogue = _extend(dialogue, text)
+            dialogue = extend_key(dialogue, message_text(message))
             if dialogues or role == "assistant":
                 dialogues.append(dialogue)
     return ChatKeys(
-        requests=[requests[point] for point in reply_points(chat.messages)],
+        requests=[key.whole for key in request_keys(chat).values()],
         dialogue=dialogue if dialogues else None,
         earlier_dialogues=dialogues[:earlier_count],
     )
-
-
-def _calls(message: Message) -> str:
-    functions = [call["function"] for call in message.get("tool_calls", [])]
-    return digest(functions) if functions else ""
-
-
-def _extend(key: bytes, text: str) -> bytes:
-    return hashlib.blake2b(key + text.encode(errors="replace"), digest_size=16).digest()
 
 
 class ConversationIndex:

@@ -1,8 +1,8 @@
 """Splits chats into training, validation and held-out rows, in constant memory.
 
 Rows that repeat or extend one another are one conversation (see `overlaps.py`). Conversations are
-ranked by a seeded hash. The lowest ranks are held out, and the next lowest are for validation. So
-the split does not depend on the order of the rows, and a measured request is never trained on.
+ranked by a seeded hash. Of those that no earlier draft has learned, the lowest ranks are held out,
+and the next lowest are for validation. So the split does not depend on the order of the rows.
 """
 
 import json
@@ -17,12 +17,14 @@ from specflow.base.errors import UserError
 from specflow.base.files import json_line, read_jsonl
 from specflow.data.chat import Chat
 from specflow.data.overlaps import ConversationIndex
+from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts, request_keys
 from specflow.data.turns import BranchedChat
 
 SPLITS = ("train", "validation", "held_out")
 # In a small data set, only one in so many prompts is set aside.
 _PROMPTS_PER_HELD_OUT_ROW = 5
 _PROMPTS_PER_VALIDATION_ROW = 10
+_NO_PROMPTS = Prompts()
 
 
 def chat_to_row(chat: Chat) -> dict[str, Any]:
@@ -35,6 +37,13 @@ def chat_from_row(row: dict[str, Any]) -> Chat:
 
 def read_split(folder: Path, split: str) -> Iterator[Chat]:
     return map(chat_from_row, read_jsonl(folder / f"{split}.jsonl"))
+
+
+def trained_prompts(folder: Path) -> Prompts:
+    """The prompts that a draft has learned, once it is trained on the rows in `folder`."""
+    if (folder / TRAINED_PROMPTS).exists():
+        return Prompts.read(folder / TRAINED_PROMPTS)
+    return Prompts.of(read_split(folder, "train"))  # a user's own stage need not write that file
 
 
 def rows_set_aside(prompts: int, held_out: int, validation: int) -> tuple[int, int]:
@@ -53,6 +62,8 @@ def write_splits(
     seed: int,
     can_measure: Callable[[Chat], bool] = lambda chat: True,
     on_distinct_rows: Callable[[int], None] = lambda count: None,
+    trained: Prompts = _NO_PROMPTS,
+    withheld: Prompts = _NO_PROMPTS,
 ) -> dict[str, int]:
     """Write a JSONL file per split, and count the rows of each, and those that are left out.
 
@@ -62,6 +73,8 @@ def write_splits(
     Args:
         can_measure: Whether a chat may be set aside.
         on_distinct_rows: Is told how many of the rows differ from each other.
+        trained: What an earlier draft has learned. It is never set aside.
+        withheld: What is measured elsewhere. A row that has one of these is held out, or left out.
     """
     with ExitStack() as stack:
         all_rows = stack.enter_context(TemporaryFile(dir=folder))
@@ -77,40 +90,53 @@ def write_splits(
             )
         on_distinct_rows(index.distinct_rows())
         held_out, validation = rows_set_aside(conversations, held_out, validation)
-        candidates = islice(_candidates(index, all_rows, can_measure), held_out + validation)
+        measurable = (
+            pair for pair in _candidates(index, all_rows, trained) if can_measure(pair[1])
+        )
+        candidates = islice(measurable, held_out + validation)
         set_aside = {
             offset: ("held_out" if place < held_out else "validation", chat)
             for place, (offset, chat) in enumerate(candidates)
         }
+        if trained and not set_aside:
+            raise UserError(
+                "No prompt is left to measure on: the draft was trained on all of the data, or "
+                "refresh.earlier has it too. Set data.path to data that also has new prompts."
+            )
         if not set_aside:
             raise UserError(
                 "No chat can be held out: they open alike, and are too long where they start to "
                 "differ. Raise data.max_length."
             )
-        return _write_rows(index, all_rows, set_aside, folder)
+        return _write_rows(index, all_rows, set_aside, withheld, folder)
 
 
 def _candidates(
-    index: ConversationIndex, all_rows: IO[bytes], can_measure: Callable[[Chat], bool]
+    index: ConversationIndex, all_rows: IO[bytes], trained: Prompts
 ) -> Iterator[tuple[int, Chat]]:
-    """Yield the chats that may be set aside, each after its offset, the lowest rank first."""
+    """Yield the chats that end in a new prompt, each after its offset, the lowest rank first."""
     for offset in index.ranked():
         all_rows.seek(offset)
         chat = chat_from_row(json.loads(all_rows.readline()))
-        if shared_turns := index.shared_turns(chat):
-            chat = BranchedChat(**vars(chat), shared_turns=shared_turns)
-        if can_measure(chat):
-            yield offset, chat
+        is_trained = [trained.has_same(key) for key in request_keys(chat).values()]
+        if is_trained[-1]:
+            continue
+        shared_turns = max(index.shared_turns(chat), sum(is_trained))
+        yield (
+            offset,
+            BranchedChat(**vars(chat), shared_turns=shared_turns) if shared_turns else chat,
+        )
 
 
 def _write_rows(
     index: ConversationIndex,
     all_rows: IO[bytes],
     set_aside: dict[int, tuple[str, Chat]],
+    withheld: Prompts,
     folder: Path,
 ) -> dict[str, int]:
     """Copy each row to its split. `set_aside` has the split and the chat, by the row's offset."""
-    counts = dict.fromkeys([*SPLITS, "duplicate", "merged"], 0)
+    counts = dict.fromkeys([*SPLITS, "duplicate", "merged", "withheld"], 0)
     with ExitStack() as stack:
         files = {
             split: stack.enter_context((folder / f"{split}.jsonl").open("wb")) for split in SPLITS
@@ -129,6 +155,9 @@ def _write_rows(
                 split = "duplicate"
             else:
                 split = "train"
+            is_learned = split in ("train", "validation")  # the second chooses the checkpoint
+            if withheld and is_learned and withheld.has_part_of(chat_from_row(json.loads(line))):
+                split = "withheld"
             counts[split] += 1
             if split in files:
                 files[split].write(line)

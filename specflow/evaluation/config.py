@@ -10,7 +10,6 @@ from specflow.base.errors import UserError
 from specflow.base.files import digest, file_digest
 from specflow.data.chat import BadRow, Chat
 from specflow.data.config import Paths, pin_revisions, sources_of
-from specflow.data.overlaps import first_question
 from specflow.data.readers import Source, read_chats
 from specflow.data.split import read_split
 from specflow.data.turns import Turns
@@ -30,7 +29,6 @@ NAMED_SETS: dict[str, dict[str, Any]] = {
     "humaneval": {"path": "hf://datasets/openai/openai_humaneval", "split": "test"},
     "gsm8k": {"path": "hf://datasets/openai/gsm8k", "config": "main", "split": "test"},
 }
-LEARNED_SPLITS = ("train", "validation")  # the second chooses the checkpoint
 
 
 class Evaluation(DecodingOptions):
@@ -95,29 +93,15 @@ class Evaluation(DecodingOptions):
         suite = self.protocol()
         return read_suite(suite, find_files(suite, self.sources())) if suite else []
 
+    def given_rows(self, seed: int) -> Iterable[Chat | BadRow]:
+        """The chats of `suite` or `prompts`."""
+        return self.suite_chats() or read_chats(self.sources(), seed)
+
     def rows(self, context: Context, seed: int) -> Iterable[Chat | BadRow]:
-        """The chats of `suite` or `prompts`, or else the held-out rows of the input `prepare`."""
-        if self.suite:
-            return _unless_learned(self.suite_chats(), context.inputs.get("prepare"))
-        if sources := self.sources():
-            return read_chats(sources, seed)
+        """The `given_rows`, or else the held-out rows of the input `prepare`."""
+        if self.sources():
+            return self.given_rows(seed)
         return read_split(context.inputs["prepare"], "held_out")
-
-
-def question_key(chat: Chat) -> str:
-    """What two chats share if they open with the same question, in any letter case and spacing."""
-    return " ".join(first_question(chat))
-
-
-def _unless_learned(chats: list[Chat], prepared: Path | None) -> Iterable[Chat | BadRow]:
-    """Make a bad row of each chat that the draft has learned from, in the data at `prepared`."""
-    if prepared is None:
-        return chats
-    unseen = set(map(question_key, chats))
-    for split in LEARNED_SPLITS:
-        unseen.difference_update(map(question_key, read_split(prepared, split)))
-    reason = "it is in the training data, from which pipeline=benchmark would withhold it"
-    return [chat if question_key(chat) in unseen else BadRow(chat.origin, reason) for chat in chats]
 
 
 def _expand_named_set(entry: str | dict[str, Any]) -> str | dict[str, Any]:

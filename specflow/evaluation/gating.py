@@ -1,5 +1,6 @@
 """Has the `gate` settings, and judges a draft against a baseline on the same prompts."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -12,13 +13,18 @@ from specflow.base.intervals import (
     acceptance_interval,
     difference_interval,
     length_of,
+    margin_of_mean,
 )
 from specflow.base.settings import Settings
 from specflow.drafts.config import Method
 from specflow.evaluation.prompts import PromptSet
 
-# If a loss of this share of the baseline's acceptance length could hide in `same`, the gate warns.
-_NOTABLE_LOSS = 0.05
+# A draft passes only if a loss of this share of the baseline's acceptance length is ruled out.
+TOLERATED_LOSS = 0.05
+# A few prompts can happen to show the same small difference, and so give a narrow interval. The
+# lower end assumes that they vary at least this much, as a share of the baseline's length.
+_MIN_DEVIATION = 0.06
+_MAX_PROMPTS = 1_000_000  # that the gate would ask for
 
 
 class Gating(Settings):
@@ -33,16 +39,49 @@ class Gating(Settings):
     unkeyed = {"baseline"}  # `baseline_draft` has its content
 
 
-def judge(tallies: Tallies, baseline: Tallies, confidence: float = CONFIDENCE) -> dict[str, Any]:
-    """Compare two drafts. One is better or worse only if the whole interval says so."""
+def judge(
+    tallies: Tallies, baseline: Tallies, confidence: float = CONFIDENCE, is_copy: bool = False
+) -> dict[str, Any]:
+    """Compare two drafts. Every verdict but `inconclusive` is what the whole interval says.
+
+    `is_copy` says that they have the same weights, so that a tie is no accident.
+    """
+    difference = length_of(tallies) - length_of(baseline)
     low, high = difference_interval(tallies, baseline, confidence)
+    if not is_copy:
+        deviation = _MIN_DEVIATION * length_of(baseline)
+        low = min(low, difference - margin_of_mean(deviation, len(baseline), confidence))
+    if high < 0:
+        verdict = "worse"
+    elif low > -TOLERATED_LOSS * length_of(baseline):
+        verdict = "better" if low > 0 else "same"
+    else:
+        verdict = "inconclusive"
     return {
-        "verdict": "better" if low > 0 else "worse" if high < 0 else "same",
-        "difference": length_of(tallies) - length_of(baseline),
+        "verdict": verdict,
+        "difference": difference,
         "interval": [low, high],
         "acceptance_length": length_of(tallies),
         "baseline_acceptance_length": length_of(baseline),
     }
+
+
+def is_clear_loss(judged: dict[str, Any]) -> bool:
+    """Whether the whole interval of a result of `judge` is a loss of more than 5%."""
+    return bool(judged["interval"][1] < -TOLERATED_LOSS * judged["baseline_acceptance_length"])
+
+
+def _more_prompts(judged: dict[str, Any], prompts: int) -> int:
+    """About how many more prompts would decide, if they were like these."""
+    difference, (low, high) = judged["difference"], judged["interval"]
+    tolerated = TOLERATED_LOSS * judged["baseline_acceptance_length"]
+
+    def decides(more: int) -> bool:
+        narrowing = margin_of_mean(1, prompts + more) / margin_of_mean(1, prompts)
+        passes = difference + narrowing * (low - difference) > -tolerated
+        return bool(passes or difference + narrowing * (high - difference) < 0)
+
+    return bisect_left(range(_MAX_PROMPTS), True, lo=1, key=decides)
 
 
 def gate_metrics(
@@ -50,6 +89,7 @@ def gate_metrics(
     counts: Sequence[Tally],
     baseline_counts: Sequence[Tally],
     draft_tokens: int,
+    is_copy: bool = False,
 ) -> dict[str, Any]:
     """Judge all the prompts, and each category. The counts have an entry for each request."""
     tallies, baseline = prompt_set.tallies(counts), prompt_set.tallies(baseline_counts)
@@ -62,10 +102,15 @@ def gate_metrics(
     confidence = 1 - (1 - CONFIDENCE) / max(len(names), 1)
     by_category = {
         name: {"prompts": prompt_set.categories.count(name)}
-        | judge(ours[name], theirs[name], confidence)
+        | judge(ours[name], theirs[name], confidence, is_copy)
         for name in names
     }
-    return judge(tallies, baseline) | {
+    metrics = judge(tallies, baseline, is_copy=is_copy)
+    if any(map(is_clear_loss, by_category.values())):
+        metrics["verdict"] = "worse"
+    is_open = metrics["verdict"] == "inconclusive"
+    return metrics | {
+        "more_prompts": _more_prompts(metrics, len(baseline)) if is_open else None,
         "acceptance_interval": acceptance_interval(tallies, draft_tokens),
         "baseline_acceptance_interval": acceptance_interval(baseline, draft_tokens),
         "by_category": by_category,
@@ -73,17 +118,40 @@ def gate_metrics(
     }
 
 
+def before_and_after(judged: dict[str, Any]) -> str:
+    lengths = judged["acceptance_length"], judged["baseline_acceptance_length"]
+    return "its acceptance length is {:.3f}, against {:.3f}".format(*lengths)
+
+
+def gate_rejection(metrics: dict[str, Any]) -> str | None:
+    """Return why the draft does not pass, if it does not."""
+    if metrics["verdict"] == "inconclusive":
+        return (
+            f"The gate is inconclusive: {metrics['prompts']} prompts cannot rule out that the "
+            f"draft is {TOLERATED_LOSS:.0%} worse ({before_and_after(metrics)}). About "
+            f"{metrics['more_prompts']} more would decide it: give them with eval.prompts, or with "
+            "more data and data.held_out."
+        )
+    if metrics["verdict"] != "worse":
+        return None
+    where, judged = "", metrics
+    if metrics["interval"][1] >= 0:
+        categories = metrics["by_category"]
+        name = next(name for name in categories if is_clear_loss(categories[name]))
+        where, judged = f" in the category '{name}'", categories[name]
+    return (
+        f"The draft is worse than the baseline{where}: {before_and_after(judged)}. Keep serving "
+        "the baseline."
+    )
+
+
 def gate_warnings(metrics: dict[str, Any]) -> list[str]:
     """Return a sentence for each thing that the verdict alone does not show."""
     messages = []
-    verdict, largest_loss = metrics["verdict"], -metrics["interval"][0]
-    if verdict == "same" and largest_loss > _NOTABLE_LOSS * metrics["baseline_acceptance_length"]:
+    if metrics["verdict"] != "worse" and metrics["worse_categories"]:
         messages.append(
-            f"These {metrics['prompts']} prompts cannot rule out a loss of {largest_loss:.2f} in "
-            "acceptance length. Give more, with eval.prompts or data.held_out."
+            f"The draft got a little worse in: {', '.join(metrics['worse_categories'])}."
         )
-    if verdict != "worse" and metrics["worse_categories"]:
-        messages.append(f"The draft got worse in: {', '.join(metrics['worse_categories'])}.")
     if metrics["draft"] != metrics["baseline_draft"]:
         messages.append(
             f"A step of {metrics['draft']} and one of {metrics['baseline_draft']} take different "

@@ -1,7 +1,7 @@
 """Turns chats into the requests that an engine is measured on. Imports no torch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +11,10 @@ from specflow.base.acceptance import prompt_key
 from specflow.base.errors import UserError
 from specflow.base.intervals import Tallies, Tally, tally_by_prompt
 from specflow.base.requests import Reply, Request
-from specflow.data.chat import Chat, ChatRejected, Message
+from specflow.data.chat import BadRow, Chat, ChatRejected, Message
 from specflow.data.notices import notice_metrics
 from specflow.data.replies import answerer
+from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts, measured_keys
 from specflow.data.screening import RowFilter
 from specflow.data.template import ChatTemplate
 from specflow.engines.engine import EngineLoad, Session
@@ -73,6 +74,27 @@ class PromptSet:
         }
 
 
+def _new_rows(
+    settings: Evaluation, context: Context, seed: int, trained_rows: list[str]
+) -> Iterator[Chat | BadRow]:
+    """Yield the rows to measure. `trained_rows` gets the origins of those that a draft learned."""
+    drafts = [context.inputs[role] for role in ("convert", "baseline") if role in context.inputs]
+    trained = Prompts.read(*(folder / TRAINED_PROMPTS for folder in drafts))
+    has_new_row = False
+    for row in settings.rows(context, seed):
+        requests = measured_keys([row], settings.turns) if isinstance(row, Chat) else []
+        if any(map(trained.has_same, requests)):
+            trained_rows.append(row.origin)
+        else:
+            has_new_row = True
+            yield row
+    if trained_rows and not has_new_row:
+        raise UserError(
+            "A draft was trained on every prompt that is to be measured. Set eval.prompts to "
+            "prompts that it has not seen."
+        )
+
+
 def make_prompt_set(
     settings: Evaluation,
     template: ChatTemplate,
@@ -89,7 +111,9 @@ def make_prompt_set(
     limit = settings.max_new_tokens or about.get("held_out_tokens") or DEFAULT_NEW_TOKENS
     max_prompt_tokens, report = template.context - 2, context.folder / "skipped.jsonl"
     row_filter = RowFilter(template, max_prompt_tokens, MAX_SKIPPED, report, settings.turns)
-    rows = list(row_filter.usable(settings.rows(context, seed), settings.max_prompts))
+    trained_rows: list[str] = []
+    new_rows = _new_rows(settings, context, seed, trained_rows)
+    rows = list(row_filter.usable(new_rows, settings.max_prompts))
     grammar = read_grammar(settings.grammar, "eval.grammar")
     if not settings.sources():  # held-out rows are measured as their replies were written
         grammar = grammar or about.get("grammar")
@@ -132,11 +156,17 @@ def make_prompt_set(
         raise UserError(f"{selection.warnings()[-1]} None is left. Try eval.turns=first.")
     notices = notice_metrics(row_filter.notices)
     notices["warnings"] += selection.warnings()
+    if trained_rows:
+        notices["warnings"].append(
+            f"{len(trained_rows)} prompts are not measured, such as {trained_rows[0]}: a draft was "
+            "trained on them."
+        )
     return PromptSet(
         chats,
         requests,
         max_new_tokens=limit,
         skipped=row_filter.skipped + len(selection.skipped),
-        notices=notices | {"ignored_turns": selection.ignored_turns},
+        notices=notices
+        | {"ignored_turns": selection.ignored_turns, "trained_prompts": len(trained_rows)},
         chat_keys=chat_keys,
     )

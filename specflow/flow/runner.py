@@ -56,8 +56,17 @@ class Runner:
         steps = self.plan.values()
         return [step.artifact for step in steps if step.artifact and step.action != "skip"]
 
-    def run(self, observer: Observer, invocation: str, job: str) -> None:
-        """Run the stages. `invocation` and `job` are as in `make_plan`."""
+    def run(
+        self,
+        observer: Observer,
+        invocation: str,
+        job: str,
+        outdates_plan: Callable[[Step], bool] = lambda step: False,
+    ) -> bool:
+        """Run the stages. `invocation` and `job` are as in `make_plan`.
+
+        Returns False, with stages left to run, if a stage's new result calls for another plan.
+        """
         for step in self.plan.values():
             if step.artifact and step.forced_by:
                 begin_force(step.artifact, step.forced_by, invocation, job)
@@ -70,10 +79,13 @@ class Runner:
                 elif step.action == "cached" or (step.action == "run" and has_inputs):
                     self._run_step(step, partial(observer, step.name), stack)
                     rejected.update(self.rejections)
+                    if self.results[step.name].status == "ran" and outdates_plan(step):
+                        return False
         if not self._has_work_to_resume:
             for step in self.plan.values():
                 if step.artifact:
                     end_force(step.artifact, job)
+        return True
 
     def _run_step(self, step: Step, emit: Callable[[Event], None], claims: ExitStack) -> None:
         """Compute a stage or take it from the store, and record its result or its error."""

@@ -93,9 +93,9 @@ class Context:
             raise UserError(f"{self.inputs[role]} lost its manifest. Run the same command again.")
         return dict(manifest["metrics"])
 
-    def note(self, text: str) -> None:
-        """Tell the user something."""
-        self.emit({"kind": "note", "text": text})
+    def note(self, text: str, quote: str | None = None) -> None:
+        """Tell the user something. A `quote` from their data is shown only where they allow it."""
+        self.emit({"kind": "note", "text": text} | ({"quote": quote} if quote else {}))
 
     def progress(self, label: str, done: int, total: int | None = None) -> None:
         """Move the stage's progress bar."""

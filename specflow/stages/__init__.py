@@ -8,6 +8,5 @@ from specflow.stages.mix import Mix
 from specflow.stages.prepare import Prepare
 from specflow.stages.train import Train
 from specflow.stages.tune import Tune
-from specflow.stages.withhold import Withhold
 
-__all__ = ["Convert", "Evaluate", "Gate", "Generate", "Mix", "Prepare", "Train", "Tune", "Withhold"]
+__all__ = ["Convert", "Evaluate", "Gate", "Generate", "Mix", "Prepare", "Train", "Tune"]

@@ -9,6 +9,7 @@ from specflow.base.files import write_json
 from specflow.base.hub import Repository
 from specflow.base.requests import Drafting
 from specflow.base.sources import source_digests
+from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
 from specflow.drafts.weights import target_ids
@@ -37,7 +38,7 @@ class Convert(Stage):
     instead, and with `from_path="if_set"` it does so only if there is one.
     """
 
-    version = 2
+    version = 3
     inputs = ("train",)
     is_product = True
 
@@ -128,6 +129,9 @@ class Convert(Stage):
             for name in ("target_revision", "acceptance_length"):
                 header.about.pop(name, None)
         header.about |= {"target": self.target.path, "architectures": architectures}
+        source = trained or algorithm.source(self.target)
+        prompts = Prompts.read(source.file(TRAINED_PROMPTS) if source else None)
+        prompts.write(context.folder)
         for done, name in enumerate(self.formats()):
             context.progress(name, done, len(self.formats()))
             # With copies, a format that pops a tensor or edits the header spoils no other.
@@ -141,6 +145,8 @@ class Convert(Stage):
             )
             format = find_format(name)
             format.write(context.folder / format.name, export)
+            if name in (algorithm.served_format, "specflow", "sglang"):  # which can be imported
+                prompts.write(context.folder / format.name)
         write_json(context.folder / ABOUT, header.about)
         if "d2t" in weights:
             write_json(context.folder / VOCABULARY, target_ids(weights["d2t"]).tolist())

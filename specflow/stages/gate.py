@@ -8,13 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
+from specflow.base.files import file_digest
 from specflow.base.intervals import Tally, write_tallies
 from specflow.base.requests import Request
 from specflow.data.template import ChatTemplate
 from specflow.drafts.config import Method
 from specflow.engines.auto import Auto
 from specflow.engines.engine import EngineLoad, Speculation
-from specflow.evaluation.gating import Gating, gate_metrics, gate_warnings
+from specflow.evaluation.gating import (
+    Gating,
+    before_and_after,
+    gate_metrics,
+    gate_rejection,
+    gate_warnings,
+    is_clear_loss,
+)
 from specflow.flow.stage import Context, Metrics
 from specflow.generation.backends import check_backend
 from specflow.generation.config import Generation
@@ -29,20 +37,27 @@ class _Contender:
     method: Method
     converted: Path | None  # the artifact of its `convert` stage, if it is trained
 
+    def weights(self) -> Any:
+        """What two drafts have in common if one is a copy of the other."""
+        if self.converted is None:
+            return self.method.identity()
+        return sorted(map(file_digest, self.converted.glob("*/*.safetensors")))
+
 
 class Gate(EngineStage):
     """Counts what both drafts get accepted on the same prompts, in the engine or by prediction.
 
-    The inputs `convert` and `baseline` hold the two. A `worse` verdict rejects the run, unless the
-    stage is `advisory`.
+    The inputs `convert` and `baseline` hold the two. A verdict of `worse` or `inconclusive` rejects
+    the run. With `on_earlier_data`, only a clear loss does, and `eval.prompts` is not used.
     """
 
+    version = 2
     inputs = (*EngineStage.inputs, "baseline")
 
     gate: Gating
-    advisory: bool = False
+    on_earlier_data: bool = False
 
-    unkeyed = {*EngineStage.unkeyed, "advisory"}
+    unkeyed = {*EngineStage.unkeyed, "on_earlier_data"}
 
     @property
     def baseline(self) -> Method:
@@ -54,6 +69,8 @@ class Gate(EngineStage):
         return [self.draft, self.baseline]
 
     def uses(self, role: str) -> bool:
+        if role == "prepare" and self.on_earlier_data:
+            return True
         return self.baseline.is_trained if role == "baseline" else super().uses(role)
 
     def resolve(self) -> Any:
@@ -62,6 +79,9 @@ class Gate(EngineStage):
             raise UserError(
                 "A gate loads both drafts itself, and cannot use eval.url. Remove that."
             )
+        if self.on_earlier_data and self.eval.prompts:
+            held_out = self.eval.model_copy(update={"prompts": None})
+            return self.model_copy(update={"eval": held_out}).resolve()
         stage = super().resolve()
         if self.gate.by != "auto":
             return stage
@@ -100,13 +120,14 @@ class Gate(EngineStage):
         return None  # the faults that `EngineStage` knows of are older than this stage
 
     def rejection(self, metrics: Metrics) -> str | None:
-        if self.advisory or metrics["verdict"] != "worse":
+        if not self.on_earlier_data:
+            return gate_rejection(metrics)
+        if not is_clear_loss(metrics):
             return None
         return (
-            "The draft is worse than the baseline: its acceptance length is "
-            "{acceptance_length:.3f}, against {baseline_acceptance_length:.3f}. Keep serving the "
-            "baseline."
-        ).format(**metrics)
+            f"The draft has forgotten too much of the earlier data: {before_and_after(metrics)}. "
+            "Raise refresh.earlier_share or, if that traffic is gone, remove refresh.earlier."
+        )
 
     def run(self, context: Context) -> Metrics:
         prompt_set = self.prompt_set(context, ChatTemplate(self.target))
@@ -130,7 +151,8 @@ class Gate(EngineStage):
             counts = self._predict(context, contenders, requests)
         write_tallies(context.folder, prompt_set.tallies(counts[0]))
 
-        metrics = gate_metrics(prompt_set, counts[0], counts[1], tokens) | {
+        is_copy = counts[0] == counts[1] and contenders[0].weights() == contenders[1].weights()
+        metrics = gate_metrics(prompt_set, counts[0], counts[1], tokens, is_copy) | {
             "by": self.gate.by,
             "engine": self.engine.name if in_engine else None,
             "engine_version": self.engine.version() if in_engine else None,

@@ -14,6 +14,7 @@ from specflow.data.chat import BadRow
 from specflow.data.config import Data
 from specflow.data.notices import notice_metrics
 from specflow.data.screening import check_skipped, check_stored_skipped
+from specflow.data.split import trained_prompts
 from specflow.data.template import ChatTemplate
 from specflow.drafts.config import Method
 from specflow.engines.vllm.versions import Installation
@@ -147,6 +148,7 @@ class Generate(Stage):
         metrics = self._count_and_check(context, shards)
         self._write_preview(context, shards[0])
         self._write_description(context.folder)
+        trained_prompts(context.inputs["prepare"]).write(context.folder)
         return metrics | {"resumed_shards": finished}
 
     def work(self, context: Context) -> None:

@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, filterfalse
 
 from pydantic import Field
 
-from specflow.base.files import copy_file, digest, write_jsonl
-from specflow.data.chat import Chat, first_request, is_reply
-from specflow.data.split import SPLITS, chat_to_row, read_split
+from specflow.base.files import copy_file, write_jsonl
+from specflow.data.chat import Chat, is_reply
+from specflow.data.same_prompt import Prompts, measured_keys
+from specflow.data.split import SPLITS, chat_to_row, read_split, trained_prompts
 from specflow.flow.stage import Context, Metrics, Stage
 
 _SET_ASIDE = ("validation", "held_out")
@@ -17,6 +18,7 @@ _SET_ASIDE = ("validation", "held_out")
 class Mix(Stage):
     """Joins two `prepare` artifacts into one of the same form. Only new rows are set aside."""
 
+    version = 2
     inputs = ("prepare", "earlier")
     isolated = False
 
@@ -27,11 +29,11 @@ class Mix(Stage):
         new, earlier = context.inputs["prepare"], context.inputs["earlier"]
         prepared = context.metrics_of("prepare")
         # The two data sets may overlap, and a row that is set aside must not be trained on.
-        set_aside = {_opening(chat) for split in _SET_ASIDE for chat in read_split(new, split)}
+        set_aside = (chat for split in _SET_ASIDE for chat in read_split(new, split))
+        measured = Prompts.matching(measured_keys(set_aside, "all"))
 
         def candidates() -> Iterator[Chat]:
-            chats = read_split(earlier, "train")
-            return (chat for chat in chats if _opening(chat) not in set_aside)
+            return filterfalse(measured.has_part_of, read_split(earlier, "train"))
 
         available = sum(1 for _ in candidates())
         wanted = round(prepared["train_rows"] * self.earlier_share / (1 - self.earlier_share))
@@ -41,6 +43,7 @@ class Mix(Stage):
         write_jsonl(context.folder / "train.jsonl", rows)
         for split in _SET_ASIDE:
             copy_file(new / f"{split}.jsonl", context.folder / f"{split}.jsonl")
+        (trained_prompts(new) | trained_prompts(context.folder)).write(context.folder)
 
         chats = (chat for split in SPLITS for chat in read_split(context.folder, split))
         warnings = []
@@ -55,7 +58,3 @@ class Mix(Stage):
             "rows_with_replies": sum(any(map(is_reply, chat.messages)) for chat in chats),
             "warnings": warnings,
         }
-
-
-def _opening(chat: Chat) -> str:
-    return digest(first_request(chat))

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
+from specflow.base.errors import UserError
 from specflow.data.chat import BadRow, Chat
 from specflow.data.config import Data
 from specflow.data.notices import Notice, notice_metrics
@@ -16,8 +17,9 @@ from specflow.data.overview import Overview, show_chat
 from specflow.data.own_documents import MAX_DOCUMENT_TOKENS, document_prompts
 from specflow.data.own_prompts import own_prompts
 from specflow.data.readers import read_chats
+from specflow.data.same_prompt import Prompts, measured_keys
 from specflow.data.screening import RowFilter, check_first_rows, check_stored_skipped
-from specflow.data.split import write_splits
+from specflow.data.split import read_split, trained_prompts, write_splits
 from specflow.data.template import ChatTemplate
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.generation.backends import Backends, check_backend
@@ -29,11 +31,18 @@ _DOCUMENT_ROOM = MAX_DOCUMENT_TOKENS + 96  # with its lead-in, even if each lett
 
 
 class Prepare(Stage):
-    """Writes the train, validation and held-out chats. With no data, the target invents prompts."""
+    """Writes the train, validation and held-out chats. With no data, the target invents prompts.
+
+    An optional input `earlier` has the rows that a draft in service was made from. Its training
+    rows are not set aside here, and its held-out rows are not trained on.
+    """
 
     target: Target
     data: Data
     generate: Generation = Field(default_factory=Generation)  # if the target writes the prompts
+    # `separation.py` sets these two, where the rows would otherwise be both learned and measured.
+    trained: list[Path] | None = None  # drafts' records of the prompts that they have learned
+    withheld: list[int] | None = None  # hashes of the prompts that another stage measures
 
     unkeyed = {"generate"}
 
@@ -68,10 +77,14 @@ class Prepare(Stage):
         def with_progress(chats: Iterable[Chat]) -> Iterator[Chat]:
             for chat in chats:
                 if overview.add(chat):
-                    context.note(f"Reading {chat.form}. {chat.origin} gives:\n{show_chat(chat)}")
+                    context.note(f"Reading {chat.form}, as in {chat.origin}.", show_chat(chat))
                 context.progress("rows", row_filter.rows, data.max_samples)
                 yield chat
 
+        earlier_training, withheld = Prompts(), Prompts(self.withheld or [])
+        if earlier := context.inputs.get("earlier"):
+            earlier_training = trained_prompts(earlier)
+            withheld |= Prompts.matching(measured_keys(read_split(earlier, "held_out"), "all"))
         usable = row_filter.usable(self._read_rows(template, context), data.max_samples)
         rows_by_split = write_splits(
             with_progress(usable),
@@ -81,7 +94,17 @@ class Prepare(Stage):
             data.seed,
             can_measure=row_filter.fits,
             on_distinct_rows=overview.set_distinct_rows,
+            trained=Prompts.read(*self.trained or []) | earlier_training,
+            withheld=withheld,
         )
+        if not rows_by_split["train"]:
+            raise UserError(
+                "No row is left to train on: they are all among the prompts that are measured, "
+                "such as those of eval.prompts. Train and measure on different prompts."
+            )
+        (Prompts.of(read_split(context.folder, "train")) | earlier_training).write(context.folder)
+        if rows := rows_by_split["withheld"]:
+            context.note(f"{rows} rows are not trained on, because their prompts are measured.")
         for warning in overview.warnings():  # also here, while the run can still be stopped
             context.note(warning)
         if row_filter.skipped:

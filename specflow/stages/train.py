@@ -9,12 +9,13 @@ from pydantic import Field
 
 from specflow.base.acceptance import PREDICTED_DEPTH
 from specflow.base.errors import UserError
-from specflow.base.files import read_json, write_json, write_jsonl
+from specflow.base.files import digest, read_json, write_json, write_jsonl
 from specflow.base.former_keys import former_rules
 from specflow.base.hardware import gpus
 from specflow.base.intervals import write_tallies
 from specflow.base.processes import environment
 from specflow.data.config import Data
+from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
 from specflow.drafts.target_fit import token_ids_record
@@ -28,6 +29,7 @@ from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
 from specflow.generation.placement import Placement, place_target
 from specflow.grammars.source import read_grammar
+from specflow.publishing.config import Publishing
 from specflow.stages.generate import DESCRIPTION
 from specflow.target.config import Target, refuse
 from specflow.target.families import is_listed
@@ -66,8 +68,9 @@ class Train(Stage):
     seed: int = Field(default=0, ge=0, lt=2**32)
     new_tokens: float | None = Field(default=None, ge=0, le=1)  # `refresh.new_tokens`
     data: Data | None = None  # only to record what kind it was
+    publish: Publishing | None = None  # only to tell whether a refresh replaces its own source
 
-    unkeyed = {"trainer", "generate", "data"}  # the last two are in the input's key
+    unkeyed = {"trainer", "publish", "generate", "data"}  # the last two are in the input's key
 
     def check(self, store: Path) -> None:
         if self.generate.mode != "stored":
@@ -128,6 +131,7 @@ class Train(Stage):
 
     def run(self, context: Context) -> Metrics | None:
         self._check_states(context.inputs["generate"])
+        self._refuse_repeated_refresh(context.inputs["generate"])
         ranks, placement = self.ranks(context.node), self.placement()
         with ExitStack() as stack:
             if placement.servers:
@@ -176,6 +180,18 @@ class Train(Stage):
                     f"The hidden states are for {name} {stored[name]}, and training is for "
                     f"{value}. Give the generate and train stages the same settings."
                 )
+
+    def _refuse_repeated_refresh(self, states: Path) -> None:
+        """Stop the retry of a refresh in place, which would lose the draft in `DIR.previous`."""
+        publish = self.publish or Publishing()
+        if not self.draft.path or self.draft.path not in (str(publish.folder()), publish.repo):
+            return
+        refreshes = earlier_trainings(self.draft.trained(), self.target)[1:]
+        if refreshes and refreshes[-1].get("fingerprint") == _fingerprint(states):
+            raise UserError(
+                f"{self.draft.path} has already been refreshed on these rows, and stays as it is. "
+                "Set data.path to newer data or, to train on them again, publish elsewhere."
+            )
 
     def _corpora(self, context: Context) -> dict[str, "Corpus"]:
         from specflow.states.corpus import Corpus
@@ -259,17 +275,20 @@ class Train(Stage):
         if trained is None:  # on every rank but 0
             return
 
-        about = self._about_draft(corpora["train"], trained.metrics, held_out_tokens)
+        states_folder, source = context.inputs["generate"], self.draft.checkpoint()
+        about = self._about_draft(corpora["train"], trained.metrics, held_out_tokens, states_folder)
         header = DraftHeader(self.draft.name, trained.architecture, about)
         export = Export(self.draft.trained(), header, trained.weights, self.target)
         NativeFormat().write(context.folder / DRAFT, export)
+        learned_before = source.file(TRAINED_PROMPTS) if source else None
+        Prompts.read(learned_before, states_folder / TRAINED_PROMPTS).write(context.folder / DRAFT)
         write_jsonl(context.folder / PREDICTIONS, map(vars, trained.predictions))
         write_tallies(context.folder, trained.tallies)
         write_json(context.folder / _METRICS, trained.metrics)
         keep_latest(context.folder / CHECKPOINTS, 1)
 
     def _about_draft(
-        self, train_corpus: "Corpus", metrics: Metrics, held_out_tokens: int
+        self, train_corpus: "Corpus", metrics: Metrics, held_out_tokens: int, states: Path
     ) -> dict[str, Any]:
         """What the checkpoint records about its training, for whoever loads it later."""
         this_training = {
@@ -278,6 +297,7 @@ class Train(Stage):
             "samples": len(train_corpus),
             "tokens": int(train_corpus.lengths.sum()),
             "tokens_seen": metrics["tokens_seen"],
+            "fingerprint": _fingerprint(states),
         }
         about = {
             "target": self.target.path,
@@ -294,3 +314,9 @@ class Train(Stage):
         if grammar := read_grammar(self.generate.grammar, "generate.grammar"):
             about["grammar"] = grammar
         return about
+
+
+def _fingerprint(states: Path) -> str:
+    """A hash of the prompts and the target that these hidden states are for."""
+    prompts = Prompts.read(states / TRAINED_PROMPTS).hashes.tobytes().hex()
+    return digest([prompts, read_json(states / DESCRIPTION)["target"]])[:16]

@@ -16,13 +16,17 @@ DRAFT_TOKENS = 3
 GAIN = 0.03  # of the better draft, in the chance that a guess is accepted
 
 
-def simulate(rng, prompts):
-    """Two drafts' tallies. Prompts differ in difficulty, a tenth loop, and replies in length."""
+def simulate(rng, prompts, gain=GAIN, share=1):
+    """Two drafts' tallies. Prompts differ in difficulty, a tenth loop, and replies in length.
+
+    The first draft has the `gain` on that `share` of the prompts.
+    """
     chance = numpy.where(rng.random(prompts) < 0.1, 0.9, rng.beta(4, 5, prompts))
     length = rng.integers(8, 128, prompts)
     sides = []
-    for gain in (GAIN, 0):
-        is_right = rng.random((prompts, 128, DRAFT_TOKENS)) < (chance + gain)[:, None, None]
+    gains = gain if share == 1 else gain * (rng.random(prompts) < share)
+    for change in (gains, 0):
+        is_right = rng.random((prompts, 128, DRAFT_TOKENS)) < (chance + change)[:, None, None]
         accepted = is_right.cumprod(-1).sum(-1)  # by prompt and step
         is_taken = (accepted + 1).cumsum(-1) - (accepted + 1) < length[:, None]
         counts = zip((accepted * is_taken).sum(-1), is_taken.sum(-1), strict=True)

@@ -1,14 +1,17 @@
 """`pipeline=gate`, on the debug experiment's draft and on damaged copies of it."""
 
+import numpy
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from specflow.base.intervals import Tally
+from specflow.base.intervals import Tally, length_of
 from specflow.data.chat import Chat
+from specflow.data.config import Data
 from specflow.engines.vllm import Vllm
-from specflow.evaluation.gating import gate_metrics, gate_warnings
+from specflow.evaluation.gating import gate_metrics, gate_rejection, gate_warnings, judge
 from specflow.evaluation.prompts import PromptSet
+from tests.base.test_intervals import simulate
 from tests.support import cli, copy_with, questions, write_lines
 
 
@@ -107,15 +110,69 @@ def judged(changes_by_category):
     return metrics | {"prompts": len(rows), "draft": "eagle3", "baseline_draft": "eagle3"}
 
 
-def test_a_category_that_got_worse_is_named_though_the_whole_is_better():
+def test_a_category_with_a_clear_loss_stops_a_draft_that_is_better_on_the_whole():
     metrics = judged(
         {"chat": [8, 10] * 20, "code": [-3, -4] * 4, "noise": [-4, 3] * 4, "one": [-9]}
     )
-    assert (metrics["verdict"], metrics["worse_categories"]) == ("better", ["code"])
-    assert gate_warnings(metrics) == ["The draft got worse in: code."]
+    assert metrics["interval"][0] > 0
+    assert (metrics["verdict"], metrics["worse_categories"]) == ("worse", ["code"])
+    assert "in the category 'code'" in gate_rejection(metrics)
 
 
-def test_it_warns_if_the_prompts_are_too_few_to_see_a_loss():
-    metrics = judged({"chat": [-12, -9, 4]})
-    assert metrics["verdict"] == "same"
-    assert "cannot rule out a loss" in gate_warnings(metrics)[0]
+def test_a_category_that_may_have_lost_less_than_5_percent_is_only_named():
+    metrics = judged({"chat": [8, 10] * 20, "code": [-1, -2] * 4})
+    assert (metrics["verdict"], gate_rejection(metrics)) == ("better", None)
+    assert gate_warnings(metrics) == ["The draft got a little worse in: code."]
+
+
+@pytest.mark.parametrize(
+    ("changes", "then"), [([-12, -9, 4], "worse"), ([-5, 5, 0], "same"), ([0, 0, 0], "same")]
+)
+def test_an_inconclusive_gate_says_how_many_more_prompts_would_decide(changes, then):
+    metrics = judged({"chat": changes})
+    assert metrics["verdict"] == "inconclusive"
+    assert f"About {metrics['more_prompts']} more" in gate_rejection(metrics)
+    copies = -(-(len(changes) + metrics["more_prompts"]) // len(changes))
+    assert judged({"chat": changes * copies})["verdict"] == then
+    assert judged({"chat": changes * max(copies // 3, 1)})["verdict"] == "inconclusive"
+
+
+def test_two_prompts_let_no_other_draft_pass(gate, good, damaged, tmp_path):
+    prompts = f"eval.prompts={write_lines(tmp_path / 'two.jsonl', questions(2))}"
+    stopped = gate(damaged, good, prompts, f"publish.path={tmp_path / 'out'}")
+    stopped.refused("inconclusive", "more would decide")
+    assert stopped.results["rejected"] and not (tmp_path / "out").exists()
+    assert gate(good, good, prompts).ok().metrics("gate")["verdict"] == "same"
+
+
+def share_that_passes(prompts, trials, **difference):
+    rng = numpy.random.default_rng(0)
+    verdicts = [judge(*simulate(rng, prompts, **difference))["verdict"] for _ in range(trials)]
+    return numpy.isin(verdicts, ["same", "better"]).mean()
+
+
+@pytest.mark.parametrize(
+    ("prompts", "trials"),
+    [
+        *((count, 100) for count in (2, 12)),
+        *(
+            pytest.param(count, 1000, marks=pytest.mark.full)
+            for count in (2, 3, 5, 9, 12, 20, 50, 128, 500)
+        ),
+    ],
+)
+@pytest.mark.parametrize("loss", [{"gain": -0.098}, {"gain": -0.235, "share": 0.5}], ids=str)
+def test_a_draft_that_is_a_tenth_worse_hardly_ever_passes(prompts, trials, loss):
+    worse, baseline = map(length_of, simulate(numpy.random.default_rng(0), 10_000, **loss))
+    assert worse / baseline == pytest.approx(0.9, abs=0.005)
+    passed = share_that_passes(prompts, trials, **loss)
+    print(f"With {prompts} prompts, {passed:.1%} pass.")
+    assert passed <= 0.025
+
+
+@pytest.mark.parametrize("trials", [60, pytest.param(1000, marks=pytest.mark.full)])
+def test_another_seed_passes_with_the_default_number_of_prompts(trials):
+    """Its errors are independent of the baseline's, so it differs more than a real one does."""
+    passed = share_that_passes(Data().held_out, trials, gain=0)
+    print(f"{passed:.1%} pass.")
+    assert passed >= 0.9

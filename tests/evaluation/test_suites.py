@@ -234,12 +234,12 @@ def contaminated(tmp_path):
 
 @pytest.mark.pipeline
 def test_a_prompt_that_was_trained_on_is_not_measured(small, contaminated, tmp_path):
-    run = in_process(tmp_path, *contaminated, *small("deepspec")).ok()
-    metrics = run.metrics("evaluate")
-    assert (metrics["prompts"], metrics["suite_acceptance_length"]) == (16, None)
+    draft = in_process(tmp_path, *contaminated, "until=train").ok().path("train") / "draft"
+    options = ["pipeline=evaluate", f"draft.path={draft}", *small("deepspec")]
+    metrics = in_process(tmp_path, *contaminated, *options).ok().metrics("evaluate")
+    assert (metrics["prompts"], metrics["trained_prompts"]) == (16, 2)
+    assert metrics["suite_acceptance_length"] is None
     assert "16 of its 18 rows (too few in gsm8k, mbpp)" in metrics["suite_departures"]
-    assert "in the training data" in (run.path("evaluate") / "skipped.jsonl").read_text()
-    assert run.results["objective"]["name"] == "train.acceptance_length"
 
 
 @pytest.mark.pipeline
@@ -249,7 +249,7 @@ def test_a_benchmark_withholds_the_suite_and_measures_a_published_draft_too(
     published = debug_run.path("convert") / "speculators"
     options = [*contaminated, *small("deepspec"), "pipeline=benchmark"]
     run = in_process(tmp_path, *options, f"compare.published={published}").ok()
-    assert run.metrics("withhold")["withheld_rows"] == 2
+    assert run.metrics("prepare")["withheld_rows"] == 2
     learned = "".join(file.read_text() for file in run.path("generate").glob("chats/*.jsonl"))
     assert "What is" in learned and "times: ab" not in learned.lower()
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from specflow.drafts.vocabulary import head_rows_for, refreshed_vocabulary
 from specflow.drafts.weights import target_ids
+from specflow.stages import Gate
 from tests.support import chat, copy_with, in_process, read_lines, write_lines
 from tests.target.test_adapters import make_adapter
 
@@ -84,7 +85,8 @@ def test_a_refresh_takes_in_new_tokens_and_earlier_rows(run, tmp_path):
         return [row["messages"][0]["content"] for row in rows]
 
     assert prompts("mix", "held_out") == prompts("prepare", "held_out")
-    assert set(prompts("prepare_earlier", "train")) & set(prompts("mix", "held_out"))
+    assert not set(prompts("prepare_earlier", "train")) & set(prompts("mix", "held_out"))
+    assert not set(prompts("prepare_earlier", "held_out")) & set(prompts("mix", "train"))
     assert not set(prompts("mix", "train")) & set(prompts("mix", "held_out"))
     assert any(prompt.startswith("Earlier") for prompt in prompts("mix", "train"))
     assert done.metrics("gate")["prompts"] == len(prompts("prepare", "held_out")) == 8
@@ -127,3 +129,22 @@ def test_a_published_draft_is_refreshed_for_a_fine_tuned_target(
         assert "embedding differs by 20%" in done.results["warnings"][0]
         embedding = load_file(target / "model.safetensors")["model.embed_tokens.weight"]
         assert load_file(published / "model.safetensors")["embed_tokens.weight"].equal(embedding)
+
+
+def test_the_retry_of_a_refresh_in_place_changes_nothing(run, debug_run, tmp_path):
+    live = tmp_path / "live"
+    exported = debug_run.path("convert") / "speculators"
+    run("pipeline=convert", f"draft.path={exported}", f"publish.path={live}").ok()
+    options = ["pipeline=refresh", f"draft.path={live}", f"publish.path={live}"]
+    options += ["train.max_steps=1", "train.lr=1e-5"]
+    run(*options).ok()
+    before = {file: file.read_bytes() for file in tmp_path.glob("live*/model.safetensors")}
+    run(*options).refused("already been refreshed on these rows")
+    assert {file: file.read_bytes() for file in before} == before and len(before) == 2
+
+
+@pytest.mark.parametrize(("interval", "stops"), [([-0.3, -0.11], True), ([-0.3, -0.09], False)])
+def test_only_a_clear_loss_on_the_earlier_data_stops_a_refresh(interval, stops):
+    forgetting = Gate.model_construct(on_earlier_data=True)
+    lengths = {"acceptance_length": 1.8, "baseline_acceptance_length": 2.0}
+    assert bool(forgetting.rejection(lengths | {"interval": interval, "verdict": "worse"})) == stops
