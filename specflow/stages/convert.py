@@ -79,7 +79,8 @@ class Convert(Stage):
         algorithm.check(self.target)
         self._check_folders_differ()
         for name in sorted(set(self.formats()) - {algorithm.served_format}):
-            if obstacles := find_format(name).obstacles(algorithm.header(self.target), self.target):
+            header = algorithm.checked_header(self.target)
+            if obstacles := find_format(name).obstacles(header, self.target):
                 raise UserError(
                     f"The {name} format cannot hold a draft with {' or '.join(obstacles)}. Change "
                     "that, or choose other convert.formats and another engine."
