@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from specflow.base.checksums import changed_files
 from specflow.base.errors import UserError
 from specflow.base.files import json_line, write_jsonl
 from specflow.base.settings import Plugin
@@ -118,8 +119,11 @@ class Context:
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:
-    """Return the points that a stage gave to `Context.log`, without any that are unreadable."""
-    path = folder / HISTORY
+    """Return the points that a stage gave to `Context.log`, or none if their file is damaged."""
+    path, manifest = folder / HISTORY, read_manifest(folder) or {}
+    others = {name.partition("/")[0] for name in manifest.get("files", {})} - {HISTORY}
+    if changed_files(folder, manifest, skip=others):
+        return []
     points = []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with suppress(ValueError, KeyError, TypeError):

@@ -46,7 +46,7 @@ def _check_files(
         warn(f"{artifact.path / MANIFEST} was damaged or missing, so its spare copy is used.")
     damaged = artifact.damaged_files(stage.disposable_entries, quick)
     if damaged == [HISTORY]:  # curves are not worth training again for
-        warn(f"{artifact.path / HISTORY} is damaged or missing, so its curves may be wrong.")
+        warn(f"{artifact.path / HISTORY} is damaged or missing, so its curves are left out.")
     elif damaged:
         with artifact.lock():  # and look again: another process may have been replacing it
             if damaged := artifact.damaged_files(skip=[*stage.disposable_entries, HISTORY]):
