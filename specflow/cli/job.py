@@ -20,7 +20,7 @@ from specflow.cli.config import Config, packaged_folder
 from specflow.cli.gated import with_checkpoint_settings
 from specflow.cli.mistakes import intended_setting
 from specflow.cli.objective import check_objective, default_objectives
-from specflow.cli.publishing import with_publish_stage
+from specflow.cli.publishing import pin_merged_target, with_publish_stage
 from specflow.cli.recording import record_provenance
 from specflow.data.config import Data
 from specflow.evaluation.config import NAMED_SETS, Evaluation
@@ -142,6 +142,7 @@ def _report(job: Job, job_error: str | None) -> None:
     with suppress(OSError):
         write_run_report(job.folder, results, job.with_samples)
     if command := results.serve_command():
+        pin_merged_target(command, Path(job.config["store"]).expanduser())
         say(f"\nServe it: {command}")
     say(f"Results: {job.folder / FILE}, and report.html beside it")
     for error in errors:

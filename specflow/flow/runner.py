@@ -100,7 +100,12 @@ class Runner:
             )
             ran = step.action == "run" and self._compute(step, stage, step.artifact, emit)
             result.metrics = verified_metrics(
-                step.name, stage, step.artifact, is_fresh=ran, warn=self.warnings.append
+                step.name,
+                stage,
+                step.artifact,
+                is_fresh=ran,
+                warn=self.warnings.append,
+                is_read=self._is_read(step),
             )
             result.status = "ran" if ran else "cached"
             result.path = str(step.artifact.path)
@@ -117,6 +122,11 @@ class Runner:
         finally:
             result.seconds = round(time.monotonic() - started, 2)
             emit({"kind": "finish", "result": result})
+
+    def _is_read(self, step: Step) -> bool:
+        """Return whether a stage that has to run takes this one's result as an input."""
+        steps = self.plan.values()
+        return any(other.action == "run" and step.name in other.needs.values() for other in steps)
 
     def _compute(
         self, step: Step, stage: Stage, artifact: Artifact, emit: Callable[[Event], None]

@@ -15,7 +15,7 @@ def verified_metrics(
     artifact: Artifact,
     is_fresh: bool,
     warn: Callable[[str], None],
-    is_read: bool = False,
+    is_read: bool,
 ) -> Metrics:
     """Return a finished artifact's metrics. A damaged one raises, and the next run rebuilds it.
 

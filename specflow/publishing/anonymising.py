@@ -63,10 +63,14 @@ class Anonymiser:
         return value if is_allowed and not _is_secret(key, value) else _LEFT_OUT
 
 
+def is_public_option(name: str, value: Any) -> bool:
+    return bool(_PROSE.fullmatch(str(value))) and not _is_secret(name, str(value))
+
+
 def check_template_options(options: dict[str, Any]) -> None:
     """They have to be published as they are, or the draft would be served on other prompts."""
     for name, value in options.items():
-        if not _PROSE.fullmatch(str(value)) or _is_secret(name, str(value)):
+        if not is_public_option(name, value):
             raise UserError(
                 f"The template option {name} holds a path or a secret, and a draft is published "
                 "with its options. Change target.template_options, or do not publish."

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Collection
 from contextlib import suppress
 
-from specflow.publishing.anonymising import WORD, Anonymiser
+from specflow.publishing.anonymising import WORD, Anonymiser, is_public_option
 
 _FLAG = re.compile(r"--[\w.-]+")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e-?\d+)?[kKmMgG]?")
@@ -83,6 +83,6 @@ def _mapping(values: list[str]) -> dict[str, object] | None:
 def _may_show(flag: str, value: str, own_templates: Collection[str]) -> bool:
     if flag == "--chat-template":
         return value in own_templates
-    if flag == "--default-chat-template-kwargs":  # see `check_template_options`
-        return True
+    if flag == "--default-chat-template-kwargs" and (options := _mapping([value])):
+        return all(is_public_option(name, option) for name, option in options.items())
     return bool(_NUMBER.fullmatch(value) or (flag in _WORD_FLAGS and WORD.fullmatch(value)))

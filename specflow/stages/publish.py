@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
 
+from specflow.base.errors import UserError
 from specflow.base.files import copy_file, read_json
 from specflow.base.hub import Repository
 from specflow.data.same_prompt import TRAINED_PROMPTS
@@ -52,11 +53,25 @@ class Publish(Stage):
         check_template_options(self.target.template_options)
         license_files(self.target)  # so that a download fails now, if it does
         if folder := self.publish.folder():
-            has_target = self.draft.in_target or self.target.adapter
-            weights = self.target.shape().parameters if has_target else 0
-            check_destination(folder, store, needed_bytes=weights)  # a byte each, at the least
+            check_destination(folder, store, self._least_bytes())
+            self._check_target_stays(folder)
         if self.publish.repo:
             check_upload(self.publish.repo, self.publish.private)
+
+    def _least_bytes(self) -> float:
+        """The disk that the target takes, if it is published too."""
+        if not (self.draft.in_target or self.target.adapter):
+            return 0
+        return self.target.shape().parameters * (0.5 if self.target.quantisation() else 2)
+
+    def _check_target_stays(self, folder: Path) -> None:
+        target = Path(str(self.target.path))
+        is_inside = target.is_relative_to(folder) or target.is_relative_to(previous_of(folder))
+        if is_inside and not self.draft.in_target:
+            raise UserError(
+                f"publish.path={folder} would replace the target, {target}. Name a new folder or, "
+                "if that is a merged LoRA target, give its adapter as target.path."
+            )
 
     def rejection(self, metrics: Metrics) -> str | None:
         return metrics.get("rejected_because")

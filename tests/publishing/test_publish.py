@@ -231,7 +231,7 @@ def test_a_draft_that_accepts_nothing_leaves_the_one_in_service(run, publish, ex
     [
         (["pipeline=compare", "compare.engines=[torch,openvino]"], {"torch", "openvino"}),
         (
-            ["pipeline=benchmark", "eval.suite=spec_bench", "compare.published={draft}"],
+            ["pipeline=benchmark", "eval.prompts=bench.jsonl", "compare.published={draft}"],
             {"evaluate"},
         ),
         (["pipeline=tune"], {"tune"}),

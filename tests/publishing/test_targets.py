@@ -111,11 +111,13 @@ def lora(run, debug_run, tiny, tmp_path):
     return convert
 
 
-def test_a_lora_targets_commands_need_no_store(lora, store, tmp_path):
+def test_a_lora_targets_commands_need_no_store(lora, run, store, tmp_path):
     out = tmp_path / "out"
     for _ in range(2):
         done = lora(f"publish.path={out}")
     assert not list(store.glob("*/*.pinned"))
+    in_place = [f"draft.path={out}", f"target.path={out / 'target'}", f"publish.path={out}"]
+    run("pipeline=convert", *in_place).refused("would replace the target")
     shutil.rmtree(store)
     assert_nothing_private(out)
     for command in (card_command(out), shlex.split(done.metrics("publish")["serve_command"])):
