@@ -143,8 +143,8 @@ class Draft(nn.Module, ABC):
         """
         return None
 
-    # Hooks for a head on top of `lm_head`. Training calls the first two on one chunk of guesses at
-    # a time, so they may use only their arguments and the draft's parameters and buffers.
+    # Hooks for a head on top of `lm_head`. Training calls all but the last on one chunk of guesses
+    # at a time, so they may use only their arguments and the draft's parameters and buffers.
 
     def adjust_logits(self, logits: Tensor, features: Tensor, previous_tokens: Tensor) -> Tensor:
         """Return the logits [n, D] that the draft guesses by, as a new tensor.
@@ -155,6 +155,10 @@ class Draft(nn.Module, ABC):
 
         Call linear layers rather than reading their `weight`, which the CPU decoder repacks.
         """
+        return logits
+
+    def cap_logits(self, logits: Tensor) -> Tensor:
+        """Return what `train.loss` takes of the head's logits, if not the adjusted ones."""
         return logits
 
     def extra_loss(self, guesses: ScoredGuesses) -> Tensor | None:

@@ -1,14 +1,14 @@
 """The settings of drafts that are new decoder layers of the target's size. Imports no torch."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from specflow.base.errors import UserError
 from specflow.base.hardware import is_another_machine
 from specflow.drafts.config import Algorithm
-from specflow.drafts.sizes import llama_sizes
+from specflow.drafts.sizes import llama_sizes, window_of_all_layers
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -27,7 +27,8 @@ class LayeredAlgorithm(Algorithm):
 
     num_layers: int = Field(default=1, ge=1, le=16)
     intermediate_size: PositiveInt | None = None  # null: the target's
-    sliding_window: int | None = Field(default=None, ge=2)
+    # null: the target's, if all its layers have one; 0: full attention
+    sliding_window: Literal[0] | Annotated[int, Field(ge=2)] | None = None
     scale_inputs: bool = True  # divide each channel of the target's states by its RMS
     copy_range: int | None = Field(default=None, ge=16, le=32768)  # tokens; see each copying.py
 
@@ -38,9 +39,12 @@ class LayeredAlgorithm(Algorithm):
             frequencies = sizes["head_dim"] // 2
             theta = (2.0 * self.copy_range) ** (frequencies / max(frequencies // 4, 1))
             sizes["rope_parameters"]["rope_theta"] = theta
+        window = self.sliding_window
+        if window is None:
+            window = window_of_all_layers(vars(target_config))
         return sizes | {
             "num_hidden_layers": self.num_layers,
-            "windows": [self.sliding_window] * self.num_layers if self.sliding_window else None,
+            "windows": [window] * self.num_layers if window else None,
             "intermediate_size": self.intermediate_size or sizes["intermediate_size"],
         }
 

@@ -4,6 +4,8 @@ from typing import Any
 
 _DEFAULT_HEAD_DIM = 128  # for a target without attention
 _DEFAULT_ROPE_THETA = 1e6  # for a target without RoPE
+# Families whose layers all slide, although their configs have no `layer_types` to say so.
+_ALL_SLIDING = ("mistral", "mixtral", "phi3", "phimoe", "starcoder2")
 
 
 def llama_sizes(target_config: Any) -> dict[str, Any]:
@@ -35,6 +37,17 @@ def llama_sizes(target_config: Any) -> dict[str, Any]:
         "rope_parameters": {"rope_type": "default", "rope_theta": _rope_theta(target_config)},
         "max_position_embeddings": first_of("max_position_embeddings", "max_seq_len") or 2**17,
     }
+
+
+def window_of_all_layers(config: dict[str, Any]) -> int | None:
+    """Return the window of a target whose layers all slide, if a sequence can outgrow it."""
+    config = config.get("text_config") or config
+    if layer_types := config.get("layer_types"):
+        all_slide = set(layer_types) == {"sliding_attention"}
+    else:
+        all_slide = config.get("model_type") in _ALL_SLIDING
+    window = config.get("sliding_window") if all_slide else None
+    return window if window and window < config.get("max_position_embeddings", 2**31) else None
 
 
 def _rope_theta(target_config: Any) -> float:

@@ -13,6 +13,7 @@ from specflow.base.errors import UserError
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.dflash2.config import OWN_KEYS as DFLASH2_KEYS
 from specflow.drafts.weights import Weights, target_ids
+from specflow.formats.block_options import block_option_obstacles
 from specflow.formats.format import Export, Format
 from specflow.formats.layers import beyond_plain_eagle3, with_target_context
 from specflow.target.config import Target
@@ -143,7 +144,8 @@ def _block_obstacles(architecture: dict[str, Any]) -> list[str]:
         "so high a draft.selector_top_k for its hidden size": candidates * (candidates + 1)
         > architecture["hidden_size"],
     }
-    return [feature for feature, is_used in features.items() if is_used]
+    obstacles = [feature for feature, is_used in features.items() if is_used]
+    return obstacles + block_option_obstacles(architecture)
 
 
 def _add_block_keys(writer: Any, architecture: dict[str, Any]) -> None:

@@ -155,6 +155,8 @@ def _confidences(
         if hooks is not None and hooks.draft.distils_adjusted_logits:
             with torch.no_grad():
                 logits = hooks.adjusted_logits(chunk)
+        elif hooks is not None:
+            logits = hooks.draft.cap_logits(logits)
         cross_entropy, _ = chunk_loss.row_losses(logits, chunk.teacher, chunk.teacher_rows, ce)
         confidences[chunk.rows] = (-cross_entropy).exp()
     return confidences
@@ -236,7 +238,8 @@ class DraftHooks:
         chunk.features.requires_grad_(gradients.needed)
 
         logits = self.adjusted_logits(chunk)
-        distilled = logits if self.draft.distils_adjusted_logits else chunk.logits
+        is_adjusted = self.draft.distils_adjusted_logits
+        distilled = logits if is_adjusted else self.draft.cap_logits(chunk.logits)
         losses, best, distilled_gradient = chunk_loss(distilled.detach(), chunk)
         if distilled is not logits:
             best = logits.argmax(-1)

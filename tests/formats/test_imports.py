@@ -23,7 +23,7 @@ MAPS = {"d2t": IDS - torch.arange(100), "t2d": torch.isin(torch.arange(320), IDS
 
 
 def our_logits(folder, tiny):
-    algorithm = Eagle3(path=str(folder))
+    algorithm = Eagle3(path=str(folder), norm_output=False)
     header, weights = algorithm.read(tiny)
     draft = algorithm.build(header.architecture)
     draft.restore(weights)
@@ -86,7 +86,7 @@ def test_specforge_checkpoints_give_equal_logits(specforge, tiny, tmp_path, conf
         (tmp_path / "config.json").write_text(json.dumps(written))
     expected = specforge_logits(theirs, tiny)
     torch.testing.assert_close(our_logits(tmp_path, tiny), expected, atol=1e-4, rtol=1e-4)
-    shape = Eagle3(path=str(tmp_path)).header(tiny).architecture
+    shape = Eagle3(path=str(tmp_path), norm_output=True).header(tiny).architecture
     assert shape["layer_ids"] == ([1, 3, 6] if "eagle_config" in config else [2, 4, 5])
     assert shape["norm_output"] == ("norm_output" in config)
 
@@ -233,19 +233,22 @@ def test_both_generations_of_transformers_read_an_exports_rope(specforge, run, t
     assert LlamaConfig(**layer).rope_parameters == LLAMA3
 
 
-def test_norm_output_follows_the_engines_with_a_warning_and_an_override(specforge, run, tmp_path):
+def test_an_ambiguous_norm_output_stops_the_run_until_it_is_settled(specforge, run, tmp_path):
     specforge(norm_output=True).save_pretrained(tmp_path / "theirs")
-    for overrides, expected in [([], True), (["draft.norm_output=false"], False)]:
-        done = run("pipeline=convert", f"draft.path={tmp_path / 'theirs'}", *overrides).ok()
+    source = f"draft.path={tmp_path / 'theirs'}"
+    assert run("pipeline=convert", source).refused("draft.norm_output=false").ran == []
+    for expected in (True, False):
+        done = run("pipeline=convert", source, f"draft.norm_output={expected}").ok()
         config = json.loads((done.path("convert") / "speculators/config.json").read_text())
         assert config["norm_output"] is expected
-        assert ("draft.norm_output=false" in str(done.results["warnings"])) == expected
 
 
-def test_an_eagle3_1_draft_is_exported_with_the_keys_that_sglang_reads(run):
+def test_an_eagle3_1_draft_is_exported_with_the_keys_that_sglang_reads(run, tiny):
     options = ["draft=eagle3_1", "train.max_steps=1", "convert.formats=[sglang]", "until=convert"]
-    config = json.loads((run(*options).ok().path("convert") / "sglang" / "config.json").read_text())
+    folder = run(*options).ok().path("convert") / "sglang"
+    config = json.loads((folder / "config.json").read_text())
     assert config["fc_norm"] is config["norm_output"] is True
+    assert Eagle3(path=str(folder)).header(tiny).architecture["norm_output"]  # ours is not in doubt
 
 
 FOREIGN = {
@@ -300,13 +303,16 @@ def test_drafts_of_other_shapes_are_fine_tuned_and_measured_as_predicted(foreign
 def test_vllm_reads_such_a_draft_and_our_export_of_it_as_we_do(foreign, run, tiny, tmp_path, kind):
     """The draft is trained first, so that its steps tell the readings apart."""
     folder = foreign(kind)[1]
-    trained = run(f"draft.path={folder}", "train.lr=0.01", "until=convert").ok()
+    meaning = f"draft.norm_output={kind == 'norm_output'}"
+    trained = run(f"draft.path={folder}", meaning, "train.lr=0.01", "until=convert").ok()
     exported = trained.path("convert") / "speculators"
     weights = load_file(exported / "model.safetensors")
     tensors = {name.replace("layers.0.", "midlayer."): weight for name, weight in weights.items()}
     tensors = {name: tensors.get(name) for name in load_file(folder / "model.safetensors")}
     as_theirs = copy_with(folder, tmp_path / "trained", tensors=tensors)
-    ours = run("pipeline=evaluate", f"draft.path={as_theirs}", "eval.max_new_tokens=24").ok()
+    ours = run(
+        "pipeline=evaluate", f"draft.path={as_theirs}", meaning, "eval.max_new_tokens=24"
+    ).ok()
     assert ours.metrics("evaluate")["acceptance_length"] > 1.1
     for served in (as_theirs, ours.path("convert") / "speculators"):
         replies = served_by_vllm(ours, tiny, served)

@@ -22,6 +22,8 @@ class DFlashArchitecture(Layers, Masked):
     # Whether the anchor's slot guesses too, so that each slot guesses the token after its own.
     # Engines do not run DFlash so. The network can, for a subclass that widens this type.
     sample_from_anchor: Literal[False] = False
+    # Whether the mask token has a vector of its own, in the place of the target's. Only imports do.
+    has_mask_embedding: bool = Field(default=False, exclude_if=lambda has_one: not has_one)
 
     @field_validator("model_type")
     @classmethod
@@ -80,9 +82,10 @@ class DFlash(MaskTokenAlgorithm):
         return block_size if anchor_guesses else block_size - 1
 
     def options(self, target_config: Any) -> dict[str, Any]:
-        return super().options(target_config) | {
+        options = super().options(target_config)
+        return options | {
             "block_size": self.block_size,
-            "sliding_window_non_causal": self.sliding_window_non_causal or not self.sliding_window,
+            "sliding_window_non_causal": self.sliding_window_non_causal or not options["windows"],
         }
 
     def work(self) -> DraftWork:

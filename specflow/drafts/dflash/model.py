@@ -51,6 +51,7 @@ class DFlashDraft(ScaledInputDraft):
     """DFlash's backbone. A subclass can add a head through the hooks of `Draft`."""
 
     layers: Any
+    mask_embedding: Tensor | None  # [H]; frozen, like the rest of the embedding
     init_only_sets_state_dict = True
 
     def __init__(self, shape: DFlashArchitecture, settings: DFlash) -> None:
@@ -64,6 +65,8 @@ class DFlashDraft(ScaledInputDraft):
             Layer(shape, head_norms=True) for _ in range(shape.num_hidden_layers)
         )
         self.norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps)
+        mask_embedding = torch.zeros(shape.hidden_size) if shape.has_mask_embedding else None
+        self.register_buffer("mask_embedding", mask_embedding)
         # vLLM's CPU build gives every layer's context the first layer's k_norm, so in a new draft
         # they stay equal.
         for layer in self.layers:
@@ -154,6 +157,9 @@ class DFlashDraft(ScaledInputDraft):
         tokens = torch.full_like(positions, self.shape.mask_token_id)
         tokens[:, 0] = anchor_tokens
         state = self.embedding[tokens.flatten()].to(self.norm.weight.dtype)
+        if self.mask_embedding is not None:
+            is_mask = tokens.view(-1, 1) == self.shape.mask_token_id
+            state = torch.where(is_mask, self.mask_embedding.to(state.dtype), state)
         for index in range(len(self.layers)):
             state = self.run_layer(index, state, positions, attend)
         return self.norm(state.unflatten(0, positions.shape)[:, self.shape.first_guess_slot :])

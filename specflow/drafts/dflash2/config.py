@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from specflow.drafts.architecture import Architecture
 from specflow.drafts.config import DraftWork
@@ -21,6 +21,8 @@ class DFlash2Architecture(DFlashArchitecture):
     conv_group_size: PositiveInt = 16
     selector_rank: PositiveInt = 256
     selector_top_k: PositiveInt = 16
+    # The head's logits x become logit_cap * tanh(x / logit_cap). Only imports have a cap.
+    logit_cap: PositiveFloat | None = Field(default=None, exclude_if=lambda cap: not cap)
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:

@@ -83,6 +83,7 @@ class DFlash2Draft(DFlashDraft):
         for layer in self.layers:
             layer.attention_conv, layer.mlp_conv = Convolutions(shape), Convolutions(shape)
         self.candidate_selector = CandidateSelector(shape)
+        self.logit_cap = shape.logit_cap
 
     def run_layer(self, index: int, state: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         layer, flat_positions = self.layers[index], positions.flatten()
@@ -96,11 +97,15 @@ class DFlash2Draft(DFlashDraft):
         state = state + layer.attention_conv(layer.input_layernorm(state), block_size, attention)
         return state + layer.mlp_conv(layer.post_attention_layernorm(state), block_size, layer.mlp)
 
+    def cap_logits(self, logits: Tensor) -> Tensor:
+        return self.logit_cap * (logits / self.logit_cap).tanh() if self.logit_cap else logits
+
     def adjust_logits(self, logits: Tensor, features: Tensor, previous_tokens: Tensor) -> Tensor:
         """Only the candidates can be guessed."""
         with torch.no_grad():
             candidates = logits.topk(self.candidate_selector.top_k).indices
-            scores = self.candidate_selector(logits, features, previous_tokens, candidates)
+            capped = self.cap_logits(logits)
+            scores = self.candidate_selector(capped, features, previous_tokens, candidates)
             return torch.full_like(logits, -torch.inf).scatter_(1, candidates, scores)
 
     def extra_loss(self, guesses: ScoredGuesses) -> Tensor:
@@ -113,7 +118,10 @@ class DFlash2Draft(DFlashDraft):
         is_candidate = (candidates == best).any(-1, keepdim=True)
         candidates[:, -1:] = candidates[:, -1:].where(is_candidate, best)
         scores = self.candidate_selector(
-            guesses.head_logits, guesses.features, guesses.previous_tokens, candidates
+            self.cap_logits(guesses.head_logits),
+            guesses.features,
+            guesses.previous_tokens,
+            candidates,
         )
         labels = (candidates == best).int().argmax(-1)
         return self.settings.selector_weight * cross_entropy(

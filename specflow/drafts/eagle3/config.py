@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from specflow.base.errors import UserError
 from specflow.base.hub import Repository
 from specflow.drafts.architecture import Architecture, Layers
-from specflow.drafts.checkpoints import DraftHeader, read_header
+from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import DraftWork
 from specflow.drafts.layered import LayeredAlgorithm
 from specflow.target.config import Target
@@ -63,7 +64,7 @@ class Eagle3(Eagle3Network):
     step_decay: float = Field(default=0.8, gt=0)  # step k weighs step_decay ** k in the loss
     depth_share: float = Field(default=1.0, gt=0, le=1)  # and uses depth_share ** k of the rows
     fc_norm: bool = False
-    norm_output: bool | None = None  # null: false, or as the engines read a checkpoint
+    norm_output: bool | None = None  # null: false, or as a checkpoint has it
 
     @model_validator(mode="after")
     def _one_input_norm(self) -> Self:
@@ -83,36 +84,19 @@ class Eagle3(Eagle3Network):
 
     def header(self, target: Target, source: Repository | None = None) -> DraftHeader:
         header = super().header(target, source)
-        if header.norm_output_is_ambiguous and self.norm_output is False:
-            header.architecture["norm_output"] = False
+        if header.norm_output_is_ambiguous:
+            if self.norm_output is None:
+                raise UserError(
+                    f"{source.name if source else self.path} has norm_output=true. To SpecForge, "
+                    "that is a norm before the head. To vLLM and SGLang, each step passes its "
+                    "normalised output on. Set draft.norm_output=false if SpecForge trained it, "
+                    "and otherwise draft.norm_output=true. For a baseline, convert it so first."
+                )
+            header.architecture["norm_output"] = self.norm_output
         return header
 
-    def _follows_engines(self) -> bool:
-        """Whether a checkpoint's ambiguous `norm_output` is read as the engines read it."""
-        checkpoint = self.checkpoint()
-        if not checkpoint or self.norm_output is False:
-            return False
-        return read_header(checkpoint).norm_output_is_ambiguous
-
     def identity(self) -> dict[str, Any]:
-        """Key `norm_output` by its effect, so that the stores of version 0.1 stay valid.
-
-        That version had false as the default, and read every ambiguous checkpoint as false.
-        """
-        norm_output = (
-            "as the engines read it" if self._follows_engines() else bool(self.norm_output)
-        )
-        return super().identity() | {"norm_output": norm_output}
-
-    def cautions(self, target: Target) -> list[str]:
-        if not self._follows_engines():
-            return super().cautions(target)
-        return [
-            *super().cautions(target),
-            f"{self.path} has norm_output=true. As in vLLM and SGLang, each step passes its "
-            "normalised output on. In SpecForge, that key only puts a norm before the head. If "
-            "SpecForge trained this draft, set draft.norm_output=false.",
-        ]
+        return super().identity() | {"norm_output": bool(self.norm_output)}
 
     def build(self, architecture: dict[str, Any]) -> "Draft":
         from specflow.drafts.eagle3.model import Eagle3Draft

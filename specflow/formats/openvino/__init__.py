@@ -15,6 +15,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import content_digest, link_file, read_json
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.flow.store import build_once
+from specflow.formats.block_options import block_option_obstacles
 from specflow.formats.config import OpenVinoWeights
 from specflow.formats.format import Export, Format
 from specflow.formats.layers import beyond_plain_eagle3, layer_zero_obstacle
@@ -112,6 +113,7 @@ class OpenVinoFormat(Format):
         check_target(target)
         if header.algorithm == "dflash":
             obstacles = ["draft.sliding_window"] if header.architecture["windows"] else []
+            obstacles += block_option_obstacles(header.architecture)
         else:
             obstacles = beyond_plain_eagle3(header, supported=["norm_before_residual"])
         return obstacles + layer_zero_obstacle(header)
