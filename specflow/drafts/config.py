@@ -101,6 +101,10 @@ class Method(Plugin):
         checkpoint = self.checkpoint()
         return super().identity() | ({"checkpoint": checkpoint.identity()} if checkpoint else {})
 
+    def derived(self, target: Target) -> dict[str, Any]:
+        """Return, for cache keys, the rare options that follow from the target or a checkpoint."""
+        return {}
+
     def trained(self) -> "Algorithm":
         """Return these settings as an `Algorithm`, or refuse a method that is not trained."""
         if not isinstance(self, Algorithm):

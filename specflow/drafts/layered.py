@@ -48,6 +48,16 @@ class LayeredAlgorithm(Algorithm):
             "intermediate_size": self.intermediate_size or sizes["intermediate_size"],
         }
 
+    def derived(self, target: Target) -> dict[str, Any]:
+        if self.source(target):
+            header = self.header(target)
+            options = header.folded | {"logit_cap": header.architecture.get("logit_cap")}
+        elif self.sliding_window is None:
+            options = {"sliding_window": window_of_all_layers(target.read_file("config.json"))}
+        else:
+            options = {}
+        return {name: value for name, value in options.items() if value is not None}
+
     def vllm_config(self, folder: Path | None) -> dict[str, Any] | None:
         if self.served_format == "specflow":  # a subclass with weights that vLLM does not know
             return None

@@ -15,7 +15,7 @@ from specflow.drafts.config import Method
 from specflow.drafts.weights import target_ids
 from specflow.engines.engine import Engine, Speculation
 from specflow.engines.vllm.architectures import architecture_obstacle
-from specflow.engines.vllm.positions import position_cautions
+from specflow.engines.vllm.positions import check_rope_overrides
 from specflow.engines.vllm.serve import serve_command
 from specflow.engines.vllm.versions import Installation, serving_caution
 from specflow.flow.stage import Context, Metrics, Stage
@@ -77,6 +77,8 @@ class Convert(Stage):
         if self.from_path is True and not algorithm.source(self.target):
             raise UserError("This pipeline needs a draft. Set draft.path=FOLDER_OR_HUB_NAME.")
         algorithm.check(self.target)
+        arguments = self.target.vllm_args | self.engine.args
+        check_rope_overrides(algorithm, Installation.find(), arguments)
         self._check_folders_differ()
         for name in sorted(set(self.formats()) - {algorithm.served_format}):
             header = algorithm.checked_header(self.target)
@@ -109,7 +111,6 @@ class Convert(Stage):
         vllm, arguments = Installation.find(), self.target.vllm_args
         if obstacle := architecture_obstacle(self.target, vllm, arguments, not algorithm.in_target):
             cautions.append(f"The command to serve this draft will not work as it is: {obstacle}")
-        cautions += position_cautions(self.target, algorithm, vllm, arguments | self.engine.args)
         return cautions
 
     def outdated_because(self, manifest: dict[str, Any]) -> str | None:

@@ -72,6 +72,9 @@ class Train(Stage):
 
     unkeyed = {"trainer", "publish", "generate", "data"}  # the last two are in the input's key
 
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | self.draft.derived(self.target)
+
     def check(self, store: Path) -> None:
         if self.generate.mode != "stored":
             refuse(self.target.problems())

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from specflow import UserError
 from specflow.base.requests import Drafting
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.builtin import Torch
@@ -12,7 +13,7 @@ from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.openvino import OpenVino
 from specflow.engines.vllm import Vllm
-from specflow.engines.vllm.positions import position_cautions
+from specflow.engines.vllm.positions import check_rope_overrides
 from specflow.engines.vllm.versions import Installation
 from specflow.evaluation.measurement import acceptance_length
 from specflow.target.config import Target
@@ -58,21 +59,26 @@ def test_a_format_without_windows_refuses_one_before_training(run, name):
     assert refused.refused(name, "draft.sliding_window").ran == []
 
 
-def test_an_override_of_rope_that_would_reach_the_draft_is_warned_of(tiny):
+def test_an_override_of_rope_that_would_reach_the_draft_is_refused():
     arguments = {"hf_overrides": {"rope_parameters": {"rope_type": "yarn", "factor": 4}}}
-    (caution,) = position_cautions(tiny, Eagle3(), CURRENT, arguments)
-    assert "hf_overrides.rope_parameters" in caution and "config.json" in caution
-    assert position_cautions(tiny, Eagle3(), Installation("0.32.0", True), arguments) == []
-    assert position_cautions(tiny, Eagle3(), CURRENT, {"hf_overrides": {"head_dtype": 1}}) == []
+    with pytest.raises(UserError, match=r"hf_overrides.rope_parameters .* config.json"):
+        check_rope_overrides(Eagle3(), CURRENT, arguments)
+    check_rope_overrides(Eagle3(), Installation("0.32.0", True), arguments)
+    check_rope_overrides(Eagle3(), CURRENT, {"hf_overrides": {"head_dtype": 1}})
 
 
-def test_the_window_that_vllm_takes_from_the_target_is_warned_of(run, tiny, tmp_path):
+def test_a_new_draft_has_the_window_of_a_target_whose_layers_all_slide(tiny, tmp_path):
     config = {"model_type": "mistral", "sliding_window": 4096}
-    path = copy_with(tiny.path, tmp_path / "sliding", config)
-    warnings = run(f"target.path={path}", "dry_run=true").ok().results["warnings"]
-    assert "draft.sliding_window=4096" in str(warnings)
-    assert position_cautions(Target(path=str(path)), Eagle3(sliding_window=4096), CURRENT, {}) == []
-    assert position_cautions(tiny, Eagle3(), CURRENT, {}) == []
+    sliding = Target(path=str(copy_with(tiny.path, tmp_path / "sliding", config)))
+    for target, setting, windows in [
+        (sliding, None, [4096]),
+        (sliding, 16, [16]),
+        (sliding, 0, None),
+        (tiny, None, None),
+    ]:
+        algorithm = Eagle3(sliding_window=setting)
+        assert algorithm.header(target).architecture["windows"] == windows
+        assert bool(algorithm.derived(target)) == (windows == [4096])  # which changes train's key
 
 
 @pytest.fixture(scope="module")

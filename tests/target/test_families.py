@@ -82,11 +82,11 @@ def test_each_family_goes_through_the_pipeline(folders, tmp_path, family):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", SERVED)
+@pytest.mark.parametrize("family", [*SERVED, "mistral draft.sliding_window=0"])
 def test_vllm_serves_each_family_as_the_built_in_decoder_does(folders, tmp_path, family):
-    # vLLM gives a draft the window that all of its target's layers have.
-    folder, window = folders[family], ["draft.sliding_window=16"] * (family == "mistral")
-    run = through(tmp_path, folder, *window).ok()
+    name, *overrides = family.split()
+    folder = folders[name]
+    run = through(tmp_path, folder, *overrides).ok()
     replies = served_by_vllm(run, Target(path=str(folder)))
     assert [r.tokens for r in replies] == [
         row["tokens"] for row in read_lines(run.path("evaluate") / "outputs.jsonl")
