@@ -80,6 +80,13 @@ _ALGORITHMS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "dspark": ((*_BLOCK_OPTIONS, *DSPARK_KEYS), _BLOCK_KEYS),
 }
 
+# What vLLM assumes for a config that lacks the key, where speculators now assumes otherwise.
+_VLLM_DEFAULTS = {
+    "dflash": {"sliding_window_non_causal": True},
+    "dflash2": {"sliding_window_non_causal": True},
+    "dspark": {"sample_from_anchor": False},
+}
+
 
 def _direction(config: dict[str, Any], windows: list[int | None], name: str) -> dict[str, Any]:
     """Return the direction of attention within a block, if the layers' config sets one."""
@@ -130,9 +137,9 @@ class SpeculatorsFormat(Format, CheckpointReader):
         check_files(repository, *mask_files(algorithm))
 
         width = {"target_hidden_size": agreed("target_hidden_size", config, config[_LAYERS])}
-        architecture = {"model_type": "llama"} | read_layers(
-            config[_LAYERS] | width, repository.name
-        )
+        layers = {"model_type": "llama"} | config[_LAYERS] | width
+        architecture = read_layers(layers, repository.name)
+        architecture |= _VLLM_DEFAULTS.get(algorithm, {})
         architecture |= {key: config[key] for key in options if key in config}
         architecture["draft_vocab_size"] = (
             config.get("draft_vocab_size") or architecture["vocab_size"]
@@ -142,7 +149,8 @@ class SpeculatorsFormat(Format, CheckpointReader):
         if "block_size" in config:
             windows = architecture["windows"] or [None]
             architecture |= _direction(config, windows, repository.name)
-            architecture["has_mask_embedding"] = repository.has(MASK_FILE)
+        if repository.has(MASK_FILE):
+            architecture["has_mask_embedding"] = True
         verifier = config["speculators_config"]["verifier"]
         about = {
             "target": verifier["name_or_path"],

@@ -105,6 +105,20 @@ def test_all_that_transformers_writes_is_harmless(header, layout, family):
     assert header(config).architecture == header(CONFIGS[layout]).architecture
 
 
+@pytest.mark.parametrize("name", ["eagle3", "peagle", "dflash", "dflash2", "dspark"])
+def test_all_that_speculators_writes_is_declared(header, tmp_path, name):
+    from speculators import SpeculatorModelConfig
+    from transformers import Qwen3Config
+
+    values = {"speculators_model_type": name, "draft_vocab_size": 320}
+    values["speculators_config"] = CONFIGS["eagle3-speculators"]["speculators_config"]
+    values["transformer_layer_config"] = Qwen3Config(num_key_value_heads=2, **SIZES).to_dict()
+    if name != "eagle3":
+        values["mask_token_id"] = 7
+    SpeculatorModelConfig.from_dict(values).save_pretrained(tmp_path)
+    assert header(json.loads((tmp_path / "config.json").read_text())).algorithm == name
+
+
 def test_published_configs_are_read(shared_data, tmp_path):
     algorithms = []
     for file in sorted((shared_data / "configs").glob("[es]*.json")):  # EAGLE's and SpecForge's
