@@ -273,7 +273,7 @@ def test_a_benchmark_withholds_the_suite_and_measures_a_published_draft_too(
 def test_data_that_is_only_the_suite_is_not_trained_on(small, tmp_path):
     options = ["+experiment=debug", "pipeline=benchmark", *small("deepspec")]
     run = in_process(tmp_path, *options, f"data.path={tmp_path / 'deepspec' / 'mbpp.jsonl'}")
-    assert run.refused("a suite is never trained on").ran == ["prepare"]
+    assert run.refused("No row is left to train on").ran == []
 
 
 @pytest.mark.full
