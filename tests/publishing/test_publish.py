@@ -260,6 +260,9 @@ def test_an_upload_touches_only_what_specflow_published(publish, exported, tmp_p
 
     with Hub() as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
+        # The client derives both from HF_ENDPOINT when it is imported.
+        downloads = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "hf_test")
