@@ -54,8 +54,13 @@ class Repository:
         return path
 
     def _published_digests(self) -> dict[str, str]:
-        digests = self.read(_PUBLISHED).get("sha256")
-        return digests if isinstance(digests, dict) else {}
+        """Those of this model's own files. A merged target is published in its draft's folder."""
+        owner, folder, subfolder = self, Path(self.name), Path()
+        if self.commit is None and folder.name == "target" and not self._find(_PUBLISHED):
+            owner, subfolder = Repository(str(folder.parent)), Path(folder.name)
+        digests = owner.read(_PUBLISHED).get("sha256")
+        listed = digests.items() if isinstance(digests, dict) else []
+        return {Path(name).name: value for name, value in listed if Path(name).parent == subfolder}
 
     def _find(self, name: str) -> Path | None:
         if self.commit is None:
@@ -84,6 +89,14 @@ class Repository:
         """Return whether the repository has a file, without downloading it."""
         listing = _listing(self.name, self.commit) if self.commit else None
         return self.file(name) is not None if listing is None else name in listing
+
+    def file_names(self) -> list[str]:
+        """Return the names of the files at the top level. Without the hub, those in the cache."""
+        listing = _listing(self.name, self.commit) if self.commit else None
+        if listing is not None:
+            return sorted(name for name in listing if "/" not in name)
+        folder = (self.file("config.json") or Path(self.name, "config.json")).parent
+        return sorted(path.name for path in folder.iterdir() if path.is_file())
 
     def read(self, name: str) -> dict[str, Any]:
         """Return a JSON file's content, which is empty if the repository lacks the file."""

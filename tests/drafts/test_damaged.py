@@ -92,3 +92,13 @@ def test_a_mask_embedding_counts_as_weights(tmp_path):
     file.unlink()
     with pytest.raises(UserError, match=r"mask_embedding\.pt is missing"):
         repository.file(file.name)
+
+
+def test_a_published_target_is_checked_only_where_it_is_read(tmp_path):
+    (tmp_path / "target").mkdir()
+    (tmp_path / "target" / "model.safetensors").write_bytes(b"1")
+    listed = {"sha256": {"target/model.safetensors": "0" * 64}}
+    (tmp_path / "published.json").write_text(json.dumps(listed))
+    assert Repository(str(tmp_path)).identity()
+    with pytest.raises(UserError, match="differs from its hash"):
+        Repository(str(tmp_path / "target")).identity()
