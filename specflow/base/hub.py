@@ -43,7 +43,8 @@ class Repository:
         Weights that are no longer as they were published are refused.
         """
         path = self._find(name)
-        if _WEIGHTS.fullmatch(name):
+        may_be_absent = name.endswith(".bin")  # the hashes of a draft's prompts, which are private
+        if _WEIGHTS.fullmatch(name) and (path or not may_be_absent):
             published = self._published_digests().get(name)
             if published and (path is None or file_digest(path) != published):
                 fault = "is missing" if path is None else f"differs from its hash in {_PUBLISHED}"

@@ -69,6 +69,7 @@ def test_published_weights_must_match_their_hashes(debug_run, run, tiny, tmp_pat
     assert abouts[0]["token_ids"] == abouts[1]["token_ids"]
     draft = shutil.copytree(live, tmp_path / "copy")
     (draft / "README.md").write_text("Mine.")
+    (draft / "trained_prompts.bin").unlink()
     (draft / "config.json").write_text(json.dumps(json.loads((live / "config.json").read_text())))
     run("pipeline=convert", f"draft.path={draft}").ok()
 
