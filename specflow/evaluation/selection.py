@@ -40,10 +40,8 @@ class Selection:
                 "trained on. They are measured from the first turn that is their own."
             )
         if self.skipped:
-            example = self.skipped[0]
             messages.append(
-                f"{len(self.skipped)} requests cannot be measured, such as {example.origin}: "
-                f"{example.reason}."
+                f"{len(self.skipped)} requests cannot be measured, such as {self.skipped[0]}."
             )
         return messages
 

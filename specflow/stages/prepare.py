@@ -110,7 +110,7 @@ class Prepare(Stage):
         if row_filter.skipped:
             example = row_filter.examples[0]
             context.note(
-                f"Skipped {row_filter.skipped} rows, such as {example.origin}: {example.reason}. "
+                f"Skipped {row_filter.skipped} rows, such as {example}. "
                 f"All are in {context.destination / report.name}"
             )
         if data.sources() and row_filter.rows == data.max_samples:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from specflow.engines.process import run_engine
-from tests.support import ROOT, Started, cli, family
+from tests.support import ROOT, Started, cli, family, questions, write_lines
 
 INTERFACES = {"GLOO_SOCKET_IFNAME": None, "NCCL_SOCKET_IFNAME": None, "VLLM_HOST_IP": None}
 OPT_OUTS = {
@@ -61,12 +61,13 @@ def test_the_command_switches_telemetry_off_before_a_library_reads_it(monkeypatc
 
 @pytest.mark.full
 @pytest.mark.parametrize("backend", ["transformers", "vllm"])
-def test_a_whole_run_listens_on_loopback_only(store, tmp_path, backend, request):
+def test_a_whole_run_listens_on_loopback_only(tmp_path, backend, request):
     if backend == "vllm":  # the interpreted runner would take minutes over the replies
         request.getfixturevalue("vllm_v1")
     options = ["trainer=ddp", "trainer.devices=2", "train.max_steps=2", "until=train"]
     options += ["generate.mode=online", "generate.online_devices=1", f"generate.backend={backend}"]
-    started = Started(tmp_path, "+experiment=debug", f"store={store}", *options, env=INTERFACES)
+    options += [f"data.path={write_lines(tmp_path / 'rows.jsonl', questions(6))}"]
+    started = Started(tmp_path, "+experiment=debug", *options, env=INTERFACES)
     listening = set()
     while started.process.poll() is None:
         with suppress(psutil.Error):
