@@ -17,7 +17,7 @@ stages:
   evaluate_published:
     _target_: specflow.stages.Evaluate
     when: ${if:${compare.published},true,false}
-    needs: {convert: convert_published}
+    needs: {prepare: prepare, convert: convert_published}
     settings:
       target: ${target}
       draft: ${published_draft:${compare.published}}

@@ -6,6 +6,7 @@ and the next lowest are for validation. So the split does not depend on the orde
 """
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -136,7 +137,7 @@ def _write_rows(
     folder: Path,
 ) -> dict[str, int]:
     """Copy each row to its split. `set_aside` has the split and the chat, by the row's offset."""
-    counts = dict.fromkeys([*SPLITS, "duplicate", "merged", "withheld"], 0)
+    counts = Counter(dict.fromkeys([*SPLITS, "duplicate", "merged"], 0))
     with ExitStack() as stack:
         files = {
             split: stack.enter_context((folder / f"{split}.jsonl").open("wb")) for split in SPLITS
@@ -161,4 +162,4 @@ def _write_rows(
             counts[split] += 1
             if split in files:
                 files[split].write(line)
-    return counts
+    return dict(counts)

@@ -103,7 +103,7 @@ class Prepare(Stage):
                 "such as those of eval.prompts. Train and measure on different prompts."
             )
         (Prompts.of(read_split(context.folder, "train")) | earlier_training).write(context.folder)
-        if rows := rows_by_split["withheld"]:
+        if rows := rows_by_split.get("withheld"):
             context.note(f"{rows} rows are not trained on, because their prompts are measured.")
         for warning in overview.warnings():  # also here, while the run can still be stopped
             context.note(warning)

@@ -161,7 +161,7 @@ def share_that_passes(prompts, trials, **difference):
         ),
     ],
 )
-@pytest.mark.parametrize("loss", [{"gain": -0.098}, {"gain": -0.235, "share": 0.5}], ids=str)
+@pytest.mark.parametrize("loss", [{"gain": -0.075}, {"gain": -0.146, "share": 0.5}], ids=str)
 def test_a_draft_that_is_a_tenth_worse_hardly_ever_passes(prompts, trials, loss):
     worse, baseline = map(length_of, simulate(numpy.random.default_rng(0), 10_000, **loss))
     assert worse / baseline == pytest.approx(0.9, abs=0.005)

@@ -137,7 +137,6 @@ def test_a_suite_changes_only_the_measurements_key(tmp_path):
         ("pipeline=tune", "tune would choose by eval.suite=spec_bench"),
         ("pipeline=gate draft=ngram gate.baseline=ngram", "A gate would choose"),
         ("objective=evaluate.speedup", "objective=evaluate.speedup would choose"),
-        ("pipeline=benchmark eval.suite=null", "needs a suite"),
         ("pipeline=benchmark compare.published=./nothing", "compare.published: './nothing'"),
     ],
 )

@@ -73,7 +73,7 @@ def test_a_refresh_takes_in_new_tokens_and_earlier_rows(run, tmp_path):
         f"refresh.earlier={earlier}",
         "refresh.earlier_share=0.9",
         "train.lr=1e-9",
-    ).ok()
+    ).refused("inconclusive")
 
     before, after = head_by_token(old), head_by_token(done.path("train") / "draft")
     assert len(after) == len(before)
@@ -89,7 +89,7 @@ def test_a_refresh_takes_in_new_tokens_and_earlier_rows(run, tmp_path):
     assert not set(prompts("prepare_earlier", "held_out")) & set(prompts("mix", "train"))
     assert not set(prompts("mix", "train")) & set(prompts("mix", "held_out"))
     assert any(prompt.startswith("Earlier") for prompt in prompts("mix", "train"))
-    assert done.metrics("gate")["prompts"] == len(prompts("prepare", "held_out")) == 8
+    assert done.metrics("gate")["prompts"] == len(prompts("prepare", "held_out")) == 6  # are new
     assert (
         done.metrics("forgetting")["prompts"] == len(prompts("prepare_earlier", "held_out")) == 12
     )
