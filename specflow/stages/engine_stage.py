@@ -145,5 +145,11 @@ class EngineStage(Stage):
         return Speculation(self.draft, folder, drafting)
 
     def serve_command(self, context: Context, tokens: int, load: EngineLoad) -> str | None:
-        speculation = self.speculation(context, tokens)
+        return self.command_for(context, self.speculation(context, tokens), load)
+
+    def command_for(
+        self, context: Context, speculation: Speculation | None, load: EngineLoad
+    ) -> str | None:
+        """The serve command for any way of drafting, with the sampling that is measured."""
+        load = replace(load, sampling=self.eval.sampling())
         return self.engine.serve_command(self.target, speculation, load, self.about(context))

@@ -2,7 +2,6 @@
 
 import uuid
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -103,7 +102,6 @@ class Evaluate(EngineStage):
         prompt_set = self.prompt_set(context, template)
         requests = prompt_set.requests
         load = prompt_set.load(settings.concurrency, context.store)
-        load = replace(load, sampling=settings.sampling())
         context.note(f"Measuring {len(requests)} prompts in {self.engine.name}.")
 
         tokens, sampled = settings.draft_tokens, self._sampled_prediction()

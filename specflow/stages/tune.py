@@ -26,6 +26,8 @@ from specflow.stages.engine_stage import EngineStage
 class Tune(EngineStage):
     """Opens the engine once for each draft length in each repeat, and times every concurrency."""
 
+    version = 2
+
     tune: Tuning
 
     def resolve(self) -> Any:
@@ -99,7 +101,7 @@ class Tune(EngineStage):
         else:
             longest = self.speculation(context, max(lengths))
             speculation = longest and replace(longest, schedule=schedule)
-        command = self.engine.serve_command(self.target, speculation, load, self.about(context))
+        command = self.command_for(context, speculation, load)
         if speculation and command:
             advice += f" {describe_command(schedule, obstacle)}"
             if isinstance(self.engine, Torch):
