@@ -90,7 +90,10 @@ def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
     trained = run(*options, f"publish.path={good}").ok()
     # It was trained on other tokens, so a swap has to replace the vocabulary too.
     briefly = ["train.max_steps=1", "data.own_prompts=20", "generate.max_new_tokens=4"]
-    untrained = run(*options, *briefly, f"publish.path={weak}").ok()
+    started = run(*options, *briefly, "until=train").ok().path("train") / "draft"
+    # Measured, it would not be published.
+    weakly = ["pipeline=convert", f"draft.path={started}", f"publish.path={weak}"]
+    untrained = run(f"draft={algorithm}", *weakly).ok()
     assert not load_file(good / "model.safetensors")["d2t"].equal(
         load_file(weak / "model.safetensors")["d2t"]
     )

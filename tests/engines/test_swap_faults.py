@@ -149,3 +149,14 @@ def test_what_a_swap_would_not_carry_is_refused_by_name(server, side, change, wo
     with pytest.raises(UserError, match=f"^{side}.*{words}"):
         server.swap()
     assert not server.loads
+
+
+@pytest.mark.parametrize("side", ["old", "new"])
+def test_an_option_that_only_one_of_the_drafts_has_is_refused(server, side):
+    plain = dict(CONFIG["transformer_layer_config"])
+    plain |= {"model_type": "qwen3", "architectures": ["DFlashDraftModel"], "block_size": 4}
+    plain["dflash_config"] = {"target_layer_ids": [1, 3], "mask_token_id": 5}
+    server.old["config"] = server.new["config"] = plain
+    getattr(server, side)["config"] = plain | {"is_neox_style": False}
+    with pytest.raises(UserError, match=r"does not fit.*is_neox_style"):
+        server.swap()

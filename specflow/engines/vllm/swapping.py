@@ -11,21 +11,20 @@ from specflow.base.files import read_json, write_json
 from specflow.base.hub import Repository
 from specflow.base.processes import on_stop_signal
 from specflow.base.settings import flatten_keys, parse
-from specflow.drafts.checkpoints import read_header
-from specflow.drafts.config import engine_default_layers
+from specflow.drafts.checkpoints import DraftHeader, read_header
+from specflow.drafts.config import Method, engine_default_layers
 from specflow.drafts.identification import identify_draft
+from specflow.drafts.weights import WEIGHTS_FILE
 from specflow.engines.endpoint import Endpoint
 from specflow.engines.vllm.versions import DRAFT_SWAP_ADDED, release_of
 from specflow.formats.about import ABOUT_FILE
+from specflow.formats.block_options import MASK_FILE
 
 SERVER_FLAGS = (
     "--host 127.0.0.1 --worker-extension-cls specflow.engines.workers.specflow_swap.DraftSwap "
     """--weight-transfer-config '{"backend": "specflow"}'"""
 )
 _RETRIES = 5  # of the calls that do no harm when they are repeated
-# A swap carries a draft's weights. vLLM takes nothing from these files but the config.
-_HARMLESS_SUFFIXES = {"", ".json", ".md", ".txt", ".py", ".jinja", ".yaml", ".png", ".jpg", ".svg"}
-_TRAINERS_FILES = {"optimizer_state_dict.pt", "scheduler_state_dict.pt", "training_state.pt"}
 _MAX_DIFFERENCES_SHOWN = 4
 
 Summary = dict[str, Any]  # of a checkpoint, as the server's workers give it
@@ -66,7 +65,6 @@ class DraftServer:
         for name, key in (("config.json", "config"), (ABOUT_FILE, "about")):
             if (local / name).is_file() and read_json(local / name) != staged[key]:
                 raise UserError(f"The server has another draft at {local}. Copy this one there.")
-        _check_files(self.drafts)
         if differences := _differences(self.drafts):
             raise UserError(
                 f"{folder} does not fit the draft in service: "
@@ -110,21 +108,6 @@ class DraftServer:
         return json.loads(self.endpoint.fetch(f"{self.endpoint.root}/{path}", body, retries))
 
 
-def _check_files(drafts: dict[str, Any]) -> None:
-    """Refuse a file that the new draft would go without, or would take over from the old one."""
-    for role in ("served", "staged"):
-        for name in drafts[role]["files"]:
-            suffix = Path(name).suffix
-            # vLLM has read the draft in service from any of its formats, and in any shards.
-            was_read = suffix == ".safetensors" or name.startswith("pytorch_model")
-            is_carried = name == "model.safetensors" or (role == "served" and was_read)
-            if not (is_carried or suffix in _HARMLESS_SUFFIXES or name in _TRAINERS_FILES):
-                raise UserError(
-                    f"{drafts[role]['name']} has {name}, which a swap does not carry. Restart the "
-                    "server with the new draft."
-                )
-
-
 def _differences(drafts: dict[str, Any]) -> list[str]:
     """List the options and tensor shapes in which the staged draft differs from the served."""
     served, staged = (
@@ -150,20 +133,40 @@ def _shapes(summary: Summary, shared: list[str]) -> dict[str, list[int]]:
 
 def _architecture(summary: Summary, target_layers: int) -> dict[str, Any]:
     """Read a config as specflow does, so that two tools' spellings of one network compare equal."""
-    with TemporaryDirectory() as folder:
-        write_json(Path(folder) / "config.json", summary["config"])
-        try:
-            method, _ = identify_draft(folder, "--draft")
-        except UserError as error:  # such as a key that specflow does not know, and cannot compare
-            raise UserError(str(error).replace(folder, summary["name"])) from None
-        if not method.is_trained or "specflow_format" in summary["config"]:
-            raise UserError(
-                f"{summary['name']} is no draft that vLLM loads. Give a published folder, or the "
-                "speculators folder of a convert stage."
-            )
-        saved = read_header(Repository(folder)).architecture
+    method, header = _read(summary)
+    saved, shape = header.architecture, method.trained().shape
     saved["layer_ids"] = saved.get("layer_ids") or engine_default_layers(target_layers)
-    shape = method.trained().shape
     fields = parse(shape, {name: saved[name] for name in shape.model_fields if name in saved})
     architecture = fields.model_dump(exclude={"max_position_embeddings"})
-    return {"the algorithm": method.name} | flatten_keys(architecture)
+    # An import folds some options into the weights, and the server takes the weights as they are.
+    return {"the algorithm": method.name} | header.folded | flatten_keys(architecture)
+
+
+def _read(summary: Summary) -> tuple[Method, DraftHeader]:
+    """Import a draft's config beside empty files with the names of its own.
+
+    So a swap refuses every key and file that an import does.
+    """
+    name, config = summary["name"], summary["config"]
+    if MASK_FILE in summary["files"]:
+        raise UserError(
+            f"{name} has {MASK_FILE}, which a swap does not carry. Restart the server with the "
+            "new draft."
+        )
+    # vLLM has read the first draft from all its shards, whose tensors are compared too.
+    is_first = summary["id"] == "first"
+    files = [file for file in summary["files"] if not (is_first and file.endswith(".safetensors"))]
+    with TemporaryDirectory() as folder:
+        for file in {*files, WEIGHTS_FILE} - {ABOUT_FILE}:
+            Path(folder, Path(file).name).touch()
+        write_json(Path(folder) / "config.json", config)
+        try:
+            method, _ = identify_draft(folder, "--draft")
+        except UserError as error:
+            raise UserError(str(error).replace(folder, name)) from None
+        if not method.is_trained or "specflow_format" in config:
+            raise UserError(
+                f"{name} is no draft that vLLM loads. Give a published folder, or the "
+                "speculators folder of a convert stage."
+            )
+        return method, read_header(Repository(folder))
