@@ -96,7 +96,7 @@ def test_the_first_row_and_skipped_rows_are_printed_only_when_asked(tmp_path, ca
     assert leaks(hidden.folder, output) == set()
     in_process(tmp_path, *options, "show_text=true", "force=[prepare]").ok()
     output = capsys.readouterr().out
-    assert f"user: {SECRET} asks" in output and f"unknown role '{SECRET}'" in output
+    assert f"user: {SECRET} asks" in output and f"unknown role '{SECRET.lower()}'" in output
 
 
 def test_a_failed_sweep_quotes_no_row(tmp_path):

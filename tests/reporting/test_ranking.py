@@ -3,6 +3,7 @@
 from specflow.base.intervals import Tally, acceptance_interval, length_of, write_tallies
 from specflow.flow.results import Results
 from specflow.flow.runner import StageResult
+from specflow.reporting.figures import gate_facts
 from specflow.reporting.ranking import rank
 
 # Prompts differ far more than the jobs do, so the jobs' own intervals all overlap.
@@ -60,3 +61,23 @@ def test_acceptance_at_different_draft_lengths_is_pointed_out(tmp_path):
     save_job(tmp_path, "dflash", (20, 20), draft_tokens=7)
     (note,) = rank(tmp_path, "").notes()
     assert "different numbers of tokens" in note
+
+
+def test_an_inconclusive_gate_is_told_from_a_worse_one(tmp_path):
+    metrics = {"acceptance_length": 2.0, "baseline_acceptance_length": 2.1, "by_category": {}}
+    metrics |= {"difference": -0.1, "interval": [-0.3, 0.1], "baseline_acceptance_interval": None}
+    by_verdict = {
+        verdict: metrics | {"verdict": verdict, "more_prompts": more_prompts}
+        for verdict, more_prompts in [("inconclusive", 40), ("worse", None)]
+    }
+    for verdict, gate in by_verdict.items():
+        stages = {"gate": StageResult("ran", metrics=gate)}
+        Results(rejected=True, stages=stages).save(tmp_path / verdict)
+    ranking = rank(tmp_path, "")
+    assert ranking.winner is None
+    assert [row[1:] for row in ranking.table()[1]] == [["worse", "rejected"], ["inconclusive"] * 2]
+    assert gate_facts(by_verdict["inconclusive"])[-2:] == [
+        ("verdict", "inconclusive"),
+        ("to decide it", "about 40 more prompts"),
+    ]
+    assert gate_facts(by_verdict["worse"])[-1] == ("verdict", "worse")

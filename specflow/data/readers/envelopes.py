@@ -173,7 +173,8 @@ def failure(cells: dict[str, Any]) -> str | None:
         for key in (*_STATUS_KEYS, "type"):
             status = str(fields.get(key, "")).strip().lower()
             if status.startswith(_FAILURES) or (status[:3].isdecimal() and int(status[:3]) >= 400):
-                return f"{key} is {status!r:.40}"
+                # More than a word, such as "expired", may be the user's text.
+                return f"{key} is {status if status.isalnum() else repr(status):.40}"
         for key in _ERROR_KEYS:
             error = fields.get(key, "")
             if isinstance(error, dict):  # of which a table may leave only the keys
