@@ -86,7 +86,7 @@ def _read_file(suite: Suite, name: str, file: Path) -> Iterator[Chat]:
             if isinstance(row, RowError):
                 raise row
             if not isinstance(row, dict) or suite.column not in row:
-                raise RowError(f"it has no column '{suite.column}'")
+                raise RowError(f"it lacks the column {suite.column}")
             label = str(row.get("category")) if suite.file else name
             category = suite.merged.get(label, label)
             if category not in suite.sizes:

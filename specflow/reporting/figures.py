@@ -15,7 +15,6 @@ _SUMMARIES = (
     "{samples} samples, {reply_tokens} reply tokens, {size}",
     "{rows} rows, {held_out_rows} held out, {skipped_rows} skipped{left_out}",
     "{train_rows} training rows, {earlier_rows} of them earlier ones",
-    "{train_rows} training rows, {withheld_rows} withheld as prompts of the suite",
     "{steps} steps, predicted acceptance length {acceptance}{replaced}",
     "{verdict}: {baseline_acceptance_length:.3f} before, {acceptance_length:.3f} after",
     "{suite_mean} in {engine}",

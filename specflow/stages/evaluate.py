@@ -44,8 +44,6 @@ class Evaluate(EngineStage):
     unkeyed = {*EngineStage.unkeyed, "from_path"}
 
     def uses(self, role: str) -> bool:
-        if role == "prepare" and self.eval.suite:  # to leave out what the draft was trained on
-            return self.uses("train")
         if role == "train" and (self.from_path is True or (self.from_path and self.draft.path)):
             return False
         return super().uses(role) and (role == "prepare" or not self.eval.url)

@@ -131,7 +131,7 @@ def test_the_summary_accounts_for_every_row(tmp_path):
 
 
 def test_prepare_shows_what_it_read(tmp_path, capsys):
-    metrics = prepare(tmp_path, questions(6)).ok().metrics("prepare")
+    metrics = prepare(tmp_path, questions(6), "show_text=true").ok().metrics("prepare")
     printed = capsys.readouterr().out
     assert "messages" in metrics["forms"][0] and metrics["forms"][0] in printed
     assert "user: What is 0 times 0?\n  assistant: It is 0." in printed

@@ -3,6 +3,8 @@
 import json
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from specflow.cli.gated import with_checkpoint_settings
 from specflow.engines.endpoint import Endpoint, ServerSettings
 from specflow.engines.engine import EngineLoad
 from specflow.engines.llamacpp import LlamaCpp
+from specflow.engines.openvino import OpenVino
 from specflow.engines.options import Sampling
 from specflow.evaluation import verdict
 from specflow.flow.graph import read_pipeline
@@ -159,3 +162,14 @@ def test_which_gaps_fail(measured, predicted, comparable, steps, fails):
         assert fails
     else:
         assert not fails
+
+
+@pytest.mark.full
+def test_openvinos_line_runs_with_sampling_and_template_options(tiny, tmp_path):
+    pytest.importorskip("openvino_genai")
+    target = tiny.model_copy(update={"template_options": {"enable_thinking": False}})
+    load = EngineLoad(1, 64, store=tmp_path, sampling=Sampling(0.5))
+    command = OpenVino().serve_command(target, None, load, {})
+    assert "repetition_penalty=1" in command and "'enable_thinking': False" in command
+    words = [sys.executable, *shlex.split(command)[1:]]
+    assert len(subprocess.run(words, capture_output=True, check=True).stdout) > 10

@@ -92,7 +92,7 @@ def test_a_faulty_copy_is_refused(tmp_path):
         file.write('{"turns": ["Cut o')
     refused("deepspec", folder, "mbpp.jsonl:3 is not a row of DeepSpec's suite")
     write_lines(folder / "mbpp.jsonl", [{"prompt": "Why?"}])
-    refused("deepspec", folder, "no column 'turns'")
+    refused("deepspec", folder, "lacks the column turns")
 
     file = COPIES["spec_bench"](tmp_path / "spec_bench", 2)
     rows = read_lines(file)
