@@ -1,7 +1,7 @@
 """Reads the Prometheus counters of speculative decoding from a running vLLM server."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specflow.base.errors import UserError
 from specflow.engines.endpoint import Endpoint
@@ -18,6 +18,7 @@ class Counters:
     accepted: float  # draft tokens
     by_position: list[float]  # accepted draft tokens, by their position in the draft
     engines: int = 1  # that are summed: several with data parallelism
+    tokens: float = 0  # that it has generated
 
     @property
     def acceptance_length(self) -> float:
@@ -33,7 +34,15 @@ class Counters:
             accepted=self.accepted - before.accepted,
             by_position=[now - then for now, then in positions],
             engines=self.engines,
+            tokens=self.tokens - before.tokens,
         )
+
+    def with_draftless_steps(self) -> "Counters":
+        """Also count steps whose draft was empty or trimmed away by a grammar, as vLLM does not.
+
+        Each step gives one token of the target's, and so does each finished request's prefill.
+        """
+        return replace(self, steps=max(self.steps, self.tokens - self.accepted - self.requests))
 
 
 def read_counters(endpoint: Endpoint) -> Counters:
@@ -63,4 +72,5 @@ def read_counters(endpoint: Endpoint) -> Counters:
         accepted=totals[f"{_PREFIX}accepted_tokens_total"],
         by_position=[positions[position] for position in sorted(positions)],
         engines=len(engines),
+        tokens=totals["vllm:generation_tokens_total"],
     )

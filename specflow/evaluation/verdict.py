@@ -108,7 +108,7 @@ def warnings(
     served, expected = metrics["acceptance_length"], metrics.get("predicted_acceptance_length", 1)
     if served == 1 and has_weights:
         messages.append(
-            f"FAULT: {engine} accepted no draft token at all. The draft is untrained, is for "
+            f"{engine} accepted no draft token at all. The draft is untrained, is for "
             "another target, or is misread by this version."
         )
     elif metrics.get("comparable") and abs(served - expected) > _MAX_GAP * max(expected - 1, 1):

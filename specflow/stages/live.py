@@ -104,7 +104,7 @@ class EvaluateServer(Stage):
         context.note(f"GuideLLM is sending {len(requests)} prompts to {endpoint.root}.")
         before = read_counters(endpoint)
         load = run_load(endpoint, model, requests, settings.concurrency, limit, context.folder)
-        counted = read_counters(endpoint).since(before)
+        counted = read_counters(endpoint).since(before).with_draftless_steps()
         version = endpoint.version()
 
         notices = notice_metrics({Notice.IMAGES: with_media})
@@ -117,7 +117,7 @@ class EvaluateServer(Stage):
         if load["failed_requests"]:
             warnings.append(f"{load['failed_requests']} requests failed; see guidellm.json.")
         if not counted.accepted:
-            warnings.append(f"FAULT: vllm {version} accepted no draft token at all.")
+            warnings.append(f"vllm {version} accepted no draft token at all.")
         has_v1_runner = release_of(version) < V1_RUNNER_REMOVED
         if settings.temperature > 0 and has_v1_runner:
             warnings.append(
@@ -125,11 +125,6 @@ class EvaluateServer(Stage):
                 "vLLM 0.34 and later do not."
             )
         constrained = sum("structured_outputs" in request for request in requests)
-        if constrained:
-            warnings.append(
-                "The server's counters leave out drafts that a grammar trimmed away, so the "
-                "acceptance length may be too high. engine=vllm counts every step."
-            )
 
         steps = max(counted.steps, 1)
         return {

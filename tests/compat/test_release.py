@@ -43,7 +43,8 @@ def test_what_is_stored_under_the_old_keys_is_found(tmp_path, run):
     overrides = [*run.split(), *OLD_RECIPES.get(run, "").split(), f"store={store}"]
     keys = released.stage_keys(tmp_path, overrides)
     # Drafts with a mask token are trained again, on the same states. See CHANGELOG.md.
-    retrained = ["train", "convert"] if "dflash" in run or "peagle" in run else []
+    retrained = ["train"] if "dflash" in run or "peagle" in run else []
+    keys.pop("convert", None)  # which always runs again
     assert [name for name in keys if keys[name] != RECORDED["stage_keys"][run][name]] == retrained
 
 

@@ -59,7 +59,7 @@ def test_repeated_ngrams():
 @pytest.mark.parametrize(
     ("metrics", "about", "word"),
     [
-        ({"acceptance_length": 1.0}, {}, "FAULT: vllm 9.9"),
+        ({"acceptance_length": 1.0}, {}, "vllm 9.9 accepted no"),
         ({"comparable": True, "predicted_acceptance_length": 2.4}, {}, "predicted 2.40"),
         ({"repeated_ngrams": 0.5}, {}, "Looping"),
         ({}, {"template_options": {"enable_thinking": False}}, "enable_thinking"),

@@ -38,8 +38,8 @@ def draft(debug_run):
 def test_exports_have_the_drafts_theta_and_the_targets_context(run, draft, tmp_path):
     from gguf import GGUFReader
 
-    rope = {"rope_type": "default", "rope_theta": THETA}
-    short = with_layers(draft, tmp_path / "short", max_position_embeddings=64, rope_parameters=rope)
+    rope = {"rope_theta": THETA, "rope_parameters": {"rope_type": "default", "rope_theta": THETA}}
+    short = with_layers(draft, tmp_path / "short", max_position_embeddings=64, **rope)
     options = ["pipeline=convert", f"draft.path={short}", "convert.formats=[sglang,gguf]"]
     folder = run(*options).ok().path("convert")
     speculators, sglang = (

@@ -172,7 +172,7 @@ def test_a_draft_that_is_a_tenth_worse_hardly_ever_passes(prompts, trials, loss)
 
 @pytest.mark.parametrize("trials", [60, pytest.param(1000, marks=pytest.mark.full)])
 def test_another_seed_passes_with_the_default_number_of_prompts(trials):
-    """Its errors are independent of the baseline's, so it differs more than a real one does."""
+    """Its errors are independent of the baseline's, as if it had learned nothing in common."""
     passed = share_that_passes(Data().held_out, trials, gain=0)
     print(f"{passed:.1%} pass.")
     assert passed >= 0.9

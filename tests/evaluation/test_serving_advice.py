@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from specflow.evaluation.counters import Counters
 from specflow.evaluation.tuning import Timings, Tuning, recommend, speedup_grid
 from tests.hub_server import Hub
 from tests.support import (
@@ -193,3 +194,11 @@ def test_named_prompt_sets_come_from_the_hub(debug_run, tmp_path):
         hub.shutdown()
     outputs = read_lines(run.path("evaluate") / "outputs.jsonl")
     assert {row["messages"][0]["content"] for row in outputs} == {"Write", "def f():", "1 + 1?"}
+
+
+def test_steps_without_a_draft_are_counted():
+    # Two replies of 11 tokens: 2 from prefills, 4 steps that accept 2 each, and 8 with no draft.
+    counted = Counters(requests=2, steps=4, accepted=8, by_position=[4, 4], tokens=22)
+    assert counted.with_draftless_steps().acceptance_length == pytest.approx(20 / 12)
+    cut_at_the_limit = Counters(requests=2, steps=4, accepted=8, by_position=[4, 4], tokens=12)
+    assert cut_at_the_limit.with_draftless_steps() == cut_at_the_limit

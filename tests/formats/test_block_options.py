@@ -8,11 +8,11 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from specflow.evaluation.measurement import acceptance_metrics
 
 from specflow import UserError
 from specflow.drafts.builtin import METHODS
 from specflow.drafts.weights import save_weights
+from specflow.evaluation.measurement import acceptance_metrics
 from specflow.formats import FORMATS
 from specflow.target.head import load_embedding
 from tests.drafts.support import pack
