@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.base.former_keys import overlooks
 
 TEMPORARY = ".tmp"  # the suffix of a file that is still being written
 _MIN_BYTES_TO_CACHE = 32 << 20  # smaller files are quicker to hash than to look up
@@ -122,9 +121,7 @@ def _files_under(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iter
         if entry.is_file():
             yield entry
         elif entry.is_dir() and entry.resolve() not in ancestors:
-            is_overlooked = entry.is_symlink() and overlooks(f"the files in {entry}")
-            if not is_overlooked:
-                yield from _files_under(entry, ancestors)
+            yield from _files_under(entry, ancestors)
 
 
 def _hash_file(path: Path) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 
 from specflow.base.errors import DEMO_HINT, UserError, first_line
 from specflow.base.files import digest, file_digest, read_json
-from specflow.base.former_keys import overlooks, under_former_rules
 from specflow.base.revisions import (
     hub_error,
     is_commit,
@@ -146,10 +145,7 @@ class Repository:
         for name in self._published_digests():
             self.file(name)  # for its check, which a run with only cached stages needs too
         names = [path.name for path in folder.iterdir() if _is_model_file(path.name)]
-        if not under_former_rules():
-            names = [name for name in names if not is_documentation(name)]
-        if (nested := self._files_in_subfolders()) and not overlooks(str(folder / nested[0])):
-            names += nested
+        names = [name for name in names if not is_documentation(name)] + self._files_in_subfolders()
         paths = {name: folder / name for name in names}
         return digest({name: file_digest(path) for name, path in paths.items() if path.is_file()})
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.files import file_digest
-from specflow.base.former_keys import overlooks
 
 # Code from these packages is left out of cache keys: a stage's `version` stands for it.
 _UNHASHED_PACKAGES = ("specflow", "pydantic", "abc", "builtins", "typing")
@@ -24,9 +23,7 @@ def source_digests(code: Any) -> list[str]:
     ]
     files = [file for _, file in modules]
     imported = sorted(set().union(*(_own_imports(*module) for module in modules)) - set(files))
-    if imported and not overlooks(f"the files that {files[0].name} imports"):
-        files += imported
-    return [file_digest(file) for file in files]
+    return [file_digest(file) for file in files + imported]
 
 
 def _own_imports(module: str, file: Path) -> set[Path]:

@@ -4,7 +4,6 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from specflow.base.former_keys import under_former_rules
 from specflow.base.settings import Settings, parse
 from specflow.data.readers import Source
 
@@ -57,8 +56,8 @@ class Data(Settings):
     max_skipped: float = Field(default=0.2, ge=0, le=1)  # the share of bad rows that stops the run
     seed: NonNegativeInt = 0
 
-    # These enter the cache key through each source's identity instead.
-    unkeyed = {"path", *_SOURCE_DEFAULTS}
+    # `max_skipped` changes no row. The others enter the key through each source's identity.
+    unkeyed = {"max_skipped", "path", *_SOURCE_DEFAULTS}
 
     def sources(self) -> list[Source]:
         source_defaults = {name: getattr(self, name) for name in _SOURCE_DEFAULTS}
@@ -85,11 +84,6 @@ class Data(Settings):
         identity = super().identity() | {"sources": sources}
         if sources:
             identity.pop("own_documents", None)
-        if under_former_rules():
-            return identity
-        # Settings that change no row enter the key as version 0.1's defaults, which keeps most of
-        # its keys. `max_skipped` only decides whether the run stops.
-        identity["max_skipped"] = 0.2
         if sources or self.max_samples:
-            identity["own_prompts"] = 1000
+            del identity["own_prompts"]
         return identity

@@ -9,7 +9,7 @@ from specflow.base.errors import UserError, suggest
 from specflow.base.files import digest
 from specflow.flow.forcing import force_to_continue
 from specflow.flow.graph import Graph
-from specflow.flow.keys import Location, locate_stage
+from specflow.flow.keys import locate_stage
 from specflow.flow.provenance import Provenance
 from specflow.flow.stage import Stage
 from specflow.flow.store import Artifact
@@ -23,7 +23,6 @@ class Step:
     stage: Stage
     needs: dict[str, str]  # role -> stage name, for the inputs that the stage uses
     identity: dict[str, Any] | None = None  # as planned, to notice a file that changes mid-run
-    location: Location | None = None
     artifact: Artifact | None = None  # None where the run's goals do not depend on the stage
     action: Literal["run", "cached", "skip"] = "skip"
     forced_by: str = ""  # this invocation's name if it forces the stage, or the one it continues
@@ -91,11 +90,8 @@ def _assign_artifact(step: Step, plan: Plan, store: Path) -> None:
     """Compute the step's key and stamp (see `Artifact`). Its inputs must have theirs already."""
     step.stage = step.stage.resolve()
     step.identity = step.stage.identity()
-    inputs = {
-        role: location for role, name in step.needs.items() if (location := plan[name].location)
-    }
-    step.location = locate_stage(step.stage, step.identity, inputs, store, step.forced_by)
-    step.artifact = step.location.artifact
+    inputs = inputs_of(step, plan)
+    step.artifact = locate_stage(step.stage, step.identity, inputs, store, step.forced_by)
 
 
 def _choose_actions(plan: Plan, goals: set[str]) -> None:
@@ -174,7 +170,6 @@ def plan_warnings(plan: Plan) -> list[str]:
     """Return the cautions of the stages that have to run, and any doubts about cached ones."""
     warnings = []
     for step in plan.values():
-        manifest = step.artifact and step.artifact.manifest()
         if step.artifact and step.continues_force:
             warnings.append(
                 f"An earlier force=[{step.name}] did not finish, so this run goes on with it. To "
@@ -182,18 +177,7 @@ def plan_warnings(plan: Plan) -> list[str]:
             )
         if step.action == "run":
             warnings += step.stage.cautions()
-        elif manifest and (reason := _doubt_about(step, manifest)):
-            warnings.append(
-                f"The cached {step.name} is from an older specflow: {reason}. "
-                f"Remake it with force=[{step.name}]."
-            )
     return _without_repeats(warnings)
-
-
-def _doubt_about(step: Step, manifest: dict[str, Any]) -> str | None:
-    if step.location and step.location.is_former and step.location.overlooked:
-        return f"its key left out {' and '.join(step.location.overlooked)}, which may have differed"
-    return step.stage.outdated_because(manifest)
 
 
 def _without_repeats(lines: list[str]) -> list[str]:

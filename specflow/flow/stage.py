@@ -53,10 +53,6 @@ class Stage(Plugin):
         """Return warnings to show before this stage runs. They stop nothing."""
         return []
 
-    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
-        """Return why a cached result is suspect, if a fault has been mended since it was made."""
-        return None
-
     def rejection(self, metrics: Metrics) -> str | None:
         """Return why the run must not go on from this result, which is stored all the same.
 

@@ -150,11 +150,6 @@ def _read_note(path: Path) -> Any:
     return None
 
 
-def is_from_first_release(manifest: dict[str, Any]) -> bool:
-    """Return whether version 0.1 made an artifact. It alone recorded no versions."""
-    return "versions" not in manifest
-
-
 def shared_path(store: Path, kind: str, identity: Any) -> Path:
     return store / kind / digest(identity)[:20]
 

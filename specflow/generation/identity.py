@@ -2,9 +2,6 @@
 
 from typing import Any
 
-from specflow.base.former_keys import former_rules, overlooks
-from specflow.flow.stage import Context
-from specflow.flow.store import shared_path
 from specflow.generation.config import Generation
 from specflow.target.config import Target
 
@@ -43,26 +40,17 @@ def extractor_identity(target: Target, settings: Generation) -> dict[str, Any]:
     """Return what decides the hidden states of given text. It is empty for the plain target."""
     arguments = {name.replace("-", "_"): value for name, value in target.vllm_args.items()}
     keyed = {name: arguments[name] for name in sorted(arguments.keys() - _PLACEMENT_ARGUMENTS)}
-    if settings.backend != "vllm" or not keyed or overlooks("target.vllm_args"):
+    if settings.backend != "vllm" or not keyed:
         return {}
     return {"vllm_args": keyed}
 
 
-def find_replies_key(context: Context, target: Target, settings: Generation, version: int) -> Any:
+def replies_identity(
+    prepare_key: str, target: Target, settings: Generation, version: int, stamp: str
+) -> list[Any]:
     """Return the identity of the shared folder of replies.
 
     They are keyed apart from their states, so that a draft with other layers can reuse them.
     """
-
-    def key() -> list[Any]:
-        replies = settings.reply_identity() | writer_identity(target, settings)
-        return [
-            [context.inputs["prepare"].name, target.identity(), replies],
-            version,
-            context.stamp,
-        ]
-
-    with former_rules() as overlooked:
-        former = key()
-    is_found = not overlooked and shared_path(context.store, "replies", former).exists()
-    return former if is_found else key()
+    replies = settings.reply_identity() | writer_identity(target, settings)
+    return [[prepare_key, target.identity(), replies], version, stamp]

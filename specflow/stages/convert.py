@@ -19,7 +19,6 @@ from specflow.engines.vllm.positions import check_rope_overrides
 from specflow.engines.vllm.serve import serve_command
 from specflow.engines.vllm.versions import Installation, serving_caution
 from specflow.flow.stage import Context, Metrics, Stage
-from specflow.flow.store import is_from_first_release
 from specflow.formats import FORMATS, Export, find_format
 from specflow.formats.card import model_card
 from specflow.formats.config import Conversion
@@ -112,15 +111,6 @@ class Convert(Stage):
         if obstacle := architecture_obstacle(self.target, vllm, arguments, not algorithm.in_target):
             cautions.append(f"The command to serve this draft will not work as it is: {obstacle}")
         return cautions
-
-    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
-        if not is_from_first_release(manifest):
-            return None
-        faults = {
-            "sglang": "its sglang export names no dtype",
-            "speculators": "Transformers 4 misreads the RoPE theta of its speculators export",
-        }
-        return ", and ".join(faults[name] for name in self.formats() if name in faults) or None
 
     def run(self, context: Context) -> Metrics:
         algorithm = self.draft.trained()

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 from specflow.base.files import read_json
 from specflow.base.hardware import describe_hardware
-from specflow.data.outdated import has_logged_requests
 from specflow.data.screening import check_first_rows
 from specflow.data.template import ChatTemplate
 from specflow.drafts.config import Method
@@ -17,7 +16,6 @@ from specflow.engines.engine import Engine, EngineLoad, Speculation
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.prompts import PromptSet, make_prompt_set
 from specflow.flow.stage import Context, Stage
-from specflow.flow.store import is_from_first_release
 from specflow.formats import find_format
 from specflow.generation.config import Generation
 from specflow.grammars.source import check_grammar, read_grammar
@@ -100,22 +98,6 @@ class EngineStage(Stage):
 
     def cautions(self) -> list[str]:
         return [*filter(None, [self._engine_caution]), *self.engine.cautions()]
-
-    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
-        knows_turns = "ignored_turns" in manifest["metrics"]
-        if not knows_turns and has_logged_requests(self.eval.sources()):
-            return "it may have misread the logged requests, and measured only their first turns"
-        if not is_from_first_release(manifest):
-            return None
-        if self.engine.name == "torch" and self.eval.drafting(self.draft).lookup:
-            return "its n-gram lookup had another rule than vLLM's"
-        if self.engine.name == "openvino" and self.eval.tree_tokens and self.eval.tree_width == 1:
-            return "its chain had eval.tree_tokens draft tokens, and not as many as it reports"
-        if self.target.revision or self.target.vllm_args or self.engine.args:
-            return "its serve command may lack the revision or arguments that were measured"
-        if self.generate and self.generate.temperature:
-            return "it may be of another draft, if the data was ever given by another path"
-        return None
 
     def _untrained_about(self) -> dict[str, Any]:
         """Metadata for an untrained draft, so that it is measured on a trained one's requests."""

@@ -73,9 +73,6 @@ class Evaluate(EngineStage):
             cautions.append(f"The figures will not be those of {suite.title}: {', '.join(found)}.")
         return cautions
 
-    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
-        return None  # the faults that `EngineStage` knows of are older than this version
-
     def _sampled_prediction(self) -> SampledPrediction | None:
         """What predicts the acceptance in training's place, if a trained draft is sampled."""
         if not (self.eval.temperature and self.draft.is_trained):

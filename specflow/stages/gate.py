@@ -116,9 +116,6 @@ class Gate(EngineStage):
     def cautions(self) -> list[str]:
         return super().cautions() if self.gate.by == "engine" else []
 
-    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
-        return None  # the faults that `EngineStage` knows of are older than this stage
-
     def rejection(self, metrics: Metrics) -> str | None:
         if not self.on_earlier_data:
             return gate_rejection(metrics)

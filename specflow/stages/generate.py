@@ -1,7 +1,6 @@
 """The second stage: give the chats replies, and store the target's hidden states for them."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,14 +23,13 @@ from specflow.flow.store import shared_folder
 from specflow.generation import disk
 from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
-from specflow.generation.identity import extractor_identity, find_replies_key, writer_identity
+from specflow.generation.identity import extractor_identity, replies_identity, writer_identity
 from specflow.generation.placement import generating_copies, should_colocate
 from specflow.generation.preview import preview
 from specflow.generation.server import ServerWriter
 from specflow.generation.workload import measure_workload, sample_prepared
 from specflow.grammars.source import check_grammar
 from specflow.target.config import Target, refuse
-from specflow.target.template_files import saved_template
 
 if TYPE_CHECKING:
     from specflow.generation.shards import Shard
@@ -80,26 +78,6 @@ class Generate(Stage):
         if self.generate.backend == "vllm":
             return Installation.find().cautions()
         return self.target.cautions_in_transformers()
-
-    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
-        is_checked = "warnings" in manifest["metrics"]  # which came with the checks of samples
-        return None if is_checked else self._doubt_about_unchecked_replies()
-
-    def _doubt_about_unchecked_replies(self) -> str | None:
-        is_quantised = self.target.quantisation() not in (None, "mxfp4")
-        if is_quantised and self.generate.backend == "transformers":
-            return "it ran the quantised target without its scales"
-        repository = self.target.repository()
-        template = str(saved_template(repository))
-        if re.search("think|thought|reasoning_content", template):
-            return "its later turns and saved chats may mix reasoning into a reply, or lose it"
-        eos_token = repository.read("tokenizer_config.json").get("eos_token")
-        writes_eos = (
-            "eos_token" in template or not isinstance(eos_token, str) or eos_token in template
-        )
-        if self.generate.replies == "data" and not writes_eos:
-            return "its replies may lack their stop token"
-        return None
 
     def bytes_per_token(self) -> int:
         """The size of one token's stored hidden states."""
@@ -162,7 +140,9 @@ class Generate(Stage):
         settings, layers = self.generate, self._layers()
         shards = self._shards(context)
         max_length = self.data.max_length + settings.held_out_length()
-        replies_key = find_replies_key(context, self.target, settings, self.version)
+        replies_key = replies_identity(
+            context.inputs["prepare"].name, self.target, settings, self.version, context.stamp
+        )
         with (
             shared_folder(context.store, "replies", replies_key) as replies_folder,
             Backends(self.target, settings, max_length) as backends,
@@ -222,13 +202,11 @@ class Generate(Stage):
         """Add up the shards' records, and refuse a result that has too little to train on."""
         totals: Counter[str] = Counter()
         notices: Counter[str] = Counter()
-        is_checked = True  # replies may be reused from an older specflow
         skipped: list[BadRow] = []
         for shard in shards:
             record = read_json(context.folder / shard.record_file)
             skipped += [BadRow(*row) for row in record["skipped"]]
             notices.update(record.get("notices"))
-            is_checked &= record.get("notices") is not None
             totals.update({name: record[name] for name in ("rows", "samples", "tokens")})
             totals["bytes"] += sum(record["files"][name] for name, _ in record["states"])
             totals["reply_tokens"] += record["reply_tokens"] if shard.split == "train" else 0
@@ -240,13 +218,7 @@ class Generate(Stage):
         check_skipped(totals["rows"], len(skipped), self.data.max_skipped, skipped, report)
         if skipped:
             context.note(f"Skipped {len(skipped)} rows: see {context.destination / report.name}")
-        metrics = {**totals, "skipped_rows": len(skipped), **notice_metrics(notices)}
-        if not is_checked and (doubt := self._doubt_about_unchecked_replies()):
-            metrics["warnings"].append(
-                f"It reuses replies from an older specflow: {doubt}. "
-                "Remake them with force=[generate]."
-            )
-        return metrics
+        return {**totals, "skipped_rows": len(skipped), **notice_metrics(notices)}
 
     def _write_preview(self, context: Context, shard: "Shard") -> None:
         from specflow.states.files import load_samples

@@ -12,7 +12,6 @@ from specflow.base.errors import UserError
 from specflow.data.chat import BadRow, Chat
 from specflow.data.config import Data
 from specflow.data.notices import Notice, notice_metrics
-from specflow.data.outdated import doubt_about_prepared
 from specflow.data.overview import Overview, show_chat
 from specflow.data.own_documents import MAX_DOCUMENT_TOKENS, document_prompts
 from specflow.data.own_prompts import own_prompts
@@ -61,11 +60,6 @@ class Prepare(Stage):
 
     def check_cached(self, folder: Path, metrics: Metrics) -> None:
         check_stored_skipped(folder, metrics, self.data.max_skipped)
-
-    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
-        if "merged_rows" in manifest["metrics"]:  # which came with the readers of logs
-            return None
-        return doubt_about_prepared(self.data, manifest["metrics"])
 
     def run(self, context: Context) -> Metrics:
         data, template = self.data, ChatTemplate(self.target)

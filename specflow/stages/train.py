@@ -10,7 +10,6 @@ from pydantic import Field
 from specflow.base.acceptance import PREDICTED_DEPTH
 from specflow.base.errors import UserError
 from specflow.base.files import digest, read_json, write_json, write_jsonl
-from specflow.base.former_keys import former_rules
 from specflow.base.hardware import gpus
 from specflow.base.intervals import write_tallies
 from specflow.base.processes import environment
@@ -21,7 +20,7 @@ from specflow.drafts.config import Method
 from specflow.drafts.target_fit import token_ids_record
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.stage import Context, Metrics, Stage
-from specflow.flow.store import is_from_first_release, shared_folder
+from specflow.flow.store import shared_folder
 from specflow.formats.format import Export
 from specflow.formats.native import NativeFormat
 from specflow.generation import disk
@@ -32,7 +31,6 @@ from specflow.grammars.source import read_grammar
 from specflow.publishing.config import Publishing
 from specflow.stages.generate import DESCRIPTION
 from specflow.target.config import Target, refuse
-from specflow.target.families import is_listed
 from specflow.training.config import CHECKPOINTS, TrainerSettings, Training
 from specflow.training.fine_tuning import earlier_trainings
 from specflow.training.launch import launch_ranks
@@ -95,19 +93,6 @@ class Train(Stage):
 
     def cautions(self) -> list[str]:
         return self.draft.trained().cautions(self.target)
-
-    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
-        is_fine_tune = self.draft.path or self.draft.in_target
-        if is_fine_tune and self.train.lr == "auto" and "lr" not in manifest["metrics"]:
-            return "it was fine-tuned at a rate of 1e-3, which can harm a well-trained draft"
-        if not is_from_first_release(manifest):
-            return None
-        if manifest["metrics"].get("skipped_samples"):
-            return "its NaN rows may have spoilt healthy ones, which force=[generate] writes again"
-        shape = self.target.shape()
-        if shape.own_attention or not is_listed(shape.model_type):
-            return "its teacher ignored any logit scale, bias or unusual final norm of the target"
-        return None
 
     def placement(self) -> Placement:
         """How this node's GPUs are divided between the target and the trainer."""
@@ -174,9 +159,6 @@ class Train(Stage):
             "layers": self._layers(),
             "mode": self.generate.mode,
         }
-        with former_rules():
-            if stored["target"] == self.target.identity()["model"]:
-                del expected["target"]
         for name, value in expected.items():
             if stored[name] != value:
                 raise UserError(

@@ -52,14 +52,6 @@ class Tune(EngineStage):
         stage = self.model_copy(update={"eval": self.eval.model_copy(update=largest)})
         EngineStage.check(stage, store)
 
-    def outdated_because(self, manifest: dict[str, Any]) -> str | None:
-        reason, metrics = super().outdated_because(manifest), manifest["metrics"]
-        lengths = {choice["draft_tokens"] for choice in metrics.get("recommended", [])}
-        is_for_one_load = len(lengths) > 1 and "schedule" not in metrics
-        if is_for_one_load and not self.engine.schedule_obstacle(self.target):
-            return reason or "its serve command has one draft length for all loads"
-        return reason
-
     def run(self, context: Context) -> Metrics:
         prompt_set = self.prompt_set(context, ChatTemplate(self.target))
         concurrencies = sorted(set(self.tune.concurrency))

@@ -7,12 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from specflow.data.chat import Chat, ChatRejected
-from specflow.data.config import Data
 from specflow.data.notices import Notice
 from specflow.data.template import ChatTemplate
-from specflow.drafts.eagle3.config import Eagle3
 from specflow.generation.preview import preview
-from specflow.stages.generate import Generate
 from tests.data.support import assistant, jsonl, read, system, user, write
 from tests.data.templates import CALL, TOOLS, target_with
 from tests.data.test_regenerated_chats import EACH_CALL, result, template_text
@@ -206,17 +203,3 @@ def test_what_rows_lose_is_counted_and_in_the_summary(tiny, tmp_path, capsys, un
     assert "Warning: prepare: 9 rows had images" in summary
     assert "Acceptance on image traffic is not predicted" in summary
     assert "Warning: generate: The reasoning of" in summary
-
-
-def test_an_old_result_is_doubted_only_where_the_template_gives_cause(tiny, tmp_path):
-    def doubt(target, metrics, replies="target"):
-        stage = Generate(target=target, draft=Eagle3(), data=Data(), generate={"replies": replies})
-        return stage.outdated_because({"metrics": metrics})
-
-    thinking = target_with(tiny, tmp_path / "thinking", template_text(TEXT, "<think>"))
-    unended = target_with(tiny, tmp_path / "unended", template_text(TEXT).replace("<|im_end|>", ""))
-    assert "reasoning" in doubt(thinking, {})
-    assert "stop token" in doubt(unended, {}, replies="data")
-    assert (
-        doubt(thinking, {"warnings": []}) is doubt(unended, {}) is doubt(tiny, {}, "data") is None
-    )

@@ -1,7 +1,5 @@
 """Rows that repeat or extend one another, and what `prepare` says of its rows."""
 
-import json
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,8 +7,6 @@ from hypothesis import strategies as st
 from specflow.base.errors import UserError
 from specflow.base.files import digest
 from specflow.data.chat import Chat, reply_points
-from specflow.data.config import Data
-from specflow.data.outdated import doubt_about_prepared
 from specflow.data.overview import Overview, show_chat
 from specflow.data.screening import RowFilter
 from specflow.data.split import SPLITS, read_split, write_splits
@@ -18,7 +14,7 @@ from specflow.data.template import ChatTemplate
 from specflow.data.turns import measured_points
 from specflow.reporting.figures import one_line_summary
 from tests.data.test_split import prepare
-from tests.support import chat, questions, write_lines
+from tests.support import chat, questions
 
 
 def row(*texts, system=None, **fields):
@@ -151,30 +147,3 @@ def test_a_long_chat_is_shown_in_a_few_short_lines():
     lines = show_chat(row(*["word\n" * 999] * 50, tools=tools)).splitlines()
     assert len(lines) == 10 and max(map(len, lines)) < 120
     assert (lines[4], lines[-1]) == ("  (42 more)", "  tools: find")
-
-
-@pytest.mark.parametrize(
-    ("rows", "stored_characters", "doubt"),
-    [
-        ([chat("ab"), chat("AB"), chat("cd", "e", "f")], 8, None),
-        ([chat("ab"), chat("cd")], 5, "other text"),
-        ([chat("hi", "a", "b"), chat("hi", "a", "c")], 8, "open alike"),
-        ([chat("hi"), chat("hi", "a", "c")], 6, "twice"),
-        ([{"unknown": 1}], 8, "refused"),
-    ],
-)
-def test_an_old_result_is_doubted_only_if_it_may_be_wrong(tmp_path, rows, stored_characters, doubt):
-    data = Data(path=str(write_lines(tmp_path / "rows.jsonl", rows)))
-    metrics = {"rows": len(rows), "skipped_rows": 0, "duplicate_rows": 1}
-    found = doubt_about_prepared(data, metrics | {"characters": stored_characters})
-    assert doubt in found if doubt else found is None
-
-
-def test_the_run_names_the_force_for_an_old_result(tmp_path):
-    rows = [chat("hi", "Hello", f"Where is order {n}?") for n in range(4)]
-    path = prepare(tmp_path, rows).ok().path("prepare") / "manifest.json"
-    assert prepare(tmp_path, rows).ok().results["warnings"] == []
-    manifest = json.loads(path.read_text())
-    del manifest["metrics"]["merged_rows"], manifest["checksum"]
-    path.write_text(json.dumps(manifest))
-    assert "force=[prepare]" in prepare(tmp_path, rows).ok().results["warnings"][0]

@@ -1,18 +1,14 @@
 """What enters a cache key, what stays out of it, and how the keys of version 0.1 are found."""
 
 import importlib
-import json
 import shutil
 
 import pytest
 
 from specflow.base.files import content_digest
-from specflow.base.former_keys import former_rules
 from specflow.base.sources import source_digests
-from specflow.data.readers import read_chats
 from specflow.data.readers.paths import data_files
-from specflow.flow.plan import plan_warnings
-from tests.flow.planning import keys_of, plan_of
+from tests.flow.planning import keys_of
 from tests.support import chat, in_process, questions, read_lines, write_lines
 
 
@@ -105,41 +101,3 @@ def test_too_many_skipped_rows_stop_early_and_a_higher_limit_keeps_the_work(tmp_
     assert 0 < len(replies) < len(list(tmp_path.glob("store/replies/*/tokens/*")))
     assert all(path.stat().st_mtime_ns == time for path, time in replies.items())
     in_process(tmp_path, *options).refused("data.max_skipped")  # the limit holds for cached rows
-
-
-def store_under_former_keys(tmp_path, *overrides, **more):
-    """Write the manifests that version 0.1 would have left for these settings."""
-    with former_rules():
-        plan = plan_of(tmp_path, *overrides, "until=generate")
-    chats = list(read_chats(plan["prepare"].stage.data.sources(), seed=0))
-    metrics = {"rows": len(chats), "turns": len(chats), "skipped_rows": 0, "duplicate_rows": 0}
-    metrics["characters"] = sum(len(turn["content"]) for row in chats for turn in row.messages)
-    for name in ("prepare", "generate"):
-        artifact = plan[name].artifact
-        artifact.path.mkdir(parents=True)
-        manifest = {"format": 1, "kind": name, "key": artifact.key, "stamp": "", "created": 0.0}
-        manifest |= {"seconds": 1.0, "inputs": {}, "metrics": metrics, "files": {}, **more}
-        (artifact.path / "manifest.json").write_text(json.dumps(manifest))
-    return plan["generate"].artifact.key
-
-
-def test_an_old_key_with_needless_parts_is_found_without_a_warning(tmp_path, rows, target):
-    (target / "LICENSE.txt").write_text("Use it well.")
-    options = [f"data.path={rows}", f"target.path={target}", "data.max_skipped=0.5"]
-    new_key = keys_of(tmp_path, *options)["generate"]
-    old_key = store_under_former_keys(tmp_path, *options)
-    plan = plan_of(tmp_path, *options, "until=generate")
-    assert new_key != old_key == plan["generate"].artifact.key
-    assert plan["generate"].action == "cached" and plan_warnings(plan) == []
-    assert keys_of(tmp_path, *options, "force=[generate]")["generate"] == new_key
-
-
-@pytest.mark.parametrize("is_old", [True, False])
-def test_an_old_key_that_overlooked_something_serves_only_old_results(tmp_path, rows, is_old):
-    options = [f"data.path={rows}", "generate.backend=vllm", "+target.vllm_args.quantization=fp8"]
-    store_under_former_keys(tmp_path, *options, **({} if is_old else {"versions": {}}))
-    plan = plan_of(tmp_path, *options, "until=generate")
-    assert plan["generate"].action == ("cached" if is_old else "run")
-    if is_old:
-        (warning,) = plan_warnings(plan)
-        assert "target.vllm_args" in warning and "force=[generate]" in warning

@@ -1,11 +1,9 @@
 """Pins a data set on the Hugging Face hub to a commit, and reads its rows."""
 
-from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from specflow.base.errors import DEMO_HINT, UserError, first_line
-from specflow.base.files import digest, read_json, user_cache
 from specflow.base.revisions import (
     hub_error,
     is_commit,
@@ -31,10 +29,6 @@ def resolve_revision(name: str, revision: str | None) -> str:
     _check_access(name, revision)
     newest = newest_commit(name, revision, "dataset")
     error = hub_error(name, revision, "dataset")
-    if not newest:
-        with suppress(OSError, ValueError):  # version 0.1 kept the last commit in this file
-            legacy_file = user_cache() / "revisions" / digest(["dataset", name, revision])
-            newest = str(read_json(legacy_file))
 
     def can_keep(earlier: str) -> bool:
         if error or not newest:

@@ -95,9 +95,6 @@ class Eagle3(Eagle3Network):
             header.architecture["norm_output"] = self.norm_output
         return header
 
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | {"norm_output": bool(self.norm_output)}
-
     def build(self, architecture: dict[str, Any]) -> "Draft":
         from specflow.drafts.eagle3.model import Eagle3Draft
 
