@@ -4,12 +4,17 @@ Numbers and switches may. Text may if it is a plain word such as "silu", or if i
 hold more than that: a token, a template or a pattern. So no path or secret gets out.
 """
 
+import json
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
+from specflow.base.files import read_json, write_json
 from specflow.base.secrets import refuse_secrets
+from specflow.formats.about import ABOUT_FILE
+from specflow.target.model_files import CONFIG_FILES, WEIGHTS_INDEX
 
 WORD = re.compile(r"(torch\.)?[\w-]*")
 DOTTED = re.compile(r"[^/~]*")  # a version, a class, or a model's modules: "re:.*mlp\.gate"
@@ -27,6 +32,7 @@ _KEYS_KEPT_WHOLE = re.compile(
 )
 _KEYS_OF_THE_TARGET = {"target", "name_or_path", "_name_or_path"}
 _KEYS_OF_THE_USER = re.compile(r"(\w+_)?(path|dir|folder|file|dataset)s?|grammar")  # even one word
+_CONFIGS = {*CONFIG_FILES, WEIGHTS_INDEX, ABOUT_FILE}
 _LEFT_OUT = object()
 
 
@@ -83,3 +89,32 @@ def _is_secret(key: str, value: str) -> bool:
     except UserError:
         return True
     return False
+
+
+def anonymise(folder: Path, anonymiser: Anonymiser, is_whole_model: bool) -> None:
+    """Remove what is private from the configs and from the headers of the weights.
+
+    A draft's own config has only its architecture's fields, whose text may be a class's name.
+    """
+    for file in folder.rglob("*"):
+        if file.suffix == ".safetensors":
+            _clear_metadata(file)
+        elif file.name in _CONFIGS:
+            has_names = "quant" in file.name or (file.name == "config.json" and not is_whole_model)
+            values = read_json(file)
+            public = anonymiser.public(values, DOTTED if has_names else WORD)
+            if public != values:
+                write_json(file, public)
+
+
+def _clear_metadata(file: Path) -> None:
+    """A trainer may note anything there. Padding keeps the header's length, so no tensor moves."""
+    with file.open("r+b") as weights:
+        length = int.from_bytes(weights.read(8), "little")
+        header = json.loads(weights.read(length))
+        metadata = header.get("__metadata__") or {}
+        if metadata.keys() - {"format"}:
+            header["__metadata__"] = {"format": "pt"} if "format" in metadata else {}
+            text = json.dumps(header, separators=(",", ":"), ensure_ascii=False)
+            weights.seek(8)
+            weights.write(text.encode().ljust(length))

@@ -1,18 +1,29 @@
-"""Copies a draft or a merged target out of the store, checked in full and with nothing private."""
+"""What a published folder holds: copies from the store, the target's licence, and a list of both.
+
+The list, `published.json`, has each file's SHA-256. It is what tells specflow's files from the
+user's, in a folder and on the hub alike.
+"""
 
 import json
+import re
 import shutil
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 
 from specflow.base.checksums import checksum
 from specflow.base.errors import UserError
-from specflow.base.files import read_json, write_json
+from specflow.base.files import file_digest
 from specflow.flow.manifest import read_manifest
-from specflow.formats.about import ABOUT_FILE
-from specflow.publishing.anonymising import DOTTED, WORD, Anonymiser
-from specflow.target.model_files import CONFIG_FILES, WEIGHTS_INDEX, companion_names, weight_names
+from specflow.target.config import Target
+from specflow.target.model_files import companion_names, weight_names
 
-_CONFIGS = {*CONFIG_FILES, WEIGHTS_INDEX, ABOUT_FILE}
+FILE_LIST = "published.json"
+_FORMAT_VERSION = 1
+UNKNOWN_LICENSE = "unknown"  # the hub's own word
+LICENSE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "USE_POLICY.md")
+
+Digests = dict[str, str]  # each file's SHA-256, by its path within the folder
 
 
 def copy_export(exported: Path, destination: Path) -> None:
@@ -35,7 +46,7 @@ def _recorded(subfolder: Path) -> dict[str, str | None]:
 
 
 def _copy_checked(source: Path, destination: Path, checksums: dict[str, str | None]) -> None:
-    """It is the copies that are checked, so a fault in writing them is found too."""
+    """It is the copies that are checked, so an error in writing them is found too."""
     for name, recorded in checksums.items():
         copy = destination / name
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -47,30 +58,65 @@ def _copy_checked(source: Path, destination: Path, checksums: dict[str, str | No
             )
 
 
-def anonymise(folder: Path, anonymiser: Anonymiser, is_whole_model: bool) -> None:
-    """Remove what is private from the configs and from the headers of the weights.
+def target_license(target: Target) -> dict[str, str]:
+    """The licence fields of the target's model card."""
+    from huggingface_hub import metadata_load
+    from yaml import YAMLError
 
-    A draft's own config has only its architecture's fields, whose text may be a class's name.
-    """
-    for file in folder.rglob("*"):
-        if file.suffix == ".safetensors":
-            _clear_metadata(file)
-        elif file.name in _CONFIGS:
-            has_names = "quant" in file.name or (file.name == "config.json" and not is_whole_model)
-            values = read_json(file)
-            public = anonymiser.public(values, DOTTED if has_names else WORD)
-            if public != values:
-                write_json(file, public)
+    card = target.repository().file("README.md")
+    try:
+        fields = (card and metadata_load(card)) or {}
+    except (ValueError, YAMLError):
+        fields = {}
+    found = {name: fields[name] for name in ("license", "license_name") if fields.get(name)}
+    link = str(fields.get("license_link"))
+    if link in license_files(target) or re.fullmatch(r"https?://[^\s@?]+", link):
+        found["license_link"] = link
+    return {"license": UNKNOWN_LICENSE} | found
 
 
-def _clear_metadata(file: Path) -> None:
-    """A trainer may note anything there. Padding keeps the header's length, so no tensor moves."""
-    with file.open("r+b") as weights:
-        length = int.from_bytes(weights.read(8), "little")
-        header = json.loads(weights.read(length))
-        metadata = header.get("__metadata__") or {}
-        if metadata.keys() - {"format"}:
-            header["__metadata__"] = {"format": "pt"} if "format" in metadata else {}
-            text = json.dumps(header, separators=(",", ":"), ensure_ascii=False)
-            weights.seek(8)
-            weights.write(text.encode().ljust(length))
+def license_files(target: Target) -> dict[str, Path]:
+    """The target's terms, which go with a draft because that holds some of the target's weights."""
+    files = {name: target.repository().file(name) for name in LICENSE_FILES}
+    return {name: file for name, file in files.items() if file}
+
+
+def file_list(digests: Digests) -> bytes:
+    return f"{json.dumps({'format': _FORMAT_VERSION, 'sha256': digests}, indent=2)}\n".encode()
+
+
+def write_file_list(folder: Path) -> Digests:
+    digests = {name: file_digest(folder / name) for name in names_in(folder)}
+    (folder / FILE_LIST).write_bytes(file_list(digests))
+    return digests
+
+
+def read_file_list(path: Path | None) -> Digests:
+    """The result is empty if there is no such file, or if it is not as `file_list` writes it."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        content = json.loads(path.read_bytes()) if path else {}
+        digests = dict(content["sha256"])
+        if content == json.loads(file_list(digests)):
+            return digests
+    return {}
+
+
+def names_in(folder: Path) -> list[str]:
+    """All that is under a folder, but for the subfolders that only hold other entries."""
+    paths = set(folder.rglob("*"))
+    return sorted(str(path.relative_to(folder)) for path in paths - {p.parent for p in paths})
+
+
+def first_edit(
+    names: Collection[str], listed: Digests, digest_of: Callable[[str], str | None]
+) -> str | None:
+    """Say how the files `names` differ from those that were published, or None if they do not."""
+    for name in sorted(names):
+        if name not in listed and not (name == FILE_LIST and listed):
+            return f"holds {name}, which specflow did not publish"
+    for name, digest in listed.items():
+        if name not in names:
+            return f"was edited after it was published: {name} is gone"
+        if digest_of(name) != digest:
+            return f"was edited after it was published: {name} has changed"
+    return None

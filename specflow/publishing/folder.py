@@ -9,9 +9,12 @@ The work is done beside the folder, in a hidden one that has these entries at ti
 They show how far a killed process got, so the next one to publish there can finish its work.
 """
 
+import ctypes
+import errno
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,11 +23,12 @@ from filelock import FileLock
 
 from specflow.base.errors import UserError
 from specflow.base.files import TEMPORARY, copy_file, file_digest, free_bytes, human_size, sync
-from specflow.publishing.exchange import exchange
-from specflow.publishing.file_list import FILE_LIST, Digests, first_edit, names_in, read_file_list
+from specflow.publishing.contents import FILE_LIST, Digests, first_edit, names_in, read_file_list
 
 _SCRATCH, _SPARE, _REPLACED = "scratch", "spare", "replaced.json"
 _ACCESS_LISTS = ("system.posix_acl_access", "system.posix_acl_default")
+_SWAP = 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
+_AT_FDCWD = -100
 
 
 def previous_of(folder: Path) -> Path:
@@ -206,3 +210,17 @@ def _copy_permissions(old: Path, new: Path) -> None:
             os.removexattr(new, name)
     shutil.copystat(old, new)
     os.utime(new)  # with the old time, rsync would take new weights for the old ones
+
+
+def exchange(first: Path, second: Path) -> None:
+    """Swap two folders in one step. Raise `OSError` on a file system that cannot, such as NFS."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if sys.platform == "darwin":
+        result = libc.renamex_np(bytes(first), bytes(second), _SWAP)
+    elif hasattr(libc, "renameat2"):
+        result = libc.renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _SWAP)
+    else:
+        raise OSError(errno.ENOSYS, "this system has no renameat2")
+    if result != 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), str(second))

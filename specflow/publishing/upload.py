@@ -7,9 +7,7 @@ from tempfile import TemporaryDirectory
 
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import file_digest
-from specflow.publishing.file_list import FILE_LIST, Digests, file_list, first_edit, read_file_list
-
-_OF_THE_HUB = ".gitattributes"  # which it puts into every new repository
+from specflow.publishing.contents import FILE_LIST, Digests, file_list, first_edit, read_file_list
 
 
 def check_upload(repo: str, private: bool) -> None:
@@ -61,38 +59,39 @@ def _published_earlier(repo: str, private: bool) -> tuple[str | None, Digests]:
     from huggingface_hub import HfApi, RepoFile
 
     hub = HfApi()
-    about = hub.model_info(repo)
-    if private and not about.private:
+    info = hub.model_info(repo)
+    if private and not info.private:
         raise UserError(
             f"{repo} exists and is public. To publish there for everyone, set "
             "publish.private=false."
         )
-    tree = hub.list_repo_tree(repo, revision=about.sha, recursive=True)
+    tree = hub.list_repo_tree(repo, revision=info.sha, recursive=True)
     files = {file.path: file for file in tree if isinstance(file, RepoFile)}
-    files.pop(_OF_THE_HUB, None)
+    files.pop(".gitattributes", None)  # which the hub puts into every new repository
     with TemporaryDirectory() as cache:
 
         def download(name: str) -> Path:
-            return Path(hub.hf_hub_download(repo, name, revision=about.sha, cache_dir=cache))
+            return Path(hub.hf_hub_download(repo, name, revision=info.sha, cache_dir=cache))
 
         def digest_of(name: str) -> str:
             large = files[name].lfs  # the hub knows the SHA-256 only of these
             return large.sha256 if large else file_digest(download(name))
 
         listed = read_file_list(download(FILE_LIST) if FILE_LIST in files else None)
-        if edit := first_edit(files, listed, digest_of):
+        edit = first_edit(files, listed, digest_of)
+        if edit:
             raise UserError(f"publish.repo: {repo} {edit}. Name a new repository.")
-    return about.sha, listed
+    return info.sha, listed
 
 
 @contextmanager
-def _hub_errors(problem: str) -> Iterator[None]:
+def _hub_errors(what_failed: str) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # the hub's client raises its own, httpx's and Xet's
         raise UserError(
-            f"{problem} ({first_line(error)}). Check the network and that the token may write "
+            f"{what_failed} ({first_line(error)}). Check the network and that the token may write "
             "there, and run the same command again."
         ) from None

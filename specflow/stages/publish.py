@@ -16,14 +16,12 @@ from specflow.engines.vllm.versions import serving_caution
 from specflow.flow.relocation import relocate_command, replace_paths
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.formats.card import model_card
-from specflow.publishing.anonymising import Anonymiser, check_template_options
-from specflow.publishing.card import UNKNOWN_LICENSE, license_files, result_lines, target_license
+from specflow.publishing import contents
+from specflow.publishing.anonymising import Anonymiser, anonymise, check_template_options
 from specflow.publishing.command import public_command
 from specflow.publishing.config import Publishing
-from specflow.publishing.contents import anonymise, copy_export, copy_merged
-from specflow.publishing.evidence import reason_to_reject
-from specflow.publishing.file_list import FILE_LIST, read_file_list, write_file_list
 from specflow.publishing.folder import check_destination, previous_of, replacing, weights_of
+from specflow.publishing.measurements import reason_to_reject, result_lines
 from specflow.publishing.upload import check_upload, upload
 from specflow.stages.convert import ABOUT
 from specflow.target.config import Target
@@ -51,7 +49,7 @@ class Publish(Stage):
 
     def check(self, store: Path) -> None:
         check_template_options(self.target.template_options)
-        license_files(self.target)  # so that a download fails now, if it does
+        contents.license_files(self.target)  # so that a download fails now, if it does
         if folder := self.publish.folder():
             check_destination(folder, store, self._least_bytes())
             self._check_target_stays(folder)
@@ -97,10 +95,10 @@ class Publish(Stage):
                 staged = Path(stack.enter_context(TemporaryDirectory(dir=context.folder)))
             self._copy_files(context, exported, served, staged)
             self._write_card(context, served, staged, command)
-            write_file_list(staged)
+            digests = contents.write_file_list(staged)
             if settings.repo:
                 context.note(f"Uploading to {settings.repo}.")
-                files = _files_to_upload(staged)
+                files = {name: digests[name] for name in digests if _may_upload(name)}
                 metrics["commit"] = upload(staged, files, settings.repo, settings.private)
                 metrics["published_to"].append(settings.repo)
         if folder:
@@ -122,7 +120,7 @@ class Publish(Stage):
 
     def _license_fields(self) -> dict[str, str]:
         license = self.publish.license
-        return {"license": license} if license else target_license(self.target)
+        return {"license": license} if license else contents.target_license(self.target)
 
     def _warnings(self) -> list[str]:
         warnings = []
@@ -132,7 +130,7 @@ class Publish(Stage):
                 f"The published files call the target '{self._target_name()}', after its folder. "
                 "If it has a hub name, set publish.base_model."
             )
-        if self._license_fields()["license"] == UNKNOWN_LICENSE:
+        if self._license_fields()["license"] == contents.UNKNOWN_LICENSE:
             warnings.append("The target's model card names no licence. Set publish.license.")
         return warnings
 
@@ -148,12 +146,12 @@ class Publish(Stage):
 
     def _copy_files(self, context: Context, exported: Path, served: Target, staged: Path) -> None:
         anonymiser = Anonymiser(self._target_name())
-        copy_export(exported, staged)
+        contents.copy_export(exported, staged)
         anonymise(staged, anonymiser, is_whole_model=self.draft.in_target)
         if self.publish.path and self._needs_merged_target():
-            copy_merged(Path(str(served.path)), staged / MERGED)
+            contents.copy_merged(Path(str(served.path)), staged / MERGED)
             anonymise(staged / MERGED, anonymiser, is_whole_model=True)
-        for name, file in license_files(self.target).items():
+        for name, file in contents.license_files(self.target).items():
             copy_file(file, staged / name)
         if anonymiser.left_out:
             keys = ", ".join(dict.fromkeys(anonymiser.left_out))
@@ -214,11 +212,6 @@ def _public_name(model: str | None) -> str:
     return path.name if path.is_absolute() else str(model)
 
 
-def _files_to_upload(staged: Path) -> dict[str, str]:
+def _may_upload(name: str) -> bool:
     """Hashes of prompts would confirm a guessed one, and a merged target is the user's own."""
-    listed = read_file_list(staged / FILE_LIST)
-    return {
-        name: digest
-        for name, digest in listed.items()
-        if Path(name).parts[0] not in (TRAINED_PROMPTS, MERGED)
-    }
+    return Path(name).parts[0] not in (TRAINED_PROMPTS, MERGED)

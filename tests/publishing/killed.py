@@ -12,7 +12,7 @@ from pathlib import Path
 
 from specflow.base.processes import interrupt
 from specflow.publishing import folder as folders
-from specflow.publishing.file_list import write_file_list
+from specflow.publishing.contents import write_file_list
 
 # The audit events that change the disk, besides opening a file to write. The last is an exchange's.
 STEPS = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.chown", "ctypes.dlsym")

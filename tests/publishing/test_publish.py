@@ -22,8 +22,8 @@ from specflow.cli.config import packaged_folder, register_defaults
 from specflow.cli.publishing import with_publish_stage
 from specflow.flow.graph import build_graph, read_pipeline
 from specflow.publishing.config import Publishing
-from specflow.publishing.evidence import reason_to_reject
-from specflow.publishing.file_list import file_list
+from specflow.publishing.contents import file_list
+from specflow.publishing.measurements import reason_to_reject
 from tests.evaluation.test_gate import damage
 from tests.hub_server import Hub
 from tests.support import (

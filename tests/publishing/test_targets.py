@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specflow.flow.inventory import entries, prune
 from specflow.publishing.anonymising import Anonymiser
-from specflow.publishing.file_list import names_in
+from specflow.publishing.contents import names_in
 from specflow.target.model_files import companion_names
 from tests.drafts.mtp_targets import make_mtp_target
 from tests.support import VllmServer, in_process, serve_locally

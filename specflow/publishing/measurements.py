@@ -1,0 +1,58 @@
+"""Decides from a run's measurements whether to publish its draft, and words them for the card."""
+
+from collections.abc import Iterable
+
+from specflow.flow.stage import Metrics
+from specflow.reporting import figures
+from specflow.reporting.precision import speedup_with_range, with_interval
+
+MIN_ACCEPTANCE_LENGTH = 1.05  # one draft token accepted in twenty steps
+
+
+def reason_to_reject(stage: str, metrics: Metrics, allow_slower: bool) -> str | None:
+    """Judge one stage's metrics. Of the many settings that `tune` times, the best one counts."""
+    cells = metrics.get("grid") or [metrics]
+    accepted = max(cell.get("acceptance_length", float("inf")) for cell in cells)
+    if accepted < MIN_ACCEPTANCE_LENGTH:
+        return (
+            f"The draft is not published, because {stage} measured an acceptance length of "
+            f"{accepted:.3f}, which is next to nothing. Train it for longer, on prompts like these."
+        )
+    fastest = max(map(_highest_speedup, cells))
+    if fastest < 1 and not allow_slower:
+        return (
+            f"The draft is not published, because {stage} measured it as slower than no draft, "
+            f"with a speed-up of {fastest:.2f} at most. If you serve it where it is faster, add "
+            "publish.allow_slower=true."
+        )
+    return None
+
+
+def _highest_speedup(cell: Metrics) -> float:
+    """The upper end of the speed-up's range. It is infinite if nothing was timed."""
+    ends = [cell.get("speedup"), cell.get("speedup_max"), *(cell.get("speedup_range") or [])]
+    return max(filter(None, ends), default=float("inf"))
+
+
+def result_lines(stage_metrics: Iterable[tuple[str, Metrics]]) -> list[str]:
+    """Word each measurement and gate of the run. Categories are the user's text, and stay out."""
+    lines = []
+    for stage, metrics in stage_metrics:
+        if figures.is_measurement(metrics):
+            conditions = figures.measurement_conditions(metrics)
+        elif figures.is_gate(metrics):
+            conditions = figures.gate_conditions(metrics)
+        else:
+            continue
+        length = with_interval(metrics["acceptance_length"], metrics.get("acceptance_interval"))
+        lines += [
+            f"{stage}: {conditions}, temperature {metrics['temperature']:g}",
+            f"  acceptance length: {length}",
+        ]
+        if metrics.get("speedup"):
+            speedup = speedup_with_range(metrics["speedup"], metrics.get("speedup_range"))
+            lines.append(f"  speed-up: {speedup}")
+        if figures.is_gate(metrics):
+            difference = with_interval(metrics["difference"], metrics["interval"], signed=True)
+            lines.append(f"  against the earlier draft: {difference}, {metrics['verdict']}")
+    return lines
