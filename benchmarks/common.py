@@ -25,9 +25,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from specflow.base.processes import ALLOCATOR_ENV
 from specflow.base.requests import Reply, Request
+from specflow.chat.messages import first_request
+from specflow.chat.template import ChatTemplate
 from specflow.data.config import sources_of
 from specflow.data.readers import read_chats
-from specflow.data.template import ChatTemplate, first_request
 from specflow.evaluation.measurement import acceptance_metrics
 from specflow.runtime.cpu.packed import HalfLinear, PackedLinear
 from specflow.target.config import Target

@@ -10,8 +10,9 @@ import argparse
 from common import SMALL, allocate_as_stages_do, compare, stage_paths
 
 from specflow.base.requests import Drafting, Request
+from specflow.chat.messages import first_request
+from specflow.chat.template import ChatTemplate
 from specflow.data.split import read_split
-from specflow.data.template import ChatTemplate, first_request
 from specflow.decoding.loop import Decoder
 from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3

@@ -14,8 +14,9 @@ from pathlib import Path
 from common import allocate_as_stages_do, compare, stage_paths
 
 from specflow.base.requests import Drafting, Request
+from specflow.chat.messages import first_request
+from specflow.chat.template import ChatTemplate
 from specflow.data.split import read_split
-from specflow.data.template import ChatTemplate, first_request
 from specflow.decoding.loop import Decoder
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.grammars.source import grammar_error, read_grammar

@@ -17,9 +17,10 @@ from common import SMALL, allocate_as_stages_do, stage_paths
 from specflow.base.acceptance import DRAFT_TOKENS
 from specflow.base.hub import Repository
 from specflow.base.requests import Drafting, Reply, Request
+from specflow.chat.messages import first_request
+from specflow.chat.template import ChatTemplate
 from specflow.data.config import sources_of
 from specflow.data.readers import read_chats
-from specflow.data.template import ChatTemplate, first_request
 from specflow.drafts.checkpoints import read_header
 from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3

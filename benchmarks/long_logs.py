@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
 from specflow.data.split import write_splits
 
 TURNS = 4

@@ -19,11 +19,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from specflow.chat.replies import data_replies
+from specflow.chat.template import ChatTemplate
 from specflow.data.readers import Source, read_chats
-from specflow.data.replies import data_replies
 from specflow.data.screening import RowFilter
 from specflow.data.split import SPLITS, read_split, write_splits
-from specflow.data.template import ChatTemplate
 from specflow.target.config import Target
 
 SENTENCE = "The quick brown fox jumps over the lazy dog. "

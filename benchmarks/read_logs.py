@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
 from specflow.data.readers import Source, read_chats
 
 REPLY = {"role": "assistant", "content": "Let me look that up. " * 20}

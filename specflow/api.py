@@ -13,8 +13,8 @@ from specflow.base.errors import UserError
 from specflow.base.files import user_cache
 from specflow.base.requests import DraftSampleMethod, Reply
 from specflow.base.settings import parse
-from specflow.data.chat import Message
-from specflow.data.template import ChatRejected, ChatTemplate
+from specflow.chat.messages import ChatRejected, Message
+from specflow.chat.template import ChatTemplate
 from specflow.decoding.pieces import Piece, PieceSplitter
 from specflow.drafts.identification import identify_draft
 from specflow.engines.builtin import Torch, make_decoder

@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AutoModelForCausalLM
 
 from specflow.base.settings import parse
+from specflow.chat.transcript import Sample
 from specflow.cli.config import Config
-from specflow.data.template import Sample
 from specflow.flow.stage import Context
 from specflow.generation.workload import TokenTotals, Workload
 from specflow.planning.estimates import estimate_train

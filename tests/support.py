@@ -228,8 +228,9 @@ def assert_same_training(run, reference):
 
 def held_out_requests(run, target):
     from specflow.base.requests import Request
+    from specflow.chat.messages import first_request
+    from specflow.chat.template import ChatTemplate
     from specflow.data.split import read_split
-    from specflow.data.template import ChatTemplate, first_request
 
     template, chats = ChatTemplate(target), read_split(run.path("prepare"), "held_out")
     return [Request(template.prompt(first_request(chat)), 24, template.stop_ids) for chat in chats]

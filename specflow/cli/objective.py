@@ -3,7 +3,7 @@
 from difflib import get_close_matches
 
 from specflow.base.errors import UserError, suggest
-from specflow.data.notices import Notice
+from specflow.chat.row_warnings import RowWarning
 from specflow.flow.graph import Graph
 from specflow.flow.results import DEFAULT_OBJECTIVES
 from specflow.stages import Evaluate
@@ -23,7 +23,7 @@ BUILT_IN_METRICS: dict[str, set[str]] = {
         "turns",
         "validation_rows",
         "withheld_rows",
-        *Notice,
+        *RowWarning,
     },
     "Generate": {
         "bytes",
@@ -33,7 +33,7 @@ BUILT_IN_METRICS: dict[str, set[str]] = {
         "samples",
         "skipped_rows",
         "tokens",
-        *Notice,
+        *RowWarning,
     },
     "Train": {
         "acceptance_by_position",

@@ -1,1 +1,1 @@
-"""Reads chats, splits them, and turns them into tokens and loss masks."""
+"""Reads chats from files and the hub, checks them, and splits them."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from specflow.base.files import digest
-from specflow.data.chat import Chat, is_reply
+from specflow.chat.messages import Chat, is_reply
 from specflow.data.same_prompt import extend_key, message_text, request_keys, words
 
 _SCHEMA = """

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from specflow.data.chat import Chat, Message
+from specflow.chat.messages import Chat, Message
 
 _MAX_FORMS = 8
 _MAX_SHOWN_MESSAGES = 8

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 
 from specflow.base.requests import Reply, Request
-from specflow.data.chat import Chat
-from specflow.data.template import ChatTemplate
+from specflow.chat.messages import Chat
+from specflow.chat.template import ChatTemplate
 
 MAX_DOCUMENT_TOKENS = 176
 _MIN_DOCUMENT_TOKENS = 64

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterator
 
 from specflow.base.requests import Reply, Request
-from specflow.data.chat import Chat
-from specflow.data.template import ChatTemplate
+from specflow.chat.messages import Chat
+from specflow.chat.template import ChatTemplate
 
 MAX_PROMPT_TOKENS = 48
 _TEMPERATURE = 1.0

@@ -18,8 +18,7 @@ import numpy
 
 from specflow.base.errors import UserError
 from specflow.base.files import digest
-from specflow.data.chat import Chat, Message, reply_points
-from specflow.data.turns import Turns, measured_points
+from specflow.chat.messages import Chat, Message, Turns, measured_points, reply_points
 
 # In a folder of rows, of hidden states or of a draft: the prompts that the draft has learned.
 TRAINED_PROMPTS = "trained_prompts.bin"

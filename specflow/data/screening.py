@@ -10,11 +10,19 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.files import json_line, read_jsonl
 from specflow.base.quotes import quote
-from specflow.data.chat import BadRow, Chat
-from specflow.data.notices import Notice
+from specflow.chat.messages import (
+    BadRow,
+    Chat,
+    ChatRejected,
+    Turns,
+    is_reply,
+    measured_points,
+    missing_replies,
+    reply_points,
+)
+from specflow.chat.row_warnings import RowWarning
+from specflow.chat.template import ChatTemplate
 from specflow.data.readers import Source, is_batch_output, read_chats
-from specflow.data.template import ChatRejected, ChatTemplate, is_reply, reply_points
-from specflow.data.turns import Turns, measured_points, missing_replies
 from specflow.grammars.source import grammar_error
 
 _ALWAYS_TOLERATED = 5  # so that a few bad rows in a small file do not stop the run
@@ -40,7 +48,7 @@ class RowFilter:
     turns: int = 0
     characters: int = 0
     rows_with_replies: int = 0
-    notices: Counter[str] = field(default_factory=Counter)  # usable rows, by `Notice`
+    warnings: Counter[str] = field(default_factory=Counter)  # usable rows, by `RowWarning`
     examples: list[BadRow] = field(default_factory=list)  # the first skipped rows
 
     def usable(self, rows: Iterable[Chat | BadRow], limit: int | None = None) -> Iterator[Chat]:
@@ -69,12 +77,12 @@ class RowFilter:
         later_messages = chat.messages[points[0] :]
         try:
             prompt_length = self._prompt_length(chat)
-            notices = self.template.check(chat)
+            warnings = self.template.check(chat)
         except ChatRejected as error:
             return BadRow(chat.origin, str(error))
 
-        self.notices.update(notices)
-        self.notices[Notice.IMAGES] += chat.had_media
+        self.warnings.update(warnings)
+        self.warnings[RowWarning.IMAGES] += chat.had_media
         self.prompt_tokens += prompt_length
         self.characters += sum(len(message["content"]) for message in chat.messages)
         self.turns += len(points)

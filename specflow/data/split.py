@@ -16,10 +16,9 @@ from typing import IO, Any
 
 from specflow.base.errors import UserError
 from specflow.base.files import json_line, read_jsonl
-from specflow.data.chat import Chat
+from specflow.chat.messages import BranchedChat, Chat
 from specflow.data.overlaps import ConversationIndex
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts, request_keys
-from specflow.data.turns import BranchedChat
 
 SPLITS = ("train", "validation", "held_out")
 # In a small data set, only one in so many prompts is set aside.

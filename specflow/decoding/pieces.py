@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from specflow.base.requests import Reply
-from specflow.data.template import ChatTemplate
+from specflow.chat.template import ChatTemplate
 
 _INCOMPLETE_CHARACTER = "\ufffd"  # what a tokenizer decodes a part of a character's bytes to
 

@@ -8,11 +8,10 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from specflow.base.errors import UserError
 from specflow.base.files import digest, file_digest
-from specflow.data.chat import BadRow, Chat
+from specflow.chat.messages import BadRow, Chat, Turns
 from specflow.data.config import Paths, pin_revisions, sources_of
 from specflow.data.readers import Source, read_chats
 from specflow.data.split import read_split
-from specflow.data.turns import Turns
 from specflow.engines.options import DecodingOptions
 from specflow.evaluation.suite_files import find_files, read_suite
 from specflow.evaluation.suites import SUITES, Suite, SuiteName

@@ -11,12 +11,12 @@ from specflow.base.acceptance import prompt_key
 from specflow.base.errors import UserError
 from specflow.base.intervals import Tallies, Tally, tally_by_prompt
 from specflow.base.requests import Reply, Request
-from specflow.data.chat import BadRow, Chat, ChatRejected, Message
-from specflow.data.notices import notice_metrics
-from specflow.data.replies import answerer
+from specflow.chat.messages import BadRow, Chat, ChatRejected, Message
+from specflow.chat.replies import answerer
+from specflow.chat.row_warnings import warning_metrics
+from specflow.chat.template import ChatTemplate
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts, measured_keys
 from specflow.data.screening import RowFilter
-from specflow.data.template import ChatTemplate
 from specflow.engines.engine import EngineLoad, Session
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.selection import select_requests
@@ -154,7 +154,7 @@ def make_prompt_set(
         chat_keys.append(key_by_row.setdefault(row, prompt_key(prompt, request.grammar)))
     if not requests:
         raise UserError(f"{selection.warnings()[-1]} None is left. Try eval.turns=first.")
-    notices = notice_metrics(row_filter.notices)
+    notices = warning_metrics(row_filter.warnings)
     notices["warnings"] += selection.warnings()
     if trained_rows:
         notices["warnings"].append(

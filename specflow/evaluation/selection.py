@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 
 from specflow.base.files import digest
-from specflow.data.chat import BadRow, Chat, reply_points
-from specflow.data.turns import (
+from specflow.chat.messages import (
     Answerer,
+    BadRow,
+    Chat,
     Turns,
     fill_replies,
     measured_points,
+    reply_points,
     request_at,
     shared_turns,
 )

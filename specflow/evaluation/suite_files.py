@@ -8,7 +8,7 @@ from pathlib import Path
 from specflow.base.errors import UserError, first_line
 from specflow.base.quotes import quote_values
 from specflow.base.revisions import hub_error
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
 from specflow.data.readers import Source
 from specflow.data.readers.conversations import chat_from_fields
 from specflow.data.readers.hub import resolve_revision

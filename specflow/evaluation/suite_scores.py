@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from specflow.base.requests import Reply
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.prompts import PromptSet
 from specflow.evaluation.suites import Suite

@@ -102,7 +102,7 @@ def _add_tokenizer(writer: Any, target: Target, vocab_size: int) -> None:
     """llama.cpp wants a vocabulary in every model, though only the target's ever reads text."""
     from gguf import TokenType
 
-    from specflow.data.template import ChatTemplate
+    from specflow.chat.template import ChatTemplate
 
     tokenizer = ChatTemplate(target).tokenizer
     tokenizer_json = json.loads(tokenizer.backend_tokenizer.to_str())

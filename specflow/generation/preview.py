@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from specflow.data.template import ChatTemplate, Sample
+from specflow.chat.template import ChatTemplate
+from specflow.chat.transcript import Sample
 
 
 def preview(samples: Iterable[Sample], template: ChatTemplate) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
-from specflow.data.template import ChatTemplate
+from specflow.chat.template import ChatTemplate
 from specflow.engines.endpoint import PROBE_PROMPTS
 from specflow.target.config import Target
 

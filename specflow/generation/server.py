@@ -11,7 +11,7 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
-from specflow.data.template import ChatTemplate
+from specflow.chat.template import ChatTemplate
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
 from specflow.engines.options import NO_PENALTIES
 from specflow.grammars.source import structured_outputs

@@ -18,11 +18,12 @@ from torch import Tensor
 from specflow.base.checksums import is_intact, with_checksum
 from specflow.base.files import copy_file, digest, file_size, read_json, write_json, write_jsonl
 from specflow.base.requests import Reply, Request
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
+from specflow.chat.replies import AnsweredChat, data_replies, measured_replies, target_replies
+from specflow.chat.template import ChatTemplate
+from specflow.chat.transcript import Sample
 from specflow.data.config import Data
-from specflow.data.replies import AnsweredChat, data_replies, measured_replies, target_replies
 from specflow.data.split import SPLITS, chat_from_row, chat_to_row
-from specflow.data.template import ChatTemplate, Sample
 from specflow.generation.backends import HiddenStateExtractor, ReplyWriter
 from specflow.generation.config import Generation
 from specflow.grammars.source import read_grammar
@@ -155,7 +156,7 @@ class ShardMaker:
         with with_checksum(chats_path):
             write_jsonl(chats_path, (chat_to_row(row.chat) for row in rows if not row.fault))
         skipped = [[row.chat.origin, row.fault] for row in rows if row.fault]
-        notices = Counter(name for row in rows if not row.fault for name in row.transcript.notices)
+        notices = Counter(name for row in rows if not row.fault for name in row.transcript.warnings)
         metadata = {"chat_bytes": file_size(chats_path), "skipped": skipped, "notices": notices}
         with with_checksum(tokens_path):
             save_samples(tokens_path, samples, metadata)

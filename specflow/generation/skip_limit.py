@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from specflow.base.files import write_jsonl
-from specflow.data.chat import BadRow
+from specflow.chat.messages import BadRow
 from specflow.data.screening import check_skipped, is_over_limit
 from specflow.generation.shards import Shard, ShardMaker
 from specflow.states.files import read_metadata

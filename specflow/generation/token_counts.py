@@ -5,7 +5,7 @@ import math
 from datetime import datetime
 from typing import Any
 
-from specflow.data.chat import Message
+from specflow.chat.messages import Message
 from specflow.target.config import Target
 from specflow.target.template_files import saved_template
 

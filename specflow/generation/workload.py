@@ -10,13 +10,12 @@ from statistics import fmean
 from typing import NamedTuple
 
 from specflow.base.files import json_line
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat, is_reply, reply_points
 from specflow.data.config import Data
 from specflow.data.own_documents import MAX_DOCUMENT_TOKENS
 from specflow.data.own_prompts import MAX_PROMPT_TOKENS
 from specflow.data.readers import read_chats
 from specflow.data.split import SPLITS, chat_to_row, read_split, rows_set_aside
-from specflow.data.template import is_reply, reply_points
 from specflow.generation.config import Generation
 from specflow.generation.token_counts import CHARACTERS_PER_TOKEN, TokenCounter
 from specflow.target.config import Target

@@ -7,9 +7,9 @@ import math
 from dataclasses import dataclass
 
 from specflow.base.hardware import gpus
+from specflow.chat.messages import measured_points
 from specflow.data.own_documents import MAX_DOCUMENT_TOKENS
 from specflow.data.own_prompts import MAX_PROMPT_TOKENS
-from specflow.data.turns import measured_points
 from specflow.evaluation.speedup import DEFAULT_REPEATS, can_share
 from specflow.flow.nodes import this_node
 from specflow.generation import disk

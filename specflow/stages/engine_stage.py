@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from specflow.base.files import read_json
 from specflow.base.hardware import describe_hardware
+from specflow.chat.template import ChatTemplate
 from specflow.data.screening import check_first_rows
-from specflow.data.template import ChatTemplate
 from specflow.drafts.config import Method
 from specflow.engines.auto import Auto
 from specflow.engines.builtin import Torch

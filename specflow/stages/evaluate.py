@@ -9,7 +9,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import read_json, read_jsonl, write_json, write_jsonl
 from specflow.base.intervals import Tally, acceptance_interval, write_tallies
 from specflow.base.requests import Reply
-from specflow.data.template import ChatTemplate
+from specflow.chat.template import ChatTemplate
 from specflow.decoding.pieces import pieces
 from specflow.engines.engine import EngineLoad, Session
 from specflow.evaluation import measurement, verdict

@@ -11,7 +11,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import file_digest
 from specflow.base.intervals import Tally, write_tallies
 from specflow.base.requests import Request
-from specflow.data.template import ChatTemplate
+from specflow.chat.template import ChatTemplate
 from specflow.drafts.config import Method
 from specflow.engines.auto import Auto
 from specflow.engines.engine import EngineLoad, Speculation

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from specflow.base.errors import UserError
 from specflow.base.files import free_bytes, human_size, read_json, write_json, write_jsonl
 from specflow.base.processes import environment
-from specflow.data.chat import BadRow
+from specflow.chat.messages import BadRow
+from specflow.chat.row_warnings import warning_metrics
+from specflow.chat.template import ChatTemplate
 from specflow.data.config import Data
-from specflow.data.notices import notice_metrics
 from specflow.data.screening import check_skipped, check_stored_skipped
 from specflow.data.split import trained_prompts
-from specflow.data.template import ChatTemplate
 from specflow.drafts.config import Method
 from specflow.engines.vllm.versions import Installation
 from specflow.flow.stage import Context, Metrics, Stage
@@ -218,7 +218,7 @@ class Generate(Stage):
         check_skipped(totals["rows"], len(skipped), self.data.max_skipped, skipped, report)
         if skipped:
             context.note(f"Skipped {len(skipped)} rows: see {context.destination / report.name}")
-        return {**totals, "skipped_rows": len(skipped), **notice_metrics(notices)}
+        return {**totals, "skipped_rows": len(skipped), **warning_metrics(notices)}
 
     def _write_preview(self, context: Context, shard: "Shard") -> None:
         from specflow.states.files import load_samples

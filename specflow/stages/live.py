@@ -6,8 +6,8 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.settings import parse
-from specflow.data.chat import Chat, Message
-from specflow.data.notices import Notice, notice_metrics
+from specflow.chat.messages import Chat, Message
+from specflow.chat.row_warnings import RowWarning, warning_metrics
 from specflow.data.screening import check_first_rows
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
 from specflow.engines.vllm.versions import V1_RUNNER_REMOVED, release_of
@@ -107,7 +107,7 @@ class EvaluateServer(Stage):
         counted = read_counters(endpoint).since(before).with_draftless_steps()
         version = endpoint.version()
 
-        notices = notice_metrics({Notice.IMAGES: with_media})
+        notices = warning_metrics({RowWarning.IMAGES: with_media})
         warnings = notices.pop("warnings") + selection.warnings()
         if counted.requests > load["prompts"] + load["failed_requests"]:
             warnings.append(

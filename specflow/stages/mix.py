@@ -7,7 +7,7 @@ from itertools import chain, filterfalse
 from pydantic import Field
 
 from specflow.base.files import copy_file, write_jsonl
-from specflow.data.chat import Chat, is_reply
+from specflow.chat.messages import Chat, is_reply
 from specflow.data.same_prompt import Prompts, measured_keys
 from specflow.data.split import SPLITS, chat_to_row, read_split, trained_prompts
 from specflow.flow.stage import Context, Metrics, Stage

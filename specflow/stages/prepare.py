@@ -9,9 +9,10 @@ from typing import Any
 from pydantic import Field
 
 from specflow.base.errors import UserError
-from specflow.data.chat import BadRow, Chat
+from specflow.chat.messages import BadRow, Chat
+from specflow.chat.row_warnings import RowWarning, warning_metrics
+from specflow.chat.template import ChatTemplate
 from specflow.data.config import Data
-from specflow.data.notices import Notice, notice_metrics
 from specflow.data.overview import Overview, show_chat
 from specflow.data.own_documents import MAX_DOCUMENT_TOKENS, document_prompts
 from specflow.data.own_prompts import own_prompts
@@ -19,7 +20,6 @@ from specflow.data.readers import read_chats
 from specflow.data.same_prompt import Prompts, measured_keys
 from specflow.data.screening import RowFilter, check_first_rows, check_stored_skipped
 from specflow.data.split import read_split, trained_prompts, write_splits
-from specflow.data.template import ChatTemplate
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
@@ -109,7 +109,7 @@ class Prepare(Stage):
             )
         if data.sources() and row_filter.rows == data.max_samples:
             context.note(f"Took the first {row_filter.rows} usable rows (data.max_samples).")
-        notices = notice_metrics(row_filter.notices)
+        notices = warning_metrics(row_filter.warnings)
         return {
             "rows": row_filter.rows,
             "skipped_rows": row_filter.skipped,
@@ -118,7 +118,7 @@ class Prepare(Stage):
             "turns": row_filter.turns,
             "prompt_tokens": row_filter.prompt_tokens,
             "characters": row_filter.characters,
-            Notice.IMAGES.value: 0,
+            RowWarning.IMAGES.value: 0,
             "forms": overview.forms,
             **notices,
             "warnings": overview.warnings() + notices["warnings"],

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts, measured_keys
 from specflow.data.split import read_split, trained_prompts
 from specflow.flow.graph import Graph, StageSpec

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.data.template import ChatTemplate
+from specflow.chat.template import ChatTemplate
 from specflow.engines.builtin import Torch
 from specflow.engines.engine import EngineLoad
 from specflow.evaluation.measurement import acceptance_length, time_requests

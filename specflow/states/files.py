@@ -27,7 +27,7 @@ from torch import Tensor
 from specflow.base.errors import UserError
 from specflow.base.files import atomic
 from specflow.base.transfers import host_buffer
-from specflow.data.template import Sample
+from specflow.chat.transcript import Sample
 
 FORMAT = 1
 FILE_TOKENS = 16384  # a file of states is closed once its samples have this many tokens

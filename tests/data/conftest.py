@@ -1,6 +1,6 @@
 import pytest
 
-from specflow.data.template import ChatTemplate
+from specflow.chat.template import ChatTemplate
 from tests.data.templates import REAL, target_with
 
 

@@ -4,7 +4,7 @@ import json
 
 from hypothesis import HealthCheck, settings
 
-from specflow.data.chat import BadRow
+from specflow.chat.messages import BadRow
 from specflow.data.readers import Source, read_chats
 
 

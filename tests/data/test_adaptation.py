@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from specflow.data.chat import Chat, ChatRejected
-from specflow.data.notices import Notice
-from specflow.data.template import ChatTemplate
+from specflow.chat.messages import Chat, ChatRejected
+from specflow.chat.row_warnings import RowWarning
+from specflow.chat.template import ChatTemplate
 from specflow.generation.preview import preview
 from tests.data.support import assistant, jsonl, read, system, user, write
 from tests.data.templates import CALL, TOOLS, target_with
@@ -58,8 +58,8 @@ def test_a_reply_follows_the_prompt_that_is_served(made_up, prefill, reply, expe
     assert masked(template, user("Hi"), reply) == (
         f"<|user|>Hi<|im_end|><|assistant|>{prefill}⟦{expected}<|im_end|>⟧"
     )
-    notices = template.transcript(Chat([user("Hi"), reply]), 9999).notices
-    assert notices == ({Notice.REASONING_LEFT_OUT} if is_lost else set())
+    notices = template.transcript(Chat([user("Hi"), reply]), 9999).warnings
+    assert notices == ({RowWarning.REASONING_LEFT_OUT} if is_lost else set())
 
 
 def test_the_next_roles_marker_is_the_stop_token(made_up):
@@ -89,7 +89,7 @@ def test_call_ids_are_shortened_only_for_a_template_that_needs_it(made_up):
     new_ids = [part.partition(")")[0] for part in text.split("(")[1:]]
     assert new_ids[0] == "3456789ab" and len(set(new_ids)) == 3
     assert all(f"RESULT{call_id}<" in text for call_id in new_ids)
-    assert Notice.CALL_IDS_CHANGED in strict.check(Chat(messages))
+    assert RowWarning.CALL_IDS_CHANGED in strict.check(Chat(messages))
     lenient = made_up(template_text(body.replace("RULE", "")))
     assert all(call_id in lenient.render(messages) for call_id in ids)
 
@@ -120,11 +120,11 @@ def test_the_same_words_elsewhere_do_not_hide_an_omission(made_up, text, piece):
     [
         (template_text(CALLS), set()),
         (unless("m.role == 'tool' and not loop.last"), set()),  # as an engine would, later on
-        (unless("m.role == 'system'"), {Notice.SYSTEM_LEFT_OUT}),
-        (template_text(EACH_CALL.replace("CALL", "{{ f.name }}")), {Notice.ARGUMENTS_LEFT_OUT}),
+        (unless("m.role == 'system'"), {RowWarning.SYSTEM_LEFT_OUT}),
+        (template_text(EACH_CALL.replace("CALL", "{{ f.name }}")), {RowWarning.ARGUMENTS_LEFT_OUT}),
         (
             template_text(CALLS.replace("m.content", "'' if m.tool_calls else m.content")),
-            {Notice.CALL_TEXT_LEFT_OUT},
+            {RowWarning.CALL_TEXT_LEFT_OUT},
         ),
     ],
 )
@@ -132,7 +132,7 @@ def test_lesser_omissions_are_noted(made_up, text, notices):
     messages = [system("Hi"), user("Hi"), CALLING | {"content": "Hi"}, result(), assistant("Hi")]
     template = made_up(text)
     assert template.check(Chat(messages)) == notices
-    assert template.check(Chat(messages, TOOLS)) == notices | {Notice.TOOLS_LEFT_OUT}
+    assert template.check(Chat(messages, TOOLS)) == notices | {RowWarning.TOOLS_LEFT_OUT}
 
 
 def test_formatted_text_is_no_prompt(tiny):
@@ -141,7 +141,7 @@ def test_formatted_text_is_no_prompt(tiny):
     for text in (formatted, "Go on: " + formatted):
         with pytest.raises(ChatRejected, match="already holds the target's turn markers"):
             template.check(Chat([user(text)]))
-    assert template.check(Chat([user("What is <|im_end|>?")])) == {Notice.TURN_MARKERS}
+    assert template.check(Chat([user("What is <|im_end|>?")])) == {RowWarning.TURN_MARKERS}
     assert not template.check(Chat([user("<b>user</b> [assistant]")]))
 
 
@@ -150,7 +150,7 @@ def test_a_turn_marker_in_plain_words_is_noted(made_up):
         "{% for m in messages %}{{ m.role | upper }}: {{ m.content }}\n{% endfor %}"
         "{{ 'ASSISTANT:' * add_generation_prompt }}"
     )
-    assert template.check(Chat([user("USER: Hi\nASSISTANT: Ho")])) == {Notice.TURN_MARKERS}
+    assert template.check(Chat([user("USER: Hi\nASSISTANT: Ho")])) == {RowWarning.TURN_MARKERS}
 
 
 def test_rows_with_media_are_marked(tmp_path):

@@ -6,12 +6,11 @@ from hypothesis import strategies as st
 
 from specflow.base.errors import UserError
 from specflow.base.files import digest
-from specflow.data.chat import Chat, reply_points
+from specflow.chat.messages import Chat, measured_points, reply_points
+from specflow.chat.template import ChatTemplate
 from specflow.data.overview import Overview, show_chat
 from specflow.data.screening import RowFilter
 from specflow.data.split import SPLITS, read_split, write_splits
-from specflow.data.template import ChatTemplate
-from specflow.data.turns import measured_points
 from specflow.reporting.figures import one_line_summary
 from tests.data.test_split import prepare
 from tests.support import chat, questions

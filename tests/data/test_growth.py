@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specflow.data import omissions, transcript
-from specflow.data.chat import Chat
-from specflow.data.notices import Notice
-from specflow.data.replies import data_replies
+from specflow.chat import omissions, transcript
+from specflow.chat.messages import Chat
+from specflow.chat.replies import data_replies
+from specflow.chat.row_warnings import RowWarning
+from specflow.chat.template import ChatTemplate
 from specflow.data.screening import RowFilter
-from specflow.data.template import ChatTemplate
 from specflow.generation.token_counts import TokenCounter
 from specflow.target.tokenizer import TargetTokenizer
 from tests.data.support import assistant, system, user
@@ -62,7 +62,7 @@ def test_a_text_that_is_far_too_long_is_not_tokenized(made_up, tmp_path, work, p
     usable = list(rows.usable([Chat(chat(*texts)["messages"]), long_chat(1)]))
     assert rows.skipped == (place == 0)
     answered = data_replies(usable, template, max_length=128)
-    assert answered[0].transcript.notices == ({Notice.CUT_SHORT} if place else set())
+    assert answered[0].transcript.warnings == ({RowWarning.CUT_SHORT} if place else set())
     assert work["tokenized"] < 30_000
 
 

@@ -1,8 +1,8 @@
 """`data.own_documents`: the target writes documents, and prompts ask for work on them."""
 
 from specflow.base.requests import Reply
+from specflow.chat.template import ChatTemplate
 from specflow.data.own_documents import document_prompts
-from specflow.data.template import ChatTemplate
 
 
 def test_that_share_of_the_prompts_holds_a_document(run):

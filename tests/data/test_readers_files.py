@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from specflow.base.errors import UserError
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
 from specflow.data.readers import Source, json_scanner, read_chats
 from specflow.data.readers.values import MAX_CHARACTERS
 from tests.data.support import assistant, jsonl, prompts, read, user, write

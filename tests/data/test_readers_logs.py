@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specflow.base.errors import UserError
-from specflow.data.chat import BadRow, Chat
+from specflow.chat.messages import BadRow, Chat
 from specflow.data.readers import Source, is_batch_output, read_chats
 from tests.data.support import assistant, jsonl, prompts, read, seeded_examples, system, user, write
 

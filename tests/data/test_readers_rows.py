@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specflow.base.errors import UserError
-from specflow.data.chat import BadRow, Chat
+from specflow.chat.messages import BadRow, Chat
 from tests.data.support import assistant, jsonl, read, seeded_examples, system, user, write
 
 Q, A = user("q"), assistant("a")

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from specflow.base.requests import Reply, Request
-from specflow.data.chat import Chat
-from specflow.data.notices import Notice
+from specflow.chat.messages import Chat
+from specflow.chat.replies import target_replies
+from specflow.chat.row_warnings import RowWarning
 from specflow.data.readers.conversations import chat_from_fields
-from specflow.data.replies import target_replies
 from specflow.data.split import chat_to_row
 from specflow.engines.endpoint import ServerSettings
 from specflow.generation.server import ServerWriter
@@ -111,7 +111,7 @@ def test_a_served_chat_has_the_contexts_that_transformers_renders(real, name):
     saved = reread(row)
     assert saved.messages == expected
     assert template.samples(saved, 9999) == row.transcript.samples
-    assert not row.transcript.notices
+    assert not row.transcript.warnings
 
 
 def test_a_call_in_another_order_than_the_templates_is_read_and_counted(real):
@@ -122,7 +122,7 @@ def test_a_call_in_another_order_than_the_templates_is_read_and_counted(real):
     reply = row.chat.messages[1]
     assert (reply["content"], reply["reasoning_content"]) == ("", "Hm.")
     assert [call["function"] for call in reply["tool_calls"]] == [CALL["function"]]
-    assert row.transcript.notices == {Notice.INEXACT_REPLY}
+    assert row.transcript.warnings == {RowWarning.INEXACT_REPLY}
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_a_thought_stays_out_of_later_turns_and_in_the_saved_chat(made_up, body,
     )
     assert row.chat.messages[1] == assistant("Hi", reasoning_content="Hm.")
     assert template.samples(reread(row), 9999) == row.transcript.samples
-    assert not row.transcript.notices
+    assert not row.transcript.warnings
 
     cut_off = regenerate(template, Chat([user("1?")]), text.partition(".")[0], stop="")
     assert cut_off.chat.messages[1] == assistant("", reasoning_content="Hm")
@@ -230,4 +230,4 @@ def test_a_result_stays_with_the_datas_call_if_the_target_makes_another(made_up)
     other_call = '<call>{"name": "look_up", "arguments": {"q": 2}}</call>'
     row = regenerate(template, Chat(data, TOOLS), other_call, "Done")
     assert row.chat.messages == [*data, assistant("Done")]
-    assert row.transcript.notices == {Notice.DATA_CALL_KEPT}
+    assert row.transcript.warnings == {RowWarning.DATA_CALL_KEPT}

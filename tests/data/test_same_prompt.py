@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts, request_keys
 from tests.support import chat, copy_with, in_process, read_lines, write_lines
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
 from specflow.data.split import SPLITS, read_split, write_splits
 from specflow.states.packing import balance_by_tokens, batch_by_tokens
 from tests.support import chat, in_process, questions, read_lines, write_lines

@@ -6,10 +6,10 @@ import re
 import pytest
 
 from specflow.base.requests import Reply, Request
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat, ChatRejected
+from specflow.chat.replies import target_replies
+from specflow.chat.template import ChatTemplate
 from specflow.data.readers import Source, read_chats
-from specflow.data.replies import target_replies
-from specflow.data.template import ChatRejected, ChatTemplate
 from tests.data.templates import CALL, REAL, TOOLS, supervised, target_with
 from tests.support import chat, in_process, questions, read_lines, write_lines
 

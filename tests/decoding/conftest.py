@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from specflow.data.template import ChatTemplate
+from specflow.chat.template import ChatTemplate
 from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.model.config import Model

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from specflow.base.requests import Drafting, Request
-from specflow.data.template import ChatTemplate
+from specflow.chat.template import ChatTemplate
 from specflow.decoding.loop import Decoder
 from specflow.drafts.model.config import Model
 from specflow.generation.backends import Backends

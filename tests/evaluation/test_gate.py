@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from specflow.base.intervals import Tally, length_of
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
 from specflow.data.config import Data
 from specflow.engines.vllm import Vllm
 from specflow.evaluation.gating import gate_metrics, gate_rejection, gate_warnings, judge

@@ -12,8 +12,8 @@ import pytest
 
 from specflow.base.errors import UserError
 from specflow.base.settings import parse
+from specflow.chat.template import ChatTemplate
 from specflow.cli.job import _resolve
-from specflow.data.template import ChatTemplate
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.suites import SUITES
 from specflow.flow.results import Results

@@ -3,7 +3,7 @@
 import pytest
 
 from specflow.base.requests import Reply
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
 from specflow.evaluation import verdict
 from specflow.evaluation.baselines import lookup_acceptance_length, share_outside
 from specflow.evaluation.selection import select_requests

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from specflow.base.errors import UserError
 from specflow.base.http import bypasses_proxy
 from specflow.base.requests import Request
-from specflow.data.template import ChatTemplate
+from specflow.chat.template import ChatTemplate
 from specflow.engines.builtin import Torch
 from specflow.engines.endpoint import ServerSettings
 from specflow.engines.engine import EngineLoad

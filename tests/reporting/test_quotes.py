@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from specflow import Stage
 from specflow.base.quotes import quote, showing_text, shown
-from specflow.data.chat import BadRow
+from specflow.chat.messages import BadRow
 from specflow.data.readers import Source, read_chats
 from tests.reporting.offline_runs import OfflineRun
 from tests.support import chat, cli, in_process, write_lines

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specflow.base.requests import Reply
-from specflow.data.template import ChatTemplate
+from specflow.chat.template import ChatTemplate
 from specflow.decoding.pieces import pieces
 from specflow.reporting.precision import speedup_with_range
 from tests.support import STAGES, cli, in_process, read_lines, write_lines

@@ -3,7 +3,7 @@
 import torch
 
 from specflow.base.transfers import host_buffer
-from specflow.data.template import Sample
+from specflow.chat.transcript import Sample
 from specflow.states import files
 
 

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from specflow.data.chat import Chat, Message
+from specflow.chat.messages import Chat, Message
 from specflow.data.readers.columns import unpacked
 from specflow.data.readers.grammars import read_row_grammar
 from specflow.data.readers.media import holds_media

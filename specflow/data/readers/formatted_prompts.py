@@ -2,7 +2,7 @@
 
 import re
 
-from specflow.data.chat import Message
+from specflow.chat.messages import Message
 from specflow.data.readers.values import RowError
 
 # How each family of templates starts a turn, with the role, and how it ends one.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
 from specflow.data.readers.columns import filled_cells, unpacked
 from specflow.data.readers.conversations import chat_from_fields
 from specflow.data.readers.envelopes import Found, check_endpoint, check_succeeded, prompt_key

@@ -6,7 +6,7 @@ A message's content is a string, or a list of "parts" such as {"type": "text", "
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from specflow.data.chat import Message
+from specflow.chat.messages import Message
 from specflow.data.readers.media import document_text, is_media_part
 from specflow.data.readers.tools import read_calls
 from specflow.data.readers.values import (

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from specflow.data.chat import BadRow, Chat
+from specflow.chat.messages import BadRow, Chat
 from specflow.data.readers.columns import cell_at, column_key, nested_cells, unpacked
 from specflow.data.readers.conversations import chat_from_fields
 from specflow.data.readers.envelopes import Found, check_succeeded, find_response

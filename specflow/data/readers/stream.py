@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.data.chat import BadRow, Chat
+from specflow.chat.messages import BadRow, Chat
 from specflow.data.readers.batches import Batches, holds_only_results
 from specflow.data.readers.columns import column_paths
 from specflow.data.readers.hub import hub_rows

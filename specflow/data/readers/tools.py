@@ -3,7 +3,7 @@
 from typing import Any
 
 from specflow.base.files import digest
-from specflow.data.chat import Message
+from specflow.chat.messages import Message
 from specflow.data.readers.values import (
     MAX_DEPTH,
     TOO_DEEP,

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
 
 from specflow.base.files import write_json
-from specflow.data.template import ChatTemplate
+from specflow.chat.template import ChatTemplate
 from specflow.formats.config import OpenVinoWeights
 from specflow.formats.format import Export
 from specflow.formats.layers import layer_config, with_target_context

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from specflow.data.chat import ChatRejected, Message, Tools, reply_points
-from specflow.data.markup import mark, numbered_marks
-from specflow.data.notices import Notice
-from specflow.data.rendering import Renderer
+from specflow.chat.markup import mark, numbered_marks
+from specflow.chat.messages import ChatRejected, Message, Tools, reply_points
+from specflow.chat.rendering import Renderer
+from specflow.chat.row_warnings import RowWarning
 
-# A row without one of these is another chat, so it is skipped. Other pieces have a `Notice`.
+# A row without one of these is another chat, so it is skipped. Other pieces have a `RowWarning`.
 _USER_WORDS, _REPLY, _CALLS, _RESULTS = "the user's words", "a reply", "tool calls", "tool results"
-_PIECE_BY_ROLE = {"user": _USER_WORDS, "tool": _RESULTS, "system": Notice.SYSTEM_LEFT_OUT}
+_PIECE_BY_ROLE = {"user": _USER_WORDS, "tool": _RESULTS, "system": RowWarning.SYSTEM_LEFT_OUT}
 _EXCERPT_TURNS = 4  # the turns before its own that a piece of a long chat is rendered with
 
 
@@ -41,7 +41,7 @@ class _MarkedChat:
             piece = _PIECE_BY_ROLE[message["role"]]
             marked["content"] = self.new_mark(piece) + text + self.new_mark(piece)
         elif text.strip():  # only its end, since it may start with a thought
-            marked["content"] += self.new_mark(Notice.CALL_TEXT_LEFT_OUT if calls else _REPLY)
+            marked["content"] += self.new_mark(RowWarning.CALL_TEXT_LEFT_OUT if calls else _REPLY)
         if calls:
             marked["tool_calls"] = [self._call(call) for call in calls]
         self.messages.append(marked)
@@ -51,25 +51,26 @@ class _MarkedChat:
         if self.mark_names:
             function["name"] += self.new_mark(_CALLS)
         if function["arguments"] or not self.mark_names:
-            argument = {mark("key"): self.new_mark(Notice.ARGUMENTS_LEFT_OUT)}
+            argument = {mark("key"): self.new_mark(RowWarning.ARGUMENTS_LEFT_OUT)}
             function["arguments"] = function["arguments"] | argument
         return call | {"function": function}
 
     def tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         function = tool["function"]
-        description = f"{function.get('description') or ''}{self.new_mark(Notice.TOOLS_LEFT_OUT)}"
+        word = self.new_mark(RowWarning.TOOLS_LEFT_OUT)
+        description = f"{function.get('description') or ''}{word}"
         return tool | {"function": function | {"description": description}}
 
 
-def check_omissions(renderer: Renderer, messages: list[Message], tools: Tools) -> set[Notice]:
+def check_omissions(renderer: Renderer, messages: list[Message], tools: Tools) -> set[RowWarning]:
     """Return what the template leaves out, or raise `ChatRejected` if the chat needs it."""
     missing = _missing_pieces(renderer, messages, tools, mark_names=False)
-    if Notice.ARGUMENTS_LEFT_OUT in missing:  # and perhaps the whole call
+    if RowWarning.ARGUMENTS_LEFT_OUT in missing:  # and perhaps the whole call
         missing = _missing_pieces(renderer, messages, tools, mark_names=True)
     for piece in (_USER_WORDS, _REPLY, _CALLS, _RESULTS):
         if piece in missing:
             raise ChatRejected(f"the chat template rejects it: it leaves {piece} out")
-    return {Notice(piece) for piece in missing}
+    return {RowWarning(piece) for piece in missing}
 
 
 def _missing_pieces(

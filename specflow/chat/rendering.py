@@ -14,8 +14,8 @@ from typing import Any
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import digest
 from specflow.base.quotes import quote
-from specflow.data.chat import ChatRejected, Message, Tools
-from specflow.data.markup import mark
+from specflow.chat.markup import mark
+from specflow.chat.messages import ChatRejected, Message, Tools
 from specflow.target.config import Target
 from specflow.target.tokenizer import TargetTokenizer
 

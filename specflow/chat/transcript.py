@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from specflow.data.chat import Chat, ChatRejected, is_reply, reply_points
-from specflow.data.notices import Notice
-from specflow.data.omissions import check_omissions
-from specflow.data.rendering import Renderer
-from specflow.data.reply_format import ReplyFormat
+from specflow.chat.messages import Chat, ChatRejected, is_reply, reply_points
+from specflow.chat.omissions import check_omissions
+from specflow.chat.rendering import Renderer
+from specflow.chat.reply_format import ReplyFormat
+from specflow.chat.row_warnings import RowWarning
 
 _EXCERPT_TURNS = 6  # a chat with more turns to come is rendered in excerpts of this many
 
@@ -31,7 +31,7 @@ class Transcript:
     """
 
     samples: list[Sample] = field(default_factory=list)
-    notices: set[Notice] = field(default_factory=set)
+    warnings: set[RowWarning] = field(default_factory=set)
 
     def add(self, prompt: list[int], reply: list[int], grammar: str | None = None) -> None:
         """Add a turn to the last sample if its prompt continues that, and else start a new one."""
@@ -86,12 +86,12 @@ class Transcriber:
             turn = self._turn(self._first_reply, indices[done])
             room = self._max_length - len(turn.prompt)
             if room <= 0 or len(turn.reply) > room:
-                transcript.notices.add(Notice.CUT_SHORT)
+                transcript.warnings.add(RowWarning.CUT_SHORT)
             if room <= 0:
                 end = indices[done]
                 break
             if turn.lost_reasoning:
-                transcript.notices.add(Notice.REASONING_LEFT_OUT)
+                transcript.warnings.add(RowWarning.REASONING_LEFT_OUT)
             transcript.add(turn.prompt, turn.reply[:room])
             if self._trusts_excerpts and len(indices) - done > _EXCERPT_TURNS:
                 done += self._add_from_excerpts(indices[done:])
@@ -136,7 +136,7 @@ class Transcriber:
             return 0
         sample.tokens, sample.mask = tokens, mask
         if any(addition.lost_reasoning for addition in additions):
-            self._transcript.notices.add(Notice.REASONING_LEFT_OUT)
+            self._transcript.warnings.add(RowWarning.REASONING_LEFT_OUT)
         return len(additions)
 
     def _additions(self, indices: Sequence[int]) -> Iterator[_Turn]:

@@ -6,10 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 from specflow.base.files import digest
 from specflow.base.requests import Reply, Request
-from specflow.data.chat import Chat, Message
-from specflow.data.notices import Notice
-from specflow.data.template import ChatRejected, ChatTemplate, Transcript, reply_points
-from specflow.data.turns import Answerer, fill_replies, measured_points
+from specflow.chat.messages import (
+    Answerer,
+    Chat,
+    ChatRejected,
+    Message,
+    fill_replies,
+    measured_points,
+    reply_points,
+)
+from specflow.chat.row_warnings import RowWarning
+from specflow.chat.template import ChatTemplate
+from specflow.chat.transcript import Transcript
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -116,11 +124,11 @@ def _write_replies(
             except ChatRejected as error:
                 if turn == 0:  # later on, the turns before this one are still good
                     row.fault = str(error)
-                row.transcript.notices.add(Notice.CUT_SHORT)
+                row.transcript.warnings.add(RowWarning.CUT_SHORT)
                 turn_counts[index] = turn
                 continue
             if kept_data_call:
-                row.transcript.notices.add(Notice.DATA_CALL_KEPT)
+                row.transcript.warnings.add(RowWarning.DATA_CALL_KEPT)
             row.chat.messages = context
 
         replies = write(list(requests.values()))
@@ -140,7 +148,7 @@ def _write_replies(
             )
             row.chat.messages.append(message)
             if not is_exact:
-                row.transcript.notices.add(Notice.INEXACT_REPLY)
+                row.transcript.warnings.add(RowWarning.INEXACT_REPLY)
             if reply.states is not None:
                 row.states[len(row.transcript.samples) - 1] = reply.states
     return rows

@@ -1,17 +1,14 @@
 """Turns an assistant's message into the text that the target writes for it, and back."""
 
+import json
 from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import cached_property
 from typing import Any
 
-from specflow.data.call_syntax import Calls, CallSyntax, learn_call_syntax
-from specflow.data.chat import ChatRejected, Message, Tools
-from specflow.data.markup import between, shared_start, units
-from specflow.data.readers.messages import REASONING_KEYS, assistant_message
-from specflow.data.readers.tools import read_calls
-from specflow.data.readers.values import first_filled
-from specflow.data.rendering import (
+from specflow.chat.markup import between, shared_start, units
+from specflow.chat.messages import ChatRejected, Message, Tools
+from specflow.chat.rendering import (
     ANSWER,
     ASKED,
     FUNCTION,
@@ -22,7 +19,10 @@ from specflow.data.rendering import (
     result_message,
     tool_call,
 )
-from specflow.data.thoughts import ThoughtMarkers, find_thought_markers
+from specflow.chat.thoughts import ThoughtMarkers, find_thought_markers
+from specflow.chat.tool_calls import Calls, CallSyntax, learn_call_syntax
+
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
 
 
 class ReplyFormat:
@@ -84,7 +84,7 @@ class ReplyFormat:
             content, calls = self._call_syntax.split(rest, tools)
         message = reply_message(self._plain(content), self._plain(reasoning), calls)
         if getattr(self._renderer.tokenizer, "response_template", None):
-            with suppress(ValueError, KeyError, TypeError):  # the reply does not fit it
+            with suppress(ValueError, KeyError, TypeError, AttributeError):  # it does not fit
                 parsed = self._parse_response(text, prompt, tools)
                 # A reading that finds less would pass any check, as plain text renders as it is.
                 return [
@@ -204,10 +204,18 @@ class ReplyFormat:
         parsed: dict[str, Any] = self._renderer.tokenizer.parse_response(
             text, prefix=prompt, tools=tools
         )
-        calls = read_calls(parsed.get("tool_calls"))
-        return assistant_message(
-            parsed.get("content"), first_filled(parsed, *REASONING_KEYS), calls
-        )
+        reasoning = next(filter(None, map(parsed.get, _REASONING_FIELDS)), "")
+        calls = []
+        for call in parsed.get("tool_calls") or []:
+            function = call.get("function", call)
+            arguments = function.get("arguments") or function.get("parameters") or {}
+            if isinstance(arguments, str):
+                arguments = json.loads(arguments)
+            calls.append(tool_call(function["name"], dict(arguments), str(call.get("id") or "")))
+        content = parsed.get("content") or ""
+        if not isinstance(content, str):  # a field that the response template parses as JSON
+            content = json.dumps(content, ensure_ascii=False)
+        return reply_message(content, reasoning, calls)
 
 
 def _with_thought_apart(message: Message, thoughts: ThoughtMarkers) -> tuple[Message, str | None]:

@@ -9,19 +9,16 @@ from contextlib import suppress
 from functools import cached_property
 
 from specflow.base.files import digest
-from specflow.data.chat import (
+from specflow.chat.markup import TAG
+from specflow.chat.messages import (
     Chat,
     ChatRejected,
     Message,
     Tools,
-    first_request,
     is_reply,
-    reply_points,
 )
-from specflow.data.markup import TAG
-from specflow.data.notices import Notice
-from specflow.data.omissions import check_omissions
-from specflow.data.rendering import (
+from specflow.chat.omissions import check_omissions
+from specflow.chat.rendering import (
     ANSWER,
     ASKED,
     QUESTION,
@@ -30,18 +27,9 @@ from specflow.data.rendering import (
     reply_message,
     short_ids,
 )
-from specflow.data.reply_format import ReplyFormat
-from specflow.data.transcript import Sample, Transcriber, Transcript
-
-__all__ = [
-    "ChatRejected",
-    "ChatTemplate",
-    "Sample",
-    "Transcript",
-    "first_request",
-    "is_reply",
-    "reply_points",
-]
+from specflow.chat.reply_format import ReplyFormat
+from specflow.chat.row_warnings import RowWarning
+from specflow.chat.transcript import Sample, Transcriber, Transcript
 
 
 class ChatTemplate(Renderer):
@@ -62,7 +50,7 @@ class ChatTemplate(Renderer):
         """Return the tokens up to where a user starts to speak."""
         return self.encode(self.render([ASKED], prompt=True).partition(QUESTION)[0])
 
-    def check(self, chat: Chat) -> set[Notice]:
+    def check(self, chat: Chat) -> set[RowWarning]:
         """Return what is lost or changed in rendering a chat. Raises if it cannot be used."""
         # An empty reply stands for one that the target will write.
         messages = [
@@ -71,14 +59,14 @@ class ChatTemplate(Renderer):
             else message
             for message in chat.messages
         ]
-        notices = self._check_turn_markers(messages) | check_omissions(self, messages, chat.tools)
+        warnings = self._check_turn_markers(messages) | check_omissions(self, messages, chat.tools)
         if self._tokens_past_embedding:
             self.check_tokens(self.render(messages, chat.tools))
             for message in messages:  # a later turn may drop what its own turn shows
                 self.check_tokens(message["content"] + message.get("reasoning_content", ""))
         if self.form.short_ids and short_ids(messages):
-            notices.add(Notice.CALL_IDS_CHANGED)
-        return notices
+            warnings.add(RowWarning.CALL_IDS_CHANGED)
+        return warnings
 
     def check_tokens(self, text: str) -> None:
         """Reject text with a token that the tokenizer knows and the model does not."""
@@ -102,9 +90,9 @@ class ChatTemplate(Renderer):
             if token >= vocab_size
         }
 
-    def _check_turn_markers(self, messages: list[Message]) -> set[Notice]:
+    def _check_turn_markers(self, messages: list[Message]) -> set[RowWarning]:
         """Reject a prompt that is a formatted chat. One that only mentions a marker is noted."""
-        notices = set()
+        warnings = set()
         for message in messages:
             text = message["content"].lstrip()
             if not (markers := [marker for marker in self._turn_markers if marker in text]):
@@ -116,8 +104,8 @@ class ChatTemplate(Renderer):
                     f"its prompt already holds the target's turn markers, such as {markers[0]}. "
                     "Give the chat as a list of messages"
                 )
-            notices.add(Notice.TURN_MARKERS)
-        return notices
+            warnings.add(RowWarning.TURN_MARKERS)
+        return warnings
 
     @cached_property
     def _turn_markers(self) -> list[str]:

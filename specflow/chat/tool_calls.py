@@ -12,9 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from specflow.data.chat import Tools
-from specflow.data.markup import TAG, between, mark, shared_end, shared_start, units
-from specflow.data.rendering import CALL_ID, FUNCTION, KEY, VALUE, tool_call
+from specflow.chat.markup import TAG, between, mark, shared_end, shared_start, units
+from specflow.chat.messages import Tools
+from specflow.chat.rendering import CALL_ID, FUNCTION, KEY, VALUE, tool_call
 
 Calls = list[dict[str, Any]]
 _ARGUMENTS = mark("arguments")

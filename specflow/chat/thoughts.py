@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from specflow.data.markup import TAG, between, shared_start
-from specflow.data.rendering import (
+from specflow.chat.markup import TAG, between, shared_start
+from specflow.chat.rendering import (
     ANSWER,
     ASKED,
     FUNCTION,

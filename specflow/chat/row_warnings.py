@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Any
 
 
-class Notice(StrEnum):
+class RowWarning(StrEnum):
     """Each value is the name of the metric that counts the rows."""
 
     IMAGES = "rows_with_images"
@@ -22,45 +22,45 @@ class Notice(StrEnum):
 
 
 _WARNINGS = {
-    Notice.IMAGES: (
+    RowWarning.IMAGES: (
         "{rows} had images or other media, which were dropped. Acceptance on image traffic is "
         "not predicted."
     ),
-    Notice.TURN_MARKERS: (
+    RowWarning.TURN_MARKERS: (
         "In {rows}, a message's text holds some of the target's turn markers. If that text is a "
         "formatted chat, give it as messages."
     ),
-    Notice.CALL_IDS_CHANGED: "In {rows}, tool call ids were changed to fit the chat template.",
-    Notice.SYSTEM_LEFT_OUT: "The chat template leaves the system prompt out of {rows}.",
-    Notice.TOOLS_LEFT_OUT: "The chat template leaves the tools' definitions out of {rows}.",
-    Notice.ARGUMENTS_LEFT_OUT: "The chat template leaves tool calls' arguments out of {rows}.",
-    Notice.CALL_TEXT_LEFT_OUT: (
+    RowWarning.CALL_IDS_CHANGED: "In {rows}, tool call ids were changed to fit the chat template.",
+    RowWarning.SYSTEM_LEFT_OUT: "The chat template leaves the system prompt out of {rows}.",
+    RowWarning.TOOLS_LEFT_OUT: "The chat template leaves the tools' definitions out of {rows}.",
+    RowWarning.ARGUMENTS_LEFT_OUT: "The chat template leaves tool calls' arguments out of {rows}.",
+    RowWarning.CALL_TEXT_LEFT_OUT: (
         "The chat template leaves the text beside a tool call out of {rows}."
     ),
-    Notice.REASONING_LEFT_OUT: (
+    RowWarning.REASONING_LEFT_OUT: (
         "The reasoning of {rows} is left out: the chat template has no place for it, or "
         "target.template_options leave thinking off."
     ),
-    Notice.DATA_CALL_KEPT: (
+    RowWarning.DATA_CALL_KEPT: (
         "In {rows}, the target did not make the call that a tool's result answers, so the chat "
         "goes on from the data's call."
     ),
-    Notice.INEXACT_REPLY: (
+    RowWarning.INEXACT_REPLY: (
         "In {rows}, the chat template writes a reply otherwise than the target did. The samples "
         "have the target's tokens; later turns and the saved chats have the template's."
     ),
-    Notice.CUT_SHORT: (
+    RowWarning.CUT_SHORT: (
         "In {rows}, the end of the chat was dropped: it exceeds data.max_length, or the chat "
         "template rejects it."
     ),
 }
 
 
-def notice_metrics(counts: Mapping[str, int]) -> dict[str, Any]:
+def warning_metrics(counts: Mapping[str, int]) -> dict[str, Any]:
     """Return the counts that are not zero, and under `warnings` a sentence for each."""
-    found = {notice: counts[notice] for notice in Notice if counts.get(notice)}
+    found = {warning: counts[warning] for warning in RowWarning if counts.get(warning)}
     warnings = [
-        _WARNINGS[notice].format(rows="1 row" if rows == 1 else f"{rows} rows")
-        for notice, rows in found.items()
+        _WARNINGS[warning].format(rows="1 row" if rows == 1 else f"{rows} rows")
+        for warning, rows in found.items()
     ]
-    return {notice.value: rows for notice, rows in found.items()} | {"warnings": warnings}
+    return {warning.value: rows for warning, rows in found.items()} | {"warnings": warnings}
