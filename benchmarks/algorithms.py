@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from common import SMALL, results
 
-from specflow.base.acceptance import accepted_per_step
+from specflow.base.acceptance import greedy_steps
 from specflow.base.files import read_json
 from specflow.base.hardware import cores
 from specflow.base.hub import Repository
-from specflow.base.intervals import Tally, acceptance_interval, length_of, tally_by_prompt
+from specflow.base.intervals import acceptance_interval, counts_by_prompt, length_of
 from specflow.drafts.builtin import METHODS
 from specflow.drafts.checkpoints import read_header
 from specflow.stages.generate import DESCRIPTION
@@ -62,10 +62,10 @@ def acceptance_cells(job: dict[str, Any], target: Target) -> list[str]:
     cells = []
     for tokens in DRAFT_TOKENS:
         _, rows = predict(distillation, [pack], tokens, MEASURED_TOKENS, bf16=False)
-        counts = [Tally.of(accepted_per_step(row.runs, tokens)) for row in rows]
-        tallies = tally_by_prompt([row.prompt for row in rows], counts)
-        low, high = acceptance_interval(tallies, tokens)
-        cells.append(f"{length_of(tallies):.3f} ({low:.2f} to {high:.2f})")
+        counts = [greedy_steps(row.runs, tokens).counts for row in rows]
+        prompt_counts = counts_by_prompt([row.prompt for row in rows], counts)
+        low, high = acceptance_interval(prompt_counts, tokens)
+        cells.append(f"{length_of(prompt_counts):.3f} ({low:.2f} to {high:.2f})")
     return cells
 
 

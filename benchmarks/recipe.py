@@ -17,7 +17,7 @@ from typing import Any
 
 from common import LARGE, results
 
-from specflow.base.acceptance import acceptance, accepted_per_step
+from specflow.base.acceptance import expected_acceptance, greedy_steps
 from specflow.base.files import read_jsonl
 from specflow.base.hardware import cores
 from specflow.stages.train import PREDICTIONS
@@ -93,7 +93,7 @@ def with_three_draft_tokens(folder: str) -> dict[str, Any]:
     """A block draft's own figure is for its whole block, so two sizes would not compare."""
     rows = read_jsonl(Path(folder) / PREDICTIONS)
     runs = [row["runs"] for row in rows if row.get("draft_tokens") in (None, 3)]
-    return acceptance((count for row in runs for count in accepted_per_step(row, 3)), 3)
+    return expected_acceptance([greedy_steps(row, 3) for row in runs])
 
 
 def sweeps(changes: list[str], shared: list[str], pool: ThreadPoolExecutor) -> None:

@@ -16,54 +16,50 @@ from specflow.base.files import read_json, write_json
 CONFIDENCE = 0.95
 _RESAMPLES = 2000
 _RESAMPLES_AT_ONCE = 100  # which bounds the memory, however many prompts there are
-_TALLIES_FILE = "tallies.json"
+_COUNTS_FILE = "tallies.json"
 
 Interval = list[float]  # [low, high]
 
 
-class Tally(NamedTuple):
+class Counts(NamedTuple):
     """What a decoder counted for one prompt. The acceptance length is 1 + accepted / steps."""
 
     accepted: float  # draft tokens
     steps: float  # verification steps
 
     @classmethod
-    def of(cls, accepted_per_step: Sequence[int]) -> "Tally":
+    def of(cls, accepted_per_step: Sequence[int]) -> "Counts":
         return cls(sum(accepted_per_step), len(accepted_per_step))
 
 
-Tallies = dict[str, Tally]  # by `prompt_key`
+PromptCounts = dict[str, Counts]  # by `prompt_key`
 
 
-def total(tallies: Iterable[Tally]) -> Tally:
-    accepted, steps = zip(Tally(0, 0), *tallies, strict=True)
-    return Tally(sum(accepted), sum(steps))
-
-
-def tally_by_prompt(keys: Iterable[str], tallies: Iterable[Tally]) -> Tallies:
-    """Add up the tallies that have the same key. They are then resampled as one."""
-    by_prompt: Tallies = {}
-    for key, tally in zip(keys, tallies, strict=True):
-        by_prompt[key] = total([by_prompt.get(key, Tally(0, 0)), tally])
+def counts_by_prompt(keys: Iterable[str], counts: Iterable[Counts]) -> PromptCounts:
+    """Add up the counts that have the same key. They are then resampled as one."""
+    by_prompt: PromptCounts = {}
+    for key, (accepted, steps) in zip(keys, counts, strict=True):
+        earlier = by_prompt.get(key, Counts(0, 0))
+        by_prompt[key] = Counts(earlier.accepted + accepted, earlier.steps + steps)
     return by_prompt
 
 
-def length_of(tallies: Tallies) -> float:
+def length_of(prompt_counts: PromptCounts) -> float:
     """The acceptance length over all the steps of these prompts."""
-    accepted, steps = total(tallies.values())
-    return 1 + accepted / (steps or 1)
+    steps = sum(counts.steps for counts in prompt_counts.values())
+    return 1 + sum(counts.accepted for counts in prompt_counts.values()) / (steps or 1)
 
 
-def acceptance_interval(tallies: Tallies, draft_tokens: int) -> Interval:
+def acceptance_interval(prompt_counts: PromptCounts, draft_tokens: int) -> Interval:
     """The 95% interval of the acceptance length. One prompt says nothing, and gets the widest."""
-    length = length_of(tallies)
-    margin = _margin(_accepted_per_step, list(tallies.values()), CONFIDENCE)
+    length = length_of(prompt_counts)
+    margin = _margin(_accepted_per_step, list(prompt_counts.values()), CONFIDENCE)
     longest = max(1.0 + draft_tokens, length)  # tokens that a grammar forces can exceed the draft
     return [max(length - margin, 1.0), min(length + margin, longest)]
 
 
 def difference_interval(
-    tallies: Tallies, baseline: Tallies, confidence: float = CONFIDENCE
+    prompt_counts: PromptCounts, baseline: PromptCounts, confidence: float = CONFIDENCE
 ) -> Interval:
     """The interval of one acceptance length minus the baseline's, on the same prompts.
 
@@ -75,8 +71,8 @@ def difference_interval(
         baseline_rate = _accepted_per_step(baseline_accepted, baseline_steps, axis)
         return _accepted_per_step(accepted, steps, axis) - baseline_rate
 
-    estimate = length_of(tallies) - length_of(baseline)
-    pairs = [(*tallies[key], *baseline[key]) for key in tallies]
+    estimate = length_of(prompt_counts) - length_of(baseline)
+    pairs = [(*prompt_counts[key], *baseline[key]) for key in prompt_counts]
     margin = _margin(difference, pairs, confidence)
     return [estimate - margin, estimate + margin]
 
@@ -114,13 +110,35 @@ def _margin(statistic: Callable[..., Any], rows: Sequence[tuple], confidence: fl
     return margin_of_mean(standard_error * math.sqrt(count), count, confidence)
 
 
-def write_tallies(folder: Path, tallies: Tallies) -> None:
+def with_interval(value: float, interval: Interval | None, signed: bool = False) -> str:
+    """An acceptance length, or a difference of two, as in "1.855 (95%: 1.79 to 1.92)"."""
+    sign = "+" if signed else ""
+    if not interval:
+        return f"{value:{sign}.3f}"
+    digits = 3 if signed else 2  # a paired difference is known more closely
+    low, high = (f"{end:{sign}.{digits}f}" for end in interval)
+    return f"{value:{sign}.3f} (95%: {low} to {high})"
+
+
+def speedup_with_range(speedup: float, extremes: Interval | None) -> str:
+    """As in "1.8x (1.6 to 2.0)". It gets a second decimal only if the repeats agree within 0.1."""
+    if not extremes:
+        return f"{speedup:.1f}x (timed once)"
+    low, high = extremes
+    digits = 2 if high - low < 0.1 else 1
+    # The ends are rounded outwards, so that the range still holds every repeat.
+    scale = 10**digits
+    low, high = math.floor(round(low * scale, 6)), math.ceil(round(high * scale, 6))
+    return f"{speedup:.{digits}f}x ({low / scale:.{digits}f} to {high / scale:.{digits}f})"
+
+
+def write_counts(folder: Path, prompt_counts: PromptCounts) -> None:
     """Keep them in an artifact, so that the jobs of a sweep can be compared prompt by prompt."""
-    write_json(folder / _TALLIES_FILE, tallies)
+    write_json(folder / _COUNTS_FILE, prompt_counts)
 
 
-def read_tallies(folder: Path) -> Tallies:
+def read_counts(folder: Path) -> PromptCounts:
     """The result is empty for an artifact that has none."""
     with suppress(OSError, ValueError):
-        return {key: Tally(*counts) for key, counts in read_json(folder / _TALLIES_FILE).items()}
+        return {key: Counts(*counts) for key, counts in read_json(folder / _COUNTS_FILE).items()}
     return {}

@@ -14,7 +14,7 @@ def lookup_acceptance_length(
 ) -> float:
     """Replay `draft=ngram`, with its default sizes, on replies that are already written.
 
-    With `cut`, the last step counts as in `accepted_per_step`. Without, it can still fall short of
+    With `cut`, the last step counts as in `expected_steps`. Without, it can still fall short of
     an engine's, which also verifies guesses beyond the reply's end.
     """
     sizes = Ngram().lookup()

@@ -8,8 +8,8 @@ from pydantic import PositiveInt
 
 from specflow.base.intervals import (
     CONFIDENCE,
-    Tallies,
-    Tally,
+    Counts,
+    PromptCounts,
     acceptance_interval,
     difference_interval,
     length_of,
@@ -40,14 +40,17 @@ class Gating(Settings):
 
 
 def judge(
-    tallies: Tallies, baseline: Tallies, confidence: float = CONFIDENCE, is_copy: bool = False
+    prompt_counts: PromptCounts,
+    baseline: PromptCounts,
+    confidence: float = CONFIDENCE,
+    is_copy: bool = False,
 ) -> dict[str, Any]:
     """Compare two drafts. Every verdict but `inconclusive` is what the whole interval says.
 
     `is_copy` says that they have the same weights, so that a tie is no accident.
     """
-    difference = length_of(tallies) - length_of(baseline)
-    low, high = difference_interval(tallies, baseline, confidence)
+    difference = length_of(prompt_counts) - length_of(baseline)
+    low, high = difference_interval(prompt_counts, baseline, confidence)
     if not is_copy:
         deviation = _MIN_DEVIATION * length_of(baseline)
         low = min(low, difference - margin_of_mean(deviation, len(baseline), confidence))
@@ -61,7 +64,7 @@ def judge(
         "verdict": verdict,
         "difference": difference,
         "interval": [low, high],
-        "acceptance_length": length_of(tallies),
+        "acceptance_length": length_of(prompt_counts),
         "baseline_acceptance_length": length_of(baseline),
     }
 
@@ -86,15 +89,18 @@ def _more_prompts(judged: dict[str, Any], prompts: int) -> int:
 
 def gate_metrics(
     prompt_set: PromptSet,
-    counts: Sequence[Tally],
-    baseline_counts: Sequence[Tally],
+    counts: Sequence[Counts],
+    baseline_counts: Sequence[Counts],
     draft_tokens: int,
     is_copy: bool = False,
 ) -> dict[str, Any]:
     """Judge all the prompts, and each category. The counts have an entry for each request."""
-    tallies, baseline = prompt_set.tallies(counts), prompt_set.tallies(baseline_counts)
+    prompt_counts, baseline = (
+        prompt_set.prompt_counts(counts),
+        prompt_set.prompt_counts(baseline_counts),
+    )
     ours, theirs = (
-        prompt_set.tallies_by_group(side, prompt_set.categories)
+        prompt_set.counts_by_group(side, prompt_set.categories)
         for side in (counts, baseline_counts)
     )
     names = [name for name in ours if len(ours[name]) > 1]  # one prompt has no interval
@@ -105,13 +111,13 @@ def gate_metrics(
         | judge(ours[name], theirs[name], confidence, is_copy)
         for name in names
     }
-    metrics = judge(tallies, baseline, is_copy=is_copy)
+    metrics = judge(prompt_counts, baseline, is_copy=is_copy)
     if any(map(is_clear_loss, by_category.values())):
         metrics["verdict"] = "worse"
     is_open = metrics["verdict"] == "inconclusive"
     return metrics | {
         "more_prompts": _more_prompts(metrics, len(baseline)) if is_open else None,
-        "acceptance_interval": acceptance_interval(tallies, draft_tokens),
+        "acceptance_interval": acceptance_interval(prompt_counts, draft_tokens),
         "baseline_acceptance_interval": acceptance_interval(baseline, draft_tokens),
         "by_category": by_category,
         "worse_categories": [name for name in names if by_category[name]["verdict"] == "worse"],

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-from specflow.base.acceptance import acceptance, count_repeated_ngrams
+from specflow.base.acceptance import acceptance
 from specflow.base.errors import UserError
-from specflow.base.intervals import Tally, acceptance_interval, length_of
+from specflow.base.intervals import Counts, acceptance_interval, length_of
 from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Session
 from specflow.evaluation.prompts import PromptSet
@@ -66,14 +66,14 @@ def by_group(
     prompt_set: PromptSet, replies: Sequence[Reply], groups: Sequence[Any], draft_tokens: int
 ) -> dict[Any, dict[str, Any]]:
     """The acceptance length in each group. `groups` has one label for each reply."""
-    counts = [Tally.of(reply.accepted) for reply in replies]
+    counts = [Counts.of(reply.accepted) for reply in replies]
     return {
         group: {
             "prompts": groups.count(group),
-            "acceptance_length": length_of(tallies),
-            "acceptance_interval": acceptance_interval(tallies, draft_tokens),
+            "acceptance_length": length_of(prompt_counts),
+            "acceptance_interval": acceptance_interval(prompt_counts, draft_tokens),
         }
-        for group, tallies in prompt_set.tallies_by_group(counts, groups).items()
+        for group, prompt_counts in prompt_set.counts_by_group(counts, groups).items()
     }
 
 
@@ -86,7 +86,11 @@ def by_prompt_length(
     return {f"{start}-{2 * start - 1}": figures for start, figures in bands.items()}
 
 
-def repeated_ngrams(replies: Sequence[Reply]) -> float:
+def repeated_ngrams(replies: Sequence[Reply], size: int = 4) -> float:
     """The share of n-grams that came earlier in the same reply, which is high if replies loop."""
-    repeated, total = zip(*(count_repeated_ngrams(reply.tokens) for reply in replies), strict=True)
-    return float(sum(repeated) / max(sum(total), 1))
+    repeated = total = 0
+    for reply in replies:
+        starts = range(len(reply.tokens) - size + 1)
+        total += len(starts)
+        repeated += len(starts) - len({tuple(reply.tokens[at : at + size]) for at in starts})
+    return repeated / max(total, 1)

@@ -9,7 +9,7 @@ from typing import Any
 
 from specflow.base.acceptance import prompt_key
 from specflow.base.errors import UserError
-from specflow.base.intervals import Tallies, Tally, tally_by_prompt
+from specflow.base.intervals import Counts, PromptCounts, counts_by_prompt
 from specflow.base.requests import Reply, Request
 from specflow.chat.messages import BadRow, Chat, ChatRejected, Message
 from specflow.chat.replies import answerer
@@ -58,19 +58,19 @@ class PromptSet:
         """What an engine has to be ready for, to decode these requests."""
         return EngineLoad(concurrency, self.max_length, grammars=self.constrained > 0, store=store)
 
-    def tallies(self, counts: Sequence[Tally]) -> Tallies:
+    def prompt_counts(self, counts: Sequence[Counts]) -> PromptCounts:
         """Add up, chat by chat, what was counted for each request."""
-        return tally_by_prompt(self.chat_keys, counts)
+        return counts_by_prompt(self.chat_keys, counts)
 
-    def tallies_by_group(
-        self, counts: Sequence[Tally], groups: Sequence[Any]
-    ) -> dict[Any, Tallies]:
+    def counts_by_group(
+        self, counts: Sequence[Counts], groups: Sequence[Any]
+    ) -> dict[Any, PromptCounts]:
         """The same within each group. `groups` has one label for each request."""
         members = defaultdict(list)
         for key, count, group in zip(self.chat_keys, counts, groups, strict=True):
             members[group].append((key, count))
         return {
-            group: tally_by_prompt(*zip(*members[group], strict=True)) for group in sorted(members)
+            group: counts_by_prompt(*zip(*members[group], strict=True)) for group in sorted(members)
         }
 
 

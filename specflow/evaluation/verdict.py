@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from specflow.base.acceptance import PREDICTED_DEPTH, acceptance, accepted_per_step, prompt_key
+from specflow.base.acceptance import PREDICTED_DEPTH, expected_acceptance, greedy_steps, prompt_key
 from specflow.base.errors import UserError
 from specflow.base.requests import Request
 from specflow.target.config import Target
@@ -31,7 +31,7 @@ def compare_with_prediction(
 
     Args:
         predictions: Training's rows, each with the `runs` of one held-out prompt, as
-            `accepted_per_step` takes them.
+            `greedy_steps` takes them.
         requests: What the engine was given.
         measured: The metrics of that measurement.
         about: The draft's metadata.
@@ -58,10 +58,8 @@ def compare_with_prediction(
             "comparable": False,
             "not_comparable_because": ", ".join(reasons),
         }
-    accepted = []
-    for key in keys:
-        accepted += accepted_per_step(runs[key], tokens, limit, cut_at_limit)
-    figures = acceptance(accepted, tokens)
+    replies = [greedy_steps(runs[key], tokens, limit, cut_at_limit) for key in keys]
+    figures = expected_acceptance(replies)
     return {f"predicted_{name}": value for name, value in figures.items()} | {"comparable": True}
 
 

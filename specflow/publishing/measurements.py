@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from specflow.base.intervals import speedup_with_range, with_interval
 from specflow.flow.stage import Metrics
 from specflow.reporting import figures
-from specflow.reporting.precision import speedup_with_range, with_interval
 
 MIN_ACCEPTANCE_LENGTH = 1.05  # one draft token accepted in twenty steps
 

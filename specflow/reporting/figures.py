@@ -4,9 +4,9 @@ from contextlib import suppress
 from typing import Any
 
 from specflow.base.files import human_size
+from specflow.base.intervals import speedup_with_range, with_interval
 from specflow.evaluation.suites import SUITES
 from specflow.flow.stage import Metrics
-from specflow.reporting.precision import speedup_with_range, with_interval
 
 Table = tuple[list[str], list[list[str]]]  # the header and the rows
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from specflow.base.intervals import speedup_with_range, with_interval
 from specflow.flow.results import FILE, Results
 from specflow.reporting.figures import Table
-from specflow.reporting.precision import speedup_with_range, with_interval
 from specflow.reporting.ties import are_tied, error_bars
 
 _EXTRA_COLUMNS = {"predicted": "train.acceptance_length", "speed-up": "evaluate.speedup"}

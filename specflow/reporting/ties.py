@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from specflow.base.intervals import Interval, Tallies, difference_interval, read_tallies
+from specflow.base.intervals import Interval, PromptCounts, difference_interval, read_counts
 from specflow.flow.results import Results
 
 # The metrics that have error bars, each with the metric that holds them.
@@ -27,7 +27,7 @@ def are_tied(first: Results, second: Results, objective: str) -> bool:
     Acceptance on the same prompts is compared prompt by prompt, which resolves far smaller gaps.
     Anything else ties if its error bars overlap.
     """
-    ours, theirs = _tallies(first, objective), _tallies(second, objective)
+    ours, theirs = _prompt_counts(first, objective), _prompt_counts(second, objective)
     if ours and ours.keys() == theirs.keys():
         low, high = difference_interval(ours, theirs)
         return low <= 0 <= high
@@ -37,7 +37,7 @@ def are_tied(first: Results, second: Results, objective: str) -> bool:
     return first.metric(objective) == second.metric(objective)
 
 
-def _tallies(results: Results, objective: str) -> Tallies:
+def _prompt_counts(results: Results, objective: str) -> PromptCounts:
     stage, _, metric = objective.partition(".")
     path = results.stages[stage].path if stage in results.stages else None
-    return read_tallies(Path(path)) if path and metric == "acceptance_length" else {}
+    return read_counts(Path(path)) if path and metric == "acceptance_length" else {}

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from specflow.base.errors import UserError
 from specflow.base.files import read_json, read_jsonl, write_json, write_jsonl
-from specflow.base.intervals import Tally, acceptance_interval, write_tallies
+from specflow.base.intervals import Counts, acceptance_interval, write_counts
 from specflow.base.requests import Reply
 from specflow.chat.template import ChatTemplate
 from specflow.decoding.pieces import pieces
@@ -120,8 +120,8 @@ class Evaluate(EngineStage):
         speed_metrics = speed.metrics()
         del speed, session  # a prediction needs the memory of the built-in decoder's target
 
-        tallies = prompt_set.tallies([Tally.of(reply.accepted) for reply in replies])
-        write_tallies(context.folder, tallies)
+        prompt_counts = prompt_set.prompt_counts([Counts.of(reply.accepted) for reply in replies])
+        write_counts(context.folder, prompt_counts)
         _save_outputs(context.folder, prompt_set, replies, template)
         prompts = [request.prompt for request in requests]
         metrics: Metrics = {
@@ -136,7 +136,7 @@ class Evaluate(EngineStage):
             "temperature": settings.temperature,
             "concurrency": settings.concurrency,
             **measurement.acceptance_metrics(replies, tokens),
-            "acceptance_interval": acceptance_interval(tallies, tokens),
+            "acceptance_interval": acceptance_interval(prompt_counts, tokens),
             "acceptance_by_category": measurement.by_group(
                 prompt_set, replies, prompt_set.categories, tokens
             ),

@@ -9,7 +9,7 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.files import file_digest
-from specflow.base.intervals import Tally, write_tallies
+from specflow.base.intervals import Counts, write_counts
 from specflow.base.requests import Request
 from specflow.chat.template import ChatTemplate
 from specflow.drafts.config import Method
@@ -146,7 +146,7 @@ class Gate(EngineStage):
             counts = [self._measure(context, draft, requests, load) for draft in contenders]
         else:
             counts = self._predict(context, contenders, requests)
-        write_tallies(context.folder, prompt_set.tallies(counts[0]))
+        write_counts(context.folder, prompt_set.prompt_counts(counts[0]))
 
         is_copy = counts[0] == counts[1] and contenders[0].weights() == contenders[1].weights()
         metrics = gate_metrics(prompt_set, counts[0], counts[1], tokens, is_copy) | {
@@ -167,7 +167,7 @@ class Gate(EngineStage):
 
     def _measure(
         self, context: Context, draft: _Contender, requests: Sequence[Request], load: EngineLoad
-    ) -> list[Tally]:
+    ) -> list[Counts]:
         drafting = self.eval.drafting(draft.method)
         folder = draft_folder(draft.method, draft.converted, self.engine.format)
         speculation = Speculation(draft.method, folder, drafting)
@@ -178,11 +178,11 @@ class Gate(EngineStage):
             replies = session.complete_replies(requests, replies)
         if refusal := next(filter(None, (reply.refusal for reply in replies)), None):
             raise UserError(f"With {draft.label}, a prompt got no whole reply: {refusal}.")
-        return [Tally.of(reply.accepted) for reply in replies]
+        return [Counts.of(reply.accepted) for reply in replies]
 
     def _predict(
         self, context: Context, contenders: list[_Contender], requests: Sequence[Request]
-    ) -> list[list[Tally]]:
+    ) -> list[list[Counts]]:
         """The target writes its replies once, and both drafts are scored on them."""
         from specflow.evaluation.prediction import predict_acceptance, write_replies
 
@@ -207,5 +207,5 @@ class Gate(EngineStage):
                 progress=partial(context.progress, draft.label, total=len(requests)),
             )
             expected = predictions[self.eval.draft_sample_method or "greedy"]
-            counts.append([Tally(sum(row.accepted_by_position), row.steps) for row in expected])
+            counts.append([row.counts for row in expected])
         return counts

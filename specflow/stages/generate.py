@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from specflow.data.screening import check_skipped, check_stored_skipped
 from specflow.data.split import trained_prompts
 from specflow.drafts.config import Method
 from specflow.engines.vllm.versions import Installation
+from specflow.flow.metrics import Result
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.flow.stage_process import run_workers
 from specflow.flow.store import shared_folder
@@ -38,6 +40,22 @@ DESCRIPTION = "states.json"  # says which target, layers and mode the hidden sta
 _COPY_VARIABLE = "SPECFLOW_COPY"  # for a copy of the target: its number on this node
 _PREVIEW_SAMPLES = 20
 _MIN_REPLY_SHARE = 0.25  # replies are assumed to have at least this share of their expected length
+
+
+@dataclass(kw_only=True)
+class GenerateResult(Result):
+    """`other` counts the rows that lost something, by their `Notice`."""
+
+    rows: int
+    skipped_rows: int
+    samples: int
+    tokens: int
+    reply_tokens: int  # in the training split
+    bytes: int
+    resumed_shards: int
+
+    def summary(self) -> str:
+        return f"{self.samples} samples, {self.reply_tokens} reply tokens, {human_size(self.bytes)}"
 
 
 class Generate(Stage):

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
@@ -13,6 +14,7 @@ from specflow.base.hub import Repository
 from specflow.data.same_prompt import TRAINED_PROMPTS
 from specflow.drafts.config import Method
 from specflow.engines.vllm.versions import serving_caution
+from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.relocation import relocate_command, replace_paths
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.formats.card import model_card
@@ -28,6 +30,17 @@ from specflow.target.config import Target
 from specflow.target.template_files import vllm_template_arguments
 
 MERGED = "target"  # the subfolder for a target with its LoRA adapter merged in
+
+
+@dataclass(kw_only=True)
+class PublishResult(Result):
+    published_to: list[str] = ABSENT
+    commit: str = ABSENT  # on the hub
+    serve_command: str | None = ABSENT
+    rejected_because: str = ABSENT
+
+    def summary(self) -> str:
+        return f"in {' and '.join(self.published_to)}" if self.published_to else "not published"
 
 
 class Publish(Stage):

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +12,14 @@ from specflow.base.acceptance import PREDICTED_DEPTH
 from specflow.base.errors import UserError
 from specflow.base.files import digest, read_json, write_json, write_jsonl
 from specflow.base.hardware import gpus
-from specflow.base.intervals import write_tallies
+from specflow.base.intervals import Interval, with_interval, write_counts
 from specflow.base.processes import environment
 from specflow.data.config import Data
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts
 from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
 from specflow.drafts.target_fit import token_ids_record
+from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.flow.store import shared_folder
@@ -43,6 +45,35 @@ DRAFT = "draft"  # the folder with the trained checkpoint
 PREDICTIONS = "predictions.jsonl"  # for the held-out rows, which `evaluate` compares with
 _METRICS = "metrics.json"  # carries the metrics from rank 0 to the process that launched it
 _SPLITS = ("validation", "train", "held_out")  # in the order in which they are worth caching
+
+
+@dataclass(kw_only=True)
+class TrainResult(Result):
+    """The acceptance figures are predictions for the held-out rows."""
+
+    acceptance_length: float
+    acceptance_by_position: list[float]
+    acceptance_interval: Interval = ABSENT
+    num_draft_tokens: int = ABSENT
+    held_out_prompts: int
+    val_acceptance_length: float
+    best_step: int
+    steps: int
+    loss: float
+    lr: float = ABSENT
+    tokens_seen: int = ABSENT
+    skipped_samples: int
+    replaced_tokens: int = ABSENT  # of the vocabulary, in a refresh
+    precision: str
+    world_size: int
+    resumed_from_step: int
+
+    def summary(self) -> str:
+        length = with_interval(self.acceptance_length, self.acceptance_interval)
+        text = f"{self.steps} steps, predicted acceptance length {length}"
+        if self.replaced_tokens:
+            text += f", {self.replaced_tokens} new tokens in its vocabulary"
+        return text
 
 
 class Train(Stage):
@@ -268,7 +299,7 @@ class Train(Stage):
         learned_before = source.file(TRAINED_PROMPTS) if source else None
         Prompts.read(learned_before, states_folder / TRAINED_PROMPTS).write(context.folder / DRAFT)
         write_jsonl(context.folder / PREDICTIONS, map(vars, trained.predictions))
-        write_tallies(context.folder, trained.tallies)
+        write_counts(context.folder, trained.prompt_counts)
         write_json(context.folder / _METRICS, trained.metrics)
         keep_latest(context.folder / CHECKPOINTS, 1)
 

@@ -16,7 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 
 from specflow.base.acceptance import DRAFT_TOKENS, PREDICTED_DEPTH
 from specflow.base.errors import UserError
-from specflow.base.intervals import Tallies, acceptance_interval
+from specflow.base.intervals import PromptCounts, acceptance_interval
 from specflow.drafts.config import Algorithm
 from specflow.drafts.weights import Weights
 from specflow.flow.stage import Context
@@ -39,7 +39,7 @@ from specflow.training.validation import (
     Prediction,
     predict,
     predicted_acceptance,
-    predicted_tallies,
+    predicted_counts,
 )
 
 
@@ -50,7 +50,7 @@ class Trained:
     architecture: dict[str, Any]
     weights: Weights
     predictions: list[Prediction]  # for the held-out rows
-    tallies: Tallies  # of the same rows, with the draft's own number of draft tokens
+    prompt_counts: PromptCounts  # of the same rows, with the draft's own number of draft tokens
     metrics: dict[str, Any]
 
 
@@ -131,8 +131,11 @@ def fit(
     as_served = [row for row in predictions if row.draft_tokens in (None, draft_tokens)]
     if not as_served:
         raise UserError("No held-out row has finite hidden states. Set target.dtype=float32.")
-    tallies = predicted_tallies(as_served, draft_tokens)
-    metrics = _metrics(as_served, tallies, callback) | {"lr": peak_lr, "tokens_seen": tokens_seen}
+    prompt_counts = predicted_counts(as_served, draft_tokens)
+    metrics = _metrics(as_served, prompt_counts, callback) | {
+        "lr": peak_lr,
+        "tokens_seen": tokens_seen,
+    }
     if replaced_tokens is not None:
         metrics["replaced_tokens"] = replaced_tokens
     weights = {name.removeprefix("draft/"): tensor for name, tensor in state.items()}
@@ -140,7 +143,7 @@ def fit(
         architecture=draft.architecture,
         weights=unsharded.draft.export(weights),
         predictions=predictions,
-        tallies=tallies,
+        prompt_counts=prompt_counts,
         metrics=metrics,
     )
 
@@ -170,13 +173,13 @@ def _predict_held_out(
 
 
 def _metrics(
-    predictions: list[Prediction], tallies: Tallies, callback: TrainingCallback
+    predictions: list[Prediction], prompt_counts: PromptCounts, callback: TrainingCallback
 ) -> dict[str, Any]:
     """Return the `train` stage's metrics."""
     losses = [point["values"]["loss"] for point in callback.history if "loss" in point["values"]]
     data_module, draft_tokens = callback.data_module, callback.draft_tokens
     return predicted_acceptance(predictions, draft_tokens) | {
-        "acceptance_interval": acceptance_interval(tallies, draft_tokens),
+        "acceptance_interval": acceptance_interval(prompt_counts, draft_tokens),
         "num_draft_tokens": draft_tokens,
         "held_out_prompts": len(predictions),
         "val_acceptance_length": callback.best["score"],

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from specflow.base.acceptance import acceptance, accepted_per_step, prompt_key
-from specflow.base.intervals import Tallies, Tally, tally_by_prompt
+from specflow.base.acceptance import expected_acceptance, greedy_steps, prompt_key
+from specflow.base.intervals import PromptCounts, counts_by_prompt
 from specflow.states.packing import Pack
 from specflow.training.distillation import Distillation, PassResult
 from specflow.training.distributed import reshard
@@ -81,13 +81,12 @@ def _pack_predictions(
         )
 
 
-def predicted_tallies(predictions: list[Prediction], draft_tokens: int) -> Tallies:
+def predicted_counts(predictions: list[Prediction], draft_tokens: int) -> PromptCounts:
     """Return what an engine that drafts this many tokens counts for each prompt."""
-    accepted = [accepted_per_step(prediction.runs, draft_tokens) for prediction in predictions]
-    return tally_by_prompt([row.prompt for row in predictions], map(Tally.of, accepted))
+    counts = [greedy_steps(row.runs, draft_tokens).counts for row in predictions]
+    return counts_by_prompt([row.prompt for row in predictions], counts)
 
 
 def predicted_acceptance(predictions: list[Prediction], draft_tokens: int) -> dict[str, Any]:
     """Return the acceptance metrics of an engine that drafts this many tokens."""
-    accepted = [accepted_per_step(prediction.runs, draft_tokens) for prediction in predictions]
-    return acceptance(chain.from_iterable(accepted), draft_tokens)
+    return expected_acceptance([greedy_steps(row.runs, draft_tokens) for row in predictions])

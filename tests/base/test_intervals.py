@@ -4,20 +4,20 @@ import numpy
 import pytest
 
 from specflow.base.intervals import (
-    Tally,
+    Counts,
     acceptance_interval,
+    counts_by_prompt,
     difference_interval,
     length_of,
-    tally_by_prompt,
+    speedup_with_range,
 )
-from specflow.reporting.precision import speedup_with_range
 
 DRAFT_TOKENS = 3
 GAIN = 0.03  # of the better draft, in the chance that a guess is accepted
 
 
 def simulate(rng, prompts, gain=GAIN, share=1):
-    """Two drafts' tallies. Prompts differ in difficulty, a tenth loop, and replies in length.
+    """Two drafts' prompt_counts. Prompts differ in difficulty, a tenth loop, and replies in length.
 
     The first draft has the `gain` on that `share` of the prompts.
     """
@@ -30,7 +30,7 @@ def simulate(rng, prompts, gain=GAIN, share=1):
         accepted = is_right.cumprod(-1).sum(-1)  # by prompt and step
         is_taken = (accepted + 1).cumsum(-1) - (accepted + 1) < length[:, None]
         counts = zip((accepted * is_taken).sum(-1), is_taken.sum(-1), strict=True)
-        sides.append({str(index): Tally(*pair) for index, pair in enumerate(counts)})
+        sides.append({str(index): Counts(*pair) for index, pair in enumerate(counts)})
     return sides
 
 
@@ -43,22 +43,22 @@ def test_the_intervals_cover_the_truth_95_times_in_100(prompts, trials):
     true_length, true_baseline = map(length_of, simulate(rng, 40_000))
     covered = numpy.zeros(2)
     for _ in range(trials):
-        tallies, baseline = simulate(rng, prompts)
-        low, high = acceptance_interval(tallies, DRAFT_TOKENS)
-        least, most = difference_interval(tallies, baseline)
+        prompt_counts, baseline = simulate(rng, prompts)
+        low, high = acceptance_interval(prompt_counts, DRAFT_TOKENS)
+        least, most = difference_interval(prompt_counts, baseline)
         covered += [low <= true_length <= high, least <= true_length - true_baseline <= most]
     print(f"Coverage of the length and the difference with {prompts} prompts: {covered / trials}")
     assert covered / trials == pytest.approx([0.95, 0.95], abs=0.03)
 
 
 def test_one_prompt_gets_the_widest_interval():
-    assert acceptance_interval({"a": Tally(5, 10)}, DRAFT_TOKENS) == [1, 4]
+    assert acceptance_interval({"a": Counts(5, 10)}, DRAFT_TOKENS) == [1, 4]
 
 
 def test_repeats_of_a_prompt_do_not_narrow_the_interval():
-    counts = [Tally(index, 10) for index in range(10)]
-    once = tally_by_prompt("abcdefghij", counts)
-    often = tally_by_prompt("abcdefghij" * 20, counts * 20)
+    counts = [Counts(index, 10) for index in range(10)]
+    once = counts_by_prompt("abcdefghij", counts)
+    often = counts_by_prompt("abcdefghij" * 20, counts * 20)
     assert acceptance_interval(often, 3) == pytest.approx(acceptance_interval(once, 3))
 
 

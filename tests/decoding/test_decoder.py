@@ -2,14 +2,15 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from specflow.base.acceptance import acceptance, accepted_per_step, count_repeated_ngrams
-from specflow.base.requests import Drafting, Request
+from specflow.base.acceptance import acceptance, expected_acceptance, greedy_steps
+from specflow.base.requests import Drafting, Reply, Request
 from specflow.decoding.loop import Decoder
 from specflow.decoding.sampling import Sampler
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.builtin import Torch
 from specflow.engines.engine import EngineLoad, Speculation
 from specflow.evaluation import verdict
+from specflow.evaluation.measurement import repeated_ngrams
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +44,8 @@ def test_sampling_follows_the_truncated_distribution():
 
 def test_the_walk_jumps_over_accepted_tokens():
     runs = [2, 9, 9, 0, 5, 9, 9, 9, 0, 0]
-    assert accepted_per_step(runs, 3) == [2, 0, 3, 0]
-    assert accepted_per_step(runs, 3, max_new_tokens=5) == [2, 0]
+    assert expected_acceptance([greedy_steps(runs, 3)]) == acceptance([2, 0, 3, 0], 3)
+    assert greedy_steps(runs, 3, max_new_tokens=5).counts == (2, 2)
     assert acceptance([2, 0, 3, 0], 3) == {
         "acceptance_length": 2.25,
         "acceptance_by_position": [0.5, 0.5, 0.25],
@@ -52,8 +53,8 @@ def test_the_walk_jumps_over_accepted_tokens():
 
 
 def test_repeated_ngrams():
-    assert count_repeated_ngrams([1, 2, 3, 4, 5, 6]) == (0, 3)
-    assert count_repeated_ngrams([1, 2] * 4) == (3, 5)
+    assert repeated_ngrams([Reply([1, 2, 3, 4, 5, 6])]) == 0
+    assert repeated_ngrams([Reply([1, 2] * 4)]) == 3 / 5
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from specflow.base.intervals import Tally, length_of
+from specflow.base.intervals import Counts, length_of
 from specflow.chat.messages import Chat
 from specflow.data.config import Data
 from specflow.engines.vllm import Vllm
@@ -105,8 +105,8 @@ def judged(changes_by_category):
     rows = [(name, change) for name, changes in changes_by_category.items() for change in changes]
     chats = [Chat([], category=name) for name, _ in rows]
     prompt_set = PromptSet(chats, [], 0, 0, {}, chat_keys=list(map(str, range(len(rows)))))
-    counts = [Tally(20 + change, 20) for _, change in rows]
-    metrics = gate_metrics(prompt_set, counts, [Tally(20, 20)] * len(rows), draft_tokens=3)
+    counts = [Counts(20 + change, 20) for _, change in rows]
+    metrics = gate_metrics(prompt_set, counts, [Counts(20, 20)] * len(rows), draft_tokens=3)
     return metrics | {"prompts": len(rows), "draft": "eagle3", "baseline_draft": "eagle3"}
 
 

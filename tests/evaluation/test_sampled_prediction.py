@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specflow.base.acceptance import accepted_per_step, expected_acceptance, expected_steps
+from specflow.base.acceptance import acceptance, expected_acceptance, expected_steps, greedy_steps
 from specflow.base.errors import UserError
 from specflow.base.requests import Drafting, Request
 from specflow.base.settings import parse
@@ -36,10 +36,13 @@ PROBABILISTIC = "eval.draft_sample_method=probabilistic"
 
 @given(runs=st.lists(st.integers(0, 5), max_size=20), limit=st.integers(2, 20), cut=st.booleans())
 def test_certain_guesses_give_the_greedy_walk(runs, limit, cut):
-    chances = [[float(depth < run) for depth in range(3)] for run in runs]
-    accepted = accepted_per_step(runs, 3, limit, cut)
-    expected = expected_steps(chances, 3, limit, cut)
-    assert (expected.steps, expected.tokens) == (len(accepted), len(accepted) + sum(accepted))
+    accepted, position, last = [], 0, min(len(runs), limit) - 1
+    while position < last:
+        accepted.append(min(runs[position], 3, last - position - 1 if cut else 3))
+        position += accepted[-1] + 1
+    expected = greedy_steps(runs, 3, limit, cut)
+    assert expected.counts == (sum(accepted), len(accepted))
+    assert expected_acceptance([expected]) == acceptance(accepted, 3)
 
 
 def test_uncertain_guesses_share_out_the_steps():
@@ -81,9 +84,7 @@ def assert_greedy_drafting_is_predicted_exactly(target, algorithm, folder, reque
         counts = [reply.accepted for reply in session.generate(requests)]
     assert sum(map(sum, counts)) > len(requests)
     predicted = predict_acceptance(target, algorithm, folder, requests)["greedy"]
-    assert [(reply.steps, reply.tokens) for reply in predicted] == [
-        (len(accepted), len(accepted) + sum(accepted)) for accepted in counts
-    ]
+    assert [reply.counts for reply in predicted] == [(sum(row), len(row)) for row in counts]
 
 
 def mixed_requests(run, target):

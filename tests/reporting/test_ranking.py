@@ -1,6 +1,6 @@
 """Ties and cached timings in a sweep's ranking."""
 
-from specflow.base.intervals import Tally, acceptance_interval, length_of, write_tallies
+from specflow.base.intervals import Counts, acceptance_interval, length_of, write_counts
 from specflow.flow.results import Results
 from specflow.flow.runner import StageResult
 from specflow.reporting.figures import gate_facts
@@ -13,11 +13,11 @@ ACCEPTED = [10, 90, 30, 70, 20, 80, 40, 60] * 3
 def save_job(
     sweep, job, changes, status="ran", key=None, objective=None, speedups=(1.4, 1.6), draft_tokens=3
 ):
-    tallies = {str(i): Tally(count + changes[i % 2], 50) for i, count in enumerate(ACCEPTED)}
-    write_tallies(sweep / job, tallies)
+    prompt_counts = {str(i): Counts(count + changes[i % 2], 50) for i, count in enumerate(ACCEPTED)}
+    write_counts(sweep / job, prompt_counts)
     metrics = {
-        "acceptance_length": length_of(tallies),
-        "acceptance_interval": acceptance_interval(tallies, 3),
+        "acceptance_length": length_of(prompt_counts),
+        "acceptance_interval": acceptance_interval(prompt_counts, 3),
         "num_draft_tokens": draft_tokens,
         "speedup": sum(speedups) / 2,
         "speedup_range": speedups,

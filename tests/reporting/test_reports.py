@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from specflow.base.intervals import speedup_with_range
 from specflow.base.requests import Reply
 from specflow.chat.template import ChatTemplate
 from specflow.decoding.pieces import pieces
-from specflow.reporting.precision import speedup_with_range
 from tests.support import STAGES, cli, in_process, read_lines, write_lines
 
 MARKUP = (
