@@ -24,15 +24,16 @@ from specflow.cli.publishing import pin_merged_target, with_publish_stage
 from specflow.cli.recording import record_provenance
 from specflow.data.config import Data
 from specflow.evaluation.config import NAMED_SETS, Evaluation
-from specflow.flow.claims import check_locks, claim, wait_until_claimable
-from specflow.flow.forcing import job_name
+from specflow.flow.forcing import Forcer
 from specflow.flow.graph import Graph, build_graph, find_pipeline, read_pipeline
+from specflow.flow.manifest import stored_folders_in
 from specflow.flow.node_group import NodeGroup, follow, lead
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.plan import Plan, Step, check_plan, make_plan, plan_warnings
 from specflow.flow.results import FILE
 from specflow.flow.runner import Observer, Runner
 from specflow.flow.stage import Event
+from specflow.flow.store import check_locks, in_use
 from specflow.planning.budget import PLAN_FILE, make_budget
 from specflow.planning.machine import check_machine
 from specflow.planning.printing import print_budget
@@ -86,12 +87,13 @@ def _plan_and_run(
     job.with_samples = config.show_text is True or (
         config.show_text == "auto" and not _may_have_private_prompts(graph)
     )
-    separation, is_done = Separation(graph), False
-    while not is_done:  # the rows that `prepare` reads may call for another plan
-        with ExitStack() as claims:
-            runner = _plan_and_claim(config, separation, job, node_group, claims)
-            log = log or _open_logger(job, job_stack)
-            is_done = config.dry_run or _run_stages(runner, separation, log, job)
+    separation, runner, is_done = Separation(graph), None, False
+    while not is_done:  # a stage's result, such as the rows of `prepare`, may call for another plan
+        runner = _plan_and_check(config, separation, job, node_group, earlier=runner)
+        for folder in [] if config.dry_run else runner.folders():
+            job_stack.enter_context(in_use(folder))
+        log = log or _open_logger(job, job_stack)
+        is_done = config.dry_run or _run_stages(runner, separation, log, job)
     node_group.succeeded = not any(stage.error for stage in job.results.stages.values())
     if node_group.succeeded and not (config.dry_run or job.rejections):
         job.results.set_objective(
@@ -112,21 +114,16 @@ def _may_have_private_prompts(graph: Graph) -> bool:
     return False
 
 
-def _plan_and_claim(
-    config: Config, separation: Separation, job: Job, node_group: NodeGroup, claims: ExitStack
+def _plan_and_check(
+    config: Config, separation: Separation, job: Job, node_group: NodeGroup, earlier: Runner | None
 ) -> Runner:
-    """Make a plan, check it, and claim its artifacts. After a wait for them, plan again."""
-    while True:
-        job.results.warnings.clear()
-        with config.plan.assumed():
-            plan = _make_plan(config, separation, job)
-            runner = Runner(plan, job.folder / "logs", node_group)
-            job.results.stages = runner.results
-            _check(config, plan, job, node_group)
-        if config.dry_run or not (contested := claim(runner.artifacts(), claims)):
-            return runner
-        say(f"Another run is using {contested.path}, which a force replaces; waiting for it.")
-        wait_until_claimable(runner.artifacts())
+    job.results.warnings.clear()
+    with config.plan.assumed():
+        plan = _make_plan(config, separation, job)
+        runner = Runner(plan, job.folder / "logs", node_group, earlier)
+        job.results.stages = runner.results
+        _check(config, plan, job, node_group)
+    return runner
 
 
 def _report(job: Job, job_error: str | None) -> None:
@@ -213,10 +210,10 @@ def _make_plan(config: Config, separation: Separation, job: Job) -> Plan:
     if not config.dry_run:
         check_locks(store)
     with pinned_revisions(store, remember=not config.dry_run) as pins:
-        invocation, name = job.results.invocation, job_name(job.results.overrides)
-        plan = make_plan(separation.graph, store, config.until, force, invocation, name)
+        forcer = Forcer.of(job.results.invocation, job.results.overrides)
+        plan = make_plan(separation.graph, store, config.until, force, forcer)
         while separation.correct(plan):
-            plan = make_plan(separation.graph, store, config.until, force, invocation, name)
+            plan = make_plan(separation.graph, store, config.until, force, forcer)
     job.results.warnings += pins.warnings
     record_provenance(plan, separation.graph, config, job)
     return plan
@@ -260,9 +257,10 @@ def _run_stages(runner: Runner, separation: Separation, log: Observer | None, jo
                 log(stage, event)
 
         try:
-            name = job_name(job.results.overrides)
-            if not runner.run(observe, job.results.invocation, name, outdates_plan):
+            forcer = Forcer.of(job.results.invocation, job.results.overrides)
+            if not runner.run(observe, forcer, outdates_plan):
                 return False
+            _drop_broken_commands(runner)
         finally:
             job.results.warnings += runner.warnings
             job.rejections = runner.rejections
@@ -270,3 +268,16 @@ def _run_stages(runner: Runner, separation: Separation, log: Observer | None, jo
     for warning in runner.warnings:
         say(f"Warning: {warning}", "yellow")
     return True
+
+
+def _drop_broken_commands(runner: Runner) -> None:
+    """Leave out a cached serve command if a folder that it names has been pruned."""
+    for name, result in runner.results.items():
+        store = Path(result.path or "").parent.parent
+        for folder in stored_folders_in(result.metrics.get("serve_command"), store):
+            if not folder.exists():
+                result.metrics["serve_command"] = None
+                runner.warnings.append(
+                    f"The serve command of {name} is left out, because {folder} is gone. "
+                    f"Remake it with force=[{name}]."
+                )

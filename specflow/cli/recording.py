@@ -3,20 +3,24 @@
 import json
 import re
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from specflow.base.files import write_json
 from specflow.base.settings import Settings, unparse
-from specflow.base.sources import source_digests
 from specflow.cli.config import Config
+from specflow.data.config import Data
+from specflow.drafts.config import Method
+from specflow.evaluation.config import Evaluation
 from specflow.flow.graph import Graph
+from specflow.flow.keys import code_identity
+from specflow.flow.manifest import Provenance, Recipe
 from specflow.flow.plan import Plan
-from specflow.flow.provenance import RECIPE_FILE, Provenance, Recipe, Subject
 from specflow.flow.stage import Stage
-from specflow.reporting.artifacts import subject_of_stage
 from specflow.reporting.logger import Job
+from specflow.target.config import Target
 
+RECIPE_FILE = "recipe.json"  # in a run's folder
 _COMMIT = re.compile(r"\b[0-9a-f]{40}\b")
 
 
@@ -36,19 +40,44 @@ def record_provenance(plan: Plan, graph: Graph, config: Config, job: Job) -> Non
     with suppress(OSError):  # a full disk is reported by the stage that needs the space
         write_json(job.folder / RECIPE_FILE, recipe.model_dump())
 
-    subjects: dict[str, Subject] = {}
+    subjects: dict[str, dict[str, str]] = {}
     for step in steps:
         stage = graph[step.name].stage  # as it was typed, which is what people recognise
-        inputs = [subjects[name] for name in step.needs.values()]
-        subjects[step.name] = subject_of_stage(stage, inputs)
+        subjects[step.name] = {}
+        for name in reversed(step.needs.values()):
+            subjects[step.name] |= subjects[name]
+        subjects[step.name] |= _subject_of(stage)
         step.provenance = Provenance(
             stage=step.name,
             subject=subjects[step.name],
             settings=_as_json(unparse(dict(stage)) | pinned[step.name]),
             identity=_as_json(step.identity),
-            code=[type(step.stage).version, *source_digests(type(step.stage))],
+            code=code_identity(step.stage),
             recipe=recipe,
         )
+
+
+def _subject_of(stage: Stage) -> dict[str, str]:
+    """Name the target, the data and the draft, as far as the stage's keyed settings have them."""
+    labels = {}
+    for name, settings in stage:
+        if name in stage.unkeyed:
+            continue
+        if isinstance(settings, Target):
+            labels["target"] = _short_names([settings.path, settings.adapter])
+        elif isinstance(settings, Data | Evaluation) and settings.sources():
+            labels["data"] = _short_names([source.path for source in settings.sources()])
+        elif isinstance(settings, Data):
+            labels["data"] = "own prompts"
+        elif isinstance(settings, Method):
+            labels["draft"] = f"{settings.name} {_short_names([settings.path])}".strip()
+    return labels
+
+
+def _short_names(paths: list[str | None]) -> str:
+    """Shorten hub names and paths to their last part, and a glob to its last two."""
+    parts = [PurePath(path).parts[-2 if "*" in path else -1 :] for path in paths if path]
+    return " + ".join("/".join(last) or "." for last in parts)
 
 
 def _pinned_sections(typed: Stage, resolved: Stage) -> dict[str, Any]:

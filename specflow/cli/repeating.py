@@ -17,7 +17,8 @@ from yaml import YAMLError
 
 from specflow.base.errors import UserError, first_line
 from specflow.cli.config import packaged_folder
-from specflow.flow.provenance import RECIPE_FILE, Recipe
+from specflow.cli.recording import RECIPE_FILE
+from specflow.flow.manifest import Recipe
 
 _PLUGIN_GROUPS = ("draft", "engine", "logger")
 # These say what one command was to do with its stages, and not what the stages make.

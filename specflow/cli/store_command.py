@@ -8,8 +8,7 @@ from specflow.base.errors import UserError, suggest
 from specflow.base.files import human_size
 from specflow.cli.config import Config
 from specflow.cli.store_show import print_entries, show_entry, show_run
-from specflow.flow.inventory import Entry, entries, pin, prune, unpin
-from specflow.reporting.artifacts import Store
+from specflow.flow.inventory import Entry, Store, entries, pin, prune, unpin
 from specflow.reporting.terminal import say
 
 _SECONDS_PER_DAY = 86400

@@ -4,14 +4,14 @@ import json
 import os
 import shlex
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from specflow.base.files import human_size
 from specflow.base.settings import flatten_keys
 from specflow.cli.repeating import command_for, recipe_of_run
-from specflow.flow.inventory import Entry
-from specflow.flow.provenance import Provenance, provenance_of
-from specflow.reporting.artifacts import Store, lineage, score_of, subject_of
+from specflow.flow.inventory import Entry, Store
+from specflow.flow.manifest import Provenance, provenance_of
 from specflow.reporting.figures import one_line_summary
 from specflow.reporting.terminal import say
 
@@ -19,8 +19,7 @@ _COLUMNS = ["kind", "key", "state", "target", "data", "draft", "score", "age", "
 _SHORT_KEY = 10  # characters, which are enough to tell a store's keys apart
 _SECONDS_PER_UNIT = {"d": 86400, "h": 3600, "min": 60}
 _WHY_NO_RECORD = {
-    "finished": "An older specflow made it, and did not record its settings. Find its key in a "
-    "run's results.json, and show that run's folder.",
+    "finished": "Its release recorded no settings. `specflow store migrate` carries it over.",
     "unfinished": "Settings are recorded when a stage has finished.",
     "cache": "Stages share this folder, and fill it again when they need it.",
     "damaged": "Its manifest cannot be read. Run its command again, or prune it.",
@@ -38,20 +37,30 @@ def print_entries(chosen: list[Entry], store: Store) -> None:
 
 
 def _row(entry: Entry, store: Store) -> list[str]:
-    subject = subject_of(entry, store)
+    provenance = provenance_of(entry.manifest)
+    subject = provenance.subject if provenance else {}
     cells = [
         entry.kind,
         entry.key[:_SHORT_KEY],
         entry.state + (", pinned" if entry.is_pinned else ""),
-        subject.target,
-        subject.data,
-        subject.draft,
-        score_of(entry, store),
+        *(subject.get(name) for name in ("target", "data", "draft")),
+        _score_of(entry, store),
         _time_since(entry.created),
         _time_since(entry.last_used),
         human_size(entry.size),
     ]
     return [cell or "-" for cell in cells]
+
+
+def _score_of(entry: Entry, store: Store) -> str:
+    """Return the acceptance length. A converted draft has that of the training it comes from."""
+    if entry.kind == "convert":
+        entry = store.get(entry.inputs.get("train", ""), entry)
+    metrics = entry.manifest.get("metrics", {})
+    for name, pattern in [("acceptance_length", "{:.3f}"), ("speedup", "{:.2f}x")]:
+        if isinstance(metrics.get(name), int | float):
+            return pattern.format(metrics[name])
+    return ""
 
 
 def _time_since(moment: float) -> str:
@@ -65,9 +74,9 @@ def show_entry(entry: Entry, store: Store) -> None:
     say(f"\nFolder: {entry.path}")
     if metrics := entry.manifest.get("metrics"):
         say(f"Result: {one_line_summary(metrics)}")
-    if sources := lineage(entry, store):
+    if entry.inputs:
         say("\nMade from:", "bold")
-        for depth, name in sources:
+        for depth, name in _lineage(entry, store, seen=set()):
             say(f"{'  ' * depth}{name}  {_summary_of(store.get(name))}")
     if products := [other for other in store.values() if entry.name in other.inputs.values()]:
         say("\nUsed by:", "bold")
@@ -77,6 +86,16 @@ def show_entry(entry: Entry, store: Store) -> None:
         _show_provenance(provenance, store_folder=entry.path.parent.parent)
     else:
         say(f"\n{_WHY_NO_RECORD[entry.state]}")
+
+
+def _lineage(entry: Entry, store: Store, seen: set[str]) -> Iterator[tuple[int, str]]:
+    """Yield the depth and name of each artifact that this one comes from, once, depth first."""
+    for name in reversed(entry.inputs.values()):  # the last input has the longest chain
+        if name not in seen:
+            seen.add(name)
+            yield 1, name
+            sources = _lineage(store[name], store, seen) if name in store else []
+            yield from ((depth + 1, source) for depth, source in sources)
 
 
 def _summary_of(entry: Entry | None) -> str:

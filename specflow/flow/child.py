@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 from specflow.base.errors import Interrupted, StageCrash, describe, is_user_error
@@ -16,7 +17,7 @@ from specflow.base.processes import interrupt, on_stop_signal
 from specflow.base.settings import parse
 from specflow.base.standalone.specflow_parent import die_with_parent
 from specflow.flow.nodes import Node
-from specflow.flow.stage import Context, Event, Stage
+from specflow.flow.stage import Context, Event, Stage, check_identity
 from specflow.flow.stage_process import EVENT_MARK
 
 
@@ -53,6 +54,7 @@ def main(job_file: Path, method: str) -> int:
     try:
         with on_stop_signal(interrupt):
             stage = parse(Stage, job["stage"])  # type: ignore[type-abstract]
+            context.check_inputs = partial(check_identity, stage, job["identity"])
             metrics = getattr(stage, method)(context)
             if method == "run":
                 emit({"kind": "result", "metrics": metrics})

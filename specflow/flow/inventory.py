@@ -53,6 +53,9 @@ class Entry:
         return 0
 
 
+Store = dict[str, Entry]  # by `Entry.name`
+
+
 def entries(store: Path, kind: str = "*") -> Iterator[Entry]:
     """Yield only the folders that specflow made, so that pruning a wrong path removes nothing."""
     for path in sorted(store.glob(f"{kind}/*")):
@@ -82,7 +85,6 @@ def _inspect(path: Path) -> tuple[str | None, dict[str, Any]]:
 
 
 def _pin_file(path: Path) -> Path:
-    # Beside the folder, so that the pin outlasts a `force=` that replaces it.
     return path.with_suffix(".pinned")
 
 
@@ -102,6 +104,6 @@ def prune(entry: Entry) -> bool:
     """Remove an entry, unless it is pinned or a running job uses it. Return whether it is gone."""
     with sole_use(entry.path) as is_unused:
         can_go = is_unused and not entry.is_pinned
-        if can_go and entry.path.exists():
+        if can_go:
             remove(entry.path)
         return can_go

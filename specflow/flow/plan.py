@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from specflow.base.errors import UserError, suggest
 from specflow.base.files import digest
-from specflow.flow.forcing import force_to_continue
+from specflow.flow.forcing import Forcer, latest, record_file, successor
 from specflow.flow.graph import Graph
-from specflow.flow.keys import locate_stage
-from specflow.flow.provenance import Provenance
+from specflow.flow.keys import artifact_for
+from specflow.flow.manifest import Provenance
 from specflow.flow.stage import Stage
 from specflow.flow.store import Artifact
 
@@ -25,8 +25,8 @@ class Step:
     identity: dict[str, Any] | None = None  # as planned, to notice a file that changes mid-run
     artifact: Artifact | None = None  # None where the run's goals do not depend on the stage
     action: Literal["run", "cached", "skip"] = "skip"
-    forced_by: str = ""  # this invocation's name if it forces the stage, or the one it continues
-    continues_force: bool = False
+    is_forced: bool = False  # by this job, or because its stored result is of another product
+    continues_force: bool = False  # that of an earlier command, which was interrupted
     provenance: Provenance | None = None  # for its manifest
 
 
@@ -38,14 +38,9 @@ def make_plan(
     store: Path,
     until: str | None = None,
     force: Collection[str] = (),
-    invocation: str = "",
-    job: str = "",
+    forcer: Forcer = Forcer(),  # noqa: B008
 ) -> Plan:
-    """Plan a run without changing the store.
-
-    `invocation` names this command line, so that the jobs of one sweep force a stage only once
-    between them. `job` is the `job_name`, by which an interrupted force is recognised.
-    """
+    """Plan a run without changing the store."""
     if until:
         _check_stage_name("until", until, graph)
     for name in force:
@@ -61,14 +56,7 @@ def make_plan(
     selected = _with_ancestors(goals, plan)
     for step in plan.values():
         if step.name in selected:
-            step.forced_by = invocation if step.name in force else ""
-            _assign_artifact(step, plan, store)
-        if step.forced_by and step.artifact:
-            earlier = force_to_continue(step.artifact, invocation, job)
-            if earlier and earlier != invocation:
-                step.stage, step.forced_by = graph[step.name].stage, earlier
-                step.continues_force = True
-                _assign_artifact(step, plan, store)
+            _assign_artifact(step, plan, store, forcer if step.name in force else None)
     _choose_actions(plan, goals)
     return plan
 
@@ -86,12 +74,16 @@ def _with_ancestors(goals: set[str], plan: Plan) -> set[str]:
     return names
 
 
-def _assign_artifact(step: Step, plan: Plan, store: Path) -> None:
-    """Compute the step's key and stamp (see `Artifact`). Its inputs must have theirs already."""
+def _assign_artifact(step: Step, plan: Plan, store: Path, forcer: Forcer | None) -> None:
+    """Give the step its key. Its inputs must have theirs already."""
     step.stage = step.stage.resolve()
     step.identity = step.stage.identity()
-    inputs = inputs_of(step, plan)
-    step.artifact = locate_stage(step.stage, step.identity, inputs, store, step.forced_by)
+    step.artifact = latest(artifact_for(step.stage, step.identity, inputs_of(step, plan), store))
+    is_asked = forcer is not None and not forcer.has_asked_for(step.artifact)
+    step.continues_force = bool(forcer and is_asked and forcer.should_continue(step.artifact))
+    step.is_forced = forcer is not None or is_superseded(step, plan)
+    if (is_asked and not step.continues_force) or is_superseded(step, plan):
+        step.artifact = successor(step.artifact)
 
 
 def _choose_actions(plan: Plan, goals: set[str]) -> None:
@@ -100,48 +92,31 @@ def _choose_actions(plan: Plan, goals: set[str]) -> None:
     for step in reversed(plan.values()):
         if step.artifact is None:
             continue
-        if is_stored(step, plan):
+        if step.artifact.manifest() and None not in product_contents(step, plan).values():
             step.action = "cached"
         elif step.name in required:
             step.action = "run"
             required.update(step.needs.values())
 
 
-def is_stored(step: Step, plan: Plan) -> bool:
-    """Return whether the store has the step's result, and has the very products it was made from.
+def product_contents(step: Step, plan: Plan) -> dict[str, str | None]:
+    """Return a hash of the files of each product before a step, or None if it is not stored."""
+    contents = {}
+    for name in _with_ancestors(set(step.needs.values()), plan):
+        artifact = plan[name].artifact
+        if artifact and plan[name].stage.is_product:
+            manifest = artifact.manifest()
+            contents[artifact.key] = digest(manifest.get("checksums"))[:20] if manifest else None
+    return contents
+
+
+def is_superseded(step: Step, plan: Plan) -> bool:
+    """Return whether the step's stored result is from a product that has since come out otherwise.
 
     A draft that is trained again after pruning has the old key, but may have other weights.
     """
-    if not (manifest := step.artifact and step.artifact.manifest()):
-        return False
-    for key, product in _product_manifests(step, plan).items():
-        if product is None:
-            return False
-        if "products" not in manifest:  # as in version 0.1
-            if manifest.get("created", 0) < product.get("created", 0):
-                return False
-        elif manifest["products"].get(key) != _content_of(product):
-            return False
-    return True
-
-
-def product_contents(step: Step, plan: Plan) -> dict[str, str]:
-    """Return a hash of the files of each product that comes before a step, by the product's key."""
-    manifests = _product_manifests(step, plan)
-    return {key: _content_of(manifest or {}) for key, manifest in manifests.items()}
-
-
-def _content_of(manifest: dict[str, Any]) -> str:
-    return digest(manifest.get("checksums"))[:20]
-
-
-def _product_manifests(step: Step, plan: Plan) -> dict[str, dict[str, Any] | None]:
-    ancestors = [plan[name] for name in _with_ancestors(set(step.needs.values()), plan)]
-    return {
-        ancestor.artifact.key: ancestor.artifact.manifest()
-        for ancestor in ancestors
-        if ancestor.stage.is_product and ancestor.artifact
-    }
+    manifest, products = step.artifact and step.artifact.manifest(), product_contents(step, plan)
+    return bool(manifest and None not in products.values() and manifest["products"] != products)
 
 
 def inputs_of(step: Step, plan: Plan) -> dict[str, Artifact]:
@@ -167,13 +142,13 @@ def check_plan(plan: Plan, store: Path) -> None:
 
 
 def plan_warnings(plan: Plan) -> list[str]:
-    """Return the cautions of the stages that have to run, and any doubts about cached ones."""
+    """Return the warnings of the stages that have to run."""
     warnings = []
     for step in plan.values():
         if step.artifact and step.continues_force:
             warnings.append(
                 f"An earlier force=[{step.name}] did not finish, so this run goes on with it. To "
-                f"start over, delete {step.artifact.path.with_suffix('.forcing')}."
+                f"start over, delete {record_file(step.artifact)}."
             )
         if step.action == "run":
             warnings += step.stage.cautions()

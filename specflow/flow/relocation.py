@@ -6,27 +6,8 @@ import re
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
-_PATH_IN_A_STORE = re.compile(r"/(?:.*/)?(\w+/[0-9a-f]{20}(?:/.*)?)", re.DOTALL)
 _STRING_LITERAL = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
-
-
-def relocate_command(command: str, store: Path) -> tuple[str, list[Path]]:
-    """Return the command with today's paths, and those of its stored folders that are gone."""
-    missing: list[Path] = []
-
-    def relocate_path(text: str) -> str:
-        if not (match := _PATH_IN_A_STORE.fullmatch(text)):
-            return text
-        present = store / match[1]
-        if present.exists():
-            return str(present)
-        if not Path(text).exists():  # where it does, it may be a model in another store
-            missing.append(present)
-        return text
-
-    return replace_paths(command, relocate_path), missing
 
 
 def replace_paths(command: str, replace: Callable[[str], str]) -> str:

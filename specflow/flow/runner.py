@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,12 +11,23 @@ from typing import Literal
 from pydantic_core import to_jsonable_python
 
 from specflow.base.errors import Interrupted, UserError, describe, is_full_disk
-from specflow.flow.forcing import begin_force, end_force
+from specflow.base.files import digest
+from specflow.base.settings import unparse
+from specflow.flow.forcing import Forcer
+from specflow.flow.manifest import MANIFEST, read_metrics, restore_manifest
 from specflow.flow.node_group import NodeGroup
-from specflow.flow.plan import Plan, Step, inputs_of, is_stored, product_contents
-from specflow.flow.stage import Context, Event, Metrics, Stage, read_history
-from specflow.flow.store import Artifact
-from specflow.flow.verification import verified_metrics
+from specflow.flow.plan import Plan, Step, inputs_of, is_superseded, product_contents
+from specflow.flow.stage import (
+    HISTORY,
+    Context,
+    Event,
+    InputsChanged,
+    Metrics,
+    Stage,
+    check_identity,
+    read_history,
+)
+from specflow.flow.store import Artifact, folders_named_in, remove
 
 Observer = Callable[[str, Event], None]  # called with a stage's name and each of its events
 
@@ -37,7 +48,10 @@ class StageResult:
 class Runner:
     """Carries out a plan, and fills `results`. A failed stage stops only those that need it."""
 
-    def __init__(self, plan: Plan, logs: Path, node_group: NodeGroup) -> None:
+    def __init__(
+        self, plan: Plan, logs: Path, node_group: NodeGroup, earlier: "Runner | None" = None
+    ) -> None:
+        """`earlier` carried out the job's plan before this one. What it ran counts as run."""
         self.node_group = node_group
         self.plan = plan
         self.logs = logs
@@ -50,33 +64,38 @@ class Runner:
             )
             for name, step in plan.items()
         }
+        for name, result in earlier.results.items() if earlier else []:
+            if earlier and result.status == "ran" and result.key == self.results[name].key:
+                self.results[name] = result
+                if name in earlier.rejections:
+                    self.rejections[name] = earlier.rejections[name]
 
-    def artifacts(self) -> list[Artifact]:
-        """Return all that the run reads or writes. The caller claims them before it calls `run`."""
-        steps = self.plan.values()
-        return [step.artifact for step in steps if step.artifact and step.action != "skip"]
+    def folders(self) -> set[Path]:
+        """Return all that the run reads or writes in any store, such as a `draft.path` there."""
+        folders = set()
+        for step in self.plan.values():
+            if step.artifact and step.action != "skip":
+                folders |= {step.artifact.path, *folders_named_in(unparse(step.stage))}
+        return folders
 
     def run(
-        self,
-        observer: Observer,
-        invocation: str,
-        job: str,
-        outdates_plan: Callable[[Step], bool] = lambda step: False,
+        self, observer: Observer, forcer: Forcer, outdates_plan: Callable[[Step], bool]
     ) -> bool:
-        """Run the stages. `invocation` and `job` are as in `make_plan`.
-
-        Returns False, with stages left to run, if a stage's new result calls for another plan.
-        """
+        """Run the stages. Return False, with some left, if a new result calls for another plan."""
         for step in self.plan.values():
-            if step.artifact and step.forced_by:
-                begin_force(step.artifact, step.forced_by, invocation, job)
-        rejected: set[str] = set()  # with all that comes after them
+            if step.artifact and step.is_forced:
+                forcer.begin(step.artifact)
+        rejected = set(self.rejections)  # with all that comes after them
         with ExitStack() as stack:
             for step in self.plan.values():
                 has_inputs = all(self.results[need].path for need in step.needs.values())
                 if not rejected.isdisjoint(step.needs.values()):
                     rejected.add(step.name)
+                elif self.results[step.name].status == "ran":
+                    continue
                 elif step.action == "cached" or (step.action == "run" and has_inputs):
+                    if is_superseded(step, self.plan):
+                        return False
                     self._run_step(step, partial(observer, step.name), stack)
                     rejected.update(self.rejections)
                     if self.results[step.name].status == "ran" and outdates_plan(step):
@@ -84,7 +103,7 @@ class Runner:
         if not self._has_work_to_resume:
             for step in self.plan.values():
                 if step.artifact:
-                    end_force(step.artifact, job)
+                    forcer.end(step.artifact)
         return True
 
     def _run_step(self, step: Step, emit: Callable[[Event], None], claims: ExitStack) -> None:
@@ -99,14 +118,9 @@ class Runner:
                 step.artifact.store, claims, note=lambda text: emit({"kind": "note", "text": text})
             )
             ran = step.action == "run" and self._compute(step, stage, step.artifact, emit)
-            result.metrics = verified_metrics(
-                step.name,
-                stage,
-                step.artifact,
-                is_fresh=ran,
-                warn=self.warnings.append,
-                is_read=self._is_read(step),
-            )
+            if not ran:
+                self._check_files(step, step.artifact)
+            result.metrics = read_metrics(step.artifact.path)
             result.status = "ran" if ran else "cached"
             result.path = str(step.artifact.path)
             if reason := stage.rejection(result.metrics):
@@ -123,10 +137,30 @@ class Runner:
             result.seconds = round(time.monotonic() - started, 2)
             emit({"kind": "finish", "result": result})
 
-    def _is_read(self, step: Step) -> bool:
-        """Return whether a stage that has to run takes this one's result as an input."""
-        steps = self.plan.values()
-        return any(other.action == "run" and step.name in other.needs.values() for other in steps)
+    def _check_files(self, step: Step, artifact: Artifact) -> None:
+        """Raise if a cached artifact is damaged, and leave the next run a start on its repair."""
+        if restore_manifest(artifact.path):
+            self.warnings.append(
+                f"{artifact.path / MANIFEST} was damaged or missing, so its spare copy is used."
+            )
+        to_run = [other for other in self.plan.values() if other.action == "run"]
+        is_read = any(step.name in other.needs.values() for other in to_run)
+        disposable = step.stage.disposable_entries
+        damaged = artifact.damaged_files(disposable, quick=not is_read)
+        if damaged == [HISTORY]:  # curves are not worth training again for
+            self.warnings.append(
+                f"{artifact.path / HISTORY} is damaged or missing, so its curves are left out."
+            )
+        elif damaged:
+            with artifact.lock():  # and look again: another process may have repaired it
+                damaged = artifact.damaged_files(skip=[*disposable, HISTORY])
+                if damaged and not artifact.partial.exists():
+                    artifact.begin_repair(disposable)
+            if damaged:
+                raise UserError(
+                    f"{artifact.path / damaged[0]} is truncated, changed or missing "
+                    f"({len(damaged)} damaged in all). Run the same command again to rebuild it."
+                )
 
     def _compute(
         self, step: Step, stage: Stage, artifact: Artifact, emit: Callable[[Event], None]
@@ -134,33 +168,45 @@ class Runner:
         """Make the artifact, and return True. Return False if another process made it first."""
         waiting = {"kind": "note", "text": "Another run is computing this stage; waiting for it."}
         with artifact.lock(on_wait=lambda: emit(waiting)):
-            if is_stored(step, self.plan):
+            if artifact.manifest():
                 return False
             inputs = inputs_of(step, self.plan)
             context = Context(
                 folder=artifact.begin(resume=step.stage.resumable),
                 inputs={role: source.path for role, source in inputs.items()},
                 store=artifact.store,
-                stamp=artifact.stamp,
+                stamp=artifact.key if artifact.is_successor else "",
                 emit=emit,
+                check_inputs=partial(check_identity, step.stage, digest(step.identity)),
             )
             started = time.monotonic()
-            if step.stage.isolated:
-                metrics = self.node_group.run(stage, context, self.logs / step.name)
-            else:
-                metrics = stage.run(context)
+            try:
+                if step.stage.isolated:
+                    metrics = self.node_group.run(stage, context, self.logs / step.name)
+                else:
+                    metrics = stage.run(context)
+            except BaseException:
+                with suppress(UserError, OSError):  # the stage's own error says more
+                    _discard_if_inputs_changed(context)
+                raise
+            _discard_if_inputs_changed(context)
             if not isinstance(metrics, dict | None):
                 raise UserError("A stage's run() must return a dict of metrics, or nothing.")
-            if step.stage.identity() != step.identity:
-                raise UserError("A file that this stage reads changed while it ran. Run again.")
-            input_folders = {role: f"{source.kind}/{source.key}" for role, source in inputs.items()}
             artifact.publish(
                 {
                     "seconds": round(time.monotonic() - started, 2),
-                    "inputs": input_folders,
+                    "inputs": {role: source.name for role, source in inputs.items()},
                     "provenance": step.provenance and step.provenance.model_dump(),
                     "products": product_contents(step, self.plan),
                     "metrics": to_jsonable_python(metrics or {}, inf_nan_mode="null"),
                 }
             )
         return True
+
+
+def _discard_if_inputs_changed(context: Context) -> None:
+    try:
+        context.check_inputs()
+    except InputsChanged:
+        remove(context.folder)
+        raise

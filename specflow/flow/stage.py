@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 
 from specflow.base.checksums import changed_files
 from specflow.base.errors import UserError
-from specflow.base.files import json_line, write_jsonl
+from specflow.base.files import digest, json_line, write_jsonl
 from specflow.base.settings import Plugin
-from specflow.flow.manifest import read_manifest
+from specflow.flow.manifest import read_manifest, read_metrics
 from specflow.flow.nodes import Node
 
 Metrics = dict[str, Any]
@@ -72,11 +72,13 @@ class Context:
     folder: Path  # to write into
     inputs: dict[str, Path]  # each input's folder, by role
     store: Path
-    stamp: str  # changes when this stage or one before it is forced
+    stamp: str  # empty, unless the stage is forced: then no shared folder's work may be reused
     emit: Callable[[Event], None]
     job_file: Path | None = None  # from which further processes of this stage are started
     is_worker: bool = False  # whether this is such a further process
     node: Node = field(default_factory=Node)
+    # Raises if a file in the stage's key has changed. Call it before saving work to resume from.
+    check_inputs: Callable[[], None] = lambda: None
     _last_progress: float = field(default=0.0, init=False)
 
     @property
@@ -86,9 +88,7 @@ class Context:
 
     def metrics_of(self, role: str) -> Metrics:
         """Return the metrics of the stage that made the input `role`."""
-        if not (manifest := read_manifest(self.inputs[role])):
-            raise UserError(f"{self.inputs[role]} lost its manifest. Run the same command again.")
-        return dict(manifest["metrics"])
+        return read_metrics(self.inputs[role])
 
     def note(self, text: str, quote: str | None = None) -> None:
         """Tell the user something. A `quote` from their data is shown only where they allow it."""
@@ -112,6 +112,15 @@ class Context:
         write_jsonl(self.folder / HISTORY, points)
         for point in points:
             self.emit({"kind": "curve", **point})
+
+
+class InputsChanged(UserError):
+    """Whatever the stage has written may be from other files than its key says."""
+
+
+def check_identity(stage: Stage, expected_digest: str) -> None:
+    if digest(stage.identity()) != expected_digest:
+        raise InputsChanged("A file that this stage reads changed while it ran. Run again.")
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:

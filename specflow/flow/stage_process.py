@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from specflow.base.errors import Interrupted, StageCrash, UserError
-from specflow.base.files import write_json
+from specflow.base.files import digest, write_json
 from specflow.base.processes import on_stop_signal, received_warnings, spawn
 from specflow.base.quotes import shown
 from specflow.base.secrets import known_secrets, redact
@@ -58,8 +58,11 @@ def run_workers(context: Context, environments: list[dict[str, str]]) -> None:
 
 def describe_job(stage: Stage, context: Context) -> dict[str, Any]:
     """Return all that a child process needs to run the stage, in a form that JSON can hold."""
+    identity = digest(stage.identity())
+    context.check_inputs()  # so that the child starts from the files that were planned with
     return {
         "stage": unparse(stage),
+        "identity": identity,
         "folder": context.folder,
         "inputs": context.inputs,
         "store": context.store,

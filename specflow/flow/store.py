@@ -1,24 +1,24 @@
 """Keep stages' results in the store: a folder for each key, which is either whole or absent.
 
-Under STORE/KIND/, one key may have these entries:
+A finished folder never changes, unless it is damaged. Under STORE/KIND/, a key has these entries:
 
     KEY/            the finished artifact, with its manifest.json
     KEY.partial/    an attempt, which is renamed to KEY/ once it has finished
     KEY.removed/    a folder that is being deleted
     KEY.lock        locked by the process that computes the key
     KEY.used        locked by every job that uses the key, and dated by its last use
-    KEY.claim       has the stamp with which those jobs use it; see `claims.py`
-    KEY.forced      names the last command that had this stage in `force`
-    KEY.forcing     says whether that command came to its end; see `forcing.py`
+    KEY.forced      says that `force=` asked for this key; see `forcing.py`
     KEY.pinned      keeps the key from being pruned
 """
 
+import errno
 import fcntl
 import os
 import re
 import shutil
+import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,26 +27,37 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from specflow.base.checksums import changed_files, describe_files
-from specflow.base.files import TEMPORARY, digest, read_json, sync, write_json
+from specflow.base.errors import UserError
+from specflow.base.files import (
+    TEMPORARY,
+    copy_file,
+    digest,
+    link_file,
+    nearest_existing,
+    sync,
+    write_json,
+)
 from specflow.base.versions import versions
 from specflow.flow.manifest import FORMAT, MANIFEST, SPARE_MANIFEST, read_manifest, write_manifest
 
+KEY_LENGTH = 20
 ENTRY_NAME = re.compile(r"[0-9a-f]{20}(\.partial|\.removed)?")  # of a folder under STORE/KIND/
-ATTEMPT = ".attempt"  # in a partial folder; holds the stamp with which the attempt began
+ATTEMPT = ".attempt"  # in a partial folder, with the store's format
 
 
 @dataclass(frozen=True)
 class Artifact:
-    """One key's place in the store.
-
-    `stamp` changes when this stage or one before it is forced. The key does not, so the stamp is
-    what tells a current folder from one that was made from since-replaced inputs.
-    """
+    """Where the store keeps the result for one key."""
 
     store: Path
     kind: str
     key: str
-    stamp: str = ""
+    is_successor: bool = False  # it supersedes an earlier result of the same settings and inputs
+
+    @property
+    def name(self) -> str:
+        """KIND/KEY, which is how a manifest names its inputs."""
+        return f"{self.kind}/{self.key}"
 
     @property
     def path(self) -> Path:
@@ -57,13 +68,12 @@ class Artifact:
         return self.path.with_suffix(".partial")
 
     def manifest(self) -> dict[str, Any] | None:
-        """Return the manifest, if the artifact is finished and current."""
-        manifest = read_manifest(self.path)
-        return manifest if manifest and manifest["stamp"] == self.stamp else None
+        """Return the manifest, if the artifact is finished and is not being repaired."""
+        return None if self.partial.exists() else read_manifest(self.path)
 
     def damaged_files(self, skip: Collection[str] = (), quick: bool = False) -> list[str]:
         """Return the files that are gone or changed. The options are those of `changed_files`."""
-        return changed_files(self.path, self.manifest() or {}, skip, quick)
+        return changed_files(self.path, read_manifest(self.path) or {}, skip, quick)
 
     @contextmanager
     def lock(self, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
@@ -82,76 +92,72 @@ class Artifact:
     def begin(self, resume: bool) -> Path:
         """Return the partial folder to work in. The caller holds the lock.
 
-        With `resume`, it keeps the files of an earlier attempt that had the same stamp.
+        With `resume`, it keeps the files of an earlier attempt.
         """
-        marker = self.partial / ATTEMPT
-        if self.partial.exists():
-            if resume and _read_note(marker) == self.stamp:
-                for leftover in self.partial.rglob(f".*{TEMPORARY}"):
-                    leftover.unlink()
-                return self.partial
+        if not resume:
             remove(self.partial)
-        write_json(marker, self.stamp)
+        for leftover in self.partial.rglob(f".*{TEMPORARY}"):
+            leftover.unlink()
+        write_json(self.partial / ATTEMPT, {"format": FORMAT})
         return self.partial
 
     def publish(self, details: dict[str, Any]) -> None:
-        """Make the partial folder the artifact, in one rename. The caller holds the lock."""
-        contents = describe_files(self.partial, leave_out=(MANIFEST, SPARE_MANIFEST, ATTEMPT))
-        for name in contents["files"]:
-            sync(self.partial / name)
-        manifest = {
-            "format": FORMAT,
-            "kind": self.kind,
-            "key": self.key,
-            "stamp": self.stamp,
-            "forced_by": self.last_force(),
-            "created": time.time(),
-            "versions": versions(),
-            **details,
-            **contents,
-        }
-        write_manifest(self.partial, manifest)
-        if self.path.exists():
-            remove(self.path)
-        self.partial.rename(self.path)
+        """Make the partial folder the artifact, in one rename. The caller holds the lock.
+
+        Its files are hashed, unless `details` has their checksums already.
+        """
+        if "files" not in details:
+            own_files = (MANIFEST, SPARE_MANIFEST, ATTEMPT)
+            details = details | describe_files(self.partial, leave_out=own_files)
+            for name in details["files"]:
+                sync(self.partial / name)
+        where = {"format": FORMAT, "store": self.store, "kind": self.kind, "key": self.key}
+        write_manifest(
+            self.partial, {"created": time.time(), "versions": versions()} | details | where
+        )
+        remove(self.path, replacement=self.partial)
         (self.path / ATTEMPT).unlink()
 
-    def reopen(self, disposable: Collection[str] = ()) -> None:
-        """Turn a damaged artifact into an attempt with its whole files. The caller holds the lock.
+    def begin_repair(self, disposable: Collection[str]) -> None:
+        """Begin an attempt that has the damaged artifact's whole files. The caller holds the lock.
 
-        An entry in `disposable` stays only if all of it is whole, so that no stage resumes from
+        An entry in `disposable` is taken only if all of it is whole, so that no stage resumes from
         half of its checkpoints.
         """
         damaged = self.damaged_files()
         spoilt = {name.partition("/")[0] for name in damaged}.intersection(disposable)
-        whole = (self.manifest() or {}).get("files", {}).keys() - set(damaged)
-        if self.partial.exists():
-            remove(self.partial)
-        self.path.rename(self.partial)
-        for file in list(self.partial.rglob("*")):
-            name = file.relative_to(self.partial)
-            if file.is_file() and (str(name) not in whole or name.parts[0] in spoilt):
-                file.unlink()
-        write_json(self.partial / ATTEMPT, self.stamp)
-
-    def last_force(self) -> str:
-        """Return the name of the last invocation that forced this key, or "" if none has."""
-        recorded = _read_note(self.path.with_suffix(".forced"))
-        return str(recorded or (read_manifest(self.path) or {}).get("forced_by", ""))
-
-    def record_force(self, invocation: str) -> None:
-        write_json(self.path.with_suffix(".forced"), invocation)
+        names = (read_manifest(self.path) or {}).get("files", {}).keys() - set(damaged)
+        whole = [name for name in names if name.partition("/")[0] not in spoilt]
+        share_files(self.path, self.begin(resume=False), whole)
 
 
-def _read_note(path: Path) -> Any:
-    """Return what a small JSON file holds, or None if it is missing or damaged."""
-    with suppress(FileNotFoundError, ValueError):
-        return read_json(path)
-    return None
+def share_files(source: Path, attempt: Path, names: Iterable[str]) -> None:
+    """Give an attempt some files of another folder, which stays as it is.
+
+    Tensors are linked, as stages only ever replace such files. Others may be appended to.
+    """
+    for name in names:
+        share = link_file if name.endswith((".safetensors", ".ckpt")) else copy_file
+        share(source / name, attempt / name)
+
+
+def check_locks(store: Path) -> None:
+    """Refuse a file system without `flock`, on which jobs would overwrite each other's work."""
+    try:
+        # The store is not made yet, since a run that is refused should leave none behind.
+        with tempfile.TemporaryFile(dir=nearest_existing(store)) as probe:
+            fcntl.flock(probe, fcntl.LOCK_EX)
+    except OSError as error:
+        # A store that is read-only or full can still be read.
+        if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise UserError(
+                f"The file system of {store} has no file locks ({error.strerror}). Mount it with "
+                "them (Lustre: -o flock; NFS: a running lock daemon), or set store=DIR elsewhere."
+            ) from None
 
 
 def shared_path(store: Path, kind: str, identity: Any) -> Path:
-    return store / kind / digest(identity)[:20]
+    return store / kind / digest(identity)[:KEY_LENGTH]
 
 
 @contextmanager
@@ -202,6 +208,18 @@ def in_use(folder: Path) -> Iterator[None]:
         yield
 
 
+def folders_named_in(settings: Any) -> set[Path]:
+    """Return the folders, of any store, into which paths among these plain settings lead."""
+    if isinstance(settings, dict | list):
+        values = settings.values() if isinstance(settings, dict) else settings
+        return {folder for value in values for folder in folders_named_in(value)}
+    with suppress(TypeError, ValueError, OSError, RuntimeError):  # it is no path
+        path = Path(settings).expanduser().resolve()
+        folders = [folder for folder in (path, *path.parents) if ENTRY_NAME.fullmatch(folder.name)]
+        return {folder for folder in folders if (folder / MANIFEST).exists()}
+    return set()
+
+
 @contextmanager
 def sole_use(folder: Path) -> Iterator[bool]:
     """Yield whether no job is using the folder. If none is, none can start until the block ends."""
@@ -221,10 +239,13 @@ def last_used(folder: Path) -> float:
     return max(path.stat().st_mtime for path in paths)
 
 
-def remove(folder: Path) -> None:
-    """Delete a folder. It is renamed first, so that nobody sees it half deleted."""
+def remove(folder: Path, replacement: Path | None = None) -> None:
+    """Delete a folder if it exists. It is renamed first, so that nobody sees it half deleted."""
     renamed = folder.with_suffix(".removed")
-    if folder != renamed:
+    if folder != renamed and folder.exists():
         shutil.rmtree(renamed, ignore_errors=True)
         folder.rename(renamed)
-    shutil.rmtree(renamed)
+    if replacement:
+        replacement.rename(folder)
+    if renamed.exists():
+        shutil.rmtree(renamed)

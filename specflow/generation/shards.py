@@ -107,6 +107,7 @@ class ShardMaker:
     settings: Generation
     data: Data
     template: ChatTemplate
+    check_inputs: Callable[[], None] = lambda: None  # raises if the target's files have changed
 
     def claim(self, shards: Sequence[Shard], is_done: Callable[[Shard], bool]) -> Iterator[Shard]:
         """Yield shards to work on, each while holding its lock, until all of them are done.
@@ -144,6 +145,7 @@ class ShardMaker:
     ) -> None:
         """Give the shard's chats their replies, and save both the chats and their tokens."""
         rows = self._answer(shard, writer, on_reply)
+        self.check_inputs()
         samples, known_states = _take_samples(rows)
         if known_states:
             # States first: those that came with the replies differ in their last bits from those
@@ -251,6 +253,7 @@ class ShardMaker:
             for index in indices:
                 check_length(sequences[index], states[index])
             joined = join_states([states[index] for index in indices])
+            self.check_inputs()
             save_tensors(self.folder / name, joined, {"tokens": tokens_digest})
         return files
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from specflow.base.settings import flatten_keys
 from specflow.flow.inventory import Entry, entries
+from specflow.flow.manifest import Provenance, provenance_of
 from specflow.flow.plan import Plan, Step, inputs_of
-from specflow.flow.provenance import Provenance, provenance_of
 
 _MAX_CHANGES_SHOWN = 4
 _MAX_VALUE_LENGTH = 60
@@ -19,14 +19,6 @@ _NAMED_BY = {
     "eval.sources": "eval.prompts",
     "draft.checkpoint": "draft.path",
     "gate.baseline_draft.checkpoint": "gate.baseline_draft.path",
-}
-# Parts of the built-in stages' keys whose names would tell a user nothing.
-_IN_WORDS = {
-    "name": "the target's path or target.vllm_args",
-    "placement": "the target's device, device_map or vllm_args",
-    "layers": "the layers that the draft reads",
-    "served_model": "the model that the server serves",
-    "vllm_args": "target.vllm_args",
 }
 
 
@@ -42,16 +34,16 @@ def reasons_to_run(plan: Plan) -> list[str]:
 
 def _reason(step: Step, plan: Plan) -> str | None:
     assert step.artifact and step.provenance
-    stored = list(entries(step.artifact.store, step.artifact.kind))
-    if same := next((entry for entry in stored if entry.path == step.artifact.path), None):
-        if step.forced_by:
-            return "it is forced"
-        if same.state == "finished" and same.manifest["stamp"] != step.artifact.stamp:
-            return "it or a stage before it was forced after its result was stored"
+    if step.is_forced:
+        return "it is forced"
+    if step.artifact.manifest():
+        return None  # it stays cached if the product before it comes out as it did
+    if step.artifact.path.exists():
         return "its stored result is damaged"
     if step.artifact.partial.exists():
         return "an earlier attempt did not finish"
-    inputs = {role: f"{at.kind}/{at.key}" for role, at in inputs_of(step, plan).items()}
+    stored = entries(step.artifact.store, step.artifact.kind)
+    inputs = {role: source.name for role, source in inputs_of(step, plan).items()}
     comparisons = [
         (_changes(earlier, step.provenance) + _changed_inputs(entry, inputs), entry)
         for entry in stored
@@ -60,7 +52,7 @@ def _reason(step: Step, plan: Plan) -> str | None:
     if not comparisons:
         return None
     changes, nearest = min(comparisons, key=lambda pair: (len(pair[0]), -pair[1].last_used))
-    shown = changes[:_MAX_CHANGES_SHOWN] or ["specflow computes its key differently"]
+    shown = changes[:_MAX_CHANGES_SHOWN] or ["it was forced, or an earlier release made that"]
     if len(changes) > len(shown):
         shown.append(f"and {len(changes) - len(shown)} more")
     return f"since {nearest.name}, {'; '.join(shown)}"
@@ -88,9 +80,7 @@ def _changes(earlier: Provenance, current: Provenance) -> list[str]:
         if name in _NAMED_BY or _HASH.search(f"{old} {new}"):
             name = _NAMED_BY.get(name, name)
             old, new = settings_before.get(name), settings_after.get(name)
-        if name in _IN_WORDS and name not in settings_after:
-            changes.append(f"{_IN_WORDS[name]} changed")
-        elif old != new:
+        if old != new:
             changes.append(f"{name} changed from {_show(old)} to {_show(new)}")
         elif name in settings_after:
             changes.append(f"what {name} holds, or how it is read, changed")

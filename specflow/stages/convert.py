@@ -63,7 +63,8 @@ class Convert(Stage):
         identity = super().identity() | {
             "formats": self.formats(),
             # The target's name and arguments are written into the draft and its card.
-            "name": [self.target.path, self.target.vllm_args],
+            "target.path": self.target.path,
+            "target.vllm_args": self.target.vllm_args,
         }
         if "openvino" in self.formats():
             identity["openvino"] = [self.convert.openvino_weights, target_identity(self.target)]

@@ -76,7 +76,9 @@ class EngineStage(Stage):
             "engine_version": self.engine.version(),
             "engine_inputs": self.engine.input_digests(self.target),
             "hardware": describe_hardware(),
-            "placement": [self.target.on_gpu(), self.target.device_map, self.target.vllm_args],
+            "target.device": "cuda" if self.target.on_gpu() else "cpu",
+            "target.device_map": self.target.device_map,
+            "target.vllm_args": self.target.vllm_args,
         }
 
     def check_prompts(self) -> None:

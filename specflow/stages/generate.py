@@ -166,7 +166,9 @@ class Generate(Stage):
             Backends(self.target, settings, max_length) as backends,
         ):
             template = ChatTemplate(self.target)
-            maker = ShardMaker(context.folder, replies_folder, settings, self.data, template)
+            maker = ShardMaker(
+                context.folder, replies_folder, settings, self.data, template, context.check_inputs
+            )
             unfinished = [shard for shard in shards if not maker.is_finished(shard)]
             is_first = context.node.rank == 0 and os.environ.get(_COPY_VARIABLE, "0") == "0"
             lacks_replies = not all(map(maker.has_replies, unfinished))

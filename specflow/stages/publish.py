@@ -15,7 +15,7 @@ from specflow.data.same_prompt import TRAINED_PROMPTS
 from specflow.drafts.config import Method
 from specflow.engines.vllm.versions import serving_caution
 from specflow.flow.metrics import ABSENT, Result
-from specflow.flow.relocation import relocate_command, replace_paths
+from specflow.flow.relocation import replace_paths
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.formats.card import model_card
 from specflow.publishing import contents
@@ -150,8 +150,7 @@ class Publish(Stage):
     def _serve_command(self, context: Context, exported: Path) -> str | None:
         """The last command that has vLLM serve this draft, which knows the most."""
         for role in reversed(["convert", *self.measurements]):
-            stored = str(context.metrics_of(role).get("serve_command"))
-            command, _ = relocate_command(stored, context.store)
+            command = str(context.metrics_of(role).get("serve_command"))
             # The key is matched, because the rest of the path may be quoted or escaped.
             if command.startswith("vllm serve ") and exported.parent.name in command:
                 return command

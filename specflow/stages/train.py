@@ -221,7 +221,9 @@ class Train(Stage):
         corpora = self._corpora(context).values()
         max_length = max(int(corpus.lengths.max(initial=0)) for corpus in corpora)
         with Backends(self.target, self.generate, max_length) as backends:
-            serve(backends.extractor(self._layers()))
+            extractor = backends.extractor(self._layers())
+            context.check_inputs()
+            serve(extractor)
 
     def _open_states(
         self, corpora: dict[str, "Corpus"], rank: "Rank", context: Context, stack: ExitStack

@@ -88,6 +88,7 @@ class TrainingCallback(Callback):
         return checkpoint
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.context.check_inputs()  # now that the target and the first weights have been read
         if self._resume_from:
             draft = self.module.distillation.draft
             checkpoints.restore_optimizer(self._resume_from, draft, trainer.optimizers[0])

@@ -15,8 +15,6 @@ from specflow.cli.config import register_defaults
 from specflow.cli.repeating import command_for
 from tests.support import ROOT, compose, in_process, questions, write_lines
 
-RELEASED = ROOT / "tests" / "compat" / "081a037"
-
 
 @pytest.fixture
 def command(capsys):
@@ -87,25 +85,6 @@ def test_the_list_says_what_each_artifact_is(command, debug_run):
         assert row["age"].endswith("min") and row["size"].endswith("B")
     states = row_of(listing, "generate", key_of(debug_run, "generate"))
     assert (states["data"], states["draft"]) == ("own prompts", "-")  # other drafts share them
-
-
-def test_a_store_of_the_first_release_is_described_from_its_files(command, tmp_path):
-    store = shutil.copytree(RELEASED / "store", tmp_path / "store")
-    trained = store / "train" / ("1" * 20)
-    shutil.copytree(RELEASED / "drafts" / "eagle3-specflow", trained / "draft")
-    (states,) = store.glob("generate/*/")
-    manifest = json.loads((states / "manifest.json").read_text())
-    manifest |= {"inputs": {"generate": f"generate/{states.name}"}, "files": {}}
-    manifest |= {"kind": "train", "key": trained.name, "metrics": {"acceptance_length": 1.562}}
-    (trained / "manifest.json").write_text(json.dumps(manifest))
-
-    listing = command(store, "list")
-    row = row_of(listing, "train", trained.name)
-    described = [row[name] for name in ("target", "data", "draft", "score")]
-    assert described == ["tiny-target-1", "12 rows", "eagle3", "1.562"]
-    assert row_of(listing, "generate")["target"] == "tiny-target-1"
-    shown = command(store, "show", trained.name)
-    assert "prepare/b86779d43d8d6798f409" in shown and "did not record its settings" in shown
 
 
 @pytest.mark.parametrize("stage", ["train", pytest.param("evaluate", marks=pytest.mark.full)])
@@ -193,7 +172,8 @@ def test_a_pin_outlasts_pruning_and_forcing(command, numbers, tmp_path):
     store, run = tmp_path / "store", numbers()
     command(store, "pin", key_of(run, "first")[:6])
     numbers("force=[first]")
-    assert row_of(command(store, "list"), "number")["state"] == "finished, pinned"
+    listed = row_of(command(store, "list"), "number", key_of(run, "first"))
+    assert listed["state"] == "finished, pinned"
     assert "Left out 1 pinned" in command(store, "prune", "--unused-days=0", "--yes")
     assert run.path("first").exists() and not run.path("second").exists()
     command(store, "unpin", f"number/{key_of(run, 'first')}")

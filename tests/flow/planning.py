@@ -3,6 +3,7 @@
 from specflow.base.settings import parse
 from specflow.cli.config import Config, packaged_folder
 from specflow.cli.job import _resolve
+from specflow.flow.forcing import Forcer
 from specflow.flow.graph import build_graph, read_pipeline
 from specflow.flow.plan import make_plan
 from tests.support import compose
@@ -13,7 +14,7 @@ def plan_of(folder, *overrides):
     config = parse(Config, _resolve(raw_config))
     pipelines = packaged_folder("pipelines")
     graph = build_graph(read_pipeline(pipelines / "train.yaml", pipelines), raw_config)
-    return make_plan(graph, folder / "store", config.until, config.force, invocation="test")
+    return make_plan(graph, folder / "store", config.until, config.force, Forcer("test"))
 
 
 def keys_of(folder, *overrides):

@@ -179,18 +179,6 @@ def test_a_changed_checkpoint_gives_way_to_the_one_before(tmp_path):
     assert latest_checkpoint(tmp_path) == (earlier, [latest])
 
 
-@pytest.mark.parametrize("field", ["format", "stamp", "metrics", "files"])
-@pytest.mark.parametrize("overrides", [[], ["force=[bottom]"]])
-def test_a_first_release_manifest_that_lost_a_field_is_rebuilt(go, field, overrides):
-    folder = go(diamond()).path("bottom")
-    (folder / ".manifest.json").unlink()
-    manifest = json.loads((folder / "manifest.json").read_text())
-    for name in ("checksum", "checksums", "versions", field):
-        del manifest[name]
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-    assert go(diamond(), *overrides).ok().ran == ["bottom"]
-
-
 def test_a_changed_metric_is_not_reported(go):
     manifest = go(diamond()).path("bottom") / "manifest.json"
     original = manifest.read_text()
@@ -201,7 +189,7 @@ def test_a_changed_metric_is_not_reported(go):
 
 def test_an_artifact_of_a_newer_format_is_refused(go):
     for manifest in go(diamond()).path("bottom").glob("*manifest.json"):
-        manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
+        manifest.write_text(manifest.read_text().replace('"format": 2', '"format": 3'))
     go(diamond()).refused("newer specflow")
 
 

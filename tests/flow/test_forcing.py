@@ -3,8 +3,9 @@
 import pytest
 
 from specflow.base.errors import Interrupted
+from specflow.flow.inventory import entries, prune
 from tests.flow.test_runner import stage
-from tests.support import Started
+from tests.support import Started, cli
 
 
 @pytest.fixture
@@ -51,23 +52,39 @@ def test_another_job_does_not_take_an_abandoned_force_for_its_own(go, stages, in
 
 def test_the_warning_names_the_file_that_starts_it_over(go, stages, interrupted, tmp_path):
     interrupted("force=[train]")
-    (record,) = (tmp_path / "store").glob("*/*.forcing")
+    (record,) = (tmp_path / "store").glob("*/*.forced")
     (warning,) = go(stages, "force=[train]", "dry_run=true").results["warnings"]
     assert f"delete {record}" in warning
     record.unlink()
     assert go(stages, "force=[train]").ok().metrics("train")["first_step"] == 0
 
 
-def test_a_force_waits_for_the_job_that_reads_the_stage(pipeline, tmp_path):
+def test_a_force_leaves_the_job_that_reads_the_stage_alone(pipeline, tmp_path):
     until = tmp_path / "until"
     draft = stage("Product", tally=str(tmp_path / "tally"))
     graph = pipeline({"draft": draft, "reader": stage("SlowReader", ["draft"], until=str(until))})
     reader = Started(tmp_path, graph, "logger=csv")
     try:
         reader.wait_for(until.with_suffix(".waiting").exists)
-        forcer = Started(tmp_path, graph, "logger=csv", "force=[draft]", "until=draft")
-        forcer.wait_for(lambda: "waiting for it" in forcer.log.read_text())
+        forced = cli(tmp_path, graph, "logger=csv", "force=[draft]", "until=draft").ok()
+    finally:
+        until.touch()
+    assert [(run.path("draft") / "n").read_text() for run in (reader.wait().ok(), forced)] == [
+        "1",
+        "2",
+    ]
+
+
+def test_pruning_spares_a_folder_that_a_running_job_was_given(go, pipeline, tmp_path):
+    draft, until = go({"draft": stage()}).path("draft"), tmp_path / "until"
+    (tmp_path / "link").symlink_to(draft)
+    graph = pipeline({"reader": stage("SlowReader", until=str(until), path="link")})
+    reader = Started(tmp_path, graph, "logger=csv", "store=another")
+    (entry,) = entries(tmp_path / "store")
+    try:
+        reader.wait_for(until.with_suffix(".waiting").exists)
+        assert not prune(entry)
     finally:
         until.touch()
     reader.wait().ok()
-    assert (forcer.wait().ok().path("draft") / "n").read_text() == "2"
+    assert prune(entry)

@@ -1,4 +1,4 @@
-"""What enters a cache key, what stays out of it, and how the keys of version 0.1 are found."""
+"""What enters a cache key, and what stays out of it."""
 
 import importlib
 import shutil
@@ -101,3 +101,21 @@ def test_too_many_skipped_rows_stop_early_and_a_higher_limit_keeps_the_work(tmp_
     assert 0 < len(replies) < len(list(tmp_path.glob("store/replies/*/tokens/*")))
     assert all(path.stat().st_mtime_ns == time for path, time in replies.items())
     in_process(tmp_path, *options).refused("data.max_skipped")  # the limit holds for cached rows
+
+
+@pytest.mark.pipeline
+def test_nothing_that_other_weights_wrote_is_kept(tmp_path, rows, target, monkeypatch):
+    from specflow.generation.shards import ShardMaker
+
+    answer, weights = ShardMaker._answer, target / "model.safetensors"
+
+    def answer_as_the_weights_change(*arguments):
+        replies = answer(*arguments)
+        with weights.open("ab") as file:
+            file.write(b" ")
+        return replies
+
+    monkeypatch.setattr(ShardMaker, "_answer", answer_as_the_weights_change)
+    options = [f"data.path={rows}", f"target.path={target}", "until=generate"]
+    in_process(tmp_path, "+experiment=debug", *options).refused("changed while it ran")
+    assert not list(tmp_path.glob("store/*/*/tokens"))

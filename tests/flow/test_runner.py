@@ -1,8 +1,10 @@
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
 
+from specflow.base.errors import Interrupted
 from tests.support import Started, cli, in_process
 
 
@@ -44,13 +46,19 @@ def test_until_runs_only_what_that_stage_needs(go):
     assert statuses == {"top": "ran", "left": "ran", "right": "skipped", "bottom": "skipped"}
 
 
-def test_force_recomputes_a_stage_and_outdates_what_was_made_from_it(go):
-    keys = [s["key"] for s in go(diamond()).results["stages"].values()]
-    assert go(diamond(), "force=[left]", "until=left").ran == ["left"]
+def test_a_forced_result_is_a_new_folder_that_later_runs_use(go):
+    first = go(diamond()).ok()
+    manifest = (first.path("left") / "manifest.json").read_bytes()
+    forced = go(diamond(), "force=[left]", "until=left")
     later = go(diamond())
-    assert later.ran == ["bottom"]
-    assert [s["key"] for s in later.results["stages"].values()] == keys
-    assert go(diamond()).ran == []
+    assert (forced.ran, later.ran, go(diamond()).ran) == (["left"], ["bottom"], [])
+    assert first.path("left") != forced.path("left") == later.path("left")
+    assert first.path("bottom") != later.path("bottom") and first.path("bottom").is_dir()
+    assert (first.path("left") / "manifest.json").read_bytes() == manifest
+    again = go(diamond(), "force=[left]")
+    assert again.ran == ["left", "bottom"] and again.path("left") != forced.path("left")
+    shutil.rmtree(again.path("left"))  # pruning does not bring a superseded result back
+    assert go(diamond(), "until=left").path("left") == again.path("left")
 
 
 def test_dry_run_prints_the_plan_and_stores_nothing(go, tmp_path, capsys):
@@ -74,10 +82,41 @@ def test_a_failure_publishes_nothing_and_spares_other_branches(go, tmp_path):
     assert go(failing).statuses["left"] == "failed"
 
 
-def test_a_damaged_artifact_is_named_and_then_rebuilt(go):
-    (go(diamond()).path("bottom") / "n").write_text("1")
-    go(diamond()).refused("/n is truncated", "again")
-    assert go(diamond()).ok().ran == ["bottom"]
+def test_a_damaged_artifact_stays_until_its_replacement_is_whole(go, tmp_path):
+    stages = {"train": stage("Steps", stop=str(tmp_path / "stop"))}
+    folder = go(stages).path("train")
+    (folder / "n").write_text("my edit")
+    (folder / "step-1").unlink()
+    (folder / "step-2").unlink()
+    go(stages).refused("/n is truncated", "again")
+    (tmp_path / "stop").touch()
+    with pytest.raises(Interrupted):
+        go(stages)
+    assert (folder / "n").read_text() == "my edit"
+    rebuilt = go(stages).ok()
+    assert rebuilt.metrics("train")["first_step"] == 1  # it kept the file that was whole
+    assert (rebuilt.path("train"), (folder / "n").read_text()) == (folder, "3")
+
+
+@pytest.mark.parametrize("then", ["finish", "fail", "interrupt"])
+def test_an_attempt_whose_input_changes_is_thrown_away(go, tmp_path, then):
+    file = tmp_path / "weights"
+    file.write_text("first")
+    with suppress(Interrupted):
+        go({"s": stage("ChangesItsInput", file=str(file), then=then)}).refused()
+    assert file.read_text() == "second"
+    assert not [path for path in (tmp_path / "store").glob("*/*") if path.is_dir()]
+
+
+def test_a_rejection_outlasts_a_second_plan(go, tmp_path):
+    stages = {
+        "draft": stage("Product", tally=str(tmp_path / "tally")),
+        "gate": stage("Rejects"),
+        "measure": stage(needs=["draft"]),
+    }
+    shutil.rmtree(go({name: stages[name] for name in ("draft", "measure")}).path("draft"))
+    run = go(stages | {"publish": stage(needs=["gate", "measure"])}).refused("not good enough")
+    assert run.ran == ["draft", "gate", "measure"] and run.statuses["publish"] == "skipped"
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,13 @@
 """A run ends with its draft whole and names where it is, or else says that it did not."""
 
 import json
-import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 
-from specflow.flow.relocation import relocate_command
+from specflow.flow.manifest import replace_folder, stored_folders_in
 from tests.flow.test_runner import stage
-from tests.support import in_process
 
 KEY = "0123456789abcdef0123"
 
@@ -57,33 +56,25 @@ def test_a_failed_run_gives_no_command(go, capsys, gate, overrides):
 
 
 @pytest.mark.parametrize("old", ["/old", '/it\'s a "störe" 🙂/convert/' + KEY])
-@pytest.mark.parametrize("new", ["new", 'it\'s $new, "nöw"'])
+@pytest.mark.parametrize("new", ["/new", '/it\'s $new, "nöw"'])
 @pytest.mark.parametrize(
     "words",
     [
         lambda folder: ["llama-server", "-md", folder, "-m", "/models/target"],
         lambda folder: ["vllm", "serve", "org/name", "--config", json.dumps({"model": folder})],
-        lambda folder: ["python", "-c", f"g.draft_model({folder!r}, 'CPU')"],
+        lambda folder: ["python", "-c", f"g.draft_model({json.dumps(folder)}, 'CPU')"],
     ],
     ids=["word", "json", "python"],
 )
-def test_each_engines_way_to_name_a_folder_is_relocated(tmp_path, old, new, words):
-    command = shlex.join(words(f"{old}/convert/{KEY}/draft"))
-    folder = tmp_path / new / "convert" / KEY / "draft"
-    assert relocate_command(command, tmp_path / new) == (command, [folder])
-    folder.mkdir(parents=True)
-    relocated, missing = relocate_command(command, tmp_path / new)
-    assert missing == []
-    if words("")[0] == "python":  # either kind of quotes will do
-        assert eval(shlex.split(relocated)[2].removeprefix("g.draft_model"))[0] == str(folder)
-    else:
-        assert shlex.split(relocated) == words(str(folder))
+def test_each_engines_way_to_name_a_folder_is_relocated(old, new, words):
+    stored, moved = (words(f"{store}/convert/{KEY}/draft") for store in (old, new))
+    assert replace_folder(stored, old, new) == moved
+    assert stored_folders_in(moved, Path(new)) == [Path(new, "convert", KEY)]
 
 
-def test_a_model_in_another_store_stays_where_it_is(tmp_path):
-    model = tmp_path / "other" / "merged" / KEY
-    model.mkdir(parents=True)
-    assert relocate_command(f"serve {model}", tmp_path / "store") == (f"serve {model}", [])
+def test_a_model_in_another_store_stays_where_it_is():
+    command = ["serve", f"/old-2/merged/{KEY}", json.dumps({"model": f"/srv/old/convert/{KEY}"})]
+    assert replace_folder(command, "/old", "/new") == command
 
 
 def test_a_command_whose_export_was_pruned_is_left_out(go, tmp_path):
@@ -101,17 +92,3 @@ def test_a_command_whose_export_was_pruned_is_left_out(go, tmp_path):
 def test_the_report_shows_the_warnings_of_any_stage(go):
     run = go({"prepare": stage("Reports", metrics={"warnings": ["3 rows lost <images>"]})}).ok()
     assert '"warning">3 rows lost &lt;images&gt;' in (run.folder / "report.html").read_text()
-
-
-def test_a_moved_store_of_the_first_release_names_the_draft(debug_run, tmp_path):
-    store = shutil.copytree(debug_run.store, tmp_path / "store")
-    for spare in store.glob("*/*/.manifest.json"):
-        manifest = json.loads(spare.read_text())
-        later_fields = {"versions", "checksum", "checksums", "products", "forced_by"}
-        old = {name: manifest[name] for name in manifest.keys() - later_fields}
-        spare.with_name("manifest.json").write_text(json.dumps(old))
-        spare.unlink()
-    run = in_process(tmp_path, "+experiment=debug").ok()
-    assert run.ran == []
-    for name in ("convert", "evaluate"):
-        assert f'"{run.path("convert")}/speculators"' in run.metrics(name)["serve_command"]

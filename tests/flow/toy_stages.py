@@ -73,14 +73,33 @@ class Steps(Stage):
         return {"first_step": first_step}
 
 
+class ChangesItsInput(Stage):
+    isolated = False
+    resumable = True
+    file: Path
+    then: str
+
+    def run(self, context):
+        self.file.write_text("second")
+        (context.folder / "shard").write_text(self.file.read_text())
+        if self.then != "finish":
+            raise Interrupted if self.then == "interrupt" else UserError("told to fail")
+
+
+class Rejects(Number):
+    def rejection(self, metrics):
+        return "not good enough"
+
+
 class SlowReader(Stage):
     """Reads its input before and after the file `until` appears, and fails if that changed."""
 
     isolated = False
     until: str
+    path: str | None = None  # of a folder to read in the place of an input
 
     def run(self, context):
-        (source,) = context.inputs.values()
+        (source,) = context.inputs.values() or [Path(self.path)]
         before = (source / "n").read_text()
         Path(f"{self.until}.waiting").touch()
         while not Path(self.until).exists():
