@@ -7,8 +7,6 @@ from specflow.drafts.config import Method
 from specflow.engines.builtin import Torch
 from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
 from specflow.engines.vllm import Vllm
-from specflow.engines.vllm.client import target_obstacle
-from specflow.engines.vllm.versions import Installation
 from specflow.target.config import Target
 
 
@@ -16,8 +14,6 @@ class Auto(ExternalEngine):
     """A placeholder that `resolve` replaces with a real engine before any stage is planned."""
 
     name = "auto"
-
-    python: str | None = None  # the interpreter of vLLM's environment, if that is another one
 
     def resolve(self) -> Any:
         vllm = Vllm(**dict(self))
@@ -30,9 +26,7 @@ class Auto(ExternalEngine):
         """
         if self.python or self.args or not Vllm().is_installed():
             return None
-        if obstacle := Installation.find().runner_obstacle(method.name):
-            return obstacle
-        return target_obstacle(target, needs_states=bool(method.layers(target)))
+        return Vllm().why_unsupported(target, method)
 
     def version(self) -> str:
         return str(self.resolve().version())

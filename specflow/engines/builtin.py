@@ -31,7 +31,7 @@ class Torch(Engine):
         super().check(target, method, settings)
         if self.args:
             raise UserError("The torch engine takes no engine.args. Remove them.")
-        check_request_defaults(target, settings.sampling(), {})  # for its serve command
+        check_request_defaults(target, settings.sampling())  # for its serve command
         for model in filter(None, [target, method.language_model(target)]):
             model.check_rollback("engine=vllm")
             model.check_transformers("engine=vllm")

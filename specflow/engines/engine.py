@@ -236,5 +236,6 @@ class ExternalEngine(Engine):
     """An engine that runs in another process."""
 
     timeout: PositiveFloat = 1800.0  # seconds that it may take to start, and between replies
+    python: str | None = None  # the interpreter of the engine's environment, if that is another one
 
     unkeyed = {"timeout", "python"}

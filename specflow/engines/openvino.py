@@ -24,7 +24,6 @@ class OpenVino(ExternalEngine):
     drafting_options = {"tree_width", "tree_tokens"}
     counts_past_limit = False
 
-    python: str | None = None  # the interpreter of GenAI's environment, if that is another one
     device: str = "CPU"
     weights: OpenVinoWeights = "fp16"  # of the LLMs that it exports
 

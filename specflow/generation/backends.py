@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
 from specflow.engines.engine import EngineLoad
-from specflow.engines.vllm import client, extraction
+from specflow.engines.vllm import client, extraction, support
 from specflow.generation.config import Generation
 from specflow.generation.served_model import check_replies, probe_requests
 from specflow.generation.server import ServerWriter
@@ -80,7 +80,7 @@ def check_backend(target: Target, settings: Generation) -> None:
     """Refuse a backend that cannot run this target, and suggest the other one."""
     check_architecture(target)
     if settings.backend == "vllm":
-        client.check_usable(target, "generate.backend=transformers", needs_states=True)
+        support.check_usable(target, "generate.backend=transformers", needs_states=True)
     else:
         target.check_transformers("generate.backend=vllm")
 

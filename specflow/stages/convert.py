@@ -14,10 +14,9 @@ from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
 from specflow.drafts.weights import target_ids
 from specflow.engines.engine import Engine, Speculation
-from specflow.engines.vllm.architectures import architecture_obstacle
-from specflow.engines.vllm.positions import check_rope_overrides
 from specflow.engines.vllm.serve import serve_command
-from specflow.engines.vllm.versions import Installation, serving_caution
+from specflow.engines.vllm.support import check_rope_overrides, export_warnings
+from specflow.engines.vllm.versions import release_warning
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.formats import FORMATS, Export, find_format
 from specflow.formats.card import model_card
@@ -77,8 +76,7 @@ class Convert(Stage):
         if self.from_path is True and not algorithm.source(self.target):
             raise UserError("This pipeline needs a draft. Set draft.path=FOLDER_OR_HUB_NAME.")
         algorithm.check(self.target)
-        arguments = self.target.vllm_args | self.engine.args
-        check_rope_overrides(algorithm, Installation.find(), arguments)
+        check_rope_overrides(algorithm, self.target.vllm_args | self.engine.args)
         self._check_folders_differ()
         for name in sorted(set(self.formats()) - {algorithm.served_format}):
             header = algorithm.checked_header(self.target)
@@ -105,13 +103,8 @@ class Convert(Stage):
 
     def cautions(self) -> list[str]:
         algorithm = self.draft.trained()
-        cautions = list(algorithm.cautions(self.target))
-        if self._writes_served_format() and (caution := serving_caution(algorithm.name)):
-            cautions.append(caution)
-        vllm, arguments = Installation.find(), self.target.vllm_args
-        if obstacle := architecture_obstacle(self.target, vllm, arguments, not algorithm.in_target):
-            cautions.append(f"The command to serve this draft will not work as it is: {obstacle}")
-        return cautions
+        about_vllm = export_warnings(self.target, algorithm, self._writes_served_format())
+        return [*algorithm.cautions(self.target), *about_vllm]
 
     def run(self, context: Context) -> Metrics:
         algorithm = self.draft.trained()
@@ -148,7 +141,7 @@ class Convert(Stage):
             metrics["warnings"] = cautions
         if command := self._vllm_command(context, header):
             served = algorithm.served_format
-            card = model_card(header, served, command, serving_caution(algorithm.name))
+            card = model_card(header, served, command, release_warning(algorithm.name))
             (context.folder / served / "README.md").write_text(card, encoding="utf-8")
             metrics["serve_command"] = command
         return metrics

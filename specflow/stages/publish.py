@@ -13,7 +13,7 @@ from specflow.base.files import copy_file, read_json
 from specflow.base.hub import Repository
 from specflow.data.same_prompt import TRAINED_PROMPTS
 from specflow.drafts.config import Method
-from specflow.engines.vllm.versions import serving_caution
+from specflow.engines.vllm.versions import release_warning
 from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.relocation import replace_paths
 from specflow.flow.stage import Context, Metrics, Stage
@@ -173,7 +173,7 @@ class Publish(Stage):
         self, context: Context, served: Target, staged: Path, command: str | None
     ) -> None:
         algorithm = self.draft.trained()
-        notes = [serving_caution(algorithm.name)]
+        notes = [release_warning(algorithm.name)]
         if command:
             model, draft = self._target_name(), self.publish.repo or "."
             if self.draft.in_target:

@@ -12,15 +12,13 @@ from specflow.engines.builtin import Torch
 from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.openvino import OpenVino
-from specflow.engines.vllm import Vllm
-from specflow.engines.vllm.positions import check_rope_overrides
-from specflow.engines.vllm.versions import Installation
+from specflow.engines.vllm import Vllm, versions
+from specflow.engines.vllm.support import check_rope_overrides
 from specflow.evaluation.measurement import acceptance_length
 from specflow.target.config import Target
 from tests.support import copy_with, held_out_requests, in_process
 
 THETA = 1e16
-CURRENT = Installation("0.35.0", True)
 DRAFTS = {"own_theta": "draft.copy_range=5000", "window": "draft.sliding_window=16"}
 
 
@@ -59,12 +57,14 @@ def test_a_format_without_windows_refuses_one_before_training(run, name):
     assert refused.refused(name, "draft.sliding_window").ran == []
 
 
-def test_an_override_of_rope_that_would_reach_the_draft_is_refused():
+def test_an_override_of_rope_that_would_reach_the_draft_is_refused(monkeypatch):
+    monkeypatch.setattr(versions, "installed", lambda *_: "0.35.0")
     arguments = {"hf_overrides": {"rope_parameters": {"rope_type": "yarn", "factor": 4}}}
     with pytest.raises(UserError, match=r"hf_overrides.rope_parameters .* config.json"):
-        check_rope_overrides(Eagle3(), CURRENT, arguments)
-    check_rope_overrides(Eagle3(), Installation("0.32.0", True), arguments)
-    check_rope_overrides(Eagle3(), CURRENT, {"hf_overrides": {"head_dtype": 1}})
+        check_rope_overrides(Eagle3(), arguments)
+    check_rope_overrides(Eagle3(), {"hf_overrides": {"head_dtype": 1}})
+    monkeypatch.setattr(versions, "installed", lambda *_: "0.32.0")
+    check_rope_overrides(Eagle3(), arguments)
 
 
 def test_a_new_draft_has_the_window_of_a_target_whose_layers_all_slide(tiny, tmp_path):

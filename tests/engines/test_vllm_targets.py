@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from specflow.base.errors import UserError
-from specflow.engines.vllm import architectures, versions
+from specflow.engines.vllm import support, versions
 from specflow.generation.backends import Backends
 from specflow.generation.config import Generation
 from specflow.target.config import Target
@@ -78,12 +78,12 @@ def test_auto_falls_back_to_torch_and_says_why(debug, named):
 
 def test_each_release_has_the_nearest_table():
     def lacks_gemma(release):
-        return "GemmaForCausalLM" in architectures.unsupported(release)["without_states"]
+        return "GemmaForCausalLM" in support.unsupported(release)["without_states"]
 
     newest = versions.NEWEST_TESTED[1]
     assert [lacks_gemma((0, minor)) for minor in (31, 32, 33)] == [True] * 3
     assert not any(lacks_gemma((0, minor)) for minor in range(newest - 2, newest + 1))
-    assert not any(architectures.unsupported((0, newest + 1)).values())
+    assert not any(support.unsupported((0, newest + 1)).values())
 
 
 def test_wrappers_count_by_their_own_class():

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import MagicMock
 
-from specflow.engines.vllm.architectures import unsupported
+from specflow.engines.vllm.support import unsupported
 from specflow.engines.vllm.versions import NEWEST_TESTED, TABLE, installed_version, release_of
 
 

@@ -32,8 +32,7 @@ class LlamaCpp(ExternalEngine):
     server: str = "llama-server"
     target_gguf: str | None = None
     draft_gguf: str | None = None  # of draft=model
-    converter: str | None = None  # convert_hf_to_gguf.py, for a model without a GGUF
-    python: str | None = None  # that runs the converter
+    converter: str | None = None  # convert_hf_to_gguf.py, which `python` runs if a GGUF is missing
 
     unkeyed = {*ExternalEngine.unkeyed, "server", "target_gguf", "draft_gguf", "converter"}
 

@@ -1,25 +1,18 @@
 """`engine=vllm` runs vLLM's offline engine in a worker process.
 
-`client.py` starts it, `serve.py` has the arguments for a draft, and `versions.py` knows what each
-release can do. `architectures.py` and `quantisation.py` know which targets it runs.
-`extraction.py` uses the same worker to get hidden states for training.
+`client.py` starts it, and `serve.py` has the arguments for a draft. `versions.py` knows what each
+release can do, and `support.py` which targets it runs. `extraction.py` uses the same worker to get
+hidden states for training.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.drafts.config import Method
 from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
 from specflow.engines.options import DecodingOptions
-from specflow.engines.vllm.client import check_usable, start
-from specflow.engines.vllm.serve import (
-    check_request_defaults,
-    serve_command,
-    served_model,
-    speculative_config,
-)
+from specflow.engines.vllm import client, serve, support
 from specflow.engines.vllm.versions import Installation, installed_version
 from specflow.target.config import Target
 
@@ -28,8 +21,6 @@ class Vllm(ExternalEngine):
     name = "vllm"
     samples_drafts = True
     untimed_concurrency = 32
-
-    python: str | None = None  # the interpreter of vLLM's environment, if that is another one
 
     def is_installed(self) -> bool:
         return bool(installed_version(self.python))
@@ -40,22 +31,25 @@ class Vllm(ExternalEngine):
 
     def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
         super().check(target, method, settings)
-        check_request_defaults(target, settings.sampling(), self.args)
-        needs_states = bool(method.layers(target))
-        check_usable(target, "engine=torch", needs_states, self.python, self.args)
+        target = serve.with_vllm_args(target, self.args)
+        serve.check_request_defaults(target, settings.sampling())
+        support.check_usable(target, "engine=torch", bool(method.layers(target)), self.python)
         if method.vllm_config(None) is None:
             raise UserError(f"vLLM cannot run draft={method.name}. Use engine=torch.")
-        if draft_llm := method.language_model(target):
+        draft_llm = method.language_model(target)
+        if draft_llm:
             draft_size, target_size = draft_llm.shape().vocab_size, target.shape().vocab_size
             if draft_size != target_size:
                 raise UserError(
                     f"vLLM needs a draft model with the target's vocab_size, and {draft_size} is "
                     f"not {target_size}. Use engine=torch."
                 )
-        installation = Installation.find(self.python)
-        installation.check_draft(method.name)
-        if settings.temperature > 0:
-            installation.check_sampling(method.name)
+        Installation.find(self.python).check_draft(method.name, settings.temperature)
+
+    def why_unsupported(self, target: Target, method: Method) -> str | None:
+        """Say what this installation lacks for the draft or the target, if anything."""
+        vllm, needs_states = Installation.find(self.python), bool(method.layers(target))
+        return vllm.runner_error(method.name) or support.target_error(target, vllm, needs_states)
 
     def cautions(self) -> list[str]:
         return Installation.find(self.python).cautions()
@@ -76,24 +70,16 @@ class Vllm(ExternalEngine):
     def version(self) -> str:
         return str(installed_version(self.python))
 
-    @contextmanager
     def open(
         self, target: Target, speculation: Speculation | None, load: EngineLoad
-    ) -> Iterator[Session]:
+    ) -> AbstractContextManager[Session]:
         # Without the prefix cache, a repeated prompt costs the same each time.
         arguments: dict[str, object] = {"enable_prefix_caching": False}
         if speculation:
             arguments["per_request_spec_decode_metrics"] = "detailed"
-            arguments["speculative_config"] = speculative_config(speculation)
-        with start(
-            served_model(target, speculation),
-            load,
-            arguments,
-            user_arguments=self.args,
-            python=self.python,
-            timeout=self.timeout,
-        ) as client:
-            yield client
+            arguments["speculative_config"] = serve.speculative_config(speculation)
+        served = serve.served_model(serve.with_vllm_args(target, self.args), speculation)
+        return client.start(served, load, arguments, self.timeout, python=self.python)
 
     def serve_command(
         self,
@@ -102,4 +88,5 @@ class Vllm(ExternalEngine):
         load: EngineLoad,
         about: dict[str, Any],
     ) -> str | None:
-        return serve_command(target, speculation, load.grammars, load.sampling, self.args)
+        target = serve.with_vllm_args(target, self.args)
+        return serve.serve_command(target, speculation, load.grammars, load.sampling)

@@ -14,6 +14,7 @@ from specflow.base.errors import StageCrash, UserError
 from specflow.base.files import free_bytes
 from specflow.engines.engine import EngineLoad
 from specflow.engines.vllm import client
+from specflow.engines.vllm.serve import with_vllm_args
 from specflow.engines.vllm.versions import installed_version
 from specflow.target.config import Target
 
@@ -32,11 +33,11 @@ def start(
 ) -> Iterator[client.WorkerClient]:
     """Start vLLM so that it saves the inputs of `layers`, and the last state, as `storage` says.
 
-    It hands them over as files, which stay in shared memory until they are read, if there is room.
+    It hands them over as files, which stay in shared memory until they are read, if they fit.
     Raises `UserError` unless the last state gives back the target's own logits.
     """
-    has_room = _SHARED_MEMORY.is_dir() and free_bytes(_SHARED_MEMORY) > _MIN_FREE_BYTES
-    parent = _SHARED_MEMORY if has_room else None
+    has_space = _SHARED_MEMORY.is_dir() and free_bytes(_SHARED_MEMORY) > _MIN_FREE_BYTES
+    parent = _SHARED_MEMORY if has_space else None
     with tempfile.TemporaryDirectory(prefix="specflow-", dir=parent) as folder:
         last = target.shape().layers  # the id past the end is the last state
         ids = sorted({*layers, last})
@@ -67,7 +68,9 @@ def start(
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         # The probe needs these, whatever `target.vllm_args` says.
         for_probe = {"max_logprobs": _PROBED_LOG_PROBS, "logprobs_mode": "raw_logprobs"}
-        with client.start(target, load, arguments, timeout, for_probe, env) as worker:
+        with client.start(
+            with_vllm_args(target, for_probe), load, arguments, timeout, env
+        ) as worker:
             verify_teacher(worker, target)
             yield worker
 

@@ -8,7 +8,6 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.engines.engine import Speculation
 from specflow.engines.options import GREEDY, NO_PENALTIES, Sampling
-from specflow.engines.vllm.quantisation import engine_dtype
 from specflow.target.config import Target
 from specflow.target.template_files import vllm_template_arguments
 
@@ -21,6 +20,13 @@ SCHEDULE_KEY = "num_speculative_tokens_per_batch_size"
 _FLAGS_WITHOUT_NEGATION = {"aggregate_engine_logging", "disable_log_stats", "hf_token"}
 # Defaults for requests that change no token of a reply.
 _HARMLESS_DEFAULTS = {"max_new_tokens", "skip_special_tokens"}
+
+
+def engine_dtype(target: Target) -> str:
+    """The dtype that vLLM is to compute in. Its kernels for quantised weights take no float32."""
+    if target.dtype == "auto" and not target.on_gpu() and target.quantisation():
+        return "bfloat16"
+    return target.compute_dtype()
 
 
 def speculative_config(speculation: Speculation) -> dict[str, Any]:
@@ -39,15 +45,18 @@ def served_model(target: Target, speculation: Speculation | None) -> Target:
     return target
 
 
-def with_user_arguments(
-    arguments: dict[str, Any], user_arguments: dict[str, Any]
-) -> dict[str, Any]:
-    """Lay the user's arguments over specflow's. Where both are mappings, they merge key by key.
+def with_vllm_args(target: Target, arguments: dict[str, Any]) -> Target:
+    """The target with further arguments for vLLM, such as `engine.args`, which win over its own."""
+    return target.model_copy(update={"vllm_args": target.vllm_args | arguments})
+
+
+def with_user_arguments(arguments: dict[str, Any], target: Target) -> dict[str, Any]:
+    """Lay `target.vllm_args` over specflow's. Where both are mappings, they merge key by key.
 
     The user's `speculative_config` only amends an existing one, so a baseline never gets a draft.
     """
     merged = dict(arguments)
-    for name, value in user_arguments.items():
+    for name, value in target.vllm_args.items():
         if isinstance(value, dict) and isinstance(arguments.get(name), dict):
             merged[name] = arguments[name] | value
         elif name != "speculative_config":
@@ -55,12 +64,12 @@ def with_user_arguments(
     return merged
 
 
-def check_request_defaults(target: Target, sampling: Sampling, engine_args: dict[str, Any]) -> None:
+def check_request_defaults(target: Target, sampling: Sampling) -> None:
     """Refuse arguments that give a server's requests other defaults than the measured ones.
 
     Measured requests are token ids and name all their settings, so these never reach them.
     """
-    arguments = target.vllm_args | engine_args
+    arguments = target.vllm_args
     if arguments.get("generation_config", "vllm") != "vllm":
         raise UserError(
             f"vLLM's argument generation_config={arguments['generation_config']} would have the "
@@ -91,11 +100,7 @@ def _mapping(arguments: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def serve_command(
-    target: Target,
-    speculation: Speculation | None,
-    grammars: bool = False,
-    sampling: Sampling = GREEDY,
-    engine_args: dict[str, Any] | None = None,
+    target: Target, speculation: Speculation | None, grammars: bool, sampling: Sampling = GREEDY
 ) -> str | None:
     """Return the `vllm serve` line for what `evaluate` measures, or None if vLLM lacks the draft.
 
@@ -117,7 +122,7 @@ def serve_command(
         **(GRAMMAR_ARGUMENTS if grammars else {}),
     }
     arguments = {name: value for name, value in options.items() if value}
-    arguments = with_user_arguments(arguments, target.vllm_args | (engine_args or {}))
+    arguments = with_user_arguments(arguments, target)
     command = ["vllm", "serve", str(arguments.pop("model", served.path))]
     for name, value in arguments.items():
         command += _command_line_words(name, value)

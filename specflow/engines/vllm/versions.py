@@ -1,4 +1,7 @@
-"""Knows which vLLM is installed, and what each release can do. The docs have the same table."""
+"""Knows which vLLM is installed, and what each release can do. The docs have the same table.
+
+All that is special about the V1 model runner, which old CPU builds use, is in this file.
+"""
 
 import os
 from dataclasses import dataclass
@@ -13,16 +16,16 @@ from specflow.base.hardware import is_another_machine
 from specflow.engines.process import installed
 
 Release = tuple[int, int]  # major and minor version
-# What the oldest and the newest tested release lack, by version. See architectures.py.
+# The architectures that the oldest and the newest tested release lack. See support.py.
 TABLE = Path(__file__).with_name("architectures.json")
 _TESTED = sorted((Version(name).major, Version(name).minor) for name in read_json(TABLE))
 OLDEST_TESTED, NEWEST_TESTED = _TESTED[0], _TESTED[-1]
+_OLDEST, _NEWEST = (f"{major}.{minor}" for major, minor in (OLDEST_TESTED, NEWEST_TESTED))
 V1_RUNNER_REMOVED = (0, 34)  # from here on, vLLM has only its V2 model runner
 DRAFT_SWAP_ADDED = (0, 35)  # 0.32 has the calls too, and crashes after one with DFlash
 MEMORY_SHARE_IS_A_CAP = (0, 35)  # before this, that share of a GPU has to be free
-# By `draft.name`, the first release that no longer serves it.
-DROPPED_DRAFTS = {"peagle": V1_RUNNER_REMOVED}
-V2_ONLY_DRAFTS = ("dspark", "dflash2")
+_V1_ONLY_DRAFTS = ("peagle",)
+_V2_ONLY_DRAFTS = ("dspark", "dflash2")
 
 
 def installed_version(python: str | None = None) -> str | None:
@@ -37,10 +40,6 @@ def is_cpu_build(python: str | None = None) -> bool:
     return not is_another_machine() and "cpu" in (installed_version(python) or "")
 
 
-def _as_version(release: Release) -> str:
-    return f"{release[0]}.{release[1]}"
-
-
 def release_of(version: str) -> Release:
     """A version that cannot be parsed counts as the newest that is tested."""
     try:
@@ -50,14 +49,13 @@ def release_of(version: str) -> Release:
     return parsed.major, parsed.minor
 
 
-def serving_caution(draft: str) -> str | None:
+def release_warning(draft: str) -> str | None:
     """If current vLLM has dropped this algorithm, say which release still serves it."""
-    if draft not in DROPPED_DRAFTS:
+    if draft not in _V1_ONLY_DRAFTS:
         return None
-    dropped = _as_version(DROPPED_DRAFTS[draft])
     return (
-        f"vLLM dropped draft={draft} in {dropped}. It is served by vLLM "
-        f"{_as_version(OLDEST_TESTED)} (pip install 'vllm<{dropped}')."
+        f"vLLM dropped draft={draft} in 0.34. It is served by vLLM {_OLDEST} "
+        "(pip install 'vllm<0.34')."
     )
 
 
@@ -72,49 +70,48 @@ class Installation:
     def find(cls, python: str | None = None) -> "Installation":
         """Look it up. A plan for another machine assumes what the `vllm` extra would install."""
         version = None if is_another_machine() else installed_version(python)
-        return cls(version or _as_version(NEWEST_TESTED), is_cpu_build(python))
+        return cls(version or _NEWEST, is_cpu_build(python))
 
     @property
     def release(self) -> Release:
         return release_of(self.version)
 
-    def check_draft(self, draft: str) -> None:
-        if draft in DROPPED_DRAFTS and self.release >= DROPPED_DRAFTS[draft]:
+    def check_draft(self, draft: str, temperature: float) -> None:
+        """Refuse a draft that its model runner lacks, and sampling where that gets it wrong."""
+        if draft in _V1_ONLY_DRAFTS and self.release >= V1_RUNNER_REMOVED:
             raise UserError(
-                f"{serving_caution(draft)} This is vLLM {self.version}. Point engine.python at an "
+                f"{release_warning(draft)} This is vLLM {self.version}. Point engine.python at an "
                 "older one, or use engine=torch or another draft."
             )
-        if obstacle := self.runner_obstacle(draft):
+        if self.runner_error(draft):
             raise UserError(
-                f"{obstacle} Use vLLM {_as_version(NEWEST_TESTED)}, a GPU, or engine=torch."
+                f"{self.runner_error(draft)} Use vLLM {_NEWEST}, a GPU, or engine=torch."
+            )
+        if temperature > 0 and self._runs_v1(draft):
+            raise UserError(
+                f"The V1 model runner of vLLM {self.version}, a CPU build, gives wrong text when "
+                f"it speculates at eval.temperature above 0. Use vLLM {_NEWEST}, a GPU, "
+                "engine=torch, or eval.temperature=0."
             )
 
-    def runner_obstacle(self, draft: str) -> str | None:
-        """Say why its model runner cannot run this draft, if it cannot."""
-        if draft in V2_ONLY_DRAFTS and self._runs_v1(draft):
+    def runner_error(self, draft: str) -> str | None:
+        if draft in _V2_ONLY_DRAFTS and self._runs_v1(draft):
             return f"draft={draft} needs the V2 model runner, and vLLM {self.version} uses V1."
         return None
 
     def _runs_v1(self, draft: str) -> bool:
         """Where vLLM has both runners, a CPU build takes V2 only if asked and V2 has the draft."""
-        chose_v2 = os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1" and draft not in DROPPED_DRAFTS
+        chose_v2 = (
+            os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1" and draft not in _V1_ONLY_DRAFTS
+        )
         return self.cpu_build and self.release < V1_RUNNER_REMOVED and not chose_v2
-
-    def check_sampling(self, draft: str) -> None:
-        """Refuse to sample in the V1 model runner of a CPU build, which gets it wrong."""
-        if self._runs_v1(draft):
-            raise UserError(
-                f"The V1 model runner of vLLM {self.version}, a CPU build, gives wrong text when "
-                f"it speculates at eval.temperature above 0. Use vLLM "
-                f"{_as_version(NEWEST_TESTED)}, a GPU, engine=torch, or eval.temperature=0."
-            )
 
     def schedule_obstacle(self, arguments: dict[str, Any]) -> str | None:
         """Say why, with these engine arguments, the draft length cannot follow the load."""
         if self.release < OLDEST_TESTED:
             return (
-                f"vLLM {self.version} may lack a draft length for each load, which "
-                f"{_as_version(OLDEST_TESTED)} and later have."
+                f"vLLM {self.version} may lack a draft length for each load, which {_OLDEST} and "
+                "later have."
             )
         if arguments.get("data_parallel_size", 1) > 1:  # 0.35 does so for mixtures of experts
             return "With data parallelism, vLLM may ignore a draft length for each load."
@@ -125,7 +122,6 @@ class Installation:
             return []
         return [
             f"vLLM {self.version} is {'newer' if self.release > NEWEST_TESTED else 'older'} than "
-            f"those that specflow is tested with, {_as_version(OLDEST_TESTED)} to "
-            f"{_as_version(NEWEST_TESTED)}. Check that its acceptance length matches the "
-            "predicted one."
+            f"those that specflow is tested with, {_OLDEST} to {_NEWEST}. Check that its "
+            "acceptance length matches the predicted one."
         ]
