@@ -22,7 +22,8 @@ from specflow.engines.engine import Speculation
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.prompts import DEFAULT_NEW_TOKENS
 from specflow.grammars.source import GrammarSetting, check_grammar
-from specflow.target.config import Target, refuse
+from specflow.target.checks import check_machine, check_rollback, check_transformers
+from specflow.target.config import Target
 
 if TYPE_CHECKING:
     from specflow.decoding.loop import RunningRequest
@@ -178,9 +179,9 @@ def load(
     with ExitStack() as claims:  # there is no store, so an adapter is merged into the user's cache
         target_settings = target_settings.materialise(user_cache(), claims, note=lambda text: None)
 
-    target_settings.check_rollback("vLLM")
-    refuse(target_settings.problems())
-    target_settings.check_transformers("engine=vllm")
+    check_rollback(target_settings, "vLLM")
+    check_machine(target_settings)
+    check_transformers(target_settings, "engine=vllm")
     if method is None:
         return Speculator(target_settings, speculation=None)
     method = method.resolve()

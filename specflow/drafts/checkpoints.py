@@ -13,7 +13,7 @@ from specflow.base.errors import UserError, first_line
 from specflow.base.files import read_json
 from specflow.base.hub import Repository
 from specflow.drafts.weights import Weights, load_weights
-from specflow.target.finite import check_tensors
+from specflow.target.integrity import check_tensors
 from specflow.target.shape import TargetShape
 
 _MAX_CONFIG_BYTES = 16 << 20

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from specflow.target.config_json import text_section
+
 _DEFAULT_HEAD_DIM = 128  # for a target without attention
 _DEFAULT_ROPE_THETA = 1e6  # for a target without RoPE
 # Families whose layers all slide, although their configs have no `layer_types` to say so.
@@ -41,7 +43,7 @@ def llama_sizes(target_config: Any) -> dict[str, Any]:
 
 def window_of_all_layers(config: dict[str, Any]) -> int | None:
     """Return the window of a target whose layers all slide, if a sequence can outgrow it."""
-    config = config.get("text_config") or config
+    config = text_section(config)
     if layer_types := config.get("layer_types"):
         all_slide = set(layer_types) == {"sliding_attention"}
     else:

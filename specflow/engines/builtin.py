@@ -13,6 +13,7 @@ from specflow.engines.engine import Engine, EngineLoad, Session, Speculation
 from specflow.engines.options import DecodingOptions
 from specflow.engines.vllm.serve import check_request_defaults, serve_command
 from specflow.engines.vllm.versions import Installation
+from specflow.target.checks import check_rollback, check_transformers
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -33,8 +34,8 @@ class Torch(Engine):
             raise UserError("The torch engine takes no engine.args. Remove them.")
         check_request_defaults(target, settings.sampling())  # for its serve command
         for model in filter(None, [target, method.language_model(target)]):
-            model.check_rollback("engine=vllm")
-            model.check_transformers("engine=vllm")
+            check_rollback(model, "engine=vllm")
+            check_transformers(model, "engine=vllm")
 
     def grammar_caveat(self, settings: DecodingOptions) -> str | None:
         # Training's prediction is for a draft that does not see the grammar.

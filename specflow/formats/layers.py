@@ -13,7 +13,7 @@ from specflow.drafts.eagle3.config import NORM_FLAGS
 from specflow.drafts.sizes import llama_sizes
 from specflow.formats.declared import TRANSFORMERS_KEYS, agreed, harmless, read
 from specflow.target.config import Target
-from specflow.target.rope import for_transformers_4
+from specflow.target.config_json import for_transformers_4
 
 _SPECFLOW_KEYS = ("draft_vocab_size", "layer_ids", "target_hidden_size", "windows")
 # The fields of an architecture that a Transformers config has under the same names.

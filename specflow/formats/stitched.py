@@ -15,6 +15,7 @@ from specflow.drafts.weights import Weights, save_weights
 from specflow.formats.about import read_about, write_about
 from specflow.formats.format import Export, Format
 from specflow.target.config import Target
+from specflow.target.config_json import text_section
 from specflow.target.families import family_of
 from specflow.target.model_files import companion_names, weight_names
 from specflow.target.tensors import NAMES, find_tensors, weight_files
@@ -82,7 +83,7 @@ class StitchedFormat(Format, CheckpointReader):
                 f"{repository.name} has no MTP head: it was saved without its mtp tensors. Use the "
                 "makers' own checkpoint, or draft=eagle3."
             )
-        text_config = config.get("text_config") or config
+        text_config = text_section(config)
         architecture = {
             "hidden_size": text_config["hidden_size"],
             "vocab_size": text_config["vocab_size"],

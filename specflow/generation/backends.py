@@ -17,8 +17,8 @@ from specflow.generation.config import Generation
 from specflow.generation.served_model import check_replies, probe_requests
 from specflow.generation.server import ServerWriter
 from specflow.grammars.state import Grammars
+from specflow.target.checks import check_architecture, check_transformers
 from specflow.target.config import Target
-from specflow.target.support import check_architecture
 
 if TYPE_CHECKING:
     from specflow.runtime.runner import TargetRunner
@@ -82,7 +82,7 @@ def check_backend(target: Target, settings: Generation) -> None:
     if settings.backend == "vllm":
         support.check_usable(target, "generate.backend=transformers", needs_states=True)
     else:
-        target.check_transformers("generate.backend=vllm")
+        check_transformers(target, "generate.backend=vllm")
 
 
 class ServerBackend:

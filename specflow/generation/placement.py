@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from specflow.base.errors import UserError
 from specflow.base.hardware import cores, gpus
 from specflow.generation.config import Generation
+from specflow.target.checks import runs_in_transformers
 from specflow.target.config import Target
 
 Environment = dict[str, str]  # the variables that give one process its GPUs or its cores
@@ -83,7 +84,7 @@ def should_colocate(target: Target, settings: Generation, trainer_on_gpu: bool) 
 
 def _colocation_obstacle(target: Target, settings: Generation, trainer_on_gpu: bool) -> str | None:
     """Return why a rank cannot run the target in Transformers on its own device, if it cannot."""
-    if not target.runs_in_transformers() or target.vllm_args.get("quantization"):
+    if not runs_in_transformers(target) or target.vllm_args.get("quantization"):
         return "only vLLM runs this quantised target"
     if target.device_map or gpus_per_copy(target, settings, available=1) > 1:
         return "the target is spread over several GPUs"

@@ -7,7 +7,7 @@ from typing import Any
 
 from specflow.chat.messages import Message
 from specflow.target.config import Target
-from specflow.target.template_files import saved_template
+from specflow.target.tokenizer import saved_template
 
 CHARACTERS_PER_TOKEN = 4  # for a target whose tokenizer.json is not at hand
 _MAX_COUNTED_CHARACTERS = 200_000  # the rest of a longer text is taken to be like its start

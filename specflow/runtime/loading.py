@@ -8,13 +8,14 @@ from transformers import Mxfp4Config
 
 from specflow.base.errors import UserError, first_line
 from specflow.target.anatomy import auto_class
+from specflow.target.checks import check_transformers
 from specflow.target.config import Target
 from specflow.target.integrity import check_loaded
 
 
 def load_model(target: Target, device: torch.device | None) -> Any:
     """The target as a frozen Transformers model. Quantised weights become plain ones."""
-    target.check_transformers("generate.backend=vllm and engine=vllm")
+    check_transformers(target, "generate.backend=vllm and engine=vllm")
     options = {
         "dtype": target.compute_dtype(),
         "device_map": device or target.device_map or ("cuda" if target.on_gpu() else "cpu"),

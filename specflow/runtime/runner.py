@@ -24,8 +24,8 @@ from specflow.runtime.cpu.packed import pack_linears
 from specflow.runtime.delegation import IMPLEMENTATION, Attend, attending_with
 from specflow.runtime.loading import load_model
 from specflow.target.anatomy import cap_logits, examine
+from specflow.target.checks import rollback_error, why_it_needs_own_cache
 from specflow.target.config import Target
-from specflow.target.support import rollback_error, why_it_needs_own_cache
 from specflow.target.verification import probe_tokens
 
 PASS_TOKENS = 1024  # the most new tokens in one forward pass; bounds its activations

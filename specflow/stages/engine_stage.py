@@ -20,7 +20,8 @@ from specflow.formats import find_format
 from specflow.generation.config import Generation
 from specflow.grammars.source import check_grammar, read_grammar
 from specflow.stages.convert import ABOUT
-from specflow.target.config import Target, refuse
+from specflow.target.checks import check_machine
+from specflow.target.config import Target
 
 
 def draft_folder(draft: Method, converted: Path | None, format_name: str) -> Path | None:
@@ -87,7 +88,7 @@ class EngineStage(Stage):
     def check_prompts_and_target(self) -> None:
         self.check_prompts()
         check_grammar(self.eval.grammar, "eval.grammar")
-        refuse(self.target.problems())
+        check_machine(self.target)
 
     def check(self, store: Path) -> None:
         self.check_prompts_and_target()

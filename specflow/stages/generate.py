@@ -31,7 +31,8 @@ from specflow.generation.preview import preview
 from specflow.generation.server import ServerWriter
 from specflow.generation.workload import measure_workload, sample_prepared
 from specflow.grammars.source import check_grammar
-from specflow.target.config import Target, refuse
+from specflow.target.checks import check_machine, transformers_warnings
+from specflow.target.config import Target
 
 if TYPE_CHECKING:
     from specflow.generation.shards import Shard
@@ -83,7 +84,7 @@ class Generate(Stage):
     def check(self, store: Path) -> None:
         settings = self.generate
         check_grammar(settings.grammar, "generate.grammar")
-        refuse(self.target.problems())
+        check_machine(self.target)
         check_backend(self.target, settings)
         generating_copies(self.target, settings)  # raises if the GPUs cannot be divided up
         if settings.server.url:
@@ -95,7 +96,7 @@ class Generate(Stage):
     def cautions(self) -> list[str]:
         if self.generate.backend == "vllm":
             return Installation.find().cautions()
-        return self.target.cautions_in_transformers()
+        return transformers_warnings(self.target)
 
     def bytes_per_token(self) -> int:
         """The size of one token's stored hidden states."""

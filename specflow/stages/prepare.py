@@ -24,7 +24,8 @@ from specflow.flow.stage import Context, Metrics, Stage
 from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
 from specflow.generation.identity import writer_identity
-from specflow.target.config import Target, refuse
+from specflow.target.checks import check_machine
+from specflow.target.config import Target
 
 _DOCUMENT_ROOM = MAX_DOCUMENT_TOKENS + 96  # with its lead-in, even if each letter is a token
 
@@ -55,7 +56,7 @@ class Prepare(Stage):
         if sources := self.data.sources():
             check_first_rows(sources, "data.path")
         else:
-            refuse(self.target.problems())
+            check_machine(self.target)
             check_backend(self.target, self.generate)
 
     def check_cached(self, folder: Path, metrics: Metrics) -> None:

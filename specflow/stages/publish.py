@@ -27,7 +27,7 @@ from specflow.publishing.measurements import reason_to_reject, result_lines
 from specflow.publishing.upload import check_upload, upload
 from specflow.stages.convert import ABOUT
 from specflow.target.config import Target
-from specflow.target.template_files import vllm_template_arguments
+from specflow.target.tokenizer import vllm_template_arguments
 
 MERGED = "target"  # the subfolder for a target with its LoRA adapter merged in
 

@@ -32,7 +32,8 @@ from specflow.generation.placement import Placement, place_target
 from specflow.grammars.source import read_grammar
 from specflow.publishing.config import Publishing
 from specflow.stages.generate import DESCRIPTION
-from specflow.target.config import Target, refuse
+from specflow.target.checks import check_machine
+from specflow.target.config import Target
 from specflow.training.config import CHECKPOINTS, TrainerSettings, Training
 from specflow.training.fine_tuning import earlier_trainings
 from specflow.training.launch import launch_ranks
@@ -106,7 +107,7 @@ class Train(Stage):
 
     def check(self, store: Path) -> None:
         if self.generate.mode != "stored":
-            refuse(self.target.problems())
+            check_machine(self.target)
         if self.placement().servers:
             check_backend(self.target, self.generate)
         self.ranks(this_node())  # raises if the devices do not add up

@@ -1,20 +1,22 @@
-"""A LoRA adapter's files, and which model they adapt. Imports no torch; `merging.py` does."""
+"""A LoRA adapter: its files, its base, and the merged model. Only `merging.py` imports torch."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from specflow.base.errors import UserError
+from specflow.base.files import free_bytes, human_size
 from specflow.base.hub import Repository
+from specflow.flow.store import build_once
+
+if TYPE_CHECKING:
+    from specflow.target.config import Target
 
 ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _WHOLE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
-
-
-def is_adapter(repository: Repository) -> bool:
-    return repository.has(ADAPTER_CONFIG)
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,9 @@ class Adapter:
 
     repository: Repository
 
-    @property
-    def config(self) -> dict[str, Any]:
-        return self.repository.read(ADAPTER_CONFIG)
-
     def check(self) -> None:
         """Raise `UserError` unless it can be merged into a model's weights."""
-        name, config = self.repository.name, self.config
+        name, config = self.repository.name, self.repository.read(ADAPTER_CONFIG)
         if any(map(self.repository.has, _WHOLE_WEIGHTS)):
             raise UserError(
                 f"{name} holds both a whole model and an {ADAPTER_CONFIG}, so the adapter may or "
@@ -44,17 +42,63 @@ class Adapter:
         if not any(map(self.repository.has, _ADAPTER_WEIGHTS)):
             raise UserError(f"{name} lacks {_ADAPTER_WEIGHTS[0]}. Download or copy it again.")
 
-    def base_name(self) -> str | None:
-        """The model that it was trained on. A relative path may start at the adapter's folder."""
-        name = self.config.get("base_model_name_or_path")
-        if not name:
-            return None
-        beside = Path(self.repository.name) / name
-        is_beside = not self.repository.commit and beside.is_dir() and not Path(name).is_dir()
-        return str(beside if is_beside else name)
+    def check_base(self, target: "Target") -> None:
+        method = target.quantisation()
+        if method:
+            raise UserError(
+                f"An adapter cannot be merged into {target.path}, which is quantised ({method}). "
+                f"Set target.path=UNQUANTISED_BASE target.adapter={target.adapter}."
+            )
 
-    def has_tokenizer(self) -> bool:
-        return any(map(self.repository.has, VOCABULARY_FILES))
+    def settings(self) -> dict[str, str | None]:
+        """The target's settings that name this adapter, at its present commit."""
+        return {"adapter": self.repository.name, "adapter_revision": self.repository.commit}
+
+    def base_settings(self, target: "Target") -> dict[str, str | None]:
+        """The settings that put it on the model that it was trained on, if it is `target.path`."""
+        self.check()
+        if target.adapter:
+            raise UserError(
+                f"{target.path} is an adapter, and specflow merges only one. Give a model."
+            )
+        config = self.repository.read(ADAPTER_CONFIG)
+        name = config.get("base_model_name_or_path")
+        try:
+            if not name:
+                raise UserError(f"Its {ADAPTER_CONFIG} names none.")
+            beside = Path(self.repository.name) / name  # a relative path may start at the adapter
+            if not self.repository.commit and beside.is_dir() and not Path(name).is_dir():
+                name = beside
+            base = {"path": str(name), "revision": config.get("revision")}
+            target.model_copy(update=base).repository()
+        except UserError as error:
+            raise UserError(
+                f"{target.path} is a LoRA adapter and must be merged into its base model, which "
+                f"cannot be found. Name it with target.path=BASE target.adapter={target.path}.\n"
+                + str(error).splitlines()[0].removeprefix("target.path: ")
+            ) from None
+        return base | self.settings()
+
+    def merged_into(
+        self, base: "Target", store: Path, note: Callable[[str], None]
+    ) -> AbstractContextManager[Path]:
+        """The merged model's folder, which is made once for each store."""
+        name = self.repository.name
+
+        def build(folder: Path) -> None:
+            needed = base.shape().parameters * (4 if base.saved_dtype() == "float32" else 2)
+            if needed > free_bytes(folder):
+                raise UserError(
+                    f"Merging {name} needs about {human_size(needed)} of disk in {store}. "
+                    "Free some space, or set store=DIR elsewhere."
+                )
+            note(f"Merging {name} into {base.path}.")
+            from specflow.target.merging import merge
+
+            merge(base, self, folder)
+
+        sources = [base.repository().identity(), self.repository.identity()]
+        return build_once(store, "merged", sources, build)
 
     def folder(self) -> Path:
         """A local folder with its weights and all its other files."""

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm
 
 from specflow.base.errors import UserError
-from specflow.target.anatomy import Anatomy, cap_logits, examine
+from specflow.target.anatomy import cap_logits, examine
 from specflow.target.config import Target
 from specflow.target.families import unsupported_target
-from specflow.target.finite import check_tensors
+from specflow.target.integrity import check_tensors
 from specflow.target.tensors import NAMES, find_tensors, tensor_names
 
 _LARGE = 2.0**20  # an input so large that a norm's epsilon has no effect
@@ -62,20 +62,26 @@ def _project(states: Tensor, head: Tensor) -> Tensor:
 def load_head(target: Target) -> TargetHead:
     """Read the few tensors. Of a hub target, only the files that hold them are downloaded."""
     anatomy = examine(target)
-    checkpoint = _Checkpoint(target, anatomy)
-    embedding = checkpoint.read(f"{anatomy.embedding}.weight")
+    saved_names = _saved_names(target, anatomy.skeleton)
+
+    def read(name: str) -> Tensor:
+        saved_name = saved_names.get(name, name)
+        tensors = find_tensors(target.repository(), re.compile(re.escape(saved_name)))
+        return _checked(target, name, tensors.get(saved_name))
+
+    embedding = read(f"{anatomy.embedding}.weight")
     head_name = f"{anatomy.head}.weight"
-    is_tied = anatomy.is_tied and not checkpoint.has(head_name)
-    head = embedding if is_tied else checkpoint.read(head_name)
+    is_tied = anatomy.is_tied and head_name not in saved_names
+    head = embedding if is_tied else read(head_name)
 
     norm = anatomy.skeleton.get_submodule(anatomy.norm)
-    saved = {name: checkpoint.read(f"{anatomy.norm}.{name}").float() for name in norm.state_dict()}
+    saved = {name: read(f"{anatomy.norm}.{name}").float() for name in norm.state_dict()}
     norm.load_state_dict(saved, assign=True)
     factor, norm_bias, eps, subtracts_mean = _measure_norm(target, norm, head.shape[1])
 
     biases = [_project(norm_bias, head)] if norm_bias.any() else []
     if anatomy.skeleton.get_submodule(anatomy.head).bias is not None:
-        biases.append(checkpoint.read(f"{anatomy.head}.bias").float())
+        biases.append(read(f"{anatomy.head}.bias").float())
     return TargetHead(
         config=target.text_config(),
         embedding=embedding,
@@ -117,30 +123,18 @@ def load_embedding(target: Target) -> Tensor:
     return load_head(target).embedding
 
 
-class _Checkpoint:
-    """Reads the target's tensors by the names that they have once Transformers has loaded them."""
+def _saved_names(target: Target, model: Any) -> dict[str, str]:
+    """Each tensor's name in the checkpoint, by its name once Transformers has loaded it."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-    def __init__(self, target: Target, anatomy: Anatomy) -> None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-        self._target = target
-        model = anatomy.skeleton
-        transforms = get_model_conversion_mapping(model)
-        renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
-        parameters = model.state_dict()
-        self._saved_names = {
-            rename_source_key(name, renamings, [], model.base_model_prefix, parameters)[0]: name
-            for name in tensor_names(target.repository())
-        }
-
-    def has(self, name: str) -> bool:
-        return name in self._saved_names
-
-    def read(self, name: str) -> Tensor:
-        saved_name = self._saved_names.get(name, name)
-        tensors = find_tensors(self._target.repository(), re.compile(re.escape(saved_name)))
-        return _checked(self._target, name, tensors.get(saved_name))
+    transforms = get_model_conversion_mapping(model)
+    renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
+    parameters = model.state_dict()
+    return {
+        rename_source_key(name, renamings, [], model.base_model_prefix, parameters)[0]: name
+        for name in tensor_names(target.repository())
+    }
 
 
 def _checked(target: Target, name: str, tensor: Tensor | None) -> Tensor:

@@ -17,6 +17,7 @@ from specflow.base.hub import NAMED_TEMPLATES, Repository
 from specflow.target.adapters import Adapter
 from specflow.target.anatomy import auto_class
 from specflow.target.config import Target
+from specflow.target.config_json import for_transformers_4, text_section
 from specflow.target.integrity import check_finite, check_loaded
 from specflow.target.model_files import (
     TEMPLATE_FILES,
@@ -24,12 +25,12 @@ from specflow.target.model_files import (
     WEIGHTS_INDEX,
     companion_names,
 )
-from specflow.target.rope import for_transformers_4
-from specflow.target.template_files import saved_template
 from specflow.target.tensors import NAMES, find_tensors, tensor_names
+from specflow.target.tokenizer import saved_template
 from specflow.target.verification import mismatch, probe_tokens
 
 _MERGED_FILE, _UNCHANGED_FILE = "model-merged.safetensors", "model-unchanged.safetensors"
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
 # peft saves a resized embedding that it also trained under these names as well as its own.
 _SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 
@@ -131,8 +132,7 @@ def _save_weights(model: Any, base: Target, folder: Path) -> None:
         _add_tensors(base.repository(), base_names - saved_names - heads, folder)
         config = base.read_file("config.json")
         config["tie_word_embeddings"] = is_tied
-        text_config = config.get("text_config") or config
-        text_config |= {"tie_word_embeddings": is_tied, "vocab_size": len(embedding.weight)}
+        text_section(config).update(tie_word_embeddings=is_tied, vocab_size=len(embedding.weight))
     write_json(folder / "config.json", for_transformers_4(config))
 
 
@@ -158,7 +158,8 @@ def _copy_other_files(base: Repository, adapter: Adapter, folder: Path) -> None:
     """
     adapter_folder, base_folder = adapter.folder(), base.folder_without_weights("config.json")
     adapter_template = saved_template(adapter.repository)
-    replaced = set(TOKENIZER_FILES if adapter.has_tokenizer() else ())
+    has_vocabulary = any(map(adapter.repository.has, _VOCABULARY_FILES))
+    replaced = set(TOKENIZER_FILES if has_vocabulary else ())
     base_names = set(companion_names(base_folder))
     if adapter_template:
         replaced.update(TEMPLATE_FILES)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specflow.base.hub import Repository
+from specflow.target.config_json import text_section
 
 # Before a key in config.json became the rule, quantisers wrote a file of their own.
 _OWN_FILES = {
@@ -74,10 +75,9 @@ class Quantisation:
 def read_quantisation(repository: Repository) -> Quantisation | None:
     """The result is None for a model that is not quantised."""
     config = repository.read("config.json")
-    text_config = config.get("text_config") or {}
     settings = (
         config.get("quantization_config")
-        or text_config.get("quantization_config")
+        or text_section(config).get("quantization_config")
         or config.get("compression_config")
     )
     if settings:

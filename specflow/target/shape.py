@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from specflow.target.config_json import text_section
 from specflow.target.families import (
     ATTENTION_LAYER_TYPES,
     RECURRENT_CONFIG_KEYS,
@@ -44,7 +45,7 @@ class TargetShape:
 
 def read_shape(target: "Target") -> TargetShape:
     outer = target.read_file("config.json")
-    config = outer.get("text_config") or outer  # a multimodal model nests its text model's
+    config = text_section(outer)
     if not all(config.get(key) for key in _REQUIRED):
         config = _completed_by_transformers(target)
     if outer.get("is_encoder_decoder") or not all(config[key] for key in _REQUIRED):

@@ -12,8 +12,7 @@ from typing import Any
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import digest
 from specflow.target.config import Target
-from specflow.target.template_files import TEKKEN
-from specflow.target.tokenizer import load_tokenizer
+from specflow.target.tokenizer import TEKKEN, load_tokenizer
 
 TOKENIZER_FILE = "tokenizer.json"
 # A numbered placeholder, such as <unused12>, [control_8] or <|reserved_special_token_5|>.

@@ -1,13 +1,16 @@
-"""The target's tokenizer, with the tokens that end a reply and the length of its context."""
+"""The target's tokenizer, and which of its files has the chat template."""
 
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError, first_line
+from specflow.base.hub import Repository
 from specflow.target.config import Target
-from specflow.target.template_files import TEKKEN, saved_template
+from specflow.target.config_json import text_section
 
+TEKKEN = "tekken.json"  # the vocabulary in Mistral's own format
+_PROCESSOR_TEMPLATE = "chat_template.json"  # where older processors saved it
 _TRIAL_CHAT: list[dict[str, Any]] = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "What's 12 + 345?\n\nÉcris-le."},
@@ -22,9 +25,8 @@ class TargetTokenizer:
     def __init__(self, target: Target) -> None:
         self.tokenizer = load_tokenizer(target)
         config = target.read_file("config.json")
-        text_config = config.get("text_config", config)
         # The most tokens that a prompt and its reply can have together.
-        self.context: int = text_config.get("max_position_embeddings", 2**31)
+        self.context: int = text_section(config).get("max_position_embeddings", 2**31)
 
         # Chat models name their end-of-turn token in any of three places.
         stop_ids = {self.tokenizer.eos_token_id}
@@ -83,3 +85,41 @@ def _from_tekken(path: Path, template: str | None) -> Any:
                 "tokenizer. Add a chat_template.jinja to its folder."
             )
     return tokenizer
+
+
+def _tokenizer_template(repository: Repository) -> Any:
+    """The template that Transformers' tokenizers find by themselves, or a list of named ones."""
+    if path := repository.file("chat_template.jinja"):
+        return path.read_text(encoding="utf-8")
+    return repository.read("tokenizer_config.json").get("chat_template")
+
+
+def saved_template(repository: Repository) -> Any:
+    """The target's chat template, as its files have it. None if they have none."""
+    template = _tokenizer_template(repository)
+    if template:
+        return template
+    path = repository.file(_PROCESSOR_TEMPLATE)
+    template = repository.read(_PROCESSOR_TEMPLATE).get("chat_template")
+    if path and not isinstance(template, str):
+        raise UserError(f'{path} has no text under "chat_template". Restore the file.')
+    return template
+
+
+def vllm_template_arguments(repository: Repository) -> dict[str, str]:
+    """The arguments with which `vllm serve` renders a chat as specflow does.
+
+    Left to itself, vLLM takes Mistral's tokenizer or not by the names of the weight files, and
+    reads chat_template.json only for a model with a processor, and a request without tools.
+    """
+    template = saved_template(repository)
+    arguments = {}
+    if repository.has(TEKKEN):
+        arguments["tokenizer_mode"] = "hf" if template else "mistral"
+        if template and not repository.has("tokenizer_config.json"):  # which would name these
+            tokens = "{% set bos_token = '<s>' %}{% set eos_token = '</s>' %}"
+            return arguments | {"chat_template": tokens + template}
+    of_processor = repository.read(_PROCESSOR_TEMPLATE).get("chat_template")
+    if isinstance(template, str) and of_processor not in (None, _tokenizer_template(repository)):
+        arguments["chat_template"] = template
+    return arguments

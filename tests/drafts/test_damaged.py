@@ -11,7 +11,8 @@ import specflow
 from specflow.base.errors import UserError
 from specflow.base.hub import Repository
 from specflow.drafts.model.config import Model
-from specflow.target.finite import check_files, check_tensors
+from specflow.target.checks import check_machine
+from specflow.target.integrity import check_files, check_tensors
 from tests.support import copy_with
 
 FLOATS = ["float64", "float32", "bfloat16", "float16", "float8_e5m2", "float8_e4m3fn"]
@@ -59,7 +60,7 @@ def test_an_llm_that_only_an_engine_loads_is_checked(tiny, tmp_path):
     with pytest.raises(UserError, match=r"up_proj\.weight is not finite"):
         Model(path=broken).check(tiny)
     with pytest.raises(UserError, match=r"up_proj\.weight is not finite"):
-        tiny.model_copy(update={"path": broken}).problems()
+        check_machine(tiny.model_copy(update={"path": broken}))
 
 
 def test_published_weights_must_match_their_hashes(debug_run, run, tiny, tmp_path):

@@ -14,9 +14,9 @@ from specflow.generation.backends import Backends
 from specflow.generation.config import Generation
 from specflow.runtime import checks, delegation
 from specflow.runtime.runner import TargetRunner
+from specflow.target.checks import why_it_needs_own_cache
 from specflow.target.config import Target
 from specflow.target.head import load_head
-from specflow.target.support import why_it_needs_own_cache
 from specflow.training.distillation import Distillation
 from specflow.training.losses import kl
 from tests.support import ROOT, in_process, write_lines

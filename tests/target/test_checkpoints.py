@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from specflow.base.errors import UserError
 from specflow.runtime.loading import load_model
+from specflow.target.checks import check_transformers, transformers_warnings
 from specflow.target.config import Target
 from tests.support import in_process, questions, write_lines
 from tests.target.families import make_target
@@ -116,7 +117,7 @@ def test_other_methods_are_refused_by_name(folders, tmp_path, settings, name):
     folder = shutil.copytree(folders["qwen3"], tmp_path / "target")
     edit_config(folder, quantization_config=settings)
     with pytest.raises(UserError, match=rf"quantised \({name}\).*generate.backend=vllm"):
-        Target(path=str(folder)).check_transformers("generate.backend=vllm")
+        check_transformers(Target(path=str(folder)), "generate.backend=vllm")
 
 
 @pytest.mark.parametrize(
@@ -124,9 +125,7 @@ def test_other_methods_are_refused_by_name(folders, tmp_path, settings, name):
 )
 def test_unrounded_activations_are_warned_of(folders, tmp_path, layout, warns):
     target = Target(path=str(quantise(folders["qwen3"], tmp_path, layout)[0]))
-    assert ["activations" in caution for caution in target.cautions_in_transformers()] == [
-        True
-    ] * warns
+    assert ["activations" in caution for caution in transformers_warnings(target)] == [True] * warns
 
 
 @pytest.mark.parametrize("tensor", [None, torch.ones(3, 64)])

@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 from transformers import AutoConfig
 
-from specflow.target.rope import for_transformers_4
+from specflow.target.config_json import for_transformers_4
 from tests.target.families import LLAMA3, YARN
 
 LINEAR = {"rope_type": "linear", "factor": 8.0}

@@ -9,8 +9,7 @@ import pytest
 from specflow.base.errors import UserError
 from specflow.base.hub import Repository
 from specflow.target.config import Target
-from specflow.target.template_files import vllm_template_arguments
-from specflow.target.tokenizer import load_tokenizer
+from specflow.target.tokenizer import load_tokenizer, vllm_template_arguments
 from tests.target.quantised import edit_config
 
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"

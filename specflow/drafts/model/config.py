@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from specflow.base.errors import UserError
 from specflow.drafts.config import Method
-from specflow.target.config import Target, refuse
+from specflow.target.checks import check_machine, check_weights
+from specflow.target.config import Target
 from specflow.target.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class Model(Method):
     def check(self, target: Target) -> None:
         language_model = self.language_model(target)
         try:
-            refuse(language_model.problems())
+            check_machine(language_model)
         except UserError as error:
             raise UserError(str(error).replace("target.path", "draft.path")) from None
         differing = _vocabulary(language_model).items() ^ _vocabulary(target).items()
@@ -47,7 +48,7 @@ class Model(Method):
                 f"{token_id} ({token!r}) on. Use a smaller model of the target's family, or "
                 "train a draft with draft=eagle3."
             )
-        language_model.check_weights()  # `problems` downloads none from the hub
+        check_weights(language_model)  # `check_machine` downloads none from the hub
 
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer":
         from specflow.drafts.model.model import ModelProposer

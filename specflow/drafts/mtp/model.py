@@ -15,7 +15,7 @@ from specflow.base.transfers import to_device
 from specflow.drafts.nn.attention import Attend
 from specflow.drafts.unrolled import Rows, UnrolledDraft
 from specflow.runtime.cpu.products import Linear
-from specflow.target.config import transformers_config
+from specflow.target.config_json import transformers_config
 from specflow.target.families import family_of
 
 

@@ -9,7 +9,7 @@ from specflow.base.errors import UserError
 from specflow.engines.engine import Speculation
 from specflow.engines.options import GREEDY, NO_PENALTIES, Sampling
 from specflow.target.config import Target
-from specflow.target.template_files import vllm_template_arguments
+from specflow.target.tokenizer import vllm_template_arguments
 
 # The library that specflow's own decoder and training use, so that all mask the same tokens.
 GRAMMAR_ARGUMENTS = {"structured_outputs_config": {"backend": "guidance"}}

@@ -25,8 +25,8 @@ from specflow.formats.format import Export
 from specflow.formats.layers import layer_config, with_target_context
 from specflow.formats.openvino.tracing import ATTENTION, TracedCache, save, trace
 from specflow.target.config import Target
+from specflow.target.config_json import for_transformers_4
 from specflow.target.head import load_embedding
-from specflow.target.rope import for_transformers_4
 
 
 class _Target(nn.Module):

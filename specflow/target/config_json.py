@@ -1,6 +1,23 @@
-"""Spell a config's RoPE so that Transformers 4 reads it too."""
+"""Read and write the values of a model's `config.json`. Imports no torch."""
 
+from copy import deepcopy
 from typing import Any
+
+from specflow.target.families import family_of
+
+
+def text_section(config: dict[str, Any]) -> dict[str, Any]:
+    """The text model's values, which a multimodal model nests. It is no copy."""
+    return config.get("text_config") or config
+
+
+def transformers_config(values: dict[str, Any]) -> Any:
+    """Transformers' config for these values, by their family's `runs_as`."""
+    from transformers import AutoConfig
+
+    model_type = family_of(values["model_type"]).runs_as or values["model_type"]
+    options = {key: value for key, value in values.items() if key not in ("model_type", "auto_map")}
+    return AutoConfig.for_model(model_type, **deepcopy(options))
 
 
 def for_transformers_4(config: dict[str, Any]) -> dict[str, Any]:

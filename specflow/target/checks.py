@@ -1,0 +1,133 @@
+"""Decide, before any stage and without loading it, what this machine can do with a target.
+
+Torch is imported only for a family that is not in the table. Either way, the loaded target is
+checked again (`runtime/checks.py`). An `alternative` is the setting that an error suggests.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from specflow.base.errors import DEMO_HINT, UserError
+from specflow.base.files import free_bytes, human_size
+from specflow.base.hardware import gpus, is_another_machine
+from specflow.target.config import Target
+from specflow.target.families import is_listed
+from specflow.target.integrity import check_files
+from specflow.target.model_files import WEIGHTS_INDEX
+from specflow.target.quantisation import read_quantisation
+
+if TYPE_CHECKING:
+    from specflow.target.anatomy import Anatomy
+
+_MAX_CPU_PARAMETERS = 3e9  # a larger target runs on a CPU only with `target.device=cpu`
+
+
+def check_machine(target: Target) -> None:
+    """Refuse a target that this machine cannot run, and point to the demo that runs anywhere."""
+    if is_another_machine():
+        return
+    errors = [error for error in (_device_error(target), _weights_error(target)) if error]
+    if errors:
+        raise UserError("\n".join([*errors, DEMO_HINT]))
+
+
+def _device_error(target: Target) -> str | None:
+    parameters = target.shape().parameters
+    if target.device == "cuda" and not gpus():
+        return "target.device=cuda, but no GPU is visible. Use target.device=auto."
+    if target.device == "auto" and not gpus() and parameters > _MAX_CPU_PARAMETERS:
+        return (
+            f"{target.path} has about {parameters // 1e9:.0f}B parameters and no GPU is visible. "
+            "Run it on a GPU machine, or insist with target.device=cpu."
+        )
+    return None
+
+
+def _weights_error(target: Target) -> str | None:
+    """A folder has to hold sound weights, and a hub model needs the disk to download them."""
+    from huggingface_hub import constants
+
+    repository, cache = target.repository(), Path(constants.HF_HUB_CACHE)
+    has_weights = any((repository.file("config.json") or cache).parent.glob("*.safetensors"))
+    if not repository.commit:
+        if not has_weights:
+            return f"{target.path} has no .safetensors weights. Save the target with them."
+        check_weights(target)
+        return None
+
+    # Without an index to say so, take 16 bits a weight, or the 4 of the usual quantisations.
+    estimate = target.shape().parameters * (0.5 if target.quantisation() else 2)
+    needed = target.read_file(WEIGHTS_INDEX).get("metadata", {}).get("total_size", estimate)
+    if has_weights or float(needed) <= free_bytes(cache):
+        return None
+    return (
+        f"{target.path} needs about {human_size(float(needed))} of disk, and {cache} has "
+        f"{human_size(free_bytes(cache))} free. Free some space, or move it with HF_HOME."
+    )
+
+
+def check_weights(target: Target) -> None:
+    """Refuse weights that are not finite, which an engine would run without a word."""
+    if runs_in_transformers(target):  # other quantisations may pack integers into floats
+        check_files(target.repository())
+
+
+def runs_in_transformers(target: Target) -> bool:
+    """Whether specflow can load it with Transformers, dequantised if need be."""
+    quantisation = read_quantisation(target.repository())
+    return not (quantisation and quantisation.unsupported())
+
+
+def check_transformers(target: Target, alternative: str) -> None:
+    """Refuse a target that cannot be dequantised."""
+    quantisation = read_quantisation(target.repository())
+    if quantisation and quantisation.unsupported():
+        raise UserError(
+            f"{target.path} is quantised ({quantisation.unsupported()}), which specflow does not "
+            f"run in Transformers. Use {alternative} on a GPU, or the unquantised target."
+        )
+
+
+def transformers_warnings(target: Target) -> list[str]:
+    """Warnings for a stage that runs the target in Transformers."""
+    quantisation = read_quantisation(target.repository())
+    if not (quantisation and quantisation.rounds_activations()):
+        return []
+    return [
+        f"Transformers runs {target.path} with dequantised weights and without rounding its "
+        "activations, so vLLM's hidden states differ slightly. Measure with engine=vllm."
+    ]
+
+
+def check_architecture(target: Target) -> "Anatomy | None":
+    """Refuse a target whose logits cannot be rebuilt from its states. A listed one is trusted."""
+    if is_listed(target.read_file("config.json").get("model_type")):
+        return None
+    from specflow.target.anatomy import examine
+
+    return examine(target)
+
+
+def why_it_needs_own_cache(target: Target) -> str | None:
+    """Say what the target has that specflow's attention and cache cannot run, if anything."""
+    shape = target.shape()
+    if shape.recurrent:
+        return "a recurrent state"
+    anatomy = check_architecture(target)
+    if shape.own_attention or (anatomy and not anatomy.has_replaceable_attention):
+        return "an attention of its own"
+    return None
+
+
+def check_rollback(target: Target, alternative: str) -> None:
+    """Refuse a target that the built-in decoder cannot run."""
+    reason = why_it_needs_own_cache(target)
+    if reason:
+        raise rollback_error(target, reason, alternative)
+
+
+def rollback_error(target: Target, reason: str, alternative: str) -> UserError:
+    return UserError(
+        f"{target.path} ({target.shape().model_type}) has {reason}, which the built-in decoder "
+        f"cannot roll back. Use {alternative}, or stop before measuring with until=convert."
+    )
