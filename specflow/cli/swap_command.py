@@ -7,8 +7,7 @@ from specflow.base.errors import UserError
 from specflow.base.settings import parse
 from specflow.engines.endpoint import Endpoint, ServerSettings
 from specflow.engines.vllm.swapping import SERVER_FLAGS, DraftServer, Summary
-from specflow.evaluation.counters import read_counters
-from specflow.evaluation.watching import Observation, probe, watch
+from specflow.evaluation.counters import Observation, probe, read_counters, watch
 from specflow.flow.results import REJECTED_STATUS
 from specflow.reporting.terminal import say
 

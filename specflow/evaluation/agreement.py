@@ -48,10 +48,10 @@ def compare_outputs(
         )
         if plain.tokens != drafted.tokens
     ]
-    known = [place for place in divergences if not math.isnan(place["logit_margin"])]
-    faults = [place for place in known if place["logit_margin"] > max_margin]
-    if faults:
-        raise _fault_error(faults, len(requests), max_margin)
+    known = [found for found in divergences if not math.isnan(found["logit_margin"])]
+    too_large = [found for found in known if found["logit_margin"] > max_margin]
+    if too_large:
+        raise _divergence_error(too_large, len(requests), max_margin)
     metrics: dict[str, Any] = {
         "identical_outputs": 1 - len(divergences) / len(requests),
         "differing_outputs": len(divergences),
@@ -61,7 +61,7 @@ def compare_outputs(
     if divergences:
         metrics["first_divergence"] = divergences[0]
     if known:
-        metrics["largest_logit_margin"] = max(place["logit_margin"] for place in known)
+        metrics["largest_logit_margin"] = max(found["logit_margin"] for found in known)
     return metrics
 
 
@@ -85,14 +85,17 @@ def _divergence(
     return {"token": position, "logit_margin": margin}
 
 
-def _fault_error(faults: list[dict[str, Any]], request_count: int, max_margin: float) -> UserError:
-    worst = max(faults, key=lambda place: place["logit_margin"])
+def _divergence_error(
+    too_large: list[dict[str, Any]], request_count: int, max_margin: float
+) -> UserError:
+    worst = max(too_large, key=lambda found: found["logit_margin"])
     how = f"by a logit margin of {worst['logit_margin']:.3g}, where {max_margin:g} is a near-tie"
     if math.isinf(worst["logit_margin"]):
         how = "where one reply stops and the other goes on"
     return UserError(
-        f"The draft changes {len(faults)} of {request_count} greedy replies by more than rounding "
-        f"explains: prompt {worst['prompt']} differs at token {worst['token']}, {how}.\n"
+        f"The draft changes {len(too_large)} of {request_count} greedy replies by more than "
+        f"rounding explains: prompt {worst['prompt']} differs at token {worst['token']}, "
+        f"{how}.\n"
         "The engine verifies drafts wrongly, so do not serve with it. Try it without engine.args, "
         "or in another version, or use another engine. If it computes in a lower precision than "
         "target.dtype, raise eval.near_tie_margin."

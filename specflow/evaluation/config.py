@@ -1,6 +1,7 @@
 """The `eval` settings, which say what a draft is measured on and how. Imports no torch."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,12 +12,12 @@ from specflow.base.files import digest, file_digest
 from specflow.chat.messages import BadRow, Chat, Turns
 from specflow.data.config import Paths, pin_revisions, sources_of
 from specflow.data.readers import Source, read_chats
+from specflow.data.screening import check_first_rows
 from specflow.data.split import read_split
 from specflow.engines.options import DecodingOptions
-from specflow.evaluation.suite_files import find_files, read_suite
-from specflow.evaluation.suites import SUITES, Suite, SuiteName
+from specflow.evaluation.suites import SUITES, Suite, SuiteName, find_files, read_suite
 from specflow.flow.stage import Context
-from specflow.grammars.source import read_grammar
+from specflow.grammars.source import check_grammar, read_grammar
 
 # Benchmarks that `eval.prompts` takes by name.
 NAMED_SETS: dict[str, dict[str, Any]] = {
@@ -87,8 +88,18 @@ class Evaluation(DecodingOptions):
             "grammar": digest(read_grammar(self.grammar, "eval.grammar")),
         }
 
+    def check(self) -> None:
+        """Refuse prompts or a grammar that cannot be read."""
+        if not self.suite_chats():  # which refuses a faulty copy
+            check_first_rows(self.sources(), "eval.prompts")
+        check_grammar(self.grammar, "eval.grammar")
+
     def suite_chats(self) -> list[Chat]:
         """The rows that `suite` measures. There are none without one."""
+        return self._suite_chats
+
+    @cached_property
+    def _suite_chats(self) -> list[Chat]:  # pydantic would take a public name for a setting
         suite = self.protocol()
         return read_suite(suite, find_files(suite, self.sources())) if suite else []
 

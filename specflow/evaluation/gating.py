@@ -1,23 +1,37 @@
 """Has the `gate` settings, and judges a draft against a baseline on the same prompts."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from typing import Any, Literal
 
 from pydantic import PositiveInt
 
+from specflow.base.errors import UserError
+from specflow.base.files import file_digest
 from specflow.base.intervals import (
     CONFIDENCE,
     Counts,
+    Interval,
     PromptCounts,
     acceptance_interval,
     difference_interval,
     length_of,
     margin_of_mean,
+    with_interval,
+    write_counts,
 )
+from specflow.base.requests import Request
 from specflow.base.settings import Settings
+from specflow.chat.template import ChatTemplate
 from specflow.drafts.config import Method
-from specflow.evaluation.prompts import PromptSet
+from specflow.engines.engine import EngineLoad
+from specflow.evaluation.harness import Harness
+from specflow.evaluation.prompts import PromptSet, make_prompt_set
+from specflow.evaluation.results import MAX_CATEGORIES_SHOWN, Groups, Measurement
+from specflow.flow.metrics import ABSENT, Facts
 
 # A draft passes only if a loss of this share of the baseline's acceptance length is ruled out.
 TOLERATED_LOSS = 0.05
@@ -25,6 +39,9 @@ TOLERATED_LOSS = 0.05
 # lower end assumes that they vary at least this much, as a share of the baseline's length.
 _MIN_DEVIATION = 0.06
 _MAX_PROMPTS = 1_000_000  # that the gate would ask for
+_CATEGORY_TEXT = (
+    "{verdict}: {baseline_acceptance_length:.3f} to {acceptance_length:.3f}, {prompts} prompts"
+)
 
 
 class Gating(Settings):
@@ -37,6 +54,129 @@ class Gating(Settings):
     concurrency: PositiveInt | None = None  # null: the engine's choice, as nothing is timed
 
     unkeyed = {"baseline"}  # `baseline_draft` has its content
+
+
+@dataclass(kw_only=True)
+class GateResult(Measurement):
+    """A draft's acceptance beside the baseline's. docs/releases.md defines the metrics."""
+
+    by: str
+    baseline_draft: str
+    baseline_acceptance_length: float
+    baseline_acceptance_interval: Interval
+    difference: float
+    interval: Interval  # of the difference
+    verdict: str
+    more_prompts: int | None = ABSENT  # that would decide an inconclusive verdict
+    by_category: Groups
+    worse_categories: list[str]
+
+    def summary(self) -> str:
+        before, after = self.baseline_acceptance_length, self.acceptance_length
+        return f"{self.verdict}: {before:.3f} before, {after:.3f} after"
+
+    def facts(self) -> Facts:
+        before = with_interval(self.baseline_acceptance_length, self.baseline_acceptance_interval)
+        difference = with_interval(self.difference, self.interval, signed=True)
+        share = self.difference / self.baseline_acceptance_length
+        facts = [
+            ("before (the baseline)", before),
+            ("after (the draft)", self.acceptance()),
+            ("difference", f"{difference}, or {share:+.1%}"),
+            ("verdict", self.verdict),
+        ]
+        if self.more_prompts:
+            facts.append(("to decide it", f"about {self.more_prompts} more prompts"))
+        worse_first = sorted(self.by_category, key=lambda name: name not in self.worse_categories)
+        if len(worse_first) > 1:
+            for name in worse_first[:MAX_CATEGORIES_SHOWN]:
+                facts.append((f"in {name[:30]}", _CATEGORY_TEXT.format(**self.by_category[name])))
+        return facts
+
+
+def compare_drafts(draft: Harness, baseline: Harness, by: str, concurrency: int) -> GateResult:
+    """Count what both get accepted on the same prompts, `by` "engine" or "prediction"."""
+    engine, context, tokens = draft.engine, draft.context, draft.settings.draft_tokens
+    prompt_set = make_prompt_set(draft, ChatTemplate(draft.target))
+    if len(set(prompt_set.chat_keys)) < 2:
+        raise UserError(
+            "A gate needs at least two different prompts, and 50 or more to see small changes. "
+            "Give more, with eval.prompts or data.held_out."
+        )
+    requests, load = prompt_set.requests, prompt_set.load(concurrency, context.store)
+    sides = {"the draft": draft, "the baseline": baseline}
+    how = f"in {engine.name}" if by == "engine" else "by prediction"
+    context.note(f"Comparing two drafts on {len(requests)} prompts, {how}.")
+    if by == "engine":
+        ours, theirs = (_measure(label, side, requests, load) for label, side in sides.items())
+    else:
+        ours, theirs = _predict(sides, requests)
+    write_counts(context.folder, prompt_set.prompt_counts(ours))
+
+    is_copy = ours == theirs and _weights(draft) == _weights(baseline)
+    result = GateResult(
+        **gate_metrics(prompt_set, ours, theirs, tokens, is_copy),
+        **prompt_set.omissions,
+        by=by,
+        engine=engine.name if by == "engine" else None,
+        engine_version=engine.version() if by == "engine" else None,
+        draft=draft.draft.name,
+        baseline_draft=baseline.draft.name,
+        prompts=len(requests),
+        skipped_prompts=prompt_set.skipped,
+        max_new_tokens=prompt_set.max_new_tokens,
+        num_draft_tokens=tokens,
+        temperature=draft.settings.temperature,
+        serve_command=draft.serve_command(draft.speculation(tokens), load),
+    )
+    result.warnings = gate_warnings(result) + result.warnings
+    return result
+
+
+def _weights(side: Harness) -> Any:
+    """What two drafts have in common if one is a copy of the other."""
+    if side.converted is None:
+        return side.draft.identity()
+    return sorted(map(file_digest, side.converted.glob("*/*.safetensors")))
+
+
+def _measure(label: str, side: Harness, requests: list[Request], load: EngineLoad) -> list[Counts]:
+    progress, done = partial(side.context.progress, label, total=len(requests)), count(1)
+    progress(0)
+    speculation = side.speculation(side.settings.draft_tokens)
+    with side.engine.open(side.target, speculation, load) as session:
+        replies = session.generate(requests, lambda: progress(next(done)), load.concurrency)
+        replies = session.complete_replies(requests, replies)
+    for reply in replies:
+        if reply.refusal:
+            raise UserError(f"With {label}, a prompt got no whole reply: {reply.refusal}.")
+    return [Counts.of(reply.accepted) for reply in replies]
+
+
+def _predict(sides: dict[str, Harness], requests: list[Request]) -> Iterator[list[Counts]]:
+    """The target writes its replies once, and both drafts are scored on them."""
+    from specflow.evaluation.prediction import predict_acceptance, write_replies
+
+    folders = [side.draft_folder("speculators") for side in sides.values()]
+    if not all(folder and folder.is_dir() for folder in folders):
+        raise UserError("gate.by=prediction needs speculators among convert.formats. Add it.")
+    replies = None
+    for (label, side), folder in zip(sides.items(), folders, strict=True):
+        tokens = side.settings.draft_tokens
+        if replies is None:
+            side.context.progress("writing replies", 0, len(requests))
+            replies = write_replies(side.target, requests, tokens, side.generation)
+        predictions = predict_acceptance(
+            side.target,
+            side.draft.trained(),
+            folder,
+            requests,
+            tokens,
+            replies=replies,
+            generation=side.generation,
+            progress=partial(side.context.progress, label, total=len(requests)),
+        )
+        yield [row.counts for row in predictions[side.settings.draft_sample_method or "greedy"]]
 
 
 def judge(
@@ -151,16 +291,14 @@ def gate_rejection(metrics: dict[str, Any]) -> str | None:
     )
 
 
-def gate_warnings(metrics: dict[str, Any]) -> list[str]:
+def gate_warnings(result: GateResult) -> list[str]:
     """Return a sentence for each thing that the verdict alone does not show."""
     messages = []
-    if metrics["verdict"] != "worse" and metrics["worse_categories"]:
+    if result.verdict != "worse" and result.worse_categories:
+        messages.append(f"The draft got a little worse in: {', '.join(result.worse_categories)}.")
+    if result.draft != result.baseline_draft:
         messages.append(
-            f"The draft got a little worse in: {', '.join(metrics['worse_categories'])}."
-        )
-    if metrics["draft"] != metrics["baseline_draft"]:
-        messages.append(
-            f"A step of {metrics['draft']} and one of {metrics['baseline_draft']} take different "
+            f"A step of {result.draft} and one of {result.baseline_draft} take different "
             "times, and the gate compares only acceptance. Time both with pipeline=evaluate."
         )
     return messages

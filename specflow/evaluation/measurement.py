@@ -1,51 +1,16 @@
-"""Times an engine on prompts, and turns its replies into figures. Imports no torch."""
+"""Turns an engine's replies into figures. Imports no torch."""
 
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from itertools import chain
+from os.path import commonprefix
 from typing import Any
 
 from specflow.base.acceptance import acceptance
-from specflow.base.errors import UserError
 from specflow.base.intervals import Counts, acceptance_interval, length_of
-from specflow.base.requests import Reply, Request
-from specflow.engines.engine import Session
+from specflow.base.requests import Reply
+from specflow.decoding.lookup import look_up
+from specflow.drafts.ngram.config import Ngram
 from specflow.evaluation.prompts import PromptSet
-
-_WARM_UP_TOKENS = 8
-
-
-@dataclass
-class TimedReplies:
-    """The replies to a set of requests, and the wall-clock time that they took together."""
-
-    replies: list[Reply]
-    seconds: float
-
-    @property
-    def tokens_per_second(self) -> float:
-        return sum(len(reply.tokens) for reply in self.replies) / self.seconds
-
-
-def time_requests(
-    session: Session,
-    requests: Sequence[Request],
-    concurrency: int,
-    on_reply: Callable[[], None] = lambda: None,
-) -> TimedReplies:
-    """Warm the engine up, then time all the requests, including the passes over their prompts."""
-    warm_up = [
-        replace(request, max_new_tokens=min(request.max_new_tokens, _WARM_UP_TOKENS))
-        for request in requests[:concurrency]
-    ]
-    session.generate(warm_up, concurrency=concurrency)
-    started = time.perf_counter()
-    replies = session.generate(requests, on_reply, concurrency)
-    seconds = time.perf_counter() - started
-    if all(reply.refusal for reply in replies):
-        raise UserError(f"No prompt got a whole reply: {replies[0].refusal}.")
-    return TimedReplies(session.complete_replies(requests, replies), seconds)
 
 
 def acceptance_metrics(replies: Sequence[Reply], draft_tokens: int) -> dict[str, Any]:
@@ -94,3 +59,33 @@ def repeated_ngrams(replies: Sequence[Reply], size: int = 4) -> float:
         total += len(starts)
         repeated += len(starts) - len({tuple(reply.tokens[at : at + size]) for at in starts})
     return repeated / max(total, 1)
+
+
+def lookup_acceptance_length(
+    prompts: Sequence[list[int]], replies: Sequence[Reply], draft_tokens: int, cut: bool
+) -> float:
+    """Replay `draft=ngram`, with its default sizes, on replies that are already written.
+
+    With `cut`, the last step counts as in `expected_steps`. Without, it can still fall short of
+    an engine's, which also verifies guesses beyond the reply's end.
+    """
+    sizes = Ngram().lookup()
+    accepted = []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        tokens = prompt + reply.tokens
+        known = len(prompt) + 1  # the first token comes with the prompt's pass
+        while known < len(tokens):
+            guesses = look_up(tokens[:known], sizes, draft_tokens)
+            end = min(known + draft_tokens, len(tokens) - cut)
+            accepted.append(len(commonprefix([guesses, tokens[known:end]])))
+            known += accepted[-1] + 1
+    return float(acceptance(accepted, draft_tokens)["acceptance_length"])
+
+
+def share_outside(vocabulary: list[int] | None, replies: Sequence[Reply]) -> float | None:
+    """The share of the replies' tokens that a draft with this vocabulary can never propose."""
+    if vocabulary is None:
+        return None
+    known = set(vocabulary)
+    is_outside = [token not in known for reply in replies for token in reply.tokens]
+    return sum(is_outside) / max(len(is_outside), 1)

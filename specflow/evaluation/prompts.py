@@ -1,25 +1,37 @@
 """Turns chats into the requests that an engine is measured on. Imports no torch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from specflow.base.acceptance import prompt_key
 from specflow.base.errors import UserError
+from specflow.base.files import digest
 from specflow.base.intervals import Counts, PromptCounts, counts_by_prompt
 from specflow.base.requests import Reply, Request
-from specflow.chat.messages import BadRow, Chat, ChatRejected, Message
+from specflow.chat.messages import (
+    Answerer,
+    BadRow,
+    Chat,
+    ChatRejected,
+    Message,
+    Turns,
+    fill_replies,
+    measured_points,
+    reply_points,
+    request_at,
+    shared_turns,
+)
 from specflow.chat.replies import answerer
 from specflow.chat.row_warnings import warning_metrics
 from specflow.chat.template import ChatTemplate
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts, measured_keys
 from specflow.data.screening import RowFilter
-from specflow.engines.engine import EngineLoad, Session
+from specflow.engines.engine import EngineLoad
 from specflow.evaluation.config import Evaluation
-from specflow.evaluation.selection import select_requests
+from specflow.evaluation.harness import Harness
 from specflow.flow.stage import Context
 from specflow.grammars.source import read_grammar
 
@@ -34,8 +46,9 @@ class PromptSet:
     chats: list[Chat]
     requests: list[Request]
     max_new_tokens: int  # a request near the end of the target's context has fewer
-    skipped: int  # rows and turns that could not be used
-    notices: dict[str, Any]  # metrics and warnings on what the other rows lost
+    skipped: int = 0  # rows and turns that could not be used
+    # The fields of a result that say what else was left out, or lost from the rows.
+    omissions: dict[str, Any] = field(default_factory=dict)
     # For each request, the `prompt_key` of its chat's first one. A chat's turns are alike, so error
     # bars count them as one prompt.
     chat_keys: list[str] = field(default_factory=list)
@@ -49,14 +62,10 @@ class PromptSet:
         """How many requests have a grammar."""
         return sum(bool(request.grammar) for request in self.requests)
 
-    @property
-    def max_length(self) -> int:
-        """The most tokens that a prompt and its reply can reach together."""
-        return max(len(request.prompt) + request.max_new_tokens for request in self.requests)
-
     def load(self, concurrency: int, store: Path) -> EngineLoad:
         """What an engine has to be ready for, to decode these requests."""
-        return EngineLoad(concurrency, self.max_length, grammars=self.constrained > 0, store=store)
+        max_length = max(len(request.prompt) + request.max_new_tokens for request in self.requests)
+        return EngineLoad(concurrency, max_length, grammars=self.constrained > 0, store=store)
 
     def prompt_counts(self, counts: Sequence[Counts]) -> PromptCounts:
         """Add up, chat by chat, what was counted for each request."""
@@ -95,20 +104,13 @@ def _new_rows(
         )
 
 
-def make_prompt_set(
-    settings: Evaluation,
-    template: ChatTemplate,
-    about: dict[str, Any],
-    context: Context,
-    seed: int,
-    open_target: Callable[[EngineLoad], AbstractContextManager[Session]],
-) -> PromptSet:
-    """Make a request of each measured turn of each row. `about` is the draft's metadata.
+def make_prompt_set(harness: Harness, template: ChatTemplate) -> PromptSet:
+    """Make a request of each measured turn of each row.
 
-    `open_target` starts the engine without a draft. It is called only if the rows lack replies that
-    come before a measured turn.
+    If the rows lack replies that come before a measured turn, the engine writes them first.
     """
-    limit = settings.max_new_tokens or about.get("held_out_tokens") or DEFAULT_NEW_TOKENS
+    settings, context, seed = harness.settings, harness.context, harness.seed
+    limit = settings.max_new_tokens or harness.metadata.get("held_out_tokens") or DEFAULT_NEW_TOKENS
     max_prompt_tokens, report = template.context - 2, context.folder / "skipped.jsonl"
     row_filter = RowFilter(template, max_prompt_tokens, MAX_SKIPPED, report, settings.turns)
     trained_rows: list[str] = []
@@ -116,14 +118,14 @@ def make_prompt_set(
     rows = list(row_filter.usable(new_rows, settings.max_prompts))
     grammar = read_grammar(settings.grammar, "eval.grammar")
     if not settings.sources():  # held-out rows are measured as their replies were written
-        grammar = grammar or about.get("grammar")
+        grammar = grammar or harness.metadata.get("grammar")
 
     def answer(unanswered: list[Chat]) -> list[Message | None]:
         def write(requests: list[Request]) -> list[Reply]:
             if not requests:
                 return []
-            batch = PromptSet([], requests, limit, skipped=0, notices={})
-            with open_target(batch.load(settings.concurrency, context.store)) as session:
+            load = PromptSet([], requests, limit).load(settings.concurrency, context.store)
+            with harness.engine.open(harness.target, None, load) as session:
                 replies = session.generate(requests, concurrency=settings.concurrency)
                 return session.complete_replies(requests, replies)
 
@@ -145,28 +147,88 @@ def make_prompt_set(
         if len(prompt) > max_prompt_tokens:
             selection.skip(chat, "a later turn exceeds the target's context")
             continue
-        room = min(limit, template.context - len(prompt))
+        max_new_tokens = min(limit, template.context - len(prompt))
         request = settings.request(
-            prompt, room, template.stop_ids, seed + len(requests), chat.grammar or grammar
+            prompt, max_new_tokens, template.stop_ids, seed + len(requests), chat.grammar or grammar
         )
         chats.append(chat)
         requests.append(request)
         chat_keys.append(key_by_row.setdefault(row, prompt_key(prompt, request.grammar)))
     if not requests:
         raise UserError(f"{selection.warnings()[-1]} None is left. Try eval.turns=first.")
-    notices = warning_metrics(row_filter.warnings)
-    notices["warnings"] += selection.warnings()
+    row_counts = warning_metrics(row_filter.warnings)
+    warnings = row_counts.pop("warnings") + selection.warnings()
     if trained_rows:
-        notices["warnings"].append(
+        warnings.append(
             f"{len(trained_rows)} prompts are not measured, such as {trained_rows[0]}: a draft was "
             "trained on them."
         )
-    return PromptSet(
-        chats,
-        requests,
-        max_new_tokens=limit,
-        skipped=row_filter.skipped + len(selection.skipped),
-        notices=notices
-        | {"ignored_turns": selection.ignored_turns, "trained_prompts": len(trained_rows)},
-        chat_keys=chat_keys,
-    )
+    omissions = {
+        "ignored_turns": selection.ignored_turns,
+        "trained_prompts": len(trained_rows),
+        "warnings": warnings,
+        "other": row_counts,
+    }
+    skipped = row_filter.skipped + len(selection.skipped)
+    return PromptSet(chats, requests, limit, skipped, omissions, chat_keys)
+
+
+@dataclass
+class Selection:
+    """The requests to measure, each as a chat that ends where the reply would start."""
+
+    requests: list[Chat] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)  # the chat that each request is a turn of
+    ignored_turns: int = 0  # later ones, which only the default of `eval.turns` leaves out
+    branched_chats: int = 0  # whose first turns are passed over
+    skipped: list[BadRow] = field(default_factory=list)
+
+    def skip(self, request: Chat, reason: str) -> None:
+        self.skipped.append(BadRow(request.origin, reason))
+
+    def warnings(self) -> list[str]:
+        messages = []
+        if self.ignored_turns:
+            messages.append(
+                f"Only the first turn of each chat is measured, and {self.ignored_turns} later "
+                "turns are ignored. eval.turns=last or eval.turns=all measures them."
+            )
+        if self.branched_chats:
+            messages.append(
+                f"{self.branched_chats} held-out chats open as other chats do, which may have been "
+                "trained on. They are measured from the first turn that is their own."
+            )
+        if self.skipped:
+            messages.append(
+                f"{len(self.skipped)} requests cannot be measured, such as {self.skipped[0]}."
+            )
+        return messages
+
+
+def select_requests(
+    chats: list[Chat], turns: Turns | None, limit: int | None, answer: Answerer
+) -> Selection:
+    """Select up to `limit` requests. `answer` writes the earlier replies that the chats lack."""
+    selection = Selection()
+    chosen: list[tuple[int, int]] = []  # of each request: the chat's index, and the reply's in it
+    ends: list[int] = []  # the last measured point of each chat
+    logged: set[str] = set()
+    for index, chat in enumerate(chats):
+        points = measured_points(chat, turns)
+        if turns == "all" and chat.is_logged:  # a log has a conversation's earlier turns many times
+            keys = {digest([chat.messages[:point], chat.tools]): point for point in points}
+            points = [point for key, point in keys.items() if key not in logged]
+            logged.update(keys)
+        points = points[: limit and limit - len(chosen)]
+        chosen += [(index, point) for point in points]
+        ends.append(max(points, default=0))
+        if points and not turns:
+            later = [point for point in reply_points(chat.messages) if point > points[-1]]
+            selection.ignored_turns += len(later)
+        wants_first = turns in ("first", "all") or not (turns or chat.is_logged)
+        if points and wants_first and shared_turns(chat):
+            selection.branched_chats += 1
+    chats = fill_replies(chats, ends, answer)
+    selection.requests = [request_at(chats[index], point) for index, point in chosen]
+    selection.rows = [index for index, _ in chosen]
+    return selection

@@ -4,61 +4,80 @@ A GPU holds one engine at a time, and starting one is slow. So the order is A B,
 a drift in the machine's speed favours neither side, and neighbouring turns share a start.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Any
 
+from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Session
-from specflow.evaluation.measurement import TimedReplies, time_requests
 
 DEFAULT_REPEATS = 3
+_WARM_UP_TOKENS = 8
 # A repeat needs this many requests for each that runs at once, or it would mostly time the engine
 # running empty.
 _MIN_REQUESTS_PER_SLOT = 4
 
 
 @dataclass
-class TimedRepeats:
-    """The repeats of one side: with the draft, or without."""
+class TimedReplies:
+    """The replies to a set of requests, and the wall-clock time that they took together."""
 
-    repeats: list[TimedReplies]
-    request_count: int
+    replies: list[Reply]
+    seconds: float
 
-    @property
-    def replies(self) -> list[Reply]:
-        """One for each request, in their order."""
-        return [reply for repeat in self.repeats for reply in repeat.replies][: self.request_count]
 
-    @property
-    def tokens_per_second(self) -> float:
-        tokens = sum(len(reply.tokens) for repeat in self.repeats for reply in repeat.replies)
-        return tokens / sum(repeat.seconds for repeat in self.repeats)
+def tokens_per_second(*timings: TimedReplies) -> float:
+    tokens = sum(len(reply.tokens) for timing in timings for reply in timing.replies)
+    return tokens / sum(timing.seconds for timing in timings)
+
+
+def time_requests(
+    session: Session,
+    requests: Sequence[Request],
+    concurrency: int,
+    on_reply: Callable[[], None] = lambda: None,
+) -> TimedReplies:
+    """Warm the engine up, then time all the requests, including the passes over their prompts."""
+    warm_up = [
+        replace(request, max_new_tokens=min(request.max_new_tokens, _WARM_UP_TOKENS))
+        for request in requests[:concurrency]
+    ]
+    session.generate(warm_up, concurrency=concurrency)
+    started = time.perf_counter()
+    replies = session.generate(requests, on_reply, concurrency)
+    seconds = time.perf_counter() - started
+    if all(reply.refusal for reply in replies):
+        raise UserError(f"No prompt got a whole reply: {replies[0].refusal}.")
+    return TimedReplies(session.complete_replies(requests, replies), seconds)
 
 
 @dataclass
 class SpeedComparison:
-    """Both sides' timings, and the engine without the draft, which is still open."""
+    """Each side's reply to each request, and the engine without the draft, which is still open."""
 
-    drafted: TimedRepeats
-    baseline: TimedRepeats
+    replies: list[Reply]
+    baseline_replies: list[Reply]
     baseline_session: Session
+    metrics: dict[str, Any]
 
-    def metrics(self) -> dict[str, Any]:
-        """The speed-up over all repeats and, if there are several, the range of their own."""
-        speedup = self.drafted.tokens_per_second / self.baseline.tokens_per_second
-        pairs = zip(self.drafted.repeats, self.baseline.repeats, strict=True)
-        ratios = [drafted.tokens_per_second / plain.tokens_per_second for drafted, plain in pairs]
-        extremes = [min(speedup, *ratios), max(speedup, *ratios)]
-        return {
-            "tokens_per_second": self.drafted.tokens_per_second,
-            "baseline_tokens_per_second": self.baseline.tokens_per_second,
-            "speedup": speedup,
-            "speedup_range": extremes if len(ratios) > 1 else None,
-            "repeats": len(ratios),
-        }
+
+def _speed_metrics(drafted: list[TimedReplies], baseline: list[TimedReplies]) -> dict[str, Any]:
+    """The speed-up over all repeats and, if there are several, the range of their own."""
+    speedup = tokens_per_second(*drafted) / tokens_per_second(*baseline)
+    pairs = zip(drafted, baseline, strict=True)
+    ratios = [tokens_per_second(ours) / tokens_per_second(theirs) for ours, theirs in pairs]
+    extremes = [min(speedup, *ratios), max(speedup, *ratios)]
+    return {
+        "tokens_per_second": tokens_per_second(*drafted),
+        "baseline_tokens_per_second": tokens_per_second(*baseline),
+        "speedup": speedup,
+        "speedup_range": extremes if len(ratios) > 1 else None,
+        "repeats": len(ratios),
+    }
 
 
 def can_share(request_count: float, concurrency: int, repeats: int) -> bool:
@@ -95,7 +114,8 @@ def compare_speed(
 ) -> Iterator[SpeedComparison]:
     """Time the requests on both sides. `open_engine` is told whether to load the draft."""
     shares = requests_by_repeat(requests, concurrency, repeats)
-    timings = {has_draft: TimedRepeats([], len(requests)) for has_draft in (True, False)}
+    drafted: list[TimedReplies] = []
+    baseline: list[TimedReplies] = []
     finished, total = 0, 2 * sum(map(len, shares))
     label = ""
 
@@ -113,6 +133,10 @@ def compare_speed(
             session = open_session.enter_context(open_engine(has_draft))
             for _, repeat in neighbours:
                 timed = time_requests(session, shares[repeat], concurrency, count_reply)
-                timings[has_draft].repeats.append(timed)
+                (drafted if has_draft else baseline).append(timed)
         assert session
-        yield SpeedComparison(timings[True], timings[False], baseline_session=session)
+        replies, baseline_replies = (
+            [reply for timed in side for reply in timed.replies][: len(requests)]
+            for side in (drafted, baseline)
+        )
+        yield SpeedComparison(replies, baseline_replies, session, _speed_metrics(drafted, baseline))

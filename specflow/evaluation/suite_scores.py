@@ -1,5 +1,6 @@
 """Works out a suite's mean, and names whatever keeps it from being the suite's own figure."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -9,8 +10,10 @@ from typing import Any
 from specflow.base.requests import Reply
 from specflow.chat.messages import Chat
 from specflow.evaluation.config import Evaluation
+from specflow.evaluation.harness import Harness
 from specflow.evaluation.prompts import PromptSet
-from specflow.evaluation.suites import Suite
+from specflow.evaluation.results import EvaluateResult
+from specflow.evaluation.suites import SUITES, Suite
 from specflow.target.config import Target
 
 
@@ -41,41 +44,30 @@ def departures(
 
 
 def _as_typed(value: Any) -> str:
-    return (
-        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    )
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def suite_metrics(
-    suite: Suite,
-    settings: Evaluation,
-    target: Target,
-    prompt_set: PromptSet,
-    replies: Sequence[Reply],
-    by_category: dict[str, dict[str, Any]],
-) -> dict[str, Any]:
-    """The plain mean of the categories' acceptance lengths. With one missing, there is none."""
-    faults = {
+def add_suite_scores(
+    result: EvaluateResult, harness: Harness, prompt_set: PromptSet, replies: Sequence[Reply]
+) -> None:
+    """Add the plain mean of the categories' acceptance lengths. With one missing, there is none."""
+    result.suite = str(harness.settings.suite)
+    suite = SUITES[result.suite]
+    incomplete = {
         "skipped prompts": prompt_set.skipped,
-        "failed replies": sum(bool(reply.refusal) for reply in replies),
+        "failed replies": result.failed_replies,
         "replies that the target's context cut short": sum(
             request.max_new_tokens <= len(reply.tokens) < prompt_set.max_new_tokens
             for request, reply in zip(prompt_set.requests, replies, strict=True)
         ),
     }
-    found = departures(suite, settings, target, prompt_set.chats)
-    found += [f"{count} {what}" for what, count in faults.items() if count]
-    mean, interval = None, None
-    if by_category.keys() == suite.sizes.keys():
-        mean, interval = _plain_mean(list(by_category.values()), settings.draft_tokens)
-    return {
-        "suite": settings.suite,
-        "category_mean": mean,
-        "category_mean_interval": interval,
-        # Only this name says that it can be set beside a published figure.
-        "suite_acceptance_length": None if found else mean,
-        "suite_departures": found,
-    }
+    found = departures(suite, harness.settings, harness.target, prompt_set.chats)
+    found += [f"{count} {what}" for what, count in incomplete.items() if count]
+    mean, interval, groups = None, None, result.acceptance_by_category
+    if groups.keys() == suite.sizes.keys():
+        mean, interval = _plain_mean(list(groups.values()), result.num_draft_tokens)
+    result.category_mean, result.category_mean_interval = mean, interval
+    result.suite_acceptance_length, result.suite_departures = None if found else mean, found
 
 
 def _plain_mean(groups: list[dict[str, Any]], draft_tokens: int) -> tuple[float, list[float]]:

@@ -1,13 +1,20 @@
 """Has the `tune` settings, and turns repeated timings into advice on how to serve a draft."""
 
-from dataclasses import dataclass, field
-from itertools import pairwise
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice, pairwise
 from statistics import median
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, PositiveInt
 
 from specflow.base.settings import Settings
+from specflow.chat.template import ChatTemplate
+from specflow.evaluation.harness import Harness
+from specflow.evaluation.measurement import acceptance_length
+from specflow.evaluation.prompts import make_prompt_set
+from specflow.evaluation.speedup import time_requests, tokens_per_second
+from specflow.flow.metrics import ABSENT, Result
 
 MIN_SPEEDUP = 1.05  # a smaller speed-up does not pay for the draft's memory
 
@@ -31,6 +38,74 @@ class Tuning(Settings):
         stride = max(len(order) // self.repeats, 1)
         starts = [repeat * stride % len(order) for repeat in range(self.repeats)]
         return [order[start:] + order[:start] for start in starts]
+
+
+@dataclass(kw_only=True)
+class TuneResult(Result):
+    """The best draft length for each load, and the one command that comes closest to them."""
+
+    engine: str
+    engine_version: str
+    ignored_turns: int = ABSENT
+    trained_prompts: int = ABSENT
+    grid: list[dict[str, Any]]  # see `speedup_grid`
+    speedup: float  # the best in the grid
+    pays: bool
+    recommended: list[dict[str, Any]]
+    schedule: list[list[int]] = ABSENT  # each entry is a `LoadRange`
+    advice: str
+    serve_command: str | None
+
+    def summary(self) -> str:
+        return f"speed-up {self.speedup:.1f}x at best, in {self.engine}"
+
+
+def tune_draft(harness: Harness, tuning: Tuning) -> TuneResult:
+    """Open the engine once for each draft length in each repeat, and time every concurrency."""
+    engine, context = harness.engine, harness.context
+    prompt_set = make_prompt_set(harness, ChatTemplate(harness.target))
+    load = prompt_set.load(max(tuning.concurrency), context.store)
+    draft_lengths = [tokens for repeat in tuning.rounds() for tokens in repeat]
+    timings: dict[tuple[int, int], Timings] = defaultdict(Timings)
+    for done, tokens in enumerate(draft_lengths):
+        context.progress(f"{tokens} draft tokens", done, len(draft_lengths))
+        with engine.open(harness.target, harness.speculation(tokens), load) as session:
+            for concurrency in sorted(set(tuning.concurrency)):
+                count = max(tuning.prompts, 2 * concurrency)
+                requests = list(islice(cycle(prompt_set.requests), count))
+                timed = time_requests(session, requests, concurrency)
+                timings[concurrency, tokens].tokens_per_second.append(tokens_per_second(timed))
+                timings[concurrency, tokens].acceptance_length = acceptance_length(timed.replies)
+
+    grid = speedup_grid(timings)
+    choices, advice = recommend(grid)
+    schedule, obstacle = draft_schedule(choices), engine.schedule_obstacle(harness.target)
+    lengths = [loads.draft_tokens for loads in schedule if loads.draft_tokens]
+    speculation = harness.speculation(max(lengths, default=0))
+    if speculation and obstacle:
+        speculation = harness.speculation(lengths[0])  # for the lowest load at which the draft pays
+    elif speculation and len(schedule) > 1:
+        speculation = replace(speculation, schedule=schedule)
+    command = harness.serve_command(speculation, load)
+    if speculation and command:
+        advice += f" {describe_command(schedule, obstacle)}"
+        if engine.name == "torch":
+            advice += (
+                " The command is vLLM's, and these timings are the built-in decoder's. Tune with "
+                "engine=vllm before you rely on it."
+            )
+    return TuneResult(
+        engine=engine.name,
+        engine_version=engine.version(),
+        **prompt_set.omissions,
+        grid=grid,
+        speedup=max(cell["speedup"] for cell in grid),
+        pays=bool(lengths),
+        recommended=choices,
+        schedule=list(map(list, schedule)),
+        advice=advice,
+        serve_command=command,
+    )
 
 
 @dataclass

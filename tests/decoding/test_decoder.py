@@ -11,6 +11,7 @@ from specflow.engines.builtin import Torch
 from specflow.engines.engine import EngineLoad, Speculation
 from specflow.evaluation import verdict
 from specflow.evaluation.measurement import repeated_ngrams
+from tests.evaluation.results import evaluate_result
 
 
 @pytest.fixture(scope="module")
@@ -68,12 +69,6 @@ def test_repeated_ngrams():
     ],
 )
 def test_warnings(tiny, metrics, about, word):
-    sound = {
-        "engine": "vllm",
-        "engine_version": "9.9",
-        "acceptance_length": 2,
-        "repeated_ngrams": 0,
-    }
-    assert verdict.warnings(sound, {}, tiny, 100) == []
-    (warning,) = verdict.warnings(sound | metrics, about, tiny, 100)
+    assert verdict.warnings(evaluate_result(), {}, tiny, 100) == []
+    (warning,) = verdict.warnings(evaluate_result(**metrics), about, tiny, 100)
     assert word in warning

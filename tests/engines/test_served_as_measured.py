@@ -21,6 +21,7 @@ from specflow.engines.openvino import OpenVino
 from specflow.engines.options import Sampling
 from specflow.evaluation import verdict
 from specflow.flow.graph import read_pipeline
+from tests.evaluation.results import evaluate_result
 from tests.support import VllmServer, compose, copy_with, read_lines, serve_locally
 
 QUICK = ["eval.repeats=1", "eval.max_prompts=4", "eval.max_new_tokens=12"]
@@ -157,7 +158,7 @@ def test_which_gaps_fail(measured, predicted, comparable, steps, fails):
     metrics = {"engine": "vllm", "engine_version": "9", "comparable": comparable}
     metrics |= {"acceptance_length": measured, "acceptance_interval": [1, measured + 0.1]}
     try:
-        verdict.check_acceptance(metrics, predicted, steps)
+        verdict.check_acceptance(evaluate_result(**metrics), predicted, steps)
     except UserError:
         assert fails
     else:

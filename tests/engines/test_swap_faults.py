@@ -11,7 +11,7 @@ import pytest
 from specflow.base.errors import Interrupted, UserError
 from specflow.base.processes import interrupt, on_stop_signal
 from specflow.cli import swap_command
-from specflow.evaluation import watching
+from specflow.evaluation import counters
 from tests.support import ROOT
 
 CONFIG = json.loads(
@@ -83,7 +83,7 @@ class Server(ThreadingHTTPServer):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(watching, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(counters, "_POLL_SECONDS", 0.02)
     with Server() as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

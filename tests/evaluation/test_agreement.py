@@ -14,7 +14,7 @@ from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.openvino import OpenVino
 from specflow.engines.vllm import Vllm
 from specflow.evaluation.agreement import compare_outputs, near_tie_margin
-from specflow.reporting.figures import _output_facts
+from tests.evaluation.results import evaluate_result
 from tests.support import copy_with, in_process, questions, write_lines
 
 PROMPT = [1, 40, 5]
@@ -83,7 +83,7 @@ def test_an_engine_with_only_the_older_hook_is_judged_by_it_where_it_can_be():
         compare(OnlyTheTopTwo(3.0), *replies)
     for margin, grammar in [(math.nan, None), (3.0, "root ::= .*")]:
         metrics = compare(OnlyTheTopTwo(margin), *replies, grammar=grammar)
-        assert dict(_output_facts(metrics))["replies that differ"] == (
+        assert dict(evaluate_result(**metrics).facts())["replies that differ"] == (
             "1, 0 at near-ties, and 1 at unknown margins"
         )
 

@@ -12,6 +12,7 @@ from specflow.engines.vllm import Vllm
 from specflow.evaluation.gating import gate_metrics, gate_rejection, gate_warnings, judge
 from specflow.evaluation.prompts import PromptSet
 from tests.base.test_intervals import simulate
+from tests.evaluation.results import gate_result
 from tests.support import cli, copy_with, questions, write_lines
 
 
@@ -104,7 +105,7 @@ def judged(changes_by_category):
     """The metrics if each prompt's accepted tokens change by so many, from 20 in 20 steps."""
     rows = [(name, change) for name, changes in changes_by_category.items() for change in changes]
     chats = [Chat([], category=name) for name, _ in rows]
-    prompt_set = PromptSet(chats, [], 0, 0, {}, chat_keys=list(map(str, range(len(rows)))))
+    prompt_set = PromptSet(chats, [], 0, chat_keys=list(map(str, range(len(rows)))))
     counts = [Counts(20 + change, 20) for _, change in rows]
     metrics = gate_metrics(prompt_set, counts, [Counts(20, 20)] * len(rows), draft_tokens=3)
     return metrics | {"prompts": len(rows), "draft": "eagle3", "baseline_draft": "eagle3"}
@@ -122,7 +123,7 @@ def test_a_category_with_a_clear_loss_stops_a_draft_that_is_better_on_the_whole(
 def test_a_category_that_may_have_lost_less_than_5_percent_is_only_named():
     metrics = judged({"chat": [8, 10] * 20, "code": [-1, -2] * 4})
     assert (metrics["verdict"], gate_rejection(metrics)) == ("better", None)
-    assert gate_warnings(metrics) == ["The draft got a little worse in: code."]
+    assert gate_warnings(gate_result(**metrics)) == ["The draft got a little worse in: code."]
 
 
 @pytest.mark.parametrize(

@@ -26,11 +26,14 @@ from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.openvino import OpenVino
 from specflow.engines.vllm import Vllm
 from specflow.evaluation.config import Evaluation
+from specflow.evaluation.evaluating import method_to_serve
 from specflow.evaluation.measurement import acceptance_length
 from specflow.evaluation.prediction import predict_acceptance
-from specflow.stages.sampled import BY_METHOD, SampledPrediction, method_to_serve
+from specflow.evaluation.verdict import continue_replies
+from tests.evaluation.results import evaluate_result
 from tests.support import held_out_requests, in_process, questions, write_lines
 
+BY_METHOD = "predicted_by_draft_sample_method"
 PROBABILISTIC = "eval.draft_sample_method=probabilistic"
 
 
@@ -70,8 +73,7 @@ def sampled_requests(run, target, copies, **settings):
 def measured_and_predicted(session, engine, target, algorithm, folder, requests, method):
     """As `evaluate` has them, but with one engine for both the replies and their continuations."""
     replies = session.generate(requests)
-    sampled = SampledPrediction(target, algorithm, engine, Evaluation(), None)
-    continued = sampled.continued(session, requests, replies, context=1024)
+    continued = continue_replies(session, requests, replies, engine, 3, max_length=1024)
     predictions = predict_acceptance(target, algorithm, folder, requests, replies=continued)
     predicted = expected_acceptance(predictions[method])["acceptance_length"]
     return acceptance_length(replies), predicted
@@ -198,10 +200,11 @@ def test_the_way_of_drafting_in_vllms_own_arguments_is_reported(debug_run, tmp_p
 
 
 def test_the_users_way_of_drafting_is_served():
-    metrics = {BY_METHOD: {"greedy": 1.6, "probabilistic": 1.5}}
-    assert method_to_serve(Evaluation(), metrics) == method_to_serve(Evaluation(), {}) == "greedy"
+    result = evaluate_result(**{BY_METHOD: {"greedy": 1.6, "probabilistic": 1.5}})
+    assert method_to_serve(Evaluation(), result) == "greedy"
+    assert method_to_serve(Evaluation(), evaluate_result()) == "greedy"
     chosen = Evaluation(draft_sample_method="probabilistic")
-    assert method_to_serve(chosen, metrics) == "probabilistic"
+    assert method_to_serve(chosen, result) == "probabilistic"
 
 
 @pytest.mark.full

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from specflow.engines.vllm.serve import SCHEDULE_KEY
 from specflow.engines.vllm.versions import Installation
+from specflow.evaluation import tuning
 from specflow.evaluation.tuning import describe_command, draft_schedule
 from specflow.flow.manifest import read_manifest, write_manifest
-from specflow.stages import tune
 from tests.support import VllmServer, held_out_requests, in_process, serve_locally
 
 # By concurrency, the speeds with 0, 1 and 3 draft tokens.
@@ -63,13 +63,13 @@ def tuned(debug_run, store, tmp_path, monkeypatch):
                 timing.tokens_per_second = [speeds[concurrency][[0, 1, 3].index(tokens)]] * 2
             return real_grid(timings)
 
-        monkeypatch.setattr(tune, "speedup_grid", grid)
+        monkeypatch.setattr(tuning, "speedup_grid", grid)
         options = ["+experiment=debug", "pipeline=tune", f"store={store}", "tune.repeats=2"]
         options += ["tune.draft_tokens=[1,3]", f"tune.concurrency={list(speeds)}", "tune.prompts=1"]
         options += [f"draft.path={debug_run.path('convert') / 'speculators'}"]
         return in_process(tmp_path, *options, "eval.max_new_tokens=2", *overrides).ok()
 
-    real_grid = tune.speedup_grid
+    real_grid = tuning.speedup_grid
     return run
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Session
-from specflow.evaluation import measurement
+from specflow.evaluation import speedup
 from specflow.evaluation.speedup import compare_speed
 
 
@@ -40,13 +40,13 @@ class SlowingMachine(Session):
 def timed(monkeypatch):
     def timed(request_count, repeats):
         machine = SlowingMachine()
-        monkeypatch.setattr(measurement, "time", SimpleNamespace(perf_counter=lambda: machine.now))
+        monkeypatch.setattr(speedup, "time", SimpleNamespace(perf_counter=lambda: machine.now))
         requests = [Request([index], 40) for index in range(request_count)]
         with compare_speed(machine.open, requests, 1, repeats, lambda *_: None) as speed:
             assert machine.is_open and not machine.starts[-1]
-            for side in (speed.drafted, speed.baseline):
-                assert [reply.tokens[0] for reply in side.replies] == list(range(request_count))
-        return machine, speed.metrics()
+            for side in (speed.replies, speed.baseline_replies):
+                assert [reply.tokens[0] for reply in side] == list(range(request_count))
+        return machine, speed.metrics
 
     return timed
 

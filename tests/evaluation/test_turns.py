@@ -5,8 +5,9 @@ import pytest
 from specflow.base.requests import Reply
 from specflow.chat.messages import Chat
 from specflow.evaluation import verdict
-from specflow.evaluation.baselines import lookup_acceptance_length, share_outside
-from specflow.evaluation.selection import select_requests
+from specflow.evaluation.measurement import lookup_acceptance_length, share_outside
+from specflow.evaluation.prompts import select_requests
+from tests.evaluation.results import evaluate_result
 from tests.support import chat, in_process, read_lines, write_lines
 
 SHORT = ["+experiment=debug", "train.epochs=1", "generate.max_new_tokens=12", "data.held_out=2"]
@@ -112,5 +113,7 @@ def test_lookup_and_the_vocabulary_on_a_reply_that_copies():
 def test_a_warning_says_when_lookup_wins(tiny, looked_up, count):
     metrics = {"engine": "torch", "engine_version": "1", "repeated_ngrams": 0}
     metrics |= {"acceptance_length": 1.2, "outside_vocabulary": 0.25}
-    found = verdict.warnings(metrics | {"lookup_acceptance_length": looked_up}, {}, tiny, 9)
+    found = verdict.warnings(
+        evaluate_result(**metrics, lookup_acceptance_length=looked_up), {}, tiny, 9
+    )
     assert ["1.70" in text and "25%" in text for text in found] == [True] * count

@@ -1,0 +1,169 @@
+"""Decodes the prompts with the draft and without it, and works out the result of `evaluate`."""
+
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+
+from specflow.base.files import read_jsonl, write_json, write_jsonl
+from specflow.base.intervals import Counts, acceptance_interval, write_counts
+from specflow.base.requests import DraftSampleMethod, Reply
+from specflow.chat.template import ChatTemplate
+from specflow.decoding.pieces import pieces
+from specflow.engines.engine import EngineLoad, Session
+from specflow.evaluation import measurement, verdict
+from specflow.evaluation.agreement import compare_outputs, near_tie_margin
+from specflow.evaluation.config import Evaluation
+from specflow.evaluation.harness import Harness
+from specflow.evaluation.prompts import PromptSet, make_prompt_set
+from specflow.evaluation.results import EvaluateResult
+from specflow.evaluation.speedup import DEFAULT_REPEATS, compare_speed
+from specflow.evaluation.suite_scores import add_suite_scores
+
+SAMPLES = "samples.json"
+_SAMPLE_COUNT = 6  # replies that the report shows
+_MAX_SAMPLE_PROMPT = 600  # characters
+
+
+def evaluate_draft(
+    harness: Harness,
+    vocabulary: list[int] | None,
+    checkpoint: Path | None,
+    predictions: Path | None,
+    recorded_acceptance: float | None,
+) -> EvaluateResult:
+    """Measure a draft, and compare that with what is predicted.
+
+    Args:
+        harness: What to measure.
+        vocabulary: The target's tokens that the draft can propose, if they are not all.
+        checkpoint: The draft as training left it, if this run trained it.
+        predictions: That training's file of predictions.
+        recorded_acceptance: The acceptance length that the draft's metadata has from training.
+    """
+    template = _template(harness)
+    harness = replace(harness, target=template.target)
+    settings, engine, context = harness.settings, harness.engine, harness.context
+    prompt_set = make_prompt_set(harness, template)
+    requests, tokens = prompt_set.requests, settings.draft_tokens
+    load = prompt_set.load(settings.concurrency, context.store)
+    context.note(f"Measuring {len(requests)} prompts in {engine.name}.")
+
+    def open_engine(has_draft: bool) -> AbstractContextManager[Session]:
+        return engine.open(harness.target, harness.speculation(tokens if has_draft else 0), load)
+
+    repeats = settings.repeats or DEFAULT_REPEATS
+    agreement, continued = {}, None
+    with compare_speed(open_engine, requests, load.concurrency, repeats, context.progress) as speed:
+        replies, session, speed_metrics = speed.replies, speed.baseline_session, speed.metrics
+        if settings.temperature == 0:  # sampled replies differ by design
+            margin = settings.near_tie_margin or near_tie_margin(engine, harness.target)
+            agreement = compare_outputs(session, requests, speed.baseline_replies, replies, margin)
+        elif harness.draft.is_trained:
+            continued = verdict.continue_replies(
+                session, requests, replies, engine, tokens, template.context
+            )
+    del speed, session  # a prediction needs the memory of the built-in decoder's target
+
+    counts = prompt_set.prompt_counts([Counts.of(reply.accepted) for reply in replies])
+    write_counts(context.folder, counts)
+    _save_outputs(context.folder, prompt_set, replies, template)
+    prompts = [request.prompt for request in requests]
+    result = EvaluateResult(
+        engine=engine.name,
+        engine_version=engine.version(),
+        draft=harness.draft.name,
+        num_draft_tokens=tokens,
+        temperature=settings.temperature,
+        concurrency=settings.concurrency,
+        prompts=len(requests),
+        constrained_prompts=prompt_set.constrained,
+        skipped_prompts=prompt_set.skipped,
+        max_new_tokens=prompt_set.max_new_tokens,
+        **prompt_set.omissions,
+        **measurement.acceptance_metrics(replies, tokens),
+        acceptance_interval=acceptance_interval(counts, tokens),
+        acceptance_by_category=measurement.by_group(
+            prompt_set, replies, prompt_set.categories, tokens
+        ),
+        acceptance_by_prompt_length=measurement.by_prompt_length(prompt_set, replies, tokens),
+        repeated_ngrams=measurement.repeated_ngrams(replies),
+        lookup_acceptance_length=measurement.lookup_acceptance_length(
+            prompts, replies, tokens, cut=not engine.counts_past_limit
+        ),
+        outside_vocabulary=measurement.share_outside(vocabulary, replies),
+        **speed_metrics,
+        **agreement,
+    )
+    if settings.suite:
+        add_suite_scores(result, harness, prompt_set, replies)
+    if continued:
+        verdict.add_sampled_prediction(result, harness, requests, continued, checkpoint)
+    if predictions and not result.predicted_acceptance_length:
+        verdict.add_greedy_prediction(result, harness, requests, read_jsonl(predictions))
+    steps = sum(len(reply.accepted) for reply in replies)
+    verdict.check_acceptance(result, recorded_acceptance, steps)
+    _add_serve_command(result, harness, load)
+    pairs = zip(prompts, replies, strict=True)
+    longest = max(len(prompt) + len(reply.tokens) for prompt, reply in pairs)
+    has_weights = harness.draft.lookup() is None
+    warnings = verdict.warnings(result, harness.metadata, harness.target, longest, has_weights)
+    return replace(result, warnings=warnings + result.warnings)
+
+
+def _template(harness: Harness) -> ChatTemplate:
+    """The target's, with those of the suite's options that it reads and the user left open."""
+    template, suite = ChatTemplate(harness.target), harness.settings.protocol()
+    source = str(template.tokenizer.chat_template)
+    wanted = suite.template_options if suite else {}
+    options = {name: value for name, value in wanted.items() if name in source}
+    if options.keys() <= template.options.keys():
+        return template
+    options |= template.options
+    return ChatTemplate(harness.target.model_copy(update={"template_options": options}))
+
+
+def method_to_serve(settings: Evaluation, result: EvaluateResult) -> DraftSampleMethod:
+    """The way of drafting that the user chose, or else the one that is predicted to accept more."""
+    lengths = result.predicted_by_draft_sample_method or {}
+    return settings.draft_sample_method or max(lengths, key=lengths.__getitem__, default="greedy")
+
+
+def _add_serve_command(result: EvaluateResult, harness: Harness, load: EngineLoad) -> None:
+    """If replies are sampled, also say how the command and the measurement draft."""
+    settings, method = harness.settings, method_to_serve(harness.settings, result)
+    served = replace(harness, settings=settings.model_copy(update={"draft_sample_method": method}))
+    result.serve_command = served.serve_command(served.speculation(settings.draft_tokens), load)
+    if settings.temperature:
+        # vLLM's own arguments have the last word, wherever vLLM runs.
+        overridden = verdict.users_speculative_config(harness).get("draft_sample_method")
+        measured = (result.engine == "vllm" and overridden) or settings.draft_sample_method
+        result.draft_sample_method = measured or "greedy"
+        result.served_draft_sample_method = overridden or method
+
+
+def _save_outputs(
+    folder: Path, prompt_set: PromptSet, replies: list[Reply], template: ChatTemplate
+) -> None:
+    """Write every reply to outputs.jsonl, and a few, marked up for the report, to samples.json."""
+    rows = list(zip(prompt_set.chats, prompt_set.requests, replies, strict=True))
+    outputs = (
+        {
+            "messages": [*chat.messages, template.message(reply.tokens)],
+            "category": chat.category,
+            "prompt_tokens": len(request.prompt),
+            "tokens": reply.tokens,
+            "accepted": reply.accepted,
+        }
+        for chat, request, reply in rows
+    )
+    write_jsonl(folder / "outputs.jsonl", outputs)
+    stride = max(len(rows) // _SAMPLE_COUNT, 1)
+    samples = [
+        {"prompt": _shorten(chat.messages[-1]["content"]), "pieces": pieces(reply, template)}
+        for chat, _, reply in rows[::stride][:_SAMPLE_COUNT]
+    ]
+    write_json(folder / SAMPLES, samples)
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _MAX_SAMPLE_PROMPT else f"{text[:_MAX_SAMPLE_PROMPT]}…"

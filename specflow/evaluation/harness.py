@@ -1,0 +1,46 @@
+"""Holds what every measurement of a draft starts from. Imports no torch."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from specflow.drafts.config import Method
+from specflow.engines.engine import Engine, EngineLoad, Speculation
+from specflow.evaluation.config import Evaluation
+from specflow.flow.stage import Context
+from specflow.formats import find_format
+from specflow.generation.config import Generation
+from specflow.target.config import Target
+
+
+@dataclass(frozen=True)
+class Harness:
+    """A draft with its target, the engine that runs them, and the `eval` settings."""
+
+    target: Target
+    draft: Method
+    converted: Path | None  # the artifact of the draft's `convert` stage, if it is trained
+    metadata: dict[str, Any]  # the draft's, such as the length and grammar of its held-out replies
+    engine: Engine
+    settings: Evaluation
+    generation: Generation | None  # how to run the target for a prediction
+    seed: int
+    context: Context
+
+    def draft_folder(self, format_name: str) -> Path | None:
+        """Where the draft is in this format. None if it is not trained."""
+        if self.converted is None:
+            return None
+        return self.converted / find_format(self.draft.trained().format_for(format_name)).name
+
+    def speculation(self, tokens: int) -> Speculation | None:
+        """What to open the engine with for this many draft tokens. With 0, it is the baseline."""
+        if not tokens:
+            return None
+        drafting = replace(self.settings.drafting(self.draft), tokens=tokens)
+        return Speculation(self.draft, self.draft_folder(self.engine.format), drafting)
+
+    def serve_command(self, speculation: Speculation | None, load: EngineLoad) -> str | None:
+        """The command that serves this way of drafting, with the sampling that is measured."""
+        load = replace(load, sampling=self.settings.sampling())
+        return self.engine.serve_command(self.target, speculation, load, self.metadata)
