@@ -1,9 +1,17 @@
-"""Start child processes that never outlive their parent, and handle the signals that stop a run."""
+"""Start child processes, read their output, and handle the signals that stop a run.
+
+A child never outlives its parent, and listens only where no other machine reaches it.
+"""
 
 import os
+import re
 import signal
+import socket
 import subprocess
+import sys
+import tempfile
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -27,6 +35,12 @@ _NO_TELEMETRY_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "WANDB_ERROR_REPORTING": "false",
 }
+# torchrun tells a process its rank by these. A child that inherited them would take it for its own.
+_TORCHRUN_VARIABLES = re.compile(
+    r"(GROUP_|LOCAL_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
+)
+LOOPBACK = "127.0.0.1"
+_MAX_FOLDER_BYTES = 60  # a Unix socket's path has about 100, and its name may be a UUID
 # The signals by which Slurm warns a job that its time limit is near.
 SLURM_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 received_warnings: set[int] = set()  # those of them that have come
@@ -115,6 +129,9 @@ def spawn(
     even if this process is killed, the child must call `die_with_parent`.
     """
     inherited = ALLOCATOR_ENV | _NO_TELEMETRY_ENV | dict(os.environ)
+    if "TORCHELASTIC_RUN_ID" in inherited:
+        for name in filter(_TORCHRUN_VARIABLES.fullmatch, os.environ):
+            del inherited[name]
     # Slurm sends its warning of the time limit to every process of a step. Only the top process is
     # to act on it, by stopping the others in order. A child inherits the blocked signals.
     previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, SLURM_WARNINGS)
@@ -147,6 +164,28 @@ def spawn(
         reaper.join()
 
 
+class OutputReader:
+    """Copies a child's output to the file descriptor `log`, and keeps the end of it for errors.
+
+    `to_log` is called with each line, and returns what is to be logged of it.
+    """
+
+    def __init__(self, log: int, to_log: Callable[[str], str] = str) -> None:
+        self.last_lines: deque[str] = deque(maxlen=12)
+        self._log = log
+        self._to_log = to_log
+
+    def read_to_end(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdout
+        with process.stdout as output:
+            for line in output:
+                text = self._to_log(line.decode(errors="replace"))
+                if text.strip():
+                    self.last_lines.append(text.rstrip()[-300:])
+                    with suppress(OSError):  # on a full disk, the child's own error says more
+                        os.write(self._log, text.encode())
+
+
 @contextmanager
 def environment(values: dict[str, str]) -> Iterator[None]:
     """Set environment variables until the block ends."""
@@ -160,3 +199,27 @@ def environment(values: dict[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def loopback_env() -> dict[str, str]:
+    """Return the variables that keep Gloo, NCCL and vLLM on loopback, unless the user has set them.
+
+    Left to themselves, all three listen on the address that other machines reach.
+    """
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    defaults = {
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+        "VLLM_HOST_IP": LOOPBACK,
+    }
+    return {name: os.environ.get(name) or value for name, value in defaults.items()}
+
+
+def socket_folder() -> str:
+    """Return the temporary folder, or /tmp if `TMPDIR` is too long to have a socket in it."""
+    return tempfile.gettempdir() if len(tempfile.gettempdirb()) <= _MAX_FOLDER_BYTES else "/tmp"
+
+
+def free_port(address: str = LOOPBACK) -> int:
+    with socket.create_server((address, 0)) as probe:
+        return int(probe.getsockname()[1])

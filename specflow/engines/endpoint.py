@@ -4,22 +4,29 @@ import json
 import os
 import threading
 from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from ipaddress import ip_address
+from typing import Any, Self
 from urllib.parse import urlsplit
 
+import httpx
+import tenacity
 from pydantic import Field, PositiveFloat, model_validator
 
 from specflow.base.errors import UserError, first_line
 from specflow.base.secrets import redact
 from specflow.base.settings import Settings
 
-if TYPE_CHECKING:
-    import httpx
-
 _BAD_REQUEST_STATUSES = {400, 413, 422}
 _GET_TIMEOUT_SECONDS = 10
 _MAX_ANSWER_BYTES = 64 << 20
+_TRANSIENT_STATUSES = {408, 409, 425, 429, 500, 502, 503, 504, *range(520, 530)}
+_MAX_BACKOFF_SECONDS = 30
+_MAX_RETRY_AFTER_SECONDS = 600
+_jitter = tenacity.wait_random(0, 0.5)
+_backoff = tenacity.wait_exponential(multiplier=0.5, max=_MAX_BACKOFF_SECONDS) + _jitter
 # What to ask a server, to try it out.
 PROBE_PROMPTS = (
     "Explain how a rainbow forms.",
@@ -91,19 +98,14 @@ class Endpoint:
         It is the configured name, else the server's only model, else `likely`. `setting` is the
         key that the error message tells the user to set.
         """
-        return str(self.model_entry(setting, retries, likely)["id"])
-
-    def model_entry(self, setting: str, retries: int, likely: str | None) -> dict[str, Any]:
-        """Return all that the server's list says of that model."""
         try:
-            entries = {entry["id"]: entry for entry in self.ask("models", None, retries)["data"]}
+            served = [entry["id"] for entry in self.ask("models", None, retries)["data"]]
         except (KeyError, TypeError):
             raise UserError(f"{self.url}/models is not a list of models. Check the URL.") from None
-        served = list(entries)
         name = self.server.model or (served[0] if len(served) == 1 else likely)
         if name not in served:
             raise UserError(f"{self.url} serves {served[:10]}. Set {setting} to one of them.")
-        return dict(entries[name])
+        return str(name)
 
     def version(self) -> str:
         """vLLM's version, or words that can take its place in a message."""
@@ -121,13 +123,17 @@ class Endpoint:
 
     def fetch(self, url: str, body: dict[str, Any] | None = None, retries: int = 0) -> bytes:
         """POST `body` to a full URL, or GET it if there is none. Errors never show the key."""
-        import httpx
-
-        from specflow.base.http import retrying
-
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_transient),
+            wait=_seconds_to_wait,
+            stop=tenacity.stop_after_attempt(retries + 1)
+            | tenacity.stop_when_event_set(self.given_up),
+            sleep=tenacity.sleep_using_event(self.given_up),
+            reraise=True,
+        )
         status = None
         try:
-            return retrying(retries, self.given_up)(self._request, url, body)
+            return retrying(self._request, url, body)
         except httpx.HTTPStatusError as error:
             status = error.response.status_code
             reason = f"HTTP {status}: {error}"
@@ -145,14 +151,10 @@ class Endpoint:
         raise UserError(message)
 
     @cached_property
-    def _client(self) -> "httpx.Client":
-        from specflow.base.http import open_client
-
+    def _client(self) -> httpx.Client:
         return open_client(self.url, self.key(), self.server.timeout, self._follow_redirects)
 
     def _request(self, url: str, body: dict[str, Any] | None) -> bytes:
-        import httpx
-
         method = "GET" if body is None else "POST"
         timeout = _GET_TIMEOUT_SECONDS if body is None else self.server.timeout
         answer = bytearray()
@@ -165,3 +167,60 @@ class Endpoint:
             text = answer[:300].decode(errors="replace").strip()
             raise httpx.HTTPStatusError(text, request=response.request, response=response)
         return bytes(answer)
+
+
+def bypasses_proxy(url: str, key: str) -> bool:
+    """Return whether requests to `url` must ignore the proxy that the environment names.
+
+    A proxy cannot reach this machine's loopback, and would see an API key that is sent without TLS.
+    """
+    address = httpx.URL(url)
+    with suppress(ValueError):
+        host = ip_address(address.host)
+        if host.is_loopback or host.is_unspecified:
+            return True
+    is_local = address.host == "localhost" or address.host.endswith(".localhost")
+    return is_local or (bool(key) and address.scheme == "http")
+
+
+def open_client(
+    url: str, key: str, timeout: float | None, follow_redirects: bool = True
+) -> httpx.Client:
+    """Return a client for the server at `url`, which sends the API key `key` unless it is empty.
+
+    httpx drops the key where a redirect leads to another origin.
+    """
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx.Client(
+        base_url=url,
+        headers={"Authorization": f"Bearer {key}"} if key else {},
+        timeout=timeout,
+        limits=limits,
+        follow_redirects=follow_redirects,
+        # A transport of our own turns off the proxies that the environment names.
+        transport=httpx.HTTPTransport(limits=limits) if bypasses_proxy(url, key) else None,
+    )
+
+
+def _is_transient(error: BaseException) -> bool:
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code in _TRANSIENT_STATUSES
+    return isinstance(error, httpx.TransportError)
+
+
+def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
+    """Back off exponentially, or wait as long as the server asks if that is longer."""
+    error = state.outcome.exception() if state.outcome else None
+    retry_after = 0.0
+    if isinstance(error, httpx.HTTPStatusError):
+        retry_after = _retry_after(error.response.headers.get("Retry-After", ""))
+    return max(min(retry_after, _MAX_RETRY_AFTER_SECONDS), _backoff(state))
+
+
+def _retry_after(header: str) -> float:
+    """Return the seconds that a Retry-After header asks for. It holds a number or a date."""
+    with suppress(ValueError):
+        return float(header)
+    with suppress(ValueError, TypeError):
+        return (parsedate_to_datetime(header) - datetime.now(UTC)).total_seconds()
+    return 0.0

@@ -5,14 +5,12 @@ stage down with it. The process may belong to another Python environment (`engin
 """
 
 import json
-import os
 import shutil
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -21,9 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import StageCrash, UserError, first_line
-from specflow.base.processes import spawn
+from specflow.base.processes import OutputReader, loopback_env, spawn
 from specflow.base.requests import Reply, Request
-from specflow.base.sockets import loopback_env
 from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
 from specflow.engines.engine import Session
 
@@ -47,7 +44,7 @@ def find_program(name: str) -> str | None:
     """Return the absolute path of a program, given as a path or as a name on PATH."""
     is_under_home = name.startswith("~") and "/" in name
     path = shutil.which(Path(name).expanduser() if is_under_home else name)
-    # Links are not followed: a virtual environment's python is one, and its place matters.
+    # Links are not followed: a virtual environment's python is one, and its folder matters.
     return str(Path(path).absolute()) if path else None
 
 
@@ -72,17 +69,11 @@ class EngineProcess:
         self.name = name
         self.process = process
         self.timeout = timeout
-        self._last_lines: deque[str] = deque(maxlen=10)
-        self._forwarder = threading.Thread(target=self._forward_output, daemon=True)
-        self._forwarder.start()
-
-    def _forward_output(self) -> None:
-        assert self.process.stdout
-        with self.process.stdout as output:
-            for line in output:
-                self._last_lines.append(line.decode(errors="replace").rstrip()[-300:])
-                with suppress(OSError):
-                    os.write(1, line)
+        self._reader = OutputReader(log=1)
+        self._reading = threading.Thread(
+            target=self._reader.read_to_end, args=[process], daemon=True
+        )
+        self._reading.start()
 
     def wait_for(self, ready: Callable[[], bool]) -> None:
         """Call `ready` until it is true, and raise if the engine ends or times out first.
@@ -109,8 +100,8 @@ class EngineProcess:
 
     def failure(self, what: str) -> StageCrash:
         """Return an error that says `what` the engine did, and quotes the end of its log."""
-        self._forwarder.join(0.5)
-        lines = [f"  {line}" for line in list(self._last_lines) if line]
+        self._reading.join(0.5)
+        lines = [f"  {line}" for line in list(self._reader.last_lines)]
         return StageCrash("\n".join([f"{self.name} {what}. Its log ends:", *lines]))
 
 

@@ -17,7 +17,7 @@ from specflow.base.quotes import quote
 from specflow.base.settings import parse
 from specflow.chat.messages import Chat, Message
 from specflow.chat.row_warnings import RowWarning, warning_metrics
-from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
+from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings, bypasses_proxy
 from specflow.engines.process import WORKERS
 from specflow.engines.vllm.versions import V1_RUNNER_REMOVED, release_of
 from specflow.evaluation.config import Evaluation
@@ -206,8 +206,6 @@ def _run_load(
 
 
 def _run_guidellm(scenario: Path, endpoint: Endpoint) -> None:
-    from specflow.base.http import bypasses_proxy
-
     # Each worker takes seconds to start, and a core that the server may need.
     env = {"GUIDELLM__MAX_WORKER_PROCESSES": str(min(max(cores() // 4, 1), 10))}
     if key := endpoint.key():  # in the environment, so that it is not saved with the scenario

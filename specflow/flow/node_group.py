@@ -1,8 +1,9 @@
 """Run one job on several machines that share the store.
 
 The first node leads: it plans, locks, publishes and reports. The others follow: they only join in
-its distributed stages. Once a follower and the leader have shown each other the job's token, they
-have a channel, with these kinds of message:
+its distributed stages. A follower runs whatever its leader sends, so each first proves to the other
+that it can read the job's token in the store. That is the HMAC challenge of `multiprocessing`, in
+which the token never crosses the network. Then they have a channel, with these kinds of message:
 
     leader -> follower    stage (name, job)    run this stage
                           stop                 kill it, because it has failed elsewhere
@@ -10,25 +11,31 @@ have a channel, with these kinds of message:
     follower -> leader    done, or failed (reason): one answer to each `stage`
 """
 
+import os
+import secrets
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import Interrupted, StageCrash, UserError, describe
-from specflow.base.sockets import LOOPBACK
+from specflow.base.files import atomic
+from specflow.base.processes import LOOPBACK, free_port
 from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
-from specflow.flow.node_token import new_token, read_token, shares_token
 from specflow.flow.nodes import Node, listening_address
 from specflow.flow.stage import Context, Event, Stage
 from specflow.flow.stage_process import describe_job, run_child
 
 Message = dict[str, Any]  # has a "kind"
 _SECONDS_TO_JOIN = 900
+_SECONDS_TO_PROVE = 10
 _MAX_MESSAGE_BYTES = 1 << 24
 
 
@@ -50,7 +57,7 @@ class NodeGroup:
         # This address is where the stage's own ranks meet. Port 0 is any free one.
         node = replace(self.node, address=LOOPBACK, port=0)
         if self._followers:
-            node = replace(self.node, port=_free_port(self.node))
+            node = replace(self.node, port=free_port(listening_address(self.node)))
         job = describe_job(stage, replace(context, node=node))
         answers: dict[Channel, Message] = {}
 
@@ -63,25 +70,22 @@ class NodeGroup:
                     return f"Another node failed: {answer['reason']}"
             return None
 
-        self._broadcast("stage", name=logs.name, job=job)
+        self.broadcast("stage", name=logs.name, job=job)
         try:
             metrics = run_child(job, logs, context.emit, abort_reason=follower_failure)
         except BaseException:
-            self._broadcast("stop")
+            self.broadcast("stop")
             raise
         finally:  # no node may still be writing when the folder is published
             for follower in self._followers:
                 if follower not in answers:
                     answers[follower] = _receive(follower)
-        if reason := follower_failure():
+        reason = follower_failure()
+        if reason:
             raise StageCrash(reason)
         return metrics
 
-    def end(self) -> None:
-        """Tell the followers that the job is over, and how it went."""
-        self._broadcast("end", succeeded=self.succeeded)
-
-    def _broadcast(self, kind: str, **fields: Any) -> None:
+    def broadcast(self, kind: str, **fields: Any) -> None:
         for follower in self._followers:
             _send(follower, kind, **fields)
 
@@ -105,7 +109,7 @@ def lead(node: Node, store: Path) -> Iterator[NodeGroup]:
         try:
             yield node_group
         finally:
-            node_group.end()
+            node_group.broadcast("end", succeeded=node_group.succeeded)
 
 
 def _admit(server: socket.socket, token: bytes, count: int) -> list[Channel]:
@@ -200,6 +204,51 @@ def _join_error(node: Node, error: OSError) -> UserError:
     )
 
 
-def _free_port(node: Node) -> int:
-    with socket.create_server((listening_address(node), 0)) as probe:
-        return int(probe.getsockname()[1])
+def _token_file(store: Path, node: Node) -> Path:
+    return store / f".token-{node.address}-{node.port}"
+
+
+@contextmanager
+def new_token(store: Path, node: Node) -> Iterator[bytes]:
+    """Make the job's token, and keep it in the store until the block ends."""
+    file = _token_file(store, node)
+    with atomic(file) as temporary:
+        temporary.touch(mode=0o600, exist_ok=False)
+        temporary.write_bytes(secrets.token_bytes(32))
+    try:
+        yield read_token(store, node)
+    finally:
+        file.unlink(missing_ok=True)
+
+
+def read_token(store: Path, node: Node) -> bytes:
+    """Return the job's token. Raise `OSError` if there is none that only this user can know."""
+    # A new file shows which owner the file system gives this user. On NFS, root is often `nobody`.
+    with _token_file(store, node).open("rb") as file, tempfile.TemporaryFile(dir=store) as ours:
+        status = os.fstat(file.fileno())
+        if status.st_uid != os.fstat(ours.fileno()).st_uid or status.st_mode & 0o077:
+            raise PermissionError(f"other users can read or write {file.name}")
+        return file.read()
+
+
+def shares_token(connected: socket.socket, token: bytes, is_leader: bool) -> bool:
+    """Return whether the other end proves in time that it has the token, as this end does."""
+
+    def hang_up() -> None:
+        with suppress(OSError):
+            connected.shutdown(socket.SHUT_RDWR)
+
+    steps = [deliver_challenge, answer_challenge]
+    connected.setblocking(True)
+    timer = threading.Timer(_SECONDS_TO_PROVE, hang_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        with Connection(os.dup(connected.fileno())) as connection:
+            for step in steps if is_leader else reversed(steps):
+                step(connection, token)
+    except (AuthenticationError, AssertionError, EOFError, OSError):  # Python 3.11 asserts
+        return False
+    finally:
+        timer.cancel()
+    return True

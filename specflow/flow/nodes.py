@@ -1,33 +1,17 @@
 """Find out which of a job's machines this is, from what torchrun or Slurm has set."""
 
-import json
 import os
 import socket
 import subprocess
 from dataclasses import dataclass
 from ipaddress import ip_address
 
-from specflow.base.sockets import LOOPBACK
-
-_NODE_VARIABLE = "SPECFLOW_NODE"
-_TORCHRUN_VARIABLES = {
-    "GROUP_RANK",
-    "GROUP_WORLD_SIZE",
-    "LOCAL_RANK",
-    "LOCAL_WORLD_SIZE",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "RANK",
-    "ROLE_NAME",
-    "ROLE_RANK",
-    "ROLE_WORLD_SIZE",
-    "WORLD_SIZE",
-}
+from specflow.base.processes import LOOPBACK
 
 
 @dataclass(frozen=True)
 class Node:
-    """This process's place in a job. The defaults describe a job on one machine."""
+    """Which of a job's processes this is. The defaults describe a job on one machine."""
 
     rank: int = 0  # of this machine
     count: int = 1  # of machines
@@ -43,18 +27,9 @@ class Node:
 
 
 def this_node() -> Node:
-    """Return this process's place in the job.
-
-    This also takes torchrun's variables out of the environment, where they would mislead child
-    processes. The answer is kept there instead, for later calls and the next job of a sweep.
-    """
+    """Ask the launcher. A stage's process is told by `Context.node` instead."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        os.environ[_NODE_VARIABLE] = json.dumps(vars(_torchrun_node()))
-        for name in list(os.environ):
-            if name in _TORCHRUN_VARIABLES or name.startswith("TORCHELASTIC_"):
-                del os.environ[name]
-    if _NODE_VARIABLE in os.environ:
-        return Node(**json.loads(os.environ[_NODE_VARIABLE]))
+        return _torchrun_node()
     return _slurm_node() or Node()
 
 

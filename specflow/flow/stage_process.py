@@ -9,15 +9,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from specflow.base.errors import Interrupted, StageCrash, UserError
 from specflow.base.files import digest, write_json
-from specflow.base.processes import on_stop_signal, received_warnings, spawn
+from specflow.base.processes import OutputReader, on_stop_signal, received_warnings, spawn
 from specflow.base.quotes import shown
 from specflow.base.secrets import known_secrets, redact
 from specflow.base.settings import unparse
@@ -72,29 +71,6 @@ def describe_job(stage: Stage, context: Context) -> dict[str, Any]:
     }
 
 
-class _OutputReader:
-    """Sorts a child's output: text goes to the log, and events go to `emit` or into `outcomes`."""
-
-    def __init__(self, log: BinaryIO, emit: Callable[[Event], None]) -> None:
-        self.outcomes: dict[str, Event] = {}  # the first of each kind, since every rank may report
-        self.last_lines: deque[str] = deque(maxlen=12)
-        self._log = log
-        self._emit = emit
-        self._secrets = known_secrets()
-
-    def read_to_end(self, output: Iterable[bytes]) -> None:
-        for line in output:
-            text, event = _split_off_event(redact(line.decode(errors="replace"), self._secrets))
-            if text.strip():
-                self.last_lines.append(shown(text).rstrip()[-300:])
-                with suppress(OSError):  # on a full disk, the child's own error says more
-                    self._log.write(shown(text).encode())
-            if event and event["kind"] in _OUTCOMES:
-                self.outcomes.setdefault(event["kind"], event)
-            elif event:
-                self._emit(event)
-
-
 def run_child(
     job: dict[str, Any],
     logs: Path,
@@ -110,6 +86,22 @@ def run_child(
     command = [sys.executable, "-u", "-m", CHILD_MODULE, str(job_file), "run"]
     stopped_at: float | None = None
     aborted_because: str | None = None
+    outcomes: dict[str, Event] = {}  # the first of each kind, since every rank may report
+    secrets = known_secrets()
+
+    def take_event(line: str) -> str:
+        """Pass on the line's event, if it has one. A progress bar may have left text before it."""
+        line = redact(line, secrets)
+        text, _, payload = line.partition(EVENT_MARK)
+        try:
+            event = json.loads(payload)
+        except ValueError:
+            return shown(line)
+        if event["kind"] in _OUTCOMES:
+            outcomes.setdefault(event["kind"], event)
+        else:
+            emit(event)
+        return shown(text)
 
     def stop() -> None:
         """The first Ctrl-C lets the stage save a checkpoint, and the second kills it.
@@ -126,11 +118,9 @@ def run_child(
     def kill_if_aborted() -> None:
         nonlocal aborted_because
         while process.poll() is None:
-            if reason := abort_reason():
-                aborted_because = aborted_because or reason
-                process.kill()
+            aborted_because = aborted_because or abort_reason()
             is_overdue = stopped_at and time.monotonic() - stopped_at > _SECONDS_AFTER_WARNING
-            if is_overdue and received_warnings:
+            if aborted_because or (is_overdue and received_warnings):
                 process.kill()
             time.sleep(0.1)
 
@@ -139,16 +129,13 @@ def run_child(
         spawn(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process,
         on_stop_signal(stop),
     ):
-        assert process.stdout
-        reader = _OutputReader(log, emit)
+        reader = OutputReader(log.fileno(), take_event)
         aborter = threading.Thread(target=kill_if_aborted, daemon=True)
         aborter.start()
-        reader.read_to_end(process.stdout)
+        reader.read_to_end(process)
         status = process.wait()
-        process.stdout.close()
         aborter.join()
 
-    outcomes = reader.outcomes
     has_failed = "error" in outcomes or "crash" in outcomes
     if stopped_at or ("interrupted" in outcomes and not has_failed):
         raise Interrupted
@@ -165,12 +152,3 @@ def run_child(
     else:
         cause = "\n".join([f"Its process ended with status {status}:", *reader.last_lines])
     raise StageCrash(f"{cause}\nThe full log is {log_file}")
-
-
-def _split_off_event(line: str) -> tuple[str, Event | None]:
-    """Return a line's text and its event, if any. A progress bar may have left text before it."""
-    text, mark, payload = line.partition(EVENT_MARK)
-    if mark:
-        with suppress(ValueError):
-            return text, json.loads(payload)
-    return line, None

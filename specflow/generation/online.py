@@ -24,8 +24,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from specflow.base.errors import StageCrash, UserError, describe, is_user_error
-from specflow.base.processes import environment, spawn
-from specflow.base.sockets import socket_folder
+from specflow.base.processes import environment, socket_folder, spawn
 from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
 from specflow.flow.stage import Context
 from specflow.flow.stage_process import worker_command

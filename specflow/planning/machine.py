@@ -15,8 +15,7 @@ from typing import Any
 
 from specflow.base.errors import StageCrash, UserError
 from specflow.base.files import free_bytes, human_size, read_jsonl
-from specflow.base.processes import spawn
-from specflow.base.sockets import loopback_env
+from specflow.base.processes import loopback_env, spawn
 from specflow.engines.process import find_program, tied_to_parent
 from specflow.flow.node_group import NodeGroup
 from specflow.flow.nodes import Node

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from specflow.base.errors import Interrupted, StageCrash
 from specflow.base.hardware import cores
-from specflow.base.processes import PARENT_VARIABLE
-from specflow.base.sockets import loopback_env
+from specflow.base.processes import PARENT_VARIABLE, loopback_env
 from specflow.flow.nodes import Node, listening_address
 from specflow.flow.stage import Context
 from specflow.flow.stage_process import worker_command

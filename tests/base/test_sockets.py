@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from specflow.base.sockets import socket_folder
+from specflow.base.processes import socket_folder
 
 
 @pytest.mark.parametrize("name", ["a", "a" * 20, "é" * 20, "a" * 96])

@@ -1,5 +1,6 @@
 """What a run on one machine listens on and sends, without the variables that conftest.py sets."""
 
+import os
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from specflow.engines.process import run_engine
+from specflow.flow.nodes import Node, this_node
 from tests.support import ROOT, Started, cli, family, questions, write_lines
 
 INTERFACES = {"GLOO_SOCKET_IFNAME": None, "NCCL_SOCKET_IFNAME": None, "VLLM_HOST_IP": None}
@@ -42,6 +44,18 @@ def test_an_engine_gets_loopback_and_no_telemetry_unless_the_user_asks(monkeypat
     }
     with run_engine("sleep", ["sleep", "60"], {}, timeout=60) as engine:
         assert expected.items() <= psutil.Process(engine.process.pid).environ().items()
+
+
+def test_torchruns_variables_stay_here_and_reach_no_child(monkeypatch):
+    variables = {"GROUP_RANK": "1", "GROUP_WORLD_SIZE": "2", "RANK": "1", "LOCAL_RANK": "0"}
+    variables |= {"LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    variables["TORCHELASTIC_RUN_ID"] = "job"
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert this_node() == Node(1, 2, "127.0.0.1", 29501)
+    assert variables.items() <= os.environ.items()
+    with run_engine("sleep", ["sleep", "60"], {}, timeout=60) as engine:
+        assert variables.keys().isdisjoint(psutil.Process(engine.process.pid).environ())
 
 
 def test_the_command_switches_telemetry_off_before_a_library_reads_it(monkeypatch):

@@ -11,9 +11,8 @@ import pytest
 from specflow import Context, UserError
 from specflow.base.errors import StageCrash
 from specflow.base.standalone.specflow_channel import Channel
-from specflow.flow import node_group, node_token
-from specflow.flow.node_group import follow, lead
-from specflow.flow.node_token import new_token, read_token
+from specflow.flow import node_group
+from specflow.flow.node_group import follow, lead, new_token, read_token
 from specflow.flow.nodes import Node
 from tests.flow.toy_stages import OnEveryNode
 from tests.support import free_port
@@ -75,20 +74,20 @@ def test_a_connection_without_the_token_is_no_node_and_holds_up_none(tmp_path):
         connect()  # which stays silent
         connect().close()
         connect().sendall(b"GET / HTTP/1.0\r\n\r\n")
-        assert not node_token.shares_token(connect(), b"another job's", is_leader=False)
+        assert not node_group.shares_token(connect(), b"another job's", is_leader=False)
         assert not leader.done()
 
         started = time.monotonic()
         follow(replace(node, rank=1), tmp_path, tmp_path / "logs", print)
         leader.result(30)
-        assert time.monotonic() - started < node_token._SECONDS_TO_PROVE
+        assert time.monotonic() - started < node_group._SECONDS_TO_PROVE
     assert not list(tmp_path.glob(".token-*"))
 
 
 @pytest.mark.parametrize("behaviour", ["sends a stage", "stays silent", "has another token"])
 def test_a_node_follows_no_leader_without_the_token(tmp_path, monkeypatch, behaviour):
     monkeypatch.setattr(node_group, "_SECONDS_TO_JOIN", 0)
-    monkeypatch.setattr(node_token, "_SECONDS_TO_PROVE", 0.3)
+    monkeypatch.setattr(node_group, "_SECONDS_TO_PROVE", 0.3)
     node = Node(rank=1, count=2, port=free_port())
     with (
         socket.create_server(("127.0.0.1", node.port)) as server,
@@ -101,7 +100,7 @@ def test_a_node_follows_no_leader_without_the_token(tmp_path, monkeypatch, behav
                 with Channel(connected.dup()) as channel:
                     channel.send({"kind": "stage", "name": "stage", "job": {"node": {}}})
             elif behaviour == "has another token":
-                node_token.shares_token(connected, b"another job's", is_leader=True)
+                node_group.shares_token(connected, b"another job's", is_leader=True)
             with pytest.raises(UserError, match="does not have the token"):
                 follower.result(30)
     assert not (tmp_path / "logs").exists()

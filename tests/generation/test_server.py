@@ -10,11 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 from specflow.base.errors import UserError
-from specflow.base.http import bypasses_proxy
 from specflow.base.requests import Request
 from specflow.chat.template import ChatTemplate
 from specflow.engines.builtin import Torch
-from specflow.engines.endpoint import ServerSettings
+from specflow.engines.endpoint import ServerSettings, bypasses_proxy
 from specflow.engines.engine import EngineLoad
 from specflow.generation.server import ServerWriter
 from tests.support import (

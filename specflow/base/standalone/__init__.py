@@ -2,6 +2,6 @@
 
 Each uses the standard library of Python 3.10 alone, and imports no other module of this folder. The
 scripts in `engines/workers` put this folder on `sys.path` and import them as top-level modules,
-which is why their names start with `specflow_`. The folder above must never go there: its `http`,
-`secrets` and `requests` would hide the real ones.
+which is why their names start with `specflow_`. The folder above must never go there: its modules
+would hide the libraries of the same names.
 """

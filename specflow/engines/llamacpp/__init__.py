@@ -1,7 +1,6 @@
 """`engine=llamacpp` runs the user's llama-server on 127.0.0.1.
 
-`build.py` probes the program, `models.py` finds or makes the LLMs' GGUF files, and `server.py`
-starts the server and talks to it.
+`models.py` finds or makes the LLMs' GGUF files, and `server.py` starts the server and talks to it.
 """
 
 import json
@@ -15,13 +14,12 @@ from specflow.base.errors import UserError
 from specflow.base.files import content_digest
 from specflow.drafts.config import Method
 from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
-from specflow.engines.llamacpp import build, models
+from specflow.engines.llamacpp import models
+from specflow.engines.llamacpp.server import SAMPLERS, has_architecture, start_server, version
 from specflow.engines.options import DecodingOptions
 from specflow.engines.process import find_program
 from specflow.formats import gguf
 from specflow.target.config import Target
-
-SAMPLERS = ["top_k", "temperature", "top_p"]  # without llama.cpp's penalties and min-p
 
 
 class LlamaCpp(ExternalEngine):
@@ -40,7 +38,8 @@ class LlamaCpp(ExternalEngine):
         return bool(find_program(self.server) and (self.target_gguf or self._converter()))
 
     def _server(self) -> str:
-        if not (program := find_program(self.server)):
+        program = find_program(self.server)
+        if not program:
             raise UserError(
                 f"engine.server: there is no program '{self.server}'. Install llama.cpp, and put "
                 "llama-server on PATH or give its path."
@@ -51,7 +50,7 @@ class LlamaCpp(ExternalEngine):
         return models.find_converter(self.converter, find_program(self.server))
 
     def version(self) -> str:
-        return build.version(self._server())
+        return version(self._server())
 
     def precision(self, target: Target) -> str:
         """The user's own file or cache may be quantised. A converted target may be in bfloat16."""
@@ -80,16 +79,12 @@ class LlamaCpp(ExternalEngine):
                 f"engine=llamacpp runs trained drafts and draft=model, not draft={method.name}. "
                 "Use engine=torch."
             )
-        if method.name in gguf.BLOCK_DRAFTS:
-            if not build.has_architecture(self._server(), "dflash"):
-                raise UserError(
-                    f"This llama.cpp (build {self.version()}) has no draft={method.name}. Set "
-                    "engine.server to a newer build, or use draft=model."
-                )
-        elif method.is_trained and not build.has_architecture(self._server(), "eagle3"):
+        architecture = "dflash" if method.name in gguf.BLOCK_DRAFTS else "eagle3"
+        if method.is_trained and not has_architecture(self._server(), architecture):
             raise UserError(
-                f"EAGLE-3 is a stub in this llama.cpp (build {self.version()}), which would decode "
-                "without the draft. Set engine.server to a newer build, or use draft=model."
+                f"This llama.cpp (build {self.version()}) has no draft={method.name}, or only a "
+                "stub that would decode without it. Set engine.server to a newer build, or use "
+                "draft=model."
             )
         for setting, (model, file) in self._llms(target, method).items():
             models.check(model, file, setting, self._converter())
@@ -100,23 +95,20 @@ class LlamaCpp(ExternalEngine):
     ) -> Iterator[list[str]]:
         """Yield llama-server's arguments for the models. LLMs are converted on first use."""
         with ExitStack() as stack:
-            files = {}
+            options: dict[str, Any] = {}
             llms = self._llms(target, speculation.method if speculation else None)
             for setting, (model, file) in llms.items():
                 if file:
-                    files[setting] = models.existing_file(file, setting)
+                    path = models.existing_file(file, setting)
                 else:
                     converted = models.converted(model, self._converter(), self.python, load.store)
-                    files[setting] = stack.enter_context(converted)
-
-            options: dict[str, Any] = {"model": files["target_gguf"]}
+                    path = stack.enter_context(converted)
+                options["model" if setting == "target_gguf" else "model-draft"] = path
             if speculation:
+                options["spec-type"] = "draft-simple"
                 if speculation.folder:
                     options["model-draft"] = speculation.folder / gguf.FILE
                     options["spec-type"] = f"draft-{speculation.method.name}"
-                else:
-                    options["model-draft"] = files["draft_gguf"]
-                    options["spec-type"] = "draft-simple"
                 # With no least probability it always drafts in full, as the other engines do.
                 options |= {"spec-draft-n-max": speculation.drafting.tokens, "spec-draft-p-min": 0}
             options |= {name.replace("_", "-"): value for name, value in self.args.items()}
@@ -133,15 +125,13 @@ class LlamaCpp(ExternalEngine):
     def open(
         self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> Iterator[Session]:
-        from specflow.engines.llamacpp.server import start_server
-
-        name = f"llama.cpp {self.version()}"
-        with self._arguments(target, speculation, load) as arguments:
-            command = [self._server(), *arguments]
-            with start_server(
-                name, command, load, has_draft=bool(speculation), timeout=self.timeout
-            ) as session:
-                yield session
+        with (
+            self._arguments(target, speculation, load) as arguments,
+            start_server(
+                self._server(), arguments, load, bool(speculation), self.timeout
+            ) as session,
+        ):
+            yield session
 
     def serve_command(
         self,

@@ -1,47 +1,91 @@
-"""Starts llama-server, and asks it for completions.
+"""Probes a llama-server program, starts it, and asks it for completions.
 
 The server reports no acceptance for each step. So replies are streamed, and the steps are worked
 out from the running totals in the events.
 """
 
 import json
+import logging
+import re
 import secrets
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import httpx
 
-from specflow.base.http import open_client
+from specflow.base.errors import UserError, first_line
+from specflow.base.processes import LOOPBACK, free_port
 from specflow.base.requests import Reply, Request
+from specflow.engines.endpoint import open_client
 from specflow.engines.engine import EngineLoad, Session
-from specflow.engines.llamacpp import SAMPLERS
-from specflow.engines.llamacpp.build import local_address
 from specflow.engines.process import EngineProcess, run_engine, tied_to_parent
 from specflow.grammars.source import is_schema
 
+SAMPLERS = ["top_k", "temperature", "top_p"]  # without llama.cpp's penalties and min-p
 UNSEEN = -1  # a token that ended inside a character: the server streams no event for it
 _LISTED_TOKENS = 1000  # whose log-probabilities `next_logits` asks for
 
 
+def _output(server: str, *arguments: str) -> str:
+    try:
+        process = subprocess.run(
+            [server, *arguments], capture_output=True, stdin=subprocess.DEVNULL, timeout=120
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        raise UserError(f"engine.server: {server} does not run: {first_line(error)}") from None
+    return (process.stdout + process.stderr).decode(errors="replace")
+
+
+@cache
+def version(server: str) -> str:
+    output = _output(server, "--version")
+    match = re.search(r"^version: (.+)", output, re.MULTILINE)
+    if not match:
+        raise UserError(f"engine.server: {server} is not a working llama-server: {output[-200:]}")
+    return match.group(1).strip()
+
+
+@cache
+def has_architecture(server: str, architecture: str) -> bool:
+    """Whether this build implements a kind of draft, such as "eagle3".
+
+    Some take its option but have only a stub. Those do not know the architecture, which shows when
+    they are given an empty model of it.
+    """
+    from gguf import GGUFWriter
+
+    logging.getLogger("gguf").setLevel(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        file = f"{folder}/probe.gguf"
+        writer = GGUFWriter(file, architecture)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        output = _output(server, "--model", file, "--host", LOOPBACK, "--port", str(free_port()))
+    return "unknown model architecture" not in output
+
+
 @contextmanager
 def start_server(
-    name: str, command: list[str], load: EngineLoad, has_draft: bool, timeout: float
+    program: str, arguments: list[str], load: EngineLoad, has_draft: bool, timeout: float
 ) -> Iterator["LlamaServer"]:
-    """Run `command`, which is the program and its model arguments, until the context ends."""
-    program, *model_arguments = command
+    """Run llama-server on a free port until the block ends."""
     context_size = (load.max_length + 256) * load.concurrency  # the slots share it out
-    # These come first, so that the user's `engine.args` override them.
-    defaults = ["--parallel", str(load.concurrency), "--ctx-size", str(context_size)]
-    defaults += ["--cache-ram", "0"]
-    address = local_address()
+    port = free_port()
     key = secrets.token_hex(16)  # so that other users of this machine stay out
-    full_command = tied_to_parent([program, *defaults, *model_arguments, *address])
+    # The user's `engine.args` override what comes before them, and so cannot change the address.
+    command = [program, "--parallel", str(load.concurrency), "--ctx-size", str(context_size)]
+    command += ["--cache-ram", "0", *arguments, "--host", LOOPBACK, "--port", str(port)]
+    name = f"llama.cpp {version(program)}"
     with (
-        run_engine(name, full_command, {"LLAMA_API_KEY": key}, timeout) as engine,
-        open_client(f"http://127.0.0.1:{address[-1]}", key, timeout) as client,
+        run_engine(name, tied_to_parent(command), {"LLAMA_API_KEY": key}, timeout) as engine,
+        open_client(f"http://{LOOPBACK}:{port}", key, timeout) as client,
     ):
         server = LlamaServer(engine, client, load.concurrency, has_draft)
         engine.wait_for(server.is_ready)

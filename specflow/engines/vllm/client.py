@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from specflow.base.sockets import socket_folder
+from specflow.base.processes import socket_folder
 from specflow.engines.engine import EngineLoad
 from specflow.engines.process import WorkerClient, start_worker
 from specflow.engines.vllm import serve
