@@ -1,5 +1,6 @@
 """Run one job: check the configuration, plan, run the stages, and report."""
 
+import shlex
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -260,8 +261,8 @@ def _run_stages(runner: Runner, separation: Separation, log: Observer | None, jo
             forcer = Forcer.of(job.results.invocation, job.results.overrides)
             if not runner.run(observe, forcer, outdates_plan):
                 return False
-            _drop_broken_commands(runner)
         finally:
+            _quote_serve_commands(runner)
             job.results.warnings += runner.warnings
             job.rejections = runner.rejections
     print_summary(job.results)
@@ -270,11 +271,13 @@ def _run_stages(runner: Runner, separation: Separation, log: Observer | None, jo
     return True
 
 
-def _drop_broken_commands(runner: Runner) -> None:
-    """Leave out a cached serve command if a folder that it names has been pruned."""
+def _quote_serve_commands(runner: Runner) -> None:
+    """Make each one a line for the shell, or leave it out if a folder in it has been pruned."""
     for name, result in runner.results.items():
-        store = Path(result.path or "").parent.parent
-        for folder in stored_folders_in(result.metrics.get("serve_command"), store):
+        command = result.metrics.get("serve_command")
+        if isinstance(command, list):
+            result.metrics["serve_command"] = shlex.join(map(str, command))
+        for folder in stored_folders_in(command, Path(result.path or "").parent.parent):
             if not folder.exists():
                 result.metrics["serve_command"] = None
                 runner.warnings.append(

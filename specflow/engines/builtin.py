@@ -64,7 +64,7 @@ class Torch(Engine):
         speculation: Speculation | None,
         load: EngineLoad,
         about: dict[str, Any],
-    ) -> str | None:
+    ) -> list[str] | None:
         """The built-in decoder is no server, so this is vLLM's command, if vLLM runs the draft."""
         return serve_command(target, speculation, load.grammars, load.sampling)
 

@@ -17,6 +17,9 @@ from specflow.drafts.config import Method
 from specflow.engines.options import GREEDY, DecodingOptions, Sampling
 from specflow.target.config import Target
 
+# A program and its arguments, which are quoted only to be printed. A string is printed as it is.
+Command = list[str] | str
+
 
 @dataclass(frozen=True)
 class Speculation:
@@ -194,8 +197,8 @@ class Engine(Plugin):
         speculation: Speculation | None,
         load: EngineLoad,
         about: dict[str, Any],
-    ) -> str | None:
-        """Return a shell command that serves what was measured. With None, the run prints none.
+    ) -> Command | None:
+        """Return the command that serves what was measured. With None, the run prints none.
 
         The server's defaults should be `target.template_options` and `load.sampling`, whatever the
         model's own files say. `about` is the draft's metadata.

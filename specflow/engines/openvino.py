@@ -1,6 +1,5 @@
 """`engine=openvino` runs OpenVINO GenAI's continuous-batching pipeline in a worker process."""
 
-import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -129,33 +128,28 @@ class OpenVino(ExternalEngine):
         speculation: Speculation | None,
         load: EngineLoad,
         about: dict[str, Any],
-    ) -> str:
+    ) -> list[str]:
         """GenAI has no server of its own, so this is a line of Python that writes one reply."""
-        drafting = _drafting_config(speculation)
-        with self._model_folders(target, speculation, load) as (target_folder, draft_folder):
-            arguments = [repr(target_folder), repr(self.device)]
-            if draft_folder:
-                arguments.append(f"draft_model=g.draft_model({draft_folder!r}, {self.device!r})")
+        with self._model_folders(target, speculation, load) as model_folders:
+            folders = list(filter(None, model_folders))
+        drafting, device = _drafting_config(speculation), f'"{self.device}"'
+        setup, arguments, prompt = "", f"sys.argv[1], {device}", '"Hello"'
+        if len(folders) > 1:
+            arguments += f", draft_model=g.draft_model(sys.argv[2], {device})"
         if "max_ngram_size" in drafting:
-            arguments.append("prompt_lookup=True")
-        setup = ""
+            arguments += ", prompt_lookup=True"
         if speculation and speculation.method.name == "dflash":  # which refuses the default cache
-            setup = "s = g.SchedulerConfig(); s.enable_prefix_caching = False; "
-            arguments.append("scheduler_config=s")
-        prompt = "'Hello'"
+            setup += "s = g.SchedulerConfig(); s.enable_prefix_caching = False; "
+            arguments += ", scheduler_config=s"
         if target.template_options:
-            setup += "h = g.ChatHistory([{'role': 'user', 'content': 'Hello'}]); "
+            setup += 'h = g.ChatHistory([{"role": "user", "content": "Hello"}]); '
             setup += f"h.set_extra_context({target.template_options!r}); "
             prompt = "h"
         # GenAI takes whatever is not named here from the model's generation_config.json.
         config = drafting | _sampling_config(load.sampling) | {"max_new_tokens": 64}
         options = "".join(f", {name}={value}" for name, value in config.items())
-        call = f"g.LLMPipeline({', '.join(arguments)}).generate({prompt}{options})"
-        code = f"import openvino_genai as g; {setup}print({call})"
-        # Double quotes read better than shlex's escapes, where the shell leaves them alone.
-        if set(code).isdisjoint('"$`\\!'):
-            return f'python -c "{code}"'
-        return shlex.join(["python", "-c", code])
+        call = f"g.LLMPipeline({arguments}).generate({prompt}{options})"
+        return ["python", "-c", f"import sys, openvino_genai as g; {setup}print({call})", *folders]
 
 
 def _check_grammars(method: Method) -> None:

@@ -92,13 +92,4 @@ class DecodingOptions(Settings):
         self, prompt: list[int], room: int, stop_ids: list[int], seed: int, grammar: str | None
     ) -> Request:
         """A request with these sampling settings, for a reply of at most `room` tokens."""
-        return Request(
-            prompt=prompt,
-            max_new_tokens=room,
-            stop_ids=stop_ids,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            seed=seed,
-            grammar=grammar,
-        )
+        return Request(prompt, room, stop_ids, seed=seed, grammar=grammar, **vars(self.sampling()))

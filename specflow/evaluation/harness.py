@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from specflow.drafts.config import Method
-from specflow.engines.engine import Engine, EngineLoad, Speculation
+from specflow.engines.engine import Command, Engine, EngineLoad, Speculation
 from specflow.evaluation.config import Evaluation
 from specflow.flow.stage import Context
 from specflow.formats import find_format
@@ -40,7 +40,7 @@ class Harness:
         drafting = replace(self.settings.drafting(self.draft), tokens=tokens)
         return Speculation(self.draft, self.draft_folder(self.engine.format), drafting)
 
-    def serve_command(self, speculation: Speculation | None, load: EngineLoad) -> str | None:
+    def serve_command(self, speculation: Speculation | None, load: EngineLoad) -> Command | None:
         """The command that serves this way of drafting, with the sampling that is measured."""
         load = replace(load, sampling=self.settings.sampling())
         return self.engine.serve_command(self.target, speculation, load, self.metadata)

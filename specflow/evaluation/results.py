@@ -5,6 +5,7 @@ from typing import Any
 
 from specflow.base.intervals import Interval, speedup_with_range, with_interval
 from specflow.base.requests import DraftSampleMethod
+from specflow.engines.engine import Command
 from specflow.flow.metrics import ABSENT, Facts, Result
 
 # The figures of each group of prompts, such as a category, by the group's name.
@@ -28,7 +29,7 @@ class Measurement(Result):
     temperature: float
     acceptance_length: float
     acceptance_interval: Interval | None = ABSENT
-    serve_command: str | None = ABSENT
+    serve_command: Command | None = ABSENT
 
     def acceptance(self) -> str:
         return with_interval(self.acceptance_length, self.acceptance_interval)

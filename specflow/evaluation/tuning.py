@@ -10,6 +10,7 @@ from pydantic import Field, PositiveInt
 
 from specflow.base.settings import Settings
 from specflow.chat.template import ChatTemplate
+from specflow.engines.engine import Command
 from specflow.evaluation.harness import Harness
 from specflow.evaluation.measurement import acceptance_length
 from specflow.evaluation.prompts import make_prompt_set
@@ -54,7 +55,7 @@ class TuneResult(Result):
     recommended: list[dict[str, Any]]
     schedule: list[list[int]] = ABSENT  # each entry is a `LoadRange`
     advice: str
-    serve_command: str | None
+    serve_command: Command | None
 
     def summary(self) -> str:
         return f"speed-up {self.speedup:.1f}x at best, in {self.engine}"

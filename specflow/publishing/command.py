@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -45,14 +44,14 @@ _JSON_FLAGS = {
 
 
 def public_command(
-    command: str, model: str, draft: str, own_templates: Collection[str]
-) -> tuple[str, list[str]]:
+    command: list[str], model: str, draft: str, own_templates: Collection[str]
+) -> tuple[list[str], list[str]]:
     """Return the command with these names for the two models, and the flags that it cuts or drops.
 
     `own_templates` are the values of `--chat-template` that come from the target's own files.
     """
     arguments: list[list[str]] = []  # each flag with its values
-    for word in shlex.split(command)[3:]:
+    for word in command[3:]:
         if _FLAG.fullmatch(word) or not arguments:
             arguments.append([])
         arguments[-1].append(word)
@@ -70,7 +69,7 @@ def public_command(
             words += [flag, *values]
         else:
             withheld.append(flag)
-    return shlex.join(words), withheld
+    return words, withheld
 
 
 def _mapping(values: list[str]) -> dict[str, object] | None:
@@ -83,6 +82,7 @@ def _mapping(values: list[str]) -> dict[str, object] | None:
 def _may_show(flag: str, value: str, own_templates: Collection[str]) -> bool:
     if flag == "--chat-template":
         return value in own_templates
-    if flag == "--default-chat-template-kwargs" and (options := _mapping([value])):
+    options = _mapping([value])
+    if flag == "--default-chat-template-kwargs" and options:
         return all(is_public_option(name, option) for name, option in options.items())
     return bool(_NUMBER.fullmatch(value) or (flag in _WORD_FLAGS and WORD.fullmatch(value)))

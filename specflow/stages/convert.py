@@ -1,5 +1,6 @@
 """The `convert` stage, which writes the draft in each format that is asked for."""
 
+import shlex
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, Literal
@@ -141,12 +142,12 @@ class Convert(Stage):
             metrics["warnings"] = cautions
         if command := self._vllm_command(context, header):
             served = algorithm.served_format
-            card = model_card(header, served, command, release_warning(algorithm.name))
+            card = model_card(header, served, shlex.join(command), release_warning(algorithm.name))
             (context.folder / served / "README.md").write_text(card, encoding="utf-8")
             metrics["serve_command"] = command
         return metrics
 
-    def _vllm_command(self, context: Context, header: DraftHeader) -> str | None:
+    def _vllm_command(self, context: Context, header: DraftHeader) -> list[str] | None:
         """The command that serves the export, if a format was written that vLLM can run."""
         if not self._writes_served_format():
             return None

@@ -14,8 +14,8 @@ from specflow.base.hub import Repository
 from specflow.data.same_prompt import TRAINED_PROMPTS
 from specflow.drafts.config import Method
 from specflow.engines.vllm.versions import release_warning
+from specflow.flow.manifest import replace_folder
 from specflow.flow.metrics import ABSENT, Result
-from specflow.flow.relocation import replace_paths
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.formats.card import model_card
 from specflow.publishing import contents
@@ -36,7 +36,7 @@ MERGED = "target"  # the subfolder for a target with its LoRA adapter merged in
 class PublishResult(Result):
     published_to: list[str] = ABSENT
     commit: str = ABSENT  # on the hub
-    serve_command: str | None = ABSENT
+    serve_command: list[str] | None = ABSENT
     rejected_because: str = ABSENT
 
     def summary(self) -> str:
@@ -98,7 +98,6 @@ class Publish(Stage):
         exported = context.inputs["convert"] / self.draft.trained().served_format
         command = self._serve_command(context, exported)
         metrics: Metrics = {"published_to": [], "warnings": self._warnings()}
-        new_places = {str(exported): str(folder or settings.repo)}
         with ExitStack() as stack:
             served = self.target.materialise(context.store, stack, context.note)
             if folder:
@@ -117,11 +116,10 @@ class Publish(Stage):
         if folder:
             metrics["published_to"].append(str(folder))
             if self._needs_merged_target():
-                new_places[str(served.path)] = str(folder / MERGED)
+                command = replace_folder(command, str(served.path), str(folder / MERGED))
             if old_weights and weights_of(previous_of(folder)) == old_weights != weights_of(folder):
                 context.note(f"The draft that was in {folder} is now in {previous_of(folder)}.")
-        if command:
-            command = replace_paths(command, lambda path: new_places.get(path, path))
+        command = replace_folder(command, str(exported), str(folder or settings.repo))
         return metrics | {"serve_command": command}
 
     def _needs_merged_target(self) -> bool:
@@ -147,13 +145,13 @@ class Publish(Stage):
             warnings.append("The target's model card names no licence. Set publish.license.")
         return warnings
 
-    def _serve_command(self, context: Context, exported: Path) -> str | None:
+    def _serve_command(self, context: Context, exported: Path) -> list[str] | None:
         """The last command that has vLLM serve this draft, which knows the most."""
         for role in reversed(["convert", *self.measurements]):
-            command = str(context.metrics_of(role).get("serve_command"))
-            # The key is matched, because the rest of the path may be quoted or escaped.
-            if command.startswith("vllm serve ") and exported.parent.name in command:
-                return command
+            command = context.metrics_of(role).get("serve_command") or []
+            # The key is matched, because JSON may escape the rest of the path.
+            if command[:2] == ["vllm", "serve"] and exported.parent.name in str(command):
+                return list(command)
         return None
 
     def _copy_files(self, context: Context, exported: Path, served: Target, staged: Path) -> None:
@@ -170,7 +168,7 @@ class Publish(Stage):
             context.note(f"The published configs leave out what may be private: {keys}.")
 
     def _write_card(
-        self, context: Context, served: Target, staged: Path, command: str | None
+        self, context: Context, served: Target, staged: Path, command: list[str] | None
     ) -> None:
         algorithm = self.draft.trained()
         notes = [release_warning(algorithm.name)]
@@ -190,7 +188,7 @@ class Publish(Stage):
         card = model_card(
             algorithm.header(served, Repository(str(staged))),
             algorithm.served_format,
-            command,
+            shlex.join(command or []),
             *notes,
             license_fields=self._license_fields(),
             results=results,

@@ -87,7 +87,7 @@ def test_llama_server_is_given_them_too(tiny, tmp_path):
     )
     expected = {"--samplers": "top_k;temperature;top_p", "--temp": "0.5", "--top-k": "7"}
     expected["--chat-template-kwargs"] = '{"a": 1}'
-    assert {name: flag(command, name) for name in expected} == expected
+    assert {name: command[command.index(name) + 1] for name in expected} == expected
 
 
 @pytest.mark.full
@@ -171,6 +171,6 @@ def test_openvinos_line_runs_with_sampling_and_template_options(tiny, tmp_path):
     target = tiny.model_copy(update={"template_options": {"enable_thinking": False}})
     load = EngineLoad(1, 64, store=tmp_path, sampling=Sampling(0.5))
     command = OpenVino().serve_command(target, None, load, {})
-    assert "repetition_penalty=1" in command and "'enable_thinking': False" in command
-    words = [sys.executable, *shlex.split(command)[1:]]
+    assert "repetition_penalty=1" in command[2] and "'enable_thinking': False" in command[2]
+    words = [sys.executable, *command[1:]]
     assert len(subprocess.run(words, capture_output=True, check=True).stdout) > 10

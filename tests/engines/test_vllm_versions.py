@@ -1,7 +1,6 @@
 """What depends on vLLM's version and arguments. No engine is started."""
 
 import json
-import shlex
 import subprocess
 import sys
 
@@ -92,7 +91,7 @@ def test_vllm_parses_the_serve_command_into_the_arguments_that_were_measured(
     engine_args = {"tensor_parallel_size": 4, "speculative_config": {"enforce_eager": True}}
     speculation = Speculation(Eagle3(), tmp_path, Drafting(5))
     command = Vllm(args=engine_args).serve_command(target, speculation, EngineLoad(1, 8), {})
-    words = [sys.executable, "-c", PARSE, *shlex.split(command)[2:]]
+    words = [sys.executable, "-c", PARSE, *command[2:]]
     parsed = json.loads(subprocess.check_output(words).splitlines()[-1])
     draft = {"method": "eagle3", "model": str(tmp_path), "num_speculative_tokens": 5}
     expected = given | {"tensor_parallel_size": 4, "revision": "a" * 40, "dtype": "bfloat16"}

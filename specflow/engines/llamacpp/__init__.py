@@ -4,7 +4,6 @@
 """
 
 import json
-import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -139,7 +138,7 @@ class LlamaCpp(ExternalEngine):
         speculation: Speculation | None,
         load: EngineLoad,
         about: dict[str, Any],
-    ) -> str:
+    ) -> list[str]:
         with self._arguments(target, speculation, load) as arguments:
             command = [self.server, *arguments]
         # These come last, and so win over `engine.args`, as a measured request's own settings do.
@@ -148,4 +147,4 @@ class LlamaCpp(ExternalEngine):
         command += ["--top-k", str(sampling.top_k), "--top-p", str(sampling.top_p)]
         if target.template_options:
             command += ["--chat-template-kwargs", json.dumps(target.template_options)]
-        return shlex.join(command)
+        return command

@@ -87,6 +87,6 @@ class Vllm(ExternalEngine):
         speculation: Speculation | None,
         load: EngineLoad,
         about: dict[str, Any],
-    ) -> str | None:
+    ) -> list[str] | None:
         target = serve.with_vllm_args(target, self.args)
         return serve.serve_command(target, speculation, load.grammars, load.sampling)

@@ -1,7 +1,6 @@
 """Tells vLLM about a draft, both as engine arguments and as a `vllm serve` command."""
 
 import json
-import shlex
 from dataclasses import asdict
 from typing import Any
 
@@ -101,8 +100,8 @@ def _mapping(arguments: dict[str, Any], name: str) -> dict[str, Any]:
 
 def serve_command(
     target: Target, speculation: Speculation | None, grammars: bool, sampling: Sampling = GREEDY
-) -> str | None:
-    """Return the `vllm serve` line for what `evaluate` measures, or None if vLLM lacks the draft.
+) -> list[str] | None:
+    """Return `vllm serve` for what `evaluate` measures, or None if vLLM lacks the draft.
 
     What only fits the engine to the benchmark is left out: its lengths, batch size and cache
     settings.
@@ -126,7 +125,7 @@ def serve_command(
     command = ["vllm", "serve", str(arguments.pop("model", served.path))]
     for name, value in arguments.items():
         command += _command_line_words(name, value)
-    return shlex.join(command)
+    return command
 
 
 def _command_line_words(name: str, value: Any) -> list[str]:
