@@ -1,6 +1,7 @@
 """`specflow stream` answers one prompt in the terminal, with accepted draft tokens coloured."""
 
 import argparse
+from inspect import signature
 
 from rich.console import Console
 
@@ -8,43 +9,34 @@ from specflow.api import load
 from specflow.grammars.source import check_grammar
 from specflow.reporting.terminal import plain, say
 
-# The options and their types. Those that are left out keep the defaults of `load` and `stream`.
-_LOAD_OPTIONS = {
-    "target": str,
-    "draft": str,
+_EVAL_OPTIONS = {
     "num_draft_tokens": int,
     "tree_width": int,
     "lookup": int,
-}
-_STREAM_OPTIONS = {
     "max_new_tokens": int,
     "temperature": float,
     "top_k": int,
     "top_p": float,
-    "seed": int,
-    "grammar": str,
-}
-_HELP = {
-    "target": "a folder or hub name; by default the one that the draft was trained for",
-    "draft": "a trained draft or a smaller LLM (folder or hub name), or ngram",
-    "grammar": "a .gbnf or JSON-schema file",
-    "seed": "",
 }
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("specflow stream", description="Answer one prompt.")
-    parser.add_argument("prompt")
-    for name, option_type in (_LOAD_OPTIONS | _STREAM_OPTIONS).items():
-        flag = f"--{name.replace('_', '-')}"
-        parser.add_argument(flag, type=option_type, help=_HELP.get(name, f"as eval.{name}"))
+    add = parser.add_argument
+    add("prompt")
+    add("--target", help="a folder or hub name; by default the one that the draft was trained for")
+    add("--draft", help="a trained draft or a smaller LLM (folder or hub name), or ngram")
+    for name, option_type in _EVAL_OPTIONS.items():
+        add(f"--{name.replace('_', '-')}", type=option_type, help=f"as eval.{name}")
+    add("--seed", type=int)
+    add("--grammar", help="a .gbnf or JSON-schema file")
     options = parser.parse_args(arguments)
+    # The options that are left out keep the defaults of `load` and `stream`.
     given = {name: value for name, value in vars(options).items() if value is not None}
-    load_options = {name: given[name] for name in _LOAD_OPTIONS if name in given}
-    stream_options = {name: given[name] for name in _STREAM_OPTIONS if name in given}
+    for_load = {name: given.pop(name) for name in signature(load).parameters if name in given}
 
     check_grammar(options.grammar, "--grammar")  # before the slow loading
-    stream = load(**load_options).stream(options.prompt, **stream_options)
+    stream = load(**for_load).stream(**given)
     console = Console()
     for text, is_drafted in stream:
         console.print(plain(text, "green" if is_drafted else ""), end="", soft_wrap=True)

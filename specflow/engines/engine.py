@@ -92,14 +92,14 @@ class Session(ABC):
 
         The `candidates` have to be among them, or the two highest if there are none. They are the
         tokens that the replies with and without the draft took where they first differ. A gap near
-        zero points to rounding, and a large one to a fault. Log-probabilities will do as well.
+        zero points to rounding, and a large one to a bug. Log-probabilities will do as well.
         """
         return {}
 
     def logit_margin(self, tokens: list[int]) -> float:
         """Return the target's highest logit after `tokens`, minus its second highest, or NaN.
 
-        An engine may define this in the place of `next_logits`. A wrong token then goes unnoticed
+        An engine may define this instead of `next_logits`. A wrong token then goes unnoticed
         wherever the two best ones nearly tie, and under a grammar.
         """
         logits = sorted(self.next_logits(tokens, []).values())

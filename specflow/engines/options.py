@@ -1,6 +1,6 @@
 """The `eval` settings that tell an engine how to draft and sample. Imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
@@ -89,7 +89,13 @@ class DecodingOptions(Settings):
         return in_use
 
     def request(
-        self, prompt: list[int], room: int, stop_ids: list[int], seed: int, grammar: str | None
+        self,
+        prompt: list[int],
+        max_tokens: int,
+        stop_ids: list[int],
+        seed: int,
+        grammar: str | None,
     ) -> Request:
-        """A request with these sampling settings, for a reply of at most `room` tokens."""
-        return Request(prompt, room, stop_ids, seed=seed, grammar=grammar, **vars(self.sampling()))
+        """A request with these sampling settings, for a reply of at most `max_tokens` tokens."""
+        sampling = asdict(self.sampling())
+        return Request(prompt, max_tokens, stop_ids, seed=seed, grammar=grammar, **sampling)

@@ -28,13 +28,9 @@ class Node:
 
 def this_node() -> Node:
     """Ask the launcher. A stage's process is told by `Context.node` instead."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        return _torchrun_node()
-    return _slurm_node() or Node()
-
-
-def _torchrun_node() -> Node:
     env = os.environ
+    if "TORCHELASTIC_RUN_ID" not in env:
+        return _slurm_node() or Node()
     return Node(
         rank=int(env["GROUP_RANK"]),
         count=int(env["GROUP_WORLD_SIZE"]),

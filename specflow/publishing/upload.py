@@ -1,5 +1,6 @@
 """Uploads a published folder to the Hugging Face hub, in one commit."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,15 +14,9 @@ from specflow.publishing.contents import FILE_LIST, Digests, file_list, first_ed
 def check_upload(repo: str, private: bool) -> None:
     """Raise `UserError` unless a draft can be uploaded to `repo`. It changes nothing there."""
     from huggingface_hub import HfApi, get_token
-    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-    from huggingface_hub.utils import validate_repo_id
+    from huggingface_hub.errors import HfHubHTTPError
 
-    try:
-        validate_repo_id(repo)
-        is_valid = "/" in repo
-    except HFValidationError:
-        is_valid = False
-    if not is_valid:
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+", repo):  # the hub's client checks the finer rules
         raise UserError(f"publish.repo={repo} is no hub name. Write it as OWNER/NAME.")
     if not get_token():
         raise UserError("publish.repo needs a token that may write. Run `hf auth login`.")

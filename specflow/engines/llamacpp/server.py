@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -92,38 +93,38 @@ def start_server(
         yield server
 
 
+@dataclass
 class LlamaServer(Session):
     """A running llama-server."""
 
-    def __init__(
-        self, engine: EngineProcess, client: httpx.Client, concurrency: int, has_draft: bool
-    ) -> None:
-        self._engine, self._client = engine, client
-        self._concurrency, self._has_draft = concurrency, has_draft
+    engine: EngineProcess
+    client: httpx.Client
+    concurrency: int
+    has_draft: bool
 
     def is_ready(self) -> bool:
         time.sleep(0.1)
         with suppress(httpx.HTTPError):
-            return self._client.get("/health", timeout=5).is_success
+            return self.client.get("/health", timeout=5).is_success
         return False
 
     def _ask(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """Post a completion request, and yield its answer, or each event of a streamed one."""
         try:
-            with self._client.stream("POST", "/completion", json=body) as response:
+            with self.client.stream("POST", "/completion", json=body) as response:
                 for line in _lines(response):
-                    if (start := line.find("{")) >= 0:  # a stream puts "data: " before it
-                        event = json.loads(line[start:])
+                    if "{" in line:  # a stream puts "data: " before it
+                        event = json.loads(line[line.index("{") :])
                         if "error" in event:
-                            raise self._engine.failure(f"failed: {event['error']!s:.300}")
+                            raise self.engine.failure(f"failed: {event['error']!s:.300}")
                         yield event
                         if event["stop"]:
                             return
         except httpx.TimeoutException:
-            raise self._engine.hung() from None
+            raise self.engine.hung() from None
         except (httpx.HTTPError, ValueError):
             pass
-        raise self._engine.ended()
+        raise self.engine.ended()
 
     def _stream_reply(self, request: Request) -> Reply:
         tokens: list[int] = []
@@ -131,7 +132,7 @@ class LlamaServer(Session):
         for event in self._ask(_body(request) | {"stream": True, "timings_per_token": True}):
             total, new_tokens = event["tokens_predicted"], event["tokens"]
             tokens += [UNSEEN] * (total - len(tokens) - len(new_tokens)) + new_tokens
-            if self._has_draft:
+            if self.has_draft:
                 _add_steps(accepted, total, event["timings"].get("draft_n_accepted", 0))
         return Reply(_until_stop(tokens, request), accepted)
 
@@ -141,7 +142,7 @@ class LlamaServer(Session):
         on_reply: Callable[[], None] = lambda: None,
         concurrency: int | None = None,
     ) -> list[Reply]:
-        pool = ThreadPoolExecutor(concurrency or self._concurrency)
+        pool = ThreadPoolExecutor(concurrency or self.concurrency)
         try:
             futures = [pool.submit(self._stream_reply, request) for request in requests]
             for future in as_completed(futures):
@@ -162,7 +163,8 @@ class LlamaServer(Session):
     def next_logits(self, tokens: list[int], candidates: list[int]) -> dict[int, float]:
         """The server lists only the likeliest tokens, so any other gets the lowest of those."""
         (answer,) = self._ask(_body(Request(tokens, 1)) | {"n_probs": _LISTED_TOKENS})
-        if not (choices := answer.get("completion_probabilities")):
+        choices = answer.get("completion_probabilities")
+        if not choices:
             return {}  # as for the stream, the token ends inside a character
         listed = {entry["id"]: entry["logprob"] for entry in choices[0]["top_logprobs"]}
         if candidates and listed.keys().isdisjoint(candidates):

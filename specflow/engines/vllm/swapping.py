@@ -40,7 +40,8 @@ class DraftServer:
         """Check that the server can take another draft."""
         self.endpoint = endpoint
         endpoint.ask("models", None, retries=0)  # reports an unreachable server as such
-        if release_of(version := endpoint.version()) < DRAFT_SWAP_ADDED:
+        version = endpoint.version()
+        if release_of(version) < DRAFT_SWAP_ADDED:
             raise UserError(f"A swap needs vLLM 0.35 or later, and this server has {version}.")
         try:
             results = self._post("collective_rpc", {"method": "specflow_drafts"})
@@ -65,7 +66,8 @@ class DraftServer:
         for name, key in (("config.json", "config"), (ABOUT_FILE, "about")):
             if (local / name).is_file() and read_json(local / name) != staged[key]:
                 raise UserError(f"The server has another draft at {local}. Copy this one there.")
-        if differences := _differences(self.drafts):
+        differences = _differences(self.drafts)
+        if differences:
             raise UserError(
                 f"{folder} does not fit the draft in service: "
                 f"{'; '.join(differences[:_MAX_DIFFERENCES_SHOWN])}. Only weights can be swapped, "

@@ -97,7 +97,8 @@ class Worker:
             if request["top_k"]:
                 options["top_k"] = request["top_k"]
         config = genai.GenerationConfig(**options, **self.drafting)
-        if grammar := request["grammar"]:
+        grammar = request["grammar"]
+        if grammar:
             grammar_kind = "json_schema" if grammar.startswith("{") else "grammar"
             constraint = genai.StructuredOutputConfig(**{grammar_kind: grammar})
             config.structured_output_config = constraint

@@ -122,7 +122,8 @@ def sampling_params(request: dict[str, Any], report_each_step: bool) -> Any:
     from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
     structured_outputs = None
-    if grammar := request["grammar"]:
+    grammar = request["grammar"]
+    if grammar:
         grammar_kind = "json" if grammar.startswith("{") else "grammar"
         structured_outputs = StructuredOutputsParams(**{grammar_kind: grammar})
     return SamplingParams(
