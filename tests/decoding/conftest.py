@@ -4,6 +4,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from specflow.chat.template import ChatTemplate
 from specflow.drafts.dflash.config import DFlash
+from specflow.drafts.dflash2.config import DFlash2
+from specflow.drafts.dspark.config import DSpark
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.model.config import Model
 from specflow.drafts.peagle.config import PEagle
@@ -47,6 +49,8 @@ def proposers(runner, debug_run, smaller, tmp_path_factory):
 
     return {
         "dflash": trained(DFlash()),
+        "dflash2": trained(DFlash2()),
+        "dspark": trained(DSpark()),
         "peagle": trained(PEagle()),
         "eagle3": Eagle3().proposer(debug_run.path("convert") / "speculators", runner),
         "model": Model(path=str(smaller)).proposer(None, runner),

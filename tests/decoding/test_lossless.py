@@ -62,7 +62,6 @@ SHAPES = st.builds(
     mask=st.booleans(),
     force=st.booleans(),
 )
-PROPOSERS = st.sampled_from(["eagle3", "dflash", "peagle", "model", "none"])
 PROMPTS = [[1, 9, 10 + n, 40, 70 - n] for n in range(12)]
 
 
@@ -86,8 +85,11 @@ def test_plain_constrained_decoding_equals_a_reference(runner, reference, templa
         assert reply.tokens == plainly(reference, template.tokenizer, request)
 
 
-@settings(max_examples=80)
-@given(requests=REQUESTS, batch_size=st.integers(1, 4), shape=SHAPES, proposer=PROPOSERS)
+@pytest.mark.parametrize(
+    "proposer", ["eagle3", "dflash", "dflash2", "dspark", "peagle", "model", "none"]
+)
+@settings(max_examples=12)
+@given(requests=REQUESTS, batch_size=st.integers(1, 4), shape=SHAPES)
 def test_no_draft_changes_a_reply(runner, proposers, requests, batch_size, shape, proposer):
     alone = Decoder(runner, 1, shape, proposers[proposer])
     together = replace(alone, batch_size=batch_size).decode(requests)

@@ -1,10 +1,11 @@
-"""Change each setting of the debug experiment in turn: no result may change under the same key.
+"""No result may change under the same key.
 
-The settings and their other values come from the settings' classes, so a new one is covered.
+`UNKEYED` lists each setting that a stage is given and leaves out of its key. One test changes them,
+and compares the results. Another finds them from the settings' classes, so a new one is noticed.
 """
 
-import random
 import shutil
+from contextlib import suppress
 from typing import Literal, get_args, get_origin
 from unittest import mock
 
@@ -18,11 +19,67 @@ from specflow.cli.config import Config
 from specflow.cli.job import _resolve
 from specflow.generation.config import Generation
 from tests.flow.planning import plan_of
-from tests.support import compose, in_process, questions, read_lines, write_lines
+from tests.support import STAGES, compose, in_process, questions, read_lines, write_lines
 
 # Replies are sampled, so that anything which reaches a seed shows.
 BASE = ["generate.temperature=1", "generate.max_new_tokens=8", "train.epochs=2", "logger=csv"]
 RESULT_METRICS = ("rows", "skipped_rows", "samples", "tokens", "steps", "acceptance_length")
+
+# Changes that are made together, after the last stage that is given them and keeps its key.
+UNKEYED = [
+    ("prepare", "generate.replies=data generate.max_turns=1 generate.backend=vllm"),
+    (
+        "prepare",
+        "generate.max_new_tokens=4 generate.held_out_tokens=5 generate.temperature=0.5 "
+        "generate.top_k=2 generate.top_p=0.5 generate.grammar={type:object} generate.mode=online "
+        "generate.storage=fp8 generate.shard_rows=7",
+    ),
+    (
+        "generate",
+        "draft.vocab_size=64 draft.num_layers=2 draft.intermediate_size=32 draft.sliding_window=8 "
+        "draft.scale_inputs=false draft.init_from_target=false draft.norm_before_residual=true "
+        "draft.fc_norm=true draft.norm_output=true draft.ttt_steps=5 draft.step_decay=0.5 "
+        "draft.depth_share=0.5",
+    ),
+    ("generate", "draft.norm_before_fc=true draft.copy_range=5000"),
+    (
+        "train",
+        "data.path={moved}/rows.jsonl data.config=other data.split=other data.revision=other "
+        "data.streaming=false data.own_prompts=60 data.own_documents=0.5 data.max_skipped=0.5 "
+        "target.path={moved}/target target.vllm_args={max_num_seqs:7} "
+        "trainer.strategy=ddp trainer.accelerator=cpu "
+        "trainer.devices=1 trainer.accumulate=2 trainer.compile=false trainer.checkpoint_steps=1 "
+        "trainer.checkpoint_minutes=0.5 trainer.log_every=3 trainer.validate_minutes=9",
+    ),
+    (
+        "convert",
+        "target.device_map=cpu convert.openvino_weights=int8 engine.args={other:1}",
+    ),
+    (
+        "evaluate",
+        "target.device=cpu target.trust_remote_code=true "
+        "target.adapter_revision=other target.openvino_path=other draft.revision=other "
+        "generate.batch_size=3 generate.cache_gb=0.5 generate.devices=1 generate.online_devices=1 "
+        "generate.timeout=99 generate.server.model=other generate.server.api_key_env=OTHER "
+        "generate.server.concurrency=2 generate.server.retries=1 generate.server.timeout=99",
+    ),
+]
+# For the settings whose type does not tell which values are valid.
+OTHER_VALUES = {
+    "convert.formats": "[sglang]",
+    "data.columns": "{messages:chat}",
+    "data.format": "sharegpt",
+    "data.path": "{moved}/rows.jsonl",
+    "draft.copy_range": 5000,
+    "eval.min_lead": 2,
+    "eval.prompts": "{moved}/rows.jsonl",
+    "generate.server.api_key_env": "OTHER",
+    "target.path": "{moved}/target",
+    "train.loss": "ce",
+}
+# These need a model, a server or a suite. Their own tests check their keys.
+NOT_TRIED = ["draft.path", "eval.suite", "generate.server.url", "target.adapter"]
+OTHER_PIPELINES = ("plan.", "tune.", "gate.", "refresh.", "publish.", "compare.")
 
 
 def leaves(settings, prefix=""):
@@ -34,7 +91,7 @@ def leaves(settings, prefix=""):
             yield f"{prefix}{name}", type(settings).model_fields[name].annotation, value
 
 
-def values_of(annotation, value, rng):
+def values_of(annotation, value):
     """Values that a type may allow. Those that the settings refuse are dropped later."""
     origin = get_origin(annotation) or annotation
     if origin is Literal:
@@ -42,40 +99,46 @@ def values_of(annotation, value, rng):
     if origin is bool:
         return [True, False]
     if origin is int:
-        return [value + rng.randint(1, 3), value // 2] if type(value) is int else [1, 2]
+        return [value + 1, value // 2] if type(value) is int else [1, 2]
     if origin is float:
-        return [value * rng.uniform(0.3, 0.9), 0.5] if value else [0.5]
+        return [value / 2] if value else [0.5]
     if origin is str:
         return ["other"]
     if origin is list:
-        return [f"[{item}]" for item in values_of(get_args(annotation)[0], None, rng)]
+        return [f"[{item}]" for item in values_of(get_args(annotation)[0], None)]
     if origin is dict:
         return ["{other:1}"]
-    return [other for part in get_args(annotation) for other in values_of(part, value, rng)]
+    return [other for part in get_args(annotation) for other in values_of(part, value)]
 
 
-def all_changes():
+def changes_by_setting():
     config = parse(Config, _resolve(compose("+experiment=debug", *BASE)))
-    rng = random.Random(0)
-    return {
-        name: [f"++{name}={other}" for other in values_of(annotation, value, rng) if other != value]
-        for name, annotation, value in leaves(config)
-    }
-
-
-CHANGES = all_changes()
+    changes = {}
+    for name, annotation, value in leaves(config):
+        others = [OTHER_VALUES[name]] if name in OTHER_VALUES else values_of(annotation, value)
+        if name not in NOT_TRIED and not name.startswith(OTHER_PIPELINES):
+            changes[name] = [f"{name}={other}" for other in others if other != value]
+    return changes
 
 
 @pytest.fixture(scope="module")
-def base(tmp_path_factory, tiny):
+def folder(tmp_path_factory, tiny):
+    """It has the data, and in `moved` the same data and target under other paths."""
     folder = tmp_path_factory.mktemp("settings")
-    options = [*BASE, f"data.path={write_lines(folder / 'rows.jsonl', questions(30))}"]
-    # A path has no other value that works, but the same files may lie elsewhere.
-    moved = {
-        "data.path": shutil.copy(folder / "rows.jsonl", folder / "moved.jsonl"),
-        "target.path": shutil.copytree(tiny.path, folder / "moved"),
-    }
-    return options, moved, in_process(folder, "+experiment=debug", *options).ok()
+    shutil.copytree(tiny.path, folder / "moved/target")
+    for parent in (folder, folder / "moved"):
+        write_lines(parent / "rows.jsonl", questions(30))
+    return folder
+
+
+def overrides_for(folder, *changes):
+    filled = [change.replace("{moved}", str(folder / "moved")) for change in changes]
+    return [*BASE, f"data.path={folder / 'rows.jsonl'}", *(f"++{change}" for change in filled)]
+
+
+@pytest.fixture(scope="module")
+def base(folder):
+    return in_process(folder, "+experiment=debug", *overrides_for(folder)).ok()
 
 
 def assert_same_result(run, other, stage):
@@ -91,53 +154,47 @@ def assert_same_result(run, other, stage):
             assert [row["messages"] for row in other_rows] == [row["messages"] for row in rows]
 
 
-def check_change(base, folder, change):
-    """Compute again each stage that sees the change and keeps its key, and compare the results."""
-    options, _, run = base
-    before = plan_of(folder, *options)
-    try:
-        after = plan_of(folder, *options, change)
-    except UserError:
-        return
-    same_key = [
-        name
-        for name, step in after.items()
-        if step.artifact and step.artifact.key == before[name].artifact.key
-    ]
-    exposed = [name for name in same_key if after[name].stage != before[name].stage]
-    if not exposed:
-        return
-    other = in_process(folder, "+experiment=debug", *options, change, f"until={exposed[-1]}")
-    for name in other.ran:  # a change that this machine refuses gives no result
-        if name in same_key:
-            assert_same_result(run, other, name)
-
-
-def check_setting(base, tmp_path, name):
-    moved = base[1]
-    changes = [f"{name}={moved[name]}"] if name in moved else CHANGES[name]
-    assert changes, f"values_of knows no other value for {name}"
-    for number, change in enumerate(changes):
-        check_change(base, tmp_path / str(number), change)
-
-
-SAMPLE = random.Random(0).sample(sorted(CHANGES), 6)
+def assert_same_keys_and_results(base, folder, tmp_path, last_stage, changes):
+    overrides = overrides_for(folder, *changes)
+    other = in_process(tmp_path, "+experiment=debug", *overrides, f"until={last_stage}").ok()
+    assert other.ran == STAGES[: STAGES.index(last_stage) + 1]
+    for stage in other.ran:
+        assert other.results["stages"][stage]["key"] == base.results["stages"][stage]["key"], stage
+        assert_same_result(base, other, stage)
 
 
 @pytest.mark.pipeline
-@pytest.mark.parametrize(
-    "name",
-    [name if name in SAMPLE else pytest.param(name, marks=pytest.mark.full) for name in CHANGES],
-)
-def test_a_result_changes_only_with_its_key(base, tmp_path, name):
-    check_setting(base, tmp_path, name)
+@pytest.mark.parametrize(("last_stage", "changes"), UNKEYED, ids=[stage for stage, _ in UNKEYED])
+def test_unkeyed_settings_change_no_result(base, folder, tmp_path, last_stage, changes):
+    assert_same_keys_and_results(base, folder, tmp_path, last_stage, changes.split())
 
 
 @pytest.mark.pipeline
-def test_a_setting_that_is_wrongly_unkeyed_is_caught(base, tmp_path):
-    unkeyed = Generation.unkeyed | {"max_new_tokens"}
-    with (
-        mock.patch.object(Generation, "unkeyed", unkeyed),
-        pytest.raises(AssertionError, match="tokens"),
-    ):
-        check_change(base, tmp_path, "generate.max_new_tokens=4")
+def test_a_setting_that_is_wrongly_unkeyed_is_caught(folder, tmp_path):
+    with mock.patch.object(Generation, "unkeyed", Generation.unkeyed | {"max_new_tokens"}):
+        base = in_process(tmp_path, "+experiment=debug", *overrides_for(folder), "until=generate")
+        with pytest.raises(AssertionError, match="tokens"):
+            changes = ["generate.max_new_tokens=4"]
+            assert_same_keys_and_results(base.ok(), folder, tmp_path / "other", "generate", changes)
+
+
+def first_valid_plan(folder, name, changes):
+    for change in changes:
+        with suppress(UserError):
+            return plan_of(folder, *overrides_for(folder, change))
+    raise AssertionError(f"None of {changes} is valid. Add {name} to OTHER_VALUES.")
+
+
+@pytest.mark.full
+def test_every_unkeyed_setting_is_listed(folder):
+    before, found = plan_of(folder, *overrides_for(folder)), {}
+    for name, changes in changes_by_setting().items():
+        after = first_valid_plan(folder, name, changes)
+        for stage in STAGES:
+            new, old = after[stage], before[stage]
+            if new.artifact and new.artifact.key == old.artifact.key and new.stage != old.stage:
+                found[name] = stage
+    listed = {
+        change.partition("=")[0]: stage for stage, changes in UNKEYED for change in changes.split()
+    }
+    assert found == listed

@@ -1,16 +1,13 @@
-from transformers import LlamaForCausalLM
+from unittest import mock
+
+from transformers import AutoModelForCausalLM
 
 from specflow.runtime.runner import TargetRunner
 
 
-def test_no_layer_is_swapped_for_a_kernel_from_the_hub(tiny, monkeypatch):
-    """Newer Transformers does that unless it is told not to, so its default is not relied on."""
-    asked, load = [], LlamaForCausalLM.from_pretrained
-
-    def note_and_load(*arguments, **options):
-        asked.append(options.get("use_kernels"))
-        return load(*arguments, **options)
-
-    monkeypatch.setattr(LlamaForCausalLM, "from_pretrained", note_and_load)
-    TargetRunner(tiny)
-    assert asked == [False]
+def test_no_layer_is_swapped_for_a_kernel_from_the_hub(tiny):
+    with mock.patch("transformers.modeling_utils.kernelize") as swap_layers:
+        TargetRunner(tiny)
+        swap_layers.assert_not_called()
+        AutoModelForCausalLM.from_pretrained(tiny.path)  # Transformers' default does swap them
+        swap_layers.assert_called_once()
