@@ -21,8 +21,9 @@ from specflow.base.intervals import acceptance_interval, counts_by_prompt, lengt
 from specflow.drafts.builtin import METHODS
 from specflow.drafts.checkpoints import read_header
 from specflow.stages.generate import DESCRIPTION
-from specflow.states.corpus import Corpus, StoredStates
+from specflow.states.corpus import Corpus
 from specflow.states.packing import Pack
+from specflow.states.sources import StoredStates
 from specflow.target.config import Target
 from specflow.target.head import load_head
 from specflow.training.data_module import Split

@@ -22,6 +22,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -42,8 +43,6 @@ def server(tokens: int, storage: str, tally: str) -> None:
     """Serve the same states for every sample, and add a byte to the file `tally` for each."""
     import torch
 
-    from specflow.generation.online import serve
-
     device = "cuda" if torch.cuda.is_available() else "cpu"
     states = torch.randn(tokens - 1, LAYERS, HIDDEN_SIZE, device=device).bfloat16()
 
@@ -52,6 +51,7 @@ def server(tokens: int, storage: str, tally: str) -> None:
             file.write("." * len(sequences))
 
     if is_first_release():  # whose server encodes the states itself
+        serve = import_module("specflow.generation.online").serve
 
         def plain_states(sequences: list) -> list:
             count(sequences)
@@ -60,20 +60,19 @@ def server(tokens: int, storage: str, tally: str) -> None:
         serve(SimpleNamespace(states=plain_states), storage)
     else:
         from specflow.states.files import encode_states
+        from specflow.states.servers import serve
 
         def encoded_states(sequences: list) -> Iterator:
             count(sequences)
             return (encode_states(states, storage) for _ in sequences)
 
-        serve(SimpleNamespace(states=encoded_states))
+        serve(encoded_states, int(os.environ["SPECFLOW_STATES_LISTENER"]))
 
 
 def rank(tokens: int) -> None:
     """Read some packs, as training's readers do, for each line that arrives on stdin."""
     import numpy as np
     import torch
-
-    from specflow.generation.online import OnlineStates
 
     class Corpus:
         lengths = np.full(SAMPLES_IN_PACK, tokens)
@@ -83,7 +82,13 @@ def rank(tokens: int) -> None:
 
     if torch.cuda.is_available():
         torch.cuda.init()  # so that it reads into pinned memory
-    states = OnlineStates(Corpus(), timeout=600)
+    if is_first_release():  # which reads the addresses from the environment itself
+        states = import_module("specflow.generation.online").OnlineStates(Corpus(), timeout=600)
+    else:
+        from specflow.states.sources import OnlineStates
+
+        addresses = json.loads(os.environ["SPECFLOW_STATES_ADDRESSES"])
+        states = OnlineStates(Corpus(), addresses, timeout=600)
     with ThreadPoolExecutor(1 if is_first_release() else 2) as readers:
         for _ in sys.stdin:
             list(readers.map(lambda _: len(states.read(range(SAMPLES_IN_PACK))), range(PACKS)))

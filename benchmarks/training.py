@@ -41,8 +41,9 @@ from contests import (
 from torch.profiler import ProfilerActivity, profile
 
 from specflow.drafts.nn.attention import attend_runs
-from specflow.states.corpus import Corpus, StoredStates
+from specflow.states.corpus import Corpus
 from specflow.states.packing import batch_by_tokens
+from specflow.states.sources import StoredStates
 from specflow.training.data_module import Split
 
 REPEATS = 1 if TOY else 20 if GPU else 3

@@ -21,8 +21,8 @@ from specflow.base.settings import parse
 from specflow.chat.transcript import Sample
 from specflow.cli.config import Config
 from specflow.flow.stage import Context
-from specflow.generation.workload import TokenTotals, Workload
 from specflow.planning.estimates import estimate_train
+from specflow.planning.workload import TokenTotals, Workload
 from specflow.runtime import checks, runner
 from specflow.stages import Train
 from specflow.states.corpus import Corpus

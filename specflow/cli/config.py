@@ -31,8 +31,7 @@ from specflow.publishing.config import Publishing
 from specflow.reporting.logger import Csv, Logger
 from specflow.reporting.wandb import Wandb
 from specflow.target.config import Target
-from specflow.training.config import TrainerSettings, Training
-from specflow.training.refreshing import Refreshing
+from specflow.training.config import Refreshing, TrainerSettings, Training
 
 # This happens on import, since a launcher's workers never call `register_defaults`.
 OmegaConf.register_new_resolver("compared", compared, replace=True)

@@ -35,9 +35,8 @@ from specflow.flow.results import FILE
 from specflow.flow.runner import Observer, Runner
 from specflow.flow.stage import Event
 from specflow.flow.store import check_locks, in_use
-from specflow.planning.budget import PLAN_FILE, make_budget
+from specflow.planning.budget import PLAN_FILE, check_with_counted_rows, make_budget
 from specflow.planning.machine import check_machine
-from specflow.planning.printing import print_budget
 from specflow.reporting.changes import reasons_to_run
 from specflow.reporting.logger import Job, Logger
 from specflow.reporting.report import write_run_report
@@ -94,7 +93,7 @@ def _plan_and_run(
         for folder in [] if config.dry_run else runner.folders():
             job_stack.enter_context(in_use(folder))
         log = log or _open_logger(job, job_stack)
-        is_done = config.dry_run or _run_stages(runner, separation, log, job)
+        is_done = config.dry_run or _run_stages(config, runner, separation, log, job)
     node_group.succeeded = not any(stage.error for stage in job.results.stages.values())
     if node_group.succeeded and not (config.dry_run or job.rejections):
         job.results.set_objective(
@@ -237,18 +236,23 @@ def _check(config: Config, plan: Plan, job: Job, node_group: NodeGroup) -> None:
     budget = make_budget(plan, config.plan, store)
     write_json(job.folder / PLAN_FILE, budget.as_json(plan))
     if config.dry_run:
-        print_budget(budget, plan)
-    if budget.problems:
-        raise UserError("\n".join(budget.problems))
+        budget.print(plan)
+    if budget.errors:
+        raise UserError("\n".join(budget.errors))
     if not config.dry_run:
         check_machine(plan, budget, node_group, job.folder / "logs" / "machine")
 
 
-def _run_stages(runner: Runner, separation: Separation, log: Observer | None, job: Job) -> bool:
+def _run_stages(
+    config: Config, runner: Runner, separation: Separation, log: Observer | None, job: Job
+) -> bool:
     """Return False if the stages have to be planned again."""
 
     def outdates_plan(step: Step) -> bool:
-        return isinstance(step.stage, Prepare) and separation.correct(runner.plan)
+        if isinstance(step.stage, Prepare) and separation.correct(runner.plan):
+            return True
+        check_with_counted_rows(step, runner.plan, config.plan)
+        return False
 
     with ProgressBars(live=not job.parallel) as bars:
 

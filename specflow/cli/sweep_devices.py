@@ -19,7 +19,7 @@ from specflow.base.processes import environment
 from specflow.base.settings import parse
 from specflow.base.standalone.specflow_parent import watch_parent
 from specflow.generation.config import Generation
-from specflow.generation.placement import place_target
+from specflow.generation.placement import should_colocate, vllm_gpus
 from specflow.target.config import Target
 
 
@@ -27,7 +27,7 @@ def gpus_needed(config: DictConfig) -> int:
     """Return the fewest GPUs that a job can run on."""
     # The settings are not validated yet. If they are bad, the job itself will say so.
     with suppress(OmegaConfBaseException, TypeError, ValueError):
-        target_gpus = int(config.target.vllm_args.get("tensor_parallel_size", 1))
+        target_gpus = vllm_gpus(config.target.vllm_args)
         trainer_gpus = 1 if config.trainer.devices == "auto" else int(config.trainer.devices)
         if config.generate.mode == "stored":  # the target and the trainer take turns
             return max(target_gpus, trainer_gpus)
@@ -43,8 +43,7 @@ def _target_fits_beside_trainer(config: DictConfig) -> bool:
     with suppress(UserError):
         target = parse(Target, OmegaConf.to_container(config.target, resolve=True))
         generation = parse(Generation, OmegaConf.to_container(config.generate, resolve=True))
-        trainer_on_gpu = config.trainer.accelerator != "cpu"
-        return place_target(target, generation, trainer_on_gpu).colocated
+        return should_colocate(target, generation, config.trainer.accelerator != "cpu")
     return False
 
 

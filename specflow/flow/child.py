@@ -1,7 +1,7 @@
 """This is the program that a stage's process runs: `python -m specflow.flow.child JOB_FILE METHOD`.
 
-It rebuilds the stage from the job file and calls one of its methods. `stage_process.py` is the
-parent's side.
+It rebuilds the stage from the job file and calls one of its methods, with any further arguments,
+which are JSON. `stage_process.py` is the parent's side.
 """
 
 import json
@@ -34,7 +34,7 @@ def _to_plain_data(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def main(job_file: Path, method: str) -> int:
+def main(job_file: Path, method: str, *arguments: str) -> int:
     """Call the stage's `method`, tell the parent how it went, and return the exit status."""
     die_with_parent()
     job = read_json(job_file)
@@ -55,7 +55,7 @@ def main(job_file: Path, method: str) -> int:
         with on_stop_signal(interrupt):
             stage = parse(Stage, job["stage"])  # type: ignore[type-abstract]
             context.check_inputs = partial(check_identity, stage, job["identity"])
-            metrics = getattr(stage, method)(context)
+            metrics = getattr(stage, method)(context, *map(json.loads, arguments))
             if method == "run":
                 emit({"kind": "result", "metrics": metrics})
     except Interrupted:
@@ -71,7 +71,7 @@ def main(job_file: Path, method: str) -> int:
 
 
 if __name__ == "__main__":
-    status = main(Path(sys.argv[1]), sys.argv[2])
+    status = main(Path(sys.argv[1]), *sys.argv[2:])
     sys.stdout.flush()
     # Libraries' threads and destructors can hang or abort a normal exit, after the work is done.
     os._exit(status)

@@ -34,16 +34,18 @@ _SECONDS_AFTER_WARNING = 150
 _KILLED = "Its process was killed, most likely for lack of memory. Lower the batch size."
 
 
-def worker_command(context: Context, method: str = "work") -> list[str]:
-    """Return the command for a further process of the running stage, which calls `method` of it."""
-    return [sys.executable, "-m", CHILD_MODULE, str(context.job_file), method]
+def worker_command(context: Context, method: str, argument: Any) -> list[str]:
+    """Return the command for a process that calls the stage's `method(context, argument)`."""
+    return [sys.executable, "-m", CHILD_MODULE, str(context.job_file), method, json.dumps(argument)]
 
 
 def run_workers(context: Context, environments: list[dict[str, str]]) -> None:
-    """Call the stage's `work` in a process for each environment. One failure ends them all."""
+    """Call the stage's `work(context, number)` in each environment. One failure ends them all."""
     with ExitStack() as stack:
-        command = worker_command(context)
-        workers = [stack.enter_context(spawn(command, env)) for env in environments]
+        workers = [
+            stack.enter_context(spawn(worker_command(context, "work", number), env))
+            for number, env in enumerate(environments)
+        ]
         while True:
             statuses = {worker.poll() for worker in workers}  # None for one that is running
             if statuses == {0}:

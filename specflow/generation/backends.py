@@ -1,30 +1,36 @@
 """Run the target, in Transformers or in vLLM, to write replies and to extract hidden states.
 
 A backend loads the target on first use, so that making one costs nothing. Planning imports this
-module, which is why torch is imported only inside methods.
+module, which is why torch is imported only inside functions.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
+from specflow.engines.endpoint import PROBE_PROMPTS
 from specflow.engines.engine import EngineLoad
 from specflow.engines.vllm import client, extraction, support
 from specflow.generation.config import Generation
-from specflow.generation.served_model import check_replies, probe_requests
 from specflow.generation.server import ServerWriter
-from specflow.grammars.state import Grammars
 from specflow.target.checks import check_architecture, check_transformers
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
-    from specflow.runtime.runner import TargetRunner
+    from specflow.generation.transformers_backend import TransformersBackend
     from specflow.states.files import StoredTensors
 
-_MAX_KEPT_BYTES = 4 << 30  # of hidden states that may be held in memory along with the replies
+# For the check that a server serves the target.
+_PROBES = 16
+_PROBE_TOKENS = 32
+# Rounding and quantisation change some of the best tokens, but seldom one that has a clear lead.
+_MIN_AGREEMENT = 0.8
+_CLEAR_LEAD = 1.0  # in logits
+_MAX_CLEAR_MISSES = 0.03
 
 
 class ReplyWriter(Protocol):
@@ -56,24 +62,24 @@ class Backends(ExitStack):
     def writer(self, layers: Sequence[int] | None = None) -> ReplyWriter:
         """Make a reply writer. With `layers`, its replies may come with their hidden states."""
         if self.settings.server.url:
-            return ServerBackend(self)
-        if self.settings.backend == "vllm":
-            return VllmBackend(self, layers=None)
-        return TransformersBackend(self, layers)
+            return ServerBackend(self.target, self.settings)
+        return self._backend(None if self.settings.backend == "vllm" else layers)
 
     def extractor(self, layers: Sequence[int]) -> HiddenStateExtractor:
         """Make an extractor for the inputs of `layers`, followed by the last hidden state."""
+        return self._backend(layers)
+
+    def _backend(self, layers: Sequence[int] | None) -> "VllmBackend | TransformersBackend":
         if self.settings.backend == "vllm":
             return VllmBackend(self, layers)
-        return TransformersBackend(self, layers)
+        from specflow.generation.transformers_backend import TransformersBackend
+
+        return TransformersBackend(self.target, self.settings, layers, cleanup=self)
 
     def verify_extractor(self, layers: Sequence[int]) -> None:
-        """Load an extractor and unload it, since it refuses a wrong teacher as it loads."""
+        """Load vLLM's extractor and unload it, since it refuses a wrong teacher as it loads."""
         with Backends(self.target, self.settings, self.load.max_length) as backends:
-            if self.settings.backend == "vllm":
-                _ = VllmBackend(backends, layers)._client
-            else:
-                _ = TransformersBackend(backends, layers)._runner
+            _ = VllmBackend(backends, layers)._client
 
 
 def check_backend(target: Target, settings: Generation) -> None:
@@ -83,106 +89,6 @@ def check_backend(target: Target, settings: Generation) -> None:
         support.check_usable(target, "generate.backend=transformers", needs_states=True)
     else:
         check_transformers(target, "generate.backend=vllm")
-
-
-class ServerBackend:
-    """Has `generate.server.url` write the replies, once it is shown to serve the target."""
-
-    def __init__(self, backends: Backends) -> None:
-        self.backends = backends
-        self._server = ServerWriter(backends.settings.server, backends.target)
-        self._is_checked = False
-
-    def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
-        if requests and not self._is_checked:
-            self._check(requests)
-            self._is_checked = True
-        return self._server.write(requests, on_reply)
-
-    def _check(self, requests: Sequence[Request]) -> None:
-        """Load the target for a moment, as whatever computes its hidden states will later."""
-        target = self.backends.target
-        probes = probe_requests(target, requests)
-        replies = self._server.write(probes, lambda: None)
-        unrounded = self.backends.settings.model_copy(update={"storage": "auto"})
-        with Backends(target, unrounded, max(map(_max_length, probes))) as backends:
-            check_replies(self._server.url, target, backends.extractor([1]), probes, replies)
-
-
-class TransformersBackend:
-    """Runs the target in this process. One copy both writes replies and extracts states."""
-
-    def __init__(self, backends: Backends, layers: Sequence[int] | None) -> None:
-        self.backends = backends
-        self.layers = layers
-        self._grammars = Grammars(backends.target)
-
-    @cached_property
-    def _runner(self) -> "TargetRunner":
-        from specflow.runtime.checks import check_teacher
-        from specflow.runtime.runner import TargetRunner
-
-        runner = TargetRunner(self.backends.target, self.layers or ())
-        self.backends.callback(runner.close)
-        check_teacher(runner)
-        return runner
-
-    @cached_property
-    def _can_pad_batches(self) -> bool:
-        from specflow.runtime.checks import can_pad_batches
-
-        return can_pad_batches(self._runner)
-
-    def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
-        """Decode the replies. If their states fit in memory they come too, which saves a pass."""
-        from specflow.decoding.loop import Decoder
-
-        if self._runner.own_cache_reason:
-            return self._write_with_own_cache(requests, on_reply)
-        bytes_per_token = (len(self.layers or ()) + 1) * self._runner.embedding[0].nbytes
-        states_bytes = bytes_per_token * sum(map(_max_length, requests))
-        keep_states = self.layers is not None and states_bytes <= _MAX_KEPT_BYTES
-        batch_size = self._batch_size(requests)
-        decoder = Decoder(
-            self._runner, batch_size, keep_states=keep_states, grammars=self._grammars
-        )
-        return decoder.decode(requests, on_reply)
-
-    def _write_with_own_cache(
-        self, requests: Sequence[Request], on_reply: Callable[[], None]
-    ) -> list[Reply]:
-        from specflow.generation.fallback import write_batch
-
-        batch_size = self.backends.settings.batch_size if self._can_pad_batches else 1
-        replies = []
-        for start in range(0, len(requests), batch_size):
-            batch = requests[start : start + batch_size]
-            replies += write_batch(self._runner, self._grammars, batch, on_reply)
-        return replies
-
-    def _batch_size(self, requests: Sequence[Request]) -> int:
-        """Return `generate.batch_size`, or fewer if the KV cache has no room for that many."""
-        batch_size = self.backends.settings.batch_size
-        longest = max(map(_max_length, requests), default=1)
-        slots = self._runner.cache_slots(longest)
-        if slots is None:
-            return batch_size
-        if slots < 2:  # the decoder keeps one for the prefix that all prompts share
-            raise UserError(
-                f"Beside the target, the GPU has no room for a KV cache of {longest} tokens. Lower "
-                "data.max_length, or spread the target over GPUs with target.device_map=auto."
-            )
-        return min(batch_size, slots - 1)
-
-    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["StoredTensors"]:
-        from specflow.states.files import encode_states
-
-        for tokens in sequences:
-            yield encode_states(self._runner.states(tokens), self.backends.settings.storage)
-
-
-def _max_length(request: Request) -> int:
-    return len(request.prompt) + request.max_new_tokens
 
 
 class VllmBackend:
@@ -210,3 +116,77 @@ class VllmBackend:
 
     def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["StoredTensors"]:
         return extraction.states(self._client, sequences)
+
+
+class ServerBackend(ServerWriter):
+    """Has `generate.server.url` write the replies, once it is shown to serve the target.
+
+    Its name there shows nothing. So it first writes short greedy replies, and the target says which
+    tokens it would have written.
+    """
+
+    def __init__(self, target: Target, settings: Generation) -> None:
+        super().__init__(settings.server, target)
+        self._unrounded_settings = settings.model_copy(update={"storage": "auto"})
+        self._is_checked = False
+
+    def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
+        if requests and not self._is_checked:
+            probes = self._probe_requests(requests)
+            self._check_replies(probes, super().write(probes, lambda: None))
+            self._is_checked = True
+        return super().write(requests, on_reply)
+
+    def _probe_requests(self, requests: Sequence[Request]) -> list[Request]:
+        """Greedy requests for the shortest of the prompts, and for general ones if those are few.
+
+        The run's own prompts come first, because a fine-tune differs from its base most on those.
+        """
+        distinct = {tuple(request.prompt): request for request in requests}
+        chosen = sorted(distinct.values(), key=lambda request: len(request.prompt))
+        for text in PROBE_PROMPTS:
+            prompt = self._template.prompt([{"role": "user", "content": text}])
+            chosen.append(Request(prompt, _PROBE_TOKENS, self._template.stop_ids))
+        return [
+            replace(
+                request,
+                max_new_tokens=min(request.max_new_tokens, _PROBE_TOKENS),
+                temperature=0.0,
+                grammar=None,  # which would overrule the best token
+            )
+            for request in chosen[:_PROBES]
+        ]
+
+    def _check_replies(self, requests: Sequence[Request], replies: Sequence[Reply]) -> None:
+        """Raise `UserError` unless the server's greedy replies are the target's own best tokens."""
+        import torch
+
+        from specflow.states.files import decode_states
+        from specflow.target.head import load_head
+
+        pairs = zip(requests, replies, strict=True)
+        answered = [(request.prompt, reply.tokens) for request, reply in pairs if reply.tokens]
+        if not answered:
+            raise UserError(f"{self.url} gave no reply to check: {replies[0].refusal}.")
+        # The target is loaded for a moment, as whatever computes its hidden states will later.
+        max_length = max(len(request.prompt) + request.max_new_tokens for request in requests)
+        with Backends(self.target, self._unrounded_settings, max_length) as backends:
+            sequences = [prompt + tokens[:-1] for prompt, tokens in answered]
+            all_states = backends.extractor([1]).states(sequences)
+            last_states = [
+                decode_states(states)[-len(tokens) :, -1].cpu()
+                for states, (_, tokens) in zip(all_states, answered, strict=True)
+            ]
+        logits = load_head(self.target).logits(torch.cat(last_states))  # [tokens, V]
+        written = torch.tensor([token for _, tokens in answered for token in tokens])
+        # How far the target's best token is ahead of the one that the server wrote.
+        leads = logits.amax(-1) - logits[torch.arange(len(written)), written]
+        leads = leads[leads.isfinite()]  # a row on which the target overflows is skipped later
+        agreement = float((leads == 0).float().mean())
+        clear_misses = float((leads > _CLEAR_LEAD).float().mean())
+        if not (agreement >= _MIN_AGREEMENT and clear_misses <= _MAX_CLEAR_MISSES):
+            raise UserError(
+                f"{self.url} serves another model than {self.target.path}: {agreement:.0%} of its "
+                f"greedy tokens are the target's, and {clear_misses:.0%} are far from that. Serve "
+                "the target there, or remove generate.server.url."
+            )

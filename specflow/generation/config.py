@@ -2,29 +2,17 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from specflow.base.acceptance import PREDICTED_DEPTH
 from specflow.base.files import digest
-from specflow.base.settings import Settings
 from specflow.engines.endpoint import ServerSettings
 from specflow.grammars.source import GrammarSetting, read_grammar
+from specflow.states.config import StateSettings
 
 
-class Generation(Settings):
-    """The `generate` settings. `mode` says where training gets its hidden states.
-
-    stored: the `generate` stage writes them all to disk.
-    online: the target computes them during training, in every epoch.
-    hybrid: like online, but the first `cache_gb` of them are kept on disk for later epochs.
-    """
+class Generation(StateSettings):
+    """All the `generate` settings."""
 
     replies: Literal["target", "data"] = "target"  # who wrote the replies that are trained on
     max_new_tokens: int = Field(default=1024, ge=2)
@@ -37,15 +25,11 @@ class Generation(Settings):
     grammar: GrammarSetting | None = None  # for rows without their own
     server: ServerSettings = Field(default_factory=ServerSettings)
     backend: Literal["transformers", "vllm"] = "transformers"
-    mode: Literal["stored", "online", "hybrid"] = "stored"
-    cache_gb: NonNegativeFloat = 100.0  # the disk budget of hybrid mode
-    storage: Literal["auto", "float32", "bfloat16", "fp8"] = "auto"
     shard_rows: PositiveInt = 512
     batch_size: PositiveInt = 64  # sequences that are decoded at once
     devices: PositiveInt | Literal["auto"] = "auto"  # per node, for this stage
     # Per node, for state servers in training. With 0, each rank runs the target beside itself.
     online_devices: NonNegativeInt | Literal["auto"] = "auto"
-    timeout: PositiveFloat = 1800.0  # seconds for vLLM or a state server to start, and to answer
 
     unkeyed = {"batch_size", "cache_gb", "devices", "online_devices", "timeout"}
 

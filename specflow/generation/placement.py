@@ -1,6 +1,8 @@
 """Decide which GPUs each copy of the target gets, and which are left to train. Imports no torch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.hardware import cores, gpus
@@ -11,12 +13,16 @@ from specflow.target.config import Target
 Environment = dict[str, str]  # the variables that give one process its GPUs or its cores
 
 
-def gpus_per_copy(target: Target, settings: Generation, available: int) -> int:
+def vllm_gpus(vllm_args: Mapping[str, Any]) -> int:
+    """Return how many GPUs one vLLM spans."""
+    tensor_parallel = int(vllm_args.get("tensor_parallel_size", 1))
+    return tensor_parallel * int(vllm_args.get("pipeline_parallel_size", 1))
+
+
+def gpus_per_copy(target: Target, backend: str, available: int) -> int:
     """Return how many GPUs one copy of the target spans. A device map takes all `available`."""
-    if settings.backend == "vllm":
-        tensor_parallel = int(target.vllm_args.get("tensor_parallel_size", 1))
-        pipeline_parallel = int(target.vllm_args.get("pipeline_parallel_size", 1))
-        return tensor_parallel * pipeline_parallel
+    if backend == "vllm":
+        return vllm_gpus(target.vllm_args)
     return max(available, 1) if target.device_map else 1
 
 
@@ -55,46 +61,41 @@ def place_target(target: Target, settings: Generation, trainer_on_gpu: bool) -> 
         server_count = 1 if server_devices == "auto" else server_devices
         return Placement(trainer_gpus=gpu_ids, servers=[{}] * server_count)
     if server_devices == "auto":  # one copy, which may spread over half of the GPUs
-        server_devices = gpus_per_copy(target, settings, available=len(gpu_ids) // 2)
+        server_devices = gpus_per_copy(target, settings.backend, available=len(gpu_ids) // 2)
     trainer_count = max(len(gpu_ids) - server_devices, 0)
-    servers = _assign_gpus(
-        target,
-        settings,
-        gpu_ids[trainer_count:],
-        server_devices,
-        setting_name="generate.online_devices",
-    )
+    server_ids = gpu_ids[trainer_count:]
+    servers = _assign_gpus(target, settings, server_ids, server_devices, "generate.online_devices")
+    if trainer_on_gpu and not trainer_count:
+        online = settings.model_copy(update={"mode": "online", "online_devices": "auto"})
+        advice = (
+            "Use generate.mode=online generate.online_devices=auto, to let them share."
+            if should_colocate(target, online, trainer_on_gpu)
+            else "They do not fit on one together. Add a GPU, or use generate.mode=stored with as "
+            "many samples as the disk holds."
+        )
+        raise UserError(
+            f"generate.mode={settings.mode} gives all {len(gpu_ids)} GPUs to the target, and "
+            f"leaves none for the trainer. {advice}"
+        )
     return Placement(trainer_gpus=gpu_ids[:trainer_count], servers=servers)
 
 
 def should_colocate(target: Target, settings: Generation, trainer_on_gpu: bool) -> bool:
     """Return whether each rank is to run the target itself, if states are not stored."""
-    obstacle = _colocation_obstacle(target, settings, trainer_on_gpu)
-    if settings.online_devices == 0:
-        if obstacle:
-            raise UserError(f"generate.online_devices=0 cannot work: {obstacle}. Leave it at auto.")
-        return True
-    return (
-        settings.online_devices == "auto"
-        and settings.mode == "online"
-        and not obstacle
-        and _leaves_room_to_train(target)
-    )
-
-
-def _colocation_obstacle(target: Target, settings: Generation, trainer_on_gpu: bool) -> str | None:
-    """Return why a rank cannot run the target in Transformers on its own device, if it cannot."""
+    error = None  # why a rank cannot run the target in Transformers on its own device
     if not runs_in_transformers(target) or target.vllm_args.get("quantization"):
-        return "only vLLM runs this quantised target"
-    if target.device_map or gpus_per_copy(target, settings, available=1) > 1:
-        return "the target is spread over several GPUs"
-    if target.on_gpu() != trainer_on_gpu:
-        return "target.device and trainer.accelerator differ"
-    return None
-
-
-def _leaves_room_to_train(target: Target) -> bool:
-    """Return whether the target's weights take at most half of each GPU."""
+        error = "only vLLM runs this quantised target"
+    elif target.device_map or gpus_per_copy(target, settings.backend, available=1) > 1:
+        error = "the target is spread over several GPUs"
+    elif target.on_gpu() != trainer_on_gpu:
+        error = "target.device and trainer.accelerator differ"
+    if settings.online_devices == 0:
+        if error:
+            raise UserError(f"generate.online_devices=0 cannot work: {error}. Leave it at auto.")
+        return True
+    if error or settings.online_devices != "auto" or settings.mode != "online":
+        return False
+    # The target's weights may take half of each GPU, which leaves the rest to train in.
     weight_bytes = target.shape().parameters * target.bytes_per_value()
     return not target.on_gpu() or all(2 * weight_bytes <= gpu.memory_gb * 1e9 for gpu in gpus())
 
@@ -103,7 +104,7 @@ def _assign_gpus(
     target: Target, settings: Generation, gpu_ids: list[str], gpu_count: int, setting_name: str
 ) -> list[Environment]:
     """Fit as many copies of the target as possible on the first `gpu_count` of `gpu_ids`."""
-    per_copy = gpus_per_copy(target, settings, available=gpu_count)
+    per_copy = gpus_per_copy(target, settings.backend, available=gpu_count)
     if not per_copy <= gpu_count <= len(gpu_ids):
         raise UserError(
             f"A copy of the target takes {per_copy} GPUs, {setting_name} allows {gpu_count}, and "

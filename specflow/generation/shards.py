@@ -1,18 +1,16 @@
 """Make the shards of a `generate` artifact: first their replies, then their hidden states.
 
-Each file is written atomically, so an interrupted run goes on from the files that exist. Processes
-on any number of devices and nodes share the work by taking a lock on each shard. `states/files.py`
-describes the files.
+Each file is written atomically, so an interrupted run goes on from the files that exist.
+`states/files.py` describes the files, and `scheduling.py` shares the shards out.
 """
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, groupby, islice
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from specflow.base.checksums import is_intact, with_checksum
@@ -48,6 +46,7 @@ class Shard:
     source: Path  # the split's JSON Lines file
     offset: int  # of the shard's first row in that file, in bytes
     rows: int
+    earlier_rows: int  # in all the shards before it, of any split
 
     @property
     def name(self) -> str:
@@ -80,18 +79,20 @@ class Shard:
         return all(file_size(folder / name) == size for name, size in sizes.items())
 
 
-def list_shards(prepared: Path, rows: int) -> Iterator[Shard]:
+def list_shards(prepared: Path, rows: int) -> list[Shard]:
     """Cut each split of a `prepare` artifact into shards of at most `rows` rows."""
+    shards, earlier_rows = [], 0
     for split in SPLITS:
         source = prepared / f"{split}.jsonl"
         with source.open("rb") as file:
-            offset = 0
             for number in count():
-                line_sizes = [len(line) for line in islice(file, rows)]
-                if not line_sizes:
+                offset = file.tell()
+                shard_rows = sum(1 for _ in islice(file, rows))
+                if not shard_rows:
                     break
-                yield Shard(split, number, source, offset, rows=len(line_sizes))
-                offset += sum(line_sizes)
+                shards.append(Shard(split, number, source, offset, shard_rows, earlier_rows))
+                earlier_rows += shard_rows
+    return shards
 
 
 @dataclass
@@ -109,36 +110,12 @@ class ShardMaker:
     template: ChatTemplate
     check_inputs: Callable[[], None] = lambda: None  # raises if the target's files have changed
 
-    def claim(self, shards: Sequence[Shard], is_done: Callable[[Shard], bool]) -> Iterator[Shard]:
-        """Yield shards to work on, each while holding its lock, until all of them are done.
-
-        The first round skips the shards that other processes hold. The second waits for those, and
-        so takes over any whose process has died.
-        """
-        for wait_for_lock in (False, True):
-            for shard in shards:
-                if is_done(shard):
-                    continue
-                lock = FileLock(self.replies_folder / "locks" / shard.name)
-                try:
-                    lock.acquire(blocking=wait_for_lock)
-                except Timeout:
-                    continue
-                try:
-                    if not is_done(shard):
-                        yield shard
-                finally:
-                    lock.release()
-
-    def is_finished(self, shard: Shard) -> bool:
-        return shard.is_finished(self.folder)
-
     def has_replies(self, shard: Shard) -> bool:
         """Return whether the shard's tokens and chats are both in the replies folder, and whole."""
-        files = [self.replies_folder / name for name in (shard.tokens_file, shard.chats_file)]
-        if not (all(map(is_intact, files)) and (metadata := read_metadata(files[0]))):
-            return False
-        return bool(file_size(self.replies_folder / shard.chats_file) == metadata["chat_bytes"])
+        tokens_path = self.replies_folder / shard.tokens_file
+        chats_path = self.replies_folder / shard.chats_file
+        metadata = is_intact(tokens_path) and is_intact(chats_path) and read_metadata(tokens_path)
+        return bool(metadata and metadata["chat_bytes"] == file_size(chats_path))
 
     def write_replies(
         self, shard: Shard, writer: ReplyWriter, on_reply: Callable[[], None]
@@ -146,7 +123,12 @@ class ShardMaker:
         """Give the shard's chats their replies, and save both the chats and their tokens."""
         rows = self._answer(shard, writer, on_reply)
         self.check_inputs()
-        samples, known_states = _take_samples(rows)
+        samples: list[Sample] = []
+        known_states: dict[int, Tensor] = {}  # any that came with the replies, by sample number
+        for row in rows:
+            known_states |= {len(samples) + index: states for index, states in row.states.items()}
+            row.states.clear()  # so that each can be freed as soon as it is written
+            samples += row.transcript.samples
         if known_states:
             # States first: those that came with the replies differ in their last bits from those
             # of a later pass, and a resumed run has to end as an unbroken one does. A writer that
@@ -247,7 +229,8 @@ class ShardMaker:
                 for index in indices
                 if index in known_states
             }
-            if missing := [index for index in indices if index not in states]:
+            missing = [index for index in indices if index not in states]
+            if missing:
                 extracted = extractor.states([sequences[index] for index in missing])
                 states |= zip(missing, extracted, strict=True)
             for index in indices:
@@ -258,15 +241,13 @@ class ShardMaker:
         return files
 
 
-def _take_samples(rows: list[AnsweredChat]) -> tuple[list[Sample], dict[int, Tensor]]:
-    """Return the rows' samples in one list, and any states that came with them, by sample number.
-
-    The rows give their states up, so that each can be freed as soon as it is written.
-    """
-    samples: list[Sample] = []
-    known_states: dict[int, Tensor] = {}
-    for row in rows:
-        known_states |= {len(samples) + index: states for index, states in row.states.items()}
-        row.states.clear()
-        samples += row.transcript.samples
-    return samples, known_states
+def preview(samples: Sequence[Sample], template: ChatTemplate) -> str:
+    """Show samples as text with their supervised tokens marked, so that masks can be checked."""
+    parts = ["The draft is trained to predict what stands between ⟦ and ⟧."]
+    for number, sample in enumerate(samples, 1):
+        parts.append(f"\n\n----- sample {number}: {len(sample.tokens)} tokens -----\n")
+        pairs = zip(sample.tokens, sample.mask, strict=True)
+        for is_supervised, span in groupby(pairs, key=lambda pair: pair[1]):
+            text = template.decode([token for token, _ in span])
+            parts.append(f"⟦{text}⟧" if is_supervised else text)
+    return "".join(parts) + "\n"

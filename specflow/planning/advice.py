@@ -4,24 +4,24 @@ A change to training is suggested only after the estimate has been made again wi
 """
 
 import math
+from itertools import product
+from operator import attrgetter
 
 from specflow.base.errors import UserError
 from specflow.base.hardware import gpus
-from specflow.flow.nodes import this_node
 from specflow.flow.plan import Plan, Step
-from specflow.generation.disk import override_to_fit
-from specflow.generation.workload import Workload
 from specflow.planning.config import Device
 from specflow.planning.costs import weight_bytes
 from specflow.planning.estimates import Estimate, estimate_train
+from specflow.planning.workload import Workload
 from specflow.stages import Evaluate, Generate, Prepare, Train
 
-_Change = dict[str, dict[str, object]]  # new settings by group, as in {"trainer": {"devices": 2}}
-_ACCUMULATE_CHOICES = [2**power for power in range(1, 9)]
+_Overrides = dict[str, object]  # such as {"trainer.devices": 2}
+_DISK_SHARE = 0.9  # of the free space, that advice may fill
 _WEIGHTS_SHARE = 0.8  # of each GPU, when the target is spread over several
 
 
-def memory_problem(step: Step, estimate: Estimate, workload: Workload | None, gpu: Device) -> str:
+def memory_error(step: Step, estimate: Estimate, workload: Workload | None, gpu: Device) -> str:
     """Write the message for a stage that does not fit on a GPU, with a way to make it fit."""
     stage = step.stage
     assert isinstance(stage, Prepare | Generate | Train | Evaluate)
@@ -31,7 +31,7 @@ def memory_problem(step: Step, estimate: Estimate, workload: Workload | None, gp
     else:
         fix = _target_fix(stage, gpu)
     return (
-        f"{step.name} needs about {estimate.least_gpu_memory_gb:.0f} GB on a GPU, and the "
+        f"{step.name} needs about {estimate.memory.least / 1e9:.0f} GB on a GPU, and the "
         f"{gpu.name} has {gpu.memory_gb:.0f}. {fix} To try all the same, raise plan.memory_gb."
     )
 
@@ -45,23 +45,22 @@ def disk_fixes(
     fixes = []
     dependents = [other.stage for other in plan.values() if step.name in other.needs.values()]
     trainers = [dependent for dependent in dependents if isinstance(dependent, Train)]
-    online: _Change = {"generate": {"mode": "online"}}
-    if stage.generate.mode != "online" and all(
-        _fits(trainer, online, workload, gpu) for trainer in trainers
-    ):
+    online_fits = all(_fits(each, {"generate.mode": "online"}, workload, gpu) for each in trainers)
+    if stage.generate.mode != "online" and online_fits:
         fixes.append("generate.mode=online, which stores no hidden states")
     bytes_per_row = stage.bytes_per_token() * workload.most.tokens / workload.rows
-    if fix := override_to_fit(stage.generate, bytes_per_row, available_bytes):
-        fixes.append(fix)
+    usable_bytes = _DISK_SHARE * available_bytes
+    if stage.generate.mode == "hybrid" and usable_bytes > 0:
+        fixes.append(f"generate.cache_gb={usable_bytes / 1e9:.3g}")
+    if stage.generate.mode == "stored" and usable_bytes > 3 * bytes_per_row:
+        fixes.append(f"data.max_samples={int(usable_bytes / bytes_per_row)}")
     return fixes
 
 
 def _target_fix(stage: Prepare | Generate | Evaluate, gpu: Device) -> str:
     """Say how to spread the target over enough GPUs."""
-    if isinstance(stage, Evaluate):
-        in_vllm = stage.engine.name == "vllm"
-    else:
-        in_vllm = stage.generate.backend == "vllm"
+    backend = stage.engine.name if isinstance(stage, Evaluate) else stage.generate.backend
+    in_vllm = backend == "vllm"
     gpus_filled = weight_bytes(stage.target, in_vllm) / (_WEIGHTS_SHARE * gpu.memory_gb * 1e9)
     # A power of two, because vLLM has to share the attention heads out evenly.
     gpu_count = 2 ** max(math.ceil(math.log2(gpus_filled)), 1)
@@ -79,39 +78,26 @@ def _training_fix(stage: Train, workload: Workload, gpu: Device) -> str:
 
     Each layout is tried as it is, and then with more and more gradient accumulation.
     """
-    layouts: list[_Change] = [{}]
+    layouts: list[_Overrides] = [{}]
     if len(gpus()) > 1:
-        fsdp: _Change = {"trainer": {"strategy": "fsdp"}}
-        layouts += [fsdp, fsdp | {"generate": {"online_devices": len(gpus()) // 2}}]
-    layouts.append({"generate": {"mode": "stored"}})
-
-    passes = stage.trainer.passes(stage.train.batch_tokens, len(gpus()) * this_node().count)
-    accumulations: list[dict[str, object]] = [{}]
-    accumulations += [{"accumulate": count} for count in _ACCUMULATE_CHOICES if count > passes]
-    for layout in layouts:
-        for accumulation in accumulations:
-            change = layout | {"trainer": layout.get("trainer", {}) | accumulation}
-            if _fits(stage, change, workload, gpu):
-                return f"Use {_as_overrides(stage, change)}."
+        fsdp: _Overrides = {"trainer.strategy": "fsdp"}
+        layouts += [fsdp, fsdp | {"generate.online_devices": len(gpus()) // 2}]
+    layouts.append({"generate.mode": "stored"})
+    accumulations = [stage.trainer.accumulate, *(2**power for power in range(1, 9))]
+    for layout, accumulate in product(layouts, accumulations):
+        overrides = layout | {"trainer.accumulate": accumulate}
+        if _fits(stage, overrides, workload, gpu):
+            changed = [key for key in overrides if attrgetter(key)(stage) != overrides[key]]
+            return f"Use {' '.join(f'{key}={overrides[key]}' for key in changed)}."
     return "Use larger GPUs, a smaller draft, or a lower data.max_length."
 
 
-def _fits(stage: Train, change: _Change, workload: Workload, gpu: Device) -> bool:
-    changed_groups = {
-        group: getattr(stage, group).model_copy(update=values) for group, values in change.items()
-    }
+def _fits(stage: Train, overrides: _Overrides, workload: Workload, gpu: Device) -> bool:
+    for key, value in overrides.items():
+        group, name = key.split(".")
+        settings = getattr(stage, group).model_copy(update={name: value})
+        stage = stage.model_copy(update={group: settings})
     try:
-        estimate = estimate_train(stage.model_copy(update=changed_groups), workload, gpu)
+        return estimate_train(stage, workload, gpu).memory.least <= gpu.memory_gb * 1e9
     except UserError:  # the changed settings do not go together
         return False
-    return estimate.least_gpu_memory_gb <= gpu.memory_gb
-
-
-def _as_overrides(stage: Train, change: _Change) -> str:
-    """Write a change as the user would type it, leaving out what is already set."""
-    return " ".join(
-        f"{group}.{name}={value}"
-        for group, values in change.items()
-        for name, value in values.items()
-        if getattr(getattr(stage, group), name) != value
-    )

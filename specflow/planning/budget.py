@@ -4,16 +4,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from specflow.base.errors import UserError
 from specflow.base.files import file_size, free_bytes, human_size
 from specflow.base.hardware import gpus
 from specflow.flow.plan import Plan, Step
-from specflow.generation.workload import Workload, measure_workload, sample_prepared, sample_sources
 from specflow.planning import advice, estimates
 from specflow.planning.config import BANDWIDTH_SHARE, FLOPS_SHARE, Device, Planning, cpu
+from specflow.planning.costs import GpuMemory
 from specflow.planning.estimates import Estimate
+from specflow.planning.workload import Workload, measure_workload, sample_prepared, sample_sources
+from specflow.reporting.terminal import print_table, say
 from specflow.stages import Convert, Evaluate, Generate, Prepare, Train
 
 PLAN_FILE = "plan.json"
+_COLUMNS = ["estimate", "hours", "peak GPU memory", "disk, at most", "engine starts"]
 _ESTIMATORS: dict[type, Any] = {
     Prepare: estimates.estimate_prepare,
     Generate: estimates.estimate_generate,
@@ -29,20 +33,41 @@ class Budget:
 
     stages: dict[str, Estimate] = field(default_factory=dict)  # those that can be estimated
     assumptions: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # why the run does not fit, with advice
+    errors: list[str] = field(default_factory=list)  # why the run does not fit, with advice
 
     def as_json(self, plan: Plan) -> dict[str, Any]:
         """Return the content of plan.json."""
-        figures = ("hours", "gpu_memory_gb", "disk_gb", "flops", "engine_starts")
         stages = {
-            name: {"action": plan[name].action} | {key: getattr(estimate, key) for key in figures}
+            name: {"action": plan[name].action, **estimate.figures()}
             for name, estimate in self.stages.items()
         }
-        return {"stages": stages, "assumptions": self.assumptions, "problems": self.problems}
+        return {"stages": stages, "assumptions": self.assumptions, "problems": self.errors}
+
+    def print(self, plan: Plan) -> None:
+        """Print the estimates as a table, and below it what they assume."""
+        if not self.stages:
+            return
+        to_run = [estimate for name, estimate in self.stages.items() if plan[name].action == "run"]
+        total = Estimate(
+            seconds=sum(estimate.seconds for estimate in to_run),
+            disk_bytes=sum(estimate.disk_bytes for estimate in to_run),
+            memory=max((estimate.memory for estimate in to_run), default=GpuMemory()),
+            engine_starts=sum(estimate.engine_starts for estimate in to_run),
+        )
+        rows = []
+        for name, estimate in [*self.stages.items(), ("left to run", total)]:
+            figures = estimate.figures()
+            memory = f"{figures['gpu_memory_gb']:.1f} GB" if figures["gpu_memory_gb"] else ""
+            disk, starts = human_size(figures["disk_gb"] * 1e9), str(estimate.engine_starts or "")
+            rows.append([name, f"{figures['hours']:.2f}", memory, disk, starts])
+        print_table(_COLUMNS, rows)
+        say("\nThis assumes:")
+        for assumption in self.assumptions:
+            say(f"- {assumption}")
 
 
 def make_budget(plan: Plan, settings: Planning, store: Path) -> Budget:
-    """Estimate the built-in stages. Cached ones are included, but are never a problem."""
+    """Estimate the built-in stages. Cached ones are included, but never refuse the run."""
     budget, gpu = Budget(), settings.device()
     workloads: dict[str, Workload] = {}  # by the name of the stage that they come from
     steps = [step for step in plan.values() if step.artifact and type(step.stage) in _ESTIMATORS]
@@ -57,11 +82,21 @@ def make_budget(plan: Plan, settings: Planning, store: Path) -> Budget:
             continue  # it trains on a plug-in's states, whose size is unknown
         estimate = _ESTIMATORS[type(step.stage)](step.stage, workload, gpu)
         budget.stages[step.name] = estimate
-        if step.action == "run" and estimate.least_gpu_memory_gb > gpu.memory_gb:
-            budget.problems.append(advice.memory_problem(step, estimate, workload, gpu))
+        if step.action == "run" and estimate.memory.least > gpu.memory_gb * 1e9:
+            budget.errors.append(advice.memory_error(step, estimate, workload, gpu))
     budget.assumptions = [_hardware_assumption(gpu), *dict.fromkeys(budget.assumptions)]
-    budget.problems += _disk_problems(budget, plan, workloads, settings, store)
+    budget.errors += _disk_errors(budget, plan, workloads, settings, store)
     return budget
+
+
+def check_with_counted_rows(finished: Step, plan: Plan, settings: Planning) -> None:
+    """If `finished` has made the rows for a `generate`, refuse a run that these will not fit."""
+    for step in plan.values():
+        is_next = step.action == "run" and finished.name in step.needs.values()
+        if is_next and isinstance(step.stage, Generate) and step.artifact:
+            errors = make_budget(plan, settings, step.artifact.store).errors
+            if errors:
+                raise UserError("\n".join(errors))
 
 
 def _data_source(step: Step, plan: Plan) -> Step | None:
@@ -99,23 +134,23 @@ def _hardware_assumption(gpu: Device) -> str:
     )
 
 
-def _disk_problems(
+def _disk_errors(
     budget: Budget, plan: Plan, workloads: dict[str, Workload], settings: Planning, store: Path
 ) -> list[str]:
     """Return a message with advice if the stages that have to run will not fit on the disk."""
     if settings.names_hardware() and not settings.disk_gb:
         return []  # the plan is for another machine, whose disk is unknown
     if not all(workload.counted for workload in workloads.values()):
-        return []  # `generate` checks again, once the rows are counted
+        return []  # the run checks again, once the rows are counted
     free = settings.disk_gb * 1e9 if settings.disk_gb else free_bytes(store)
-    to_run = [plan[name] for name in budget.stages if plan[name].action == "run"]
-    stage_bytes = {step.name: budget.stages[step.name].likely_disk_gb * 1e9 for step in to_run}
+    stage_bytes = {}
+    for name, estimate in budget.stages.items():
+        artifact = plan[name].artifact
+        if plan[name].action == "run" and artifact and not artifact.manifest():
+            stage_bytes[name] = estimate.likely_disk_bytes or estimate.disk_bytes
+            # What an interrupted attempt has written does not have to be written again.
+            free += sum(file_size(file) or 0 for file in artifact.partial.rglob("*"))
     needed = sum(stage_bytes.values())
-    if needed <= free:
-        return []
-    # What an interrupted attempt has written does not have to be written again.
-    partial_folders = [step.artifact.partial for step in to_run if step.artifact]
-    free += sum(file_size(file) or 0 for folder in partial_folders for file in folder.rglob("*"))
     if needed <= free:
         return []
 

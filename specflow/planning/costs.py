@@ -1,16 +1,24 @@
-"""Count the FLOPs and bytes of running a target and training its draft, from their sizes alone.
+"""Count the FLOPs, bytes and seconds of running a target and training its draft, from their sizes.
 
 docs/gpus.md works through it for Llama-3.1-8B, and `make rehearse` checks it against the code.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from specflow.drafts.config import Algorithm, DraftWork
-from specflow.generation.workload import TokenTotals
+from specflow.drafts.config import Algorithm
+from specflow.engines.vllm.client import GPU_MEMORY_SHARE
+from specflow.generation.placement import gpus_per_copy
+from specflow.planning.config import Device, cpu
+from specflow.planning.workload import TokenTotals
 from specflow.target.config import Target
 from specflow.target.shape import TargetShape
 from specflow.training.config import Training
 
+# To load a model, and to compile or capture its kernels.
+LARGE_START_SECONDS = 90
+SMALL_START_SECONDS = 15
+_PYTHON_SECONDS_PER_LAYER = 4e-4  # of a decoding step in Transformers
+_ENGINE_BYTES = 1.5e9  # of activations and logits in decoding
 _LOSS_CHUNK_BYTES = 0.9e9  # the logits of one chunk, and what is computed from them
 _MUON_FLOPS = 22.5  # five Newton-Schulz steps, for each weight and each channel of the hidden size
 
@@ -21,12 +29,6 @@ def target_flops(shape: TargetShape, tokens: TokenTotals) -> float:
     return 2 * shape.active_parameters * tokens.tokens + attention
 
 
-def kv_bytes(target: Target) -> int:
-    """Return the size of one token's keys and values, in all the target's layers."""
-    shape = target.shape()
-    return 2 * shape.layers * shape.kv_heads * shape.head_dim * target.bytes_per_value()
-
-
 def weight_bytes(target: Target, in_vllm: bool) -> float:
     """Return the size of the loaded target. Only vLLM keeps a quantised one quantised."""
     method = target.quantisation() or target.vllm_args.get("quantization")
@@ -35,19 +37,77 @@ def weight_bytes(target: Target, in_vllm: bool) -> float:
     return target.shape().parameters * target.bytes_per_value()
 
 
-@dataclass(frozen=True)
+class GpuMemory(NamedTuple):
+    """Bytes on the fullest GPU."""
+
+    peak: float = 0  # that will be used if they are there
+    least: float = 0  # without which the work cannot run at all
+
+
+class TargetCosts:
+    """The time and GPU memory that one copy of the target takes, in vLLM or in Transformers."""
+
+    def __init__(self, target: Target, backend: str, gpu: Device, available_gpus: int) -> None:
+        self.target = target
+        self.shape = shape = target.shape()
+        self.in_vllm = backend == "vllm"
+        self.device = gpu if target.on_gpu() else cpu()
+        self.gpus = gpus_per_copy(target, backend, available_gpus) if target.on_gpu() else 1
+        self.speedup = self.gpus if self.in_vllm else 1  # with a device map, they take turns
+        self.start_seconds = LARGE_START_SECONDS if shape.parameters > 1e9 else SMALL_START_SECONDS
+        self.weight_bytes = weight_bytes(target, self.in_vllm)
+        self.usable_bytes = GPU_MEMORY_SHARE * self.device.memory_gb * 1e9  # of each GPU
+        # One token's keys and values, in all the layers.
+        self.kv_bytes = (
+            2 * shape.layers * shape.kv_heads * shape.head_dim * target.bytes_per_value()
+        )
+
+    def memory(self, batch_size: int, mean_length: float, longest: int) -> GpuMemory:
+        """Estimate the memory for a batch. The least that will do holds one longest sequence."""
+        if not self.target.on_gpu():
+            return GpuMemory()
+        offloaded = 1e9 * self.target.vllm_args.get("cpu_offload_gb", 0)
+        weights = self.weight_bytes / self.gpus - offloaded
+        kv_per_token = self.kv_bytes / self.gpus
+        least = weights + _ENGINE_BYTES + kv_per_token * longest
+        with_batch = least + kv_per_token * batch_size * self._cached_tokens(mean_length, longest)
+        peak = max(least, min(with_batch, self.usable_bytes))
+        # A device map spills over to the CPU, and so runs with any GPU.
+        return GpuMemory(peak=peak, least=0 if self.target.device_map else least)
+
+    def _cached_tokens(self, mean_length: float, longest: int) -> float:
+        """vLLM pages its KV cache. The built-in decoder sizes every slot for the longest."""
+        return mean_length if self.in_vllm else longest
+
+    def prefill_seconds(self, tokens: TokenTotals) -> float:
+        """Estimate one forward pass over the tokens, which is limited by arithmetic."""
+        return target_flops(self.shape, tokens) / self.device.flops / self.speedup
+
+    def reply_seconds(self, tokens: TokenTotals, batch_size: int) -> float:
+        """Estimate writing the replies among `tokens`.
+
+        Besides the arithmetic of a prefill, each decoding step reads all the weights and the
+        batch's KV cache from memory.
+        """
+        shape, kv_per_token = self.shape, self.kv_bytes
+        cache_bytes = self.usable_bytes * self.gpus - self.weight_bytes
+        sequence_bytes = self._cached_tokens(tokens.mean_length, tokens.longest) * kv_per_token
+        batch = max(min(batch_size, tokens.samples, cache_bytes / max(sequence_bytes, 1)), 1)
+        steps = tokens.reply_tokens / batch
+
+        # On average, a token is written halfway through its reply.
+        context = tokens.mean_length - tokens.reply_tokens / max(tokens.samples, 1) / 2
+        bytes_read = steps * self.weight_bytes + tokens.reply_tokens * context * kv_per_token
+        head_flops = 2 * shape.vocab_size * shape.hidden_size * tokens.reply_tokens
+        device_seconds = bytes_read / self.device.bandwidth + head_flops / self.device.flops
+        python_seconds = 0 if self.in_vllm else steps * shape.layers * _PYTHON_SECONDS_PER_LAYER
+        return device_seconds / self.speedup + python_seconds + self.prefill_seconds(tokens)
+
+
 class DraftCosts:
-    """The parameters, FLOPs and memory of training one draft."""
+    """The parameters, FLOPs and memory of training one draft, which is new or is fine-tuned."""
 
-    shape: TargetShape  # the draft's layers have the target's hidden size and heads
-    work: DraftWork
-    settings: Training
-    states_per_token: int  # the layers that it reads, and the last state
-    vocab_size: int  # the draft's
-
-    @classmethod
-    def of(cls, algorithm: Algorithm, target: Target, settings: Training) -> "DraftCosts":
-        """Describe a new draft from its settings, or one to fine-tune from its checkpoint."""
+    def __init__(self, algorithm: Algorithm, target: Target, settings: Training) -> None:
         shape, work = target.shape(), algorithm.work()
         vocab_size = algorithm.draft_vocab_size(shape.vocab_size)
         if algorithm.source(target):
@@ -57,64 +117,33 @@ class DraftCosts:
                 layers=saved.get("num_hidden_layers", work.layers),
                 intermediate_size=saved.get("intermediate_size"),
             )
-        states_per_token = len(algorithm.layers(target)) + 1
-        return cls(shape, work, settings, states_per_token, vocab_size)
+        self.shape = shape  # the draft's layers have the target's hidden size and heads
+        self.work = work
+        self.settings = settings
+        self.vocab_size = vocab_size  # the draft's
+        self.states_per_token = len(algorithm.layers(target)) + 1  # with the last state
+        self.intermediate_size = work.intermediate_size or shape.intermediate_size
 
-    @property
-    def _intermediate_size(self) -> int:
-        return self.work.intermediate_size or self.shape.intermediate_size
-
-    @property
-    def input_parameters(self) -> int:
-        """The parameters of the linear layer that fuses the target's states into one."""
-        return max(self.states_per_token - 1, 2) * self.shape.hidden_size**2
-
-    @property
-    def _attention_inputs(self) -> int:
-        """The input widths of all the layers' attention together, in hidden sizes."""
-        return self.work.attention_inputs + self.work.layers - 1
-
-    @property
-    def _kv_parameters(self) -> int:
-        shape = self.shape
-        return self._attention_inputs * shape.hidden_size * 2 * shape.kv_heads * shape.head_dim
-
-    @property
-    def layer_parameters(self) -> int:
-        shape, layers = self.shape, self.work.layers
-        projection = shape.hidden_size * shape.heads * shape.head_dim
-        query, output = self._attention_inputs * projection, layers * projection
-        mlp = 3 * layers * shape.hidden_size * self._intermediate_size
-        return query + self._kv_parameters + output + mlp
-
-    @property
-    def head_parameters(self) -> int:
-        return self.vocab_size * self.shape.hidden_size
-
-    @property
-    def _table_parameters(self) -> int:
-        return self.work.token_columns * (self.shape.vocab_size + self.vocab_size)
-
-    @property
-    def parameters(self) -> int:
+        # The linear layer that fuses the target's states into one.
+        self.input_parameters = max(self.states_per_token - 1, 2) * shape.hidden_size**2
+        # The input widths of all the layers' attention together.
+        attention_width = (work.attention_inputs + work.layers - 1) * shape.hidden_size
+        self.kv_parameters = attention_width * 2 * shape.kv_heads * shape.head_dim
+        query = attention_width * shape.heads * shape.head_dim
+        output = work.layers * shape.hidden_size * shape.heads * shape.head_dim
+        mlp = 3 * work.layers * shape.hidden_size * self.intermediate_size
+        self.layer_parameters = query + self.kv_parameters + output + mlp
+        self.head_parameters = vocab_size * shape.hidden_size
         matrices = self.input_parameters + self.layer_parameters
-        return matrices + self.head_parameters + self._table_parameters
+        tables = work.token_columns * (shape.vocab_size + vocab_size)
+        self.parameters = matrices + self.head_parameters + tables
+        frozen = 0 if settings.train_head else self.head_parameters
+        self.trained_parameters = self.parameters - frozen
 
-    @property
-    def trained_parameters(self) -> int:
-        return self.parameters - (0 if self.settings.train_head else self.head_parameters)
-
-    @property
-    def _muon_parameters(self) -> int:
-        """The parameters that Muon updates. AdamW has the rest, which always includes the head."""
-        matrices = self.input_parameters + self.layer_parameters
-        return matrices if self.settings.optimizer == "muon" else 0
-
-    @property
-    def optimizer_bytes(self) -> int:
-        """The optimizer's state: Muon keeps one float32 for each parameter, and AdamW two."""
-        adamw_parameters = self.trained_parameters - self._muon_parameters
-        return 4 * self._muon_parameters + 8 * adamw_parameters
+        # Muon keeps one float32 for each parameter. AdamW has the rest, with the head, and two.
+        self.muon_parameters = matrices if settings.optimizer == "muon" else 0
+        adamw_parameters = self.trained_parameters - self.muon_parameters
+        self.optimizer_bytes = 4 * self.muon_parameters + 8 * adamw_parameters
 
     def flops(self, tokens: TokenTotals) -> float:
         """Count the FLOPs of the forward and backward passes over the tokens.
@@ -126,7 +155,7 @@ class DraftCosts:
         rows = work.rows * tokens.reply_tokens  # that go through the layers
         guesses = work.guesses * tokens.reply_tokens  # that go through the head
         # Every token gives keys and values, whether it is in a prompt or in a reply.
-        context = (4 * self.input_parameters + 6 * self._kv_parameters) * tokens.tokens
+        context = (4 * self.input_parameters + 6 * self.kv_parameters) * tokens.tokens
         layers = 6 * self.layer_parameters * rows
         # Attention costs 4 going forward, and 2.5 times as much going back.
         keys_per_row = tokens.attended / max(tokens.tokens, 1)
@@ -141,7 +170,7 @@ class DraftCosts:
         """Count the FLOPs of one optimizer step on the busiest rank. AdamW's are negligible."""
         # One rank orthogonalises a whole matrix, and a layer has five large ones.
         busy_ranks = min(ranks, 5 * self.work.layers)
-        return _MUON_FLOPS * self.shape.hidden_size * self._muon_parameters / busy_ranks
+        return _MUON_FLOPS * self.shape.hidden_size * self.muon_parameters / busy_ranks
 
     def collective_bytes(self) -> int:
         """Count the bytes that the ranks exchange in one step."""
@@ -161,7 +190,7 @@ class DraftCosts:
         """Count the bytes of the activations that one compiled pass keeps for its backward pass."""
         hidden_size, work = self.shape.hidden_size, self.work
         per_token = (2 * self.states_per_token + 10) * hidden_size
-        per_layer = 3 * self._intermediate_size + (7 + work.extra_activations) * hidden_size
+        per_layer = 3 * self.intermediate_size + (7 + work.extra_activations) * hidden_size
         per_row = work.layers * per_layer + 6 * hidden_size
         values = per_token * tokens + per_row * work.rows * reply_tokens
         return value_bytes * values + _LOSS_CHUNK_BYTES

@@ -10,21 +10,24 @@ from specflow.base.hardware import gpus
 from specflow.chat.messages import measured_points
 from specflow.data.own_documents import MAX_DOCUMENT_TOKENS
 from specflow.data.own_prompts import MAX_PROMPT_TOKENS
+from specflow.engines.vllm import Vllm
 from specflow.evaluation.speedup import DEFAULT_REPEATS, can_share
 from specflow.flow.nodes import this_node
-from specflow.generation import disk
-from specflow.generation.config import Generation
 from specflow.generation.placement import generating_copies
-from specflow.generation.workload import TokenTotals, Workload
 from specflow.planning.config import Device, cpu
-from specflow.planning.costs import DraftCosts, target_flops, weight_bytes
-from specflow.planning.target_costs import (
+from specflow.planning.costs import (
     LARGE_START_SECONDS,
     SMALL_START_SECONDS,
+    DraftCosts,
     GpuMemory,
     TargetCosts,
+    target_flops,
+    weight_bytes,
 )
+from specflow.planning.workload import TokenTotals, Workload
 from specflow.stages import Convert, Evaluate, Generate, Prepare, Train
+from specflow.stages.engine_stage import EngineStage
+from specflow.target.config import Target
 from specflow.training.config import Training
 
 DISK_BYTES_PER_SECOND = 2e9
@@ -41,40 +44,30 @@ _NO_GPU = GpuMemory()
 
 @dataclass
 class Estimate:
-    """What one stage will cost. The last two fields decide whether a run is refused."""
+    """What one stage will cost. Its least memory and likely disk decide if a run is refused."""
 
-    hours: float = 0.0
-    gpu_memory_gb: float = 0.0  # at its peak, on the fullest GPU
-    disk_gb: float = 0.0  # at most
+    seconds: float
+    disk_bytes: float  # at most, without the stage's small files
+    memory: GpuMemory = _NO_GPU
     flops: float = 0.0  # counted only for training
     engine_starts: int = 0  # times that the target is loaded, except by the ranks themselves
-    least_gpu_memory_gb: float = 0.0  # with which it can run at all
-    likely_disk_gb: float = 0.0
+    likely_disk_bytes: float | None = None  # if that is less
 
-
-def _estimate(
-    seconds: float,
-    disk_bytes: float,
-    memory: GpuMemory = _NO_GPU,
-    flops: float = 0,
-    engine_starts: int = 0,
-) -> Estimate:
-    disk_gb = (disk_bytes + _SMALL_FILES_BYTES) / 1e9
-    return Estimate(
-        hours=seconds / 3600,
-        gpu_memory_gb=memory.peak / 1e9,
-        disk_gb=disk_gb,
-        flops=flops,
-        engine_starts=engine_starts,
-        least_gpu_memory_gb=memory.least / 1e9,
-        likely_disk_gb=disk_gb,
-    )
+    def figures(self) -> dict[str, float]:
+        """Return the stage's entry in plan.json."""
+        return {
+            "hours": self.seconds / 3600,
+            "gpu_memory_gb": self.memory.peak / 1e9,
+            "disk_gb": (self.disk_bytes + _SMALL_FILES_BYTES) / 1e9,
+            "flops": self.flops,
+            "engine_starts": self.engine_starts,
+        }
 
 
 def estimate_prepare(stage: Prepare, workload: Workload, gpu: Device) -> Estimate:
     seconds, memory, starts = workload.rows / _ROWS_PER_SECOND, _NO_GPU, 0
     if not stage.data.sources():  # the target writes its own prompts
-        costs = TargetCosts.of(stage.target, stage.generate, gpu, available_gpus=len(gpus()))
+        costs = TargetCosts(stage.target, stage.generate.backend, gpu, available_gpus=len(gpus()))
         batch_size, prompts = stage.generate.batch_size, TokenTotals()
         documents = workload.rows * (stage.data.own_documents or 0)
         prompts.add(2 * MAX_PROMPT_TOKENS, MAX_PROMPT_TOKENS, times=workload.rows - documents)
@@ -84,13 +77,13 @@ def estimate_prepare(stage: Prepare, workload: Workload, gpu: Device) -> Estimat
         seconds += costs.start_seconds + costs.reply_seconds(prompts, batch_size)
         memory = costs.memory(batch_size, mean_length=prompts.longest, longest=prompts.longest)
     # It writes all the rows once, and then again as splits.
-    return _estimate(seconds, 2 * workload.data_bytes, memory, engine_starts=starts)
+    return Estimate(seconds, 2 * workload.data_bytes, memory, engine_starts=starts)
 
 
 def estimate_generate(stage: Generate, workload: Workload, gpu: Device) -> Estimate:
     """The cache of hybrid mode counts toward this stage's disk, though training fills it."""
     target, settings = stage.target, stage.generate
-    costs = TargetCosts.of(target, settings, gpu, available_gpus=len(gpus()))
+    costs = TargetCosts(target, settings.backend, gpu, available_gpus=len(gpus()))
     splits = [workload.train, workload.validation, workload.held_out]
     shards = sum(math.ceil(split.samples / settings.shard_rows) for split in splits)
     # A copy that finds no shard left loads nothing.
@@ -103,7 +96,7 @@ def estimate_generate(stage: Generate, workload: Workload, gpu: Device) -> Estim
     # If a server writes, the first is loaded to check that server.
     loads_extractor = settings.mode == "stored" and settings.writer() != "transformers"
     starts_per_copy, verifications = 1 + loads_extractor, int(stage.verifies_extractor())
-    seconds = (starts_per_copy + verifications) * costs.start_seconds
+    seconds: float = (starts_per_copy + verifications) * costs.start_seconds
     if not settings.server.url:
         answered = splits if settings.replies == "target" else splits[1:]
         writing = sum(costs.reply_seconds(split, settings.batch_size) for split in answered)
@@ -115,18 +108,17 @@ def estimate_generate(stage: Generate, workload: Workload, gpu: Device) -> Estim
 
     def disk_bytes(tokens: float) -> float:
         # The replies are kept twice: in the artifact, and in the folder that artifacts share.
-        return disk.on_disk(state_bytes * tokens, settings) + 2 * _BYTES_PER_TOKEN * tokens
+        return settings.on_disk(state_bytes * tokens) + 2 * _BYTES_PER_TOKEN * tokens
 
     starts = starts_per_copy * busy_copies + verifications
     memory = costs.memory(settings.batch_size, workload.train.mean_length, workload.most.longest)
-    estimate = _estimate(seconds, disk_bytes(workload.most.tokens), memory, engine_starts=starts)
-    estimate.likely_disk_gb = disk_bytes(workload.likely_tokens) / 1e9
-    return estimate
+    most, likely = disk_bytes(workload.most.tokens), disk_bytes(workload.likely_tokens)
+    return Estimate(seconds, most, memory, engine_starts=starts, likely_disk_bytes=likely)
 
 
 def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
     target, settings, tokens = stage.target, stage.train, workload.train
-    costs = DraftCosts.of(stage.draft.trained(), target, settings)
+    costs = DraftCosts(stage.draft.trained(), target, settings)
     node, placement, on_gpu = this_node(), stage.placement(), stage.trainer.on_gpu()
     ranks_per_node = stage.ranks(node)
     ranks = ranks_per_node * node.count
@@ -149,12 +141,12 @@ def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
 
     # Ranks and their source of states work side by side, so the slower one sets the pace.
     layers = costs.states_per_token - 1
-    epoch_bytes = disk.bytes_per_token(target, stage.generate, layers) * tokens.tokens
+    epoch_bytes = stage.generate.bytes_per_token(target, layers) * tokens.tokens
     if placement.servers:
-        server = TargetCosts.of(target, stage.generate, gpu, len(gpus()) - ranks_per_node)
+        server = TargetCosts(target, stage.generate.backend, gpu, len(gpus()) - ranks_per_node)
         server_count = len(placement.servers) * node.count
         # After the first epoch, the servers compute only what hybrid mode has not cached.
-        cached_share = disk.on_disk(epoch_bytes, stage.generate) / max(epoch_bytes, 1)
+        cached_share = stage.generate.on_disk(epoch_bytes) / max(epoch_bytes, 1)
         served_epochs = min(epochs, 1) + max(epochs - 1, 0) * (1 - cached_share)
         seconds = max(seconds, served_epochs * server.prefill_seconds(tokens) / server_count)
         server_memory = server.memory(1, mean_length=tokens.longest, longest=workload.most.longest)
@@ -165,7 +157,7 @@ def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
         seconds = max(seconds, epochs * epoch_bytes / DISK_BYTES_PER_SECOND)
 
     start_seconds = 2 * LARGE_START_SECONDS if on_gpu else SMALL_START_SECONDS
-    return _estimate(
+    return Estimate(
         start_seconds + seconds,
         disk_bytes=_training_disk(stage, costs, steps=steps, epochs=epochs, seconds=seconds),
         memory=memory,
@@ -203,24 +195,26 @@ def _training_disk(
 
 def estimate_convert(stage: Convert, workload: Workload | None, gpu: Device) -> Estimate:
     """Each format is taken to hold the draft in float32, and the target's embedding."""
-    costs = DraftCosts.of(stage.draft.trained(), stage.target, Training())
+    costs = DraftCosts(stage.draft.trained(), stage.target, Training())
     config = stage.target.read_file("config.json")
     value_bytes = 4 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 2
     # One more byte for each token is for the mask of the draft's vocabulary.
     embedding_bytes = costs.shape.vocab_size * (costs.shape.hidden_size * value_bytes + 1)
     disk_bytes = len(stage.formats()) * (4 * costs.parameters + embedding_bytes)
-    return _estimate(seconds=10 + disk_bytes / DISK_BYTES_PER_SECOND, disk_bytes=disk_bytes)
+    return Estimate(seconds=10 + disk_bytes / DISK_BYTES_PER_SECOND, disk_bytes=disk_bytes)
+
+
+def target_in_engine(stage: EngineStage) -> Target:
+    """Return the stage's target, with any arguments that `engine.args` adds for vLLM."""
+    engine_args = stage.engine.args if isinstance(stage.engine, Vllm) else {}
+    return stage.target.model_copy(update={"vllm_args": stage.target.vllm_args | engine_args})
 
 
 def estimate_evaluate(stage: Evaluate, workload: Workload | None, gpu: Device) -> Estimate:
     """The prompts are decoded with and without the draft, which is taken to save no time."""
     if stage.eval.url:
-        return _estimate(seconds=0, disk_bytes=0)
-    in_vllm = stage.engine.name == "vllm"
-    vllm_args = stage.target.vllm_args | (stage.engine.args if in_vllm else {})
-    target = stage.target.model_copy(update={"vllm_args": vllm_args})
-    settings = Generation(backend="vllm" if in_vllm else "transformers")
-    costs = TargetCosts.of(target, settings, gpu, available_gpus=len(gpus()))
+        return Estimate(seconds=0, disk_bytes=0)
+    costs = TargetCosts(target_in_engine(stage), stage.engine.name, gpu, len(gpus()))
 
     held_out = workload.held_out if workload else _USUAL_PROMPTS
     suite_chats = stage.eval.suite_chats()
@@ -245,4 +239,4 @@ def estimate_evaluate(stage: Evaluate, workload: Workload | None, gpu: Device) -
     memory = _NO_GPU
     if stage.engine.name in ("vllm", "torch"):  # the others load a target of their own
         memory = costs.memory(concurrency, mean_length=tokens.longest, longest=tokens.longest)
-    return _estimate(seconds, 2 * _BYTES_PER_TOKEN * tokens.tokens, memory, engine_starts=starts)
+    return Estimate(seconds, 2 * _BYTES_PER_TOKEN * tokens.tokens, memory, engine_starts=starts)

@@ -1,8 +1,8 @@
 """This script tries what a run needs of a machine: `python machine_trials.py REPORT TRIALS`.
 
-TRIALS is a JSON object, with each trial's arguments under its name. The script appends a line to
-REPORT as each starts, and one for each problem. It imports nothing of specflow, because it also
-runs in an engine's own environment.
+TRIALS is a JSON object, with the arguments of each function `try_NAME` under NAME. The script
+appends a line to REPORT as each starts, and one for each error. It imports nothing of specflow,
+because it also runs in an engine's own environment.
 """
 
 import ctypes
@@ -14,7 +14,6 @@ import sys
 import sysconfig
 import time
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ _OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 _OWN_GB = 2  # of a GPU, that the driver and this process may take
 
 
-class Problem(Exception):
+class TrialError(Exception):
     """A trial has failed. The message names the cause and the fix."""
 
 
@@ -34,7 +33,7 @@ def try_compiler() -> None:
     """Triton builds its link to the driver as a C extension, and finds the tools as this does."""
     compiler = shutil.which(os.environ.get("CC") or shutil.which("gcc") or "clang")
     if not compiler:
-        raise Problem(
+        raise TrialError(
             "There is no C compiler, and Triton needs one to run kernels on a GPU. Install gcc "
             "(apt install gcc), or name another in the variable CC."
         )
@@ -43,7 +42,7 @@ def try_compiler() -> None:
     compiled = subprocess.run(command, input="#include <Python.h>", capture_output=True, text=True)
     if compiled.returncode and not Path(include, "Python.h").exists():
         version = sysconfig.get_python_version()
-        raise Problem(
+        raise TrialError(
             f"{include} has no Python.h, and Triton needs it to run kernels on a GPU. Install "
             f"Python's headers (apt install python{version}-dev), or use a Python from conda or uv."
         )
@@ -57,15 +56,15 @@ def try_gpu(index: int) -> None:
         torch.ones(8, device="cuda").sum().item()
     except Exception as error:
         if "out of memory" in str(error):
-            raise Problem(_too_little_memory(f"GPU {index} is full")) from error
+            raise TrialError(_too_little_memory(f"GPU {index} is full")) from error
         unknown = (
             f"torch {torch.__version__} cannot use GPU {index}: {_first_line(error)}. Check it "
             "with nvidia-smi, or leave it out of CUDA_VISIBLE_DEVICES."
         )
-        raise Problem(_driver_problem(torch.version.cuda) or unknown) from error
+        raise TrialError(_driver_error(torch.version.cuda) or unknown) from error
 
 
-def _driver_problem(torch_cuda: str | None) -> str | None:
+def _driver_error(torch_cuda: str | None) -> str | None:
     if not torch_cuda:
         return "This torch is not built for CUDA. specflow's 'vllm' extra installs one that is."
     major, version = int(torch_cuda.split(".")[0]), ctypes.c_int()
@@ -91,7 +90,7 @@ def try_memory(index: int, least_gb: float, least_share: float) -> None:
     needed_gb = max(least_gb, least_share * total_gb)
     if free_gb < min(needed_gb, total_gb - _OWN_GB):
         state = f"GPU {index} has {free_gb:.0f} of {total_gb:.0f} GB free"
-        raise Problem(_too_little_memory(f"{state}, and the run needs {needed_gb:.0f} GB"))
+        raise TrialError(_too_little_memory(f"{state}, and the run needs {needed_gb:.0f} GB"))
 
 
 def _too_little_memory(state: str) -> str:
@@ -121,7 +120,7 @@ def try_triton() -> None:
         if values.tolist() != list(range(8)):
             raise ArithmeticError(f"it counted {values.tolist()}")
     except Exception as error:
-        raise Problem(
+        raise TrialError(
             f"Triton cannot compile and run a kernel: {_first_line(error)}. Install the Triton "
             "that torch asks for, with specflow's 'vllm' extra in a new environment."
         ) from error
@@ -144,28 +143,22 @@ def try_reduce(backend: str, rank: int, world_size: int) -> None:
         fix = "NCCL_DEBUG=INFO shows why, and NCCL_P2P_DISABLE=1 helps in some virtual machines."
         if backend == "gloo":
             fix = "Name a network interface that works in GLOO_SOCKET_IFNAME."
-        raise Problem(f"The ranks cannot add up a tensor: {_first_line(error)}. {fix}") from error
+        raise TrialError(
+            f"The ranks cannot add up a tensor: {_first_line(error)}. {fix}"
+        ) from error
 
 
 def try_vllm() -> None:
     try:
         from vllm import LLM  # noqa: F401  `import vllm` alone loads none of its kernels
     except Exception as error:
-        raise Problem(
+        raise TrialError(
             f"vLLM does not import in {sys.executable}: {_first_line(error)}. Install specflow's "
             "'vllm' extra in a new environment, as vLLM needs the very torch that it was built for."
         ) from error
 
 
-_TRIALS: dict[str, Callable[..., None]] = {
-    "compiler": try_compiler,
-    "gpu": try_gpu,
-    "memory": try_memory,
-    "triton": try_triton,
-    "reduce": try_reduce,
-    "vllm": try_vllm,
-}
-# A trial is left out if one of these has failed, as it would only repeat that problem.
+# A trial is left out if one of these has failed, as it would only repeat that error.
 _PREREQUISITES = {
     "memory": {"gpu"},
     "triton": {"compiler", "gpu"},
@@ -186,10 +179,10 @@ def main(report: Path, trials: dict[str, list[Any]]) -> None:
             continue
         write(trial=name, time=time.time())
         try:
-            _TRIALS[name](*arguments)
-        except Problem as problem:
+            globals()[f"try_{name}"](*arguments)
+        except TrialError as error:
             traceback.print_exc()
-            write(problem=str(problem))
+            write(error=str(error))
             failed.add(name)
 
 

@@ -1,6 +1,7 @@
 """The third stage: train a draft on the hidden states, and predict its acceptance length."""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,6 @@ from pydantic import Field
 from specflow.base.acceptance import PREDICTED_DEPTH
 from specflow.base.errors import UserError
 from specflow.base.files import digest, read_json, write_json, write_jsonl
-from specflow.base.hardware import gpus
 from specflow.base.intervals import Interval, with_interval, write_counts
 from specflow.base.processes import environment
 from specflow.data.config import Data
@@ -22,16 +22,14 @@ from specflow.drafts.target_fit import token_ids_record
 from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.stage import Context, Metrics, Stage
-from specflow.flow.store import shared_folder
 from specflow.formats.format import Export
 from specflow.formats.native import NativeFormat
-from specflow.generation import disk
 from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
 from specflow.generation.placement import Placement, place_target
 from specflow.grammars.source import read_grammar
 from specflow.publishing.config import Publishing
-from specflow.stages.generate import DESCRIPTION
+from specflow.stages.generate import DESCRIPTION, describe_states
 from specflow.target.checks import check_machine
 from specflow.target.config import Target
 from specflow.training.config import CHECKPOINTS, TrainerSettings, Training
@@ -39,8 +37,7 @@ from specflow.training.fine_tuning import earlier_trainings
 from specflow.training.launch import launch_ranks
 
 if TYPE_CHECKING:
-    from specflow.states.corpus import Corpus, States
-    from specflow.training.distributed import Rank
+    from specflow.states.corpus import Corpus
 
 DRAFT = "draft"  # the folder with the trained checkpoint
 PREDICTIONS = "predictions.jsonl"  # for the held-out rows, which `evaluate` compares with
@@ -132,32 +129,18 @@ class Train(Stage):
 
     def ranks(self, node: Node) -> int:
         """The number of training processes on this node."""
-        placement = self.placement()
-        if self.trainer.on_gpu() and placement.servers and not placement.trainer_gpus:
-            raise UserError(
-                f"generate.mode={self.generate.mode} gives all {len(gpus())} GPUs to the target, "
-                f"and leaves none for the trainer. {self._advice_for_too_few_gpus()}"
-            )
-        return self.trainer.ranks(len(placement.trainer_gpus), node)
-
-    def _advice_for_too_few_gpus(self) -> str:
-        online = self.generate.model_copy(update={"mode": "online", "online_devices": "auto"})
-        if place_target(self.target, online, trainer_on_gpu=True).colocated:
-            return "Use generate.mode=online generate.online_devices=auto, to let them share."
-        return (
-            "They do not fit on one together. Add a GPU, or use generate.mode=stored with as many "
-            "samples as the disk holds."
-        )
+        return self.trainer.ranks(len(self.placement().trainer_gpus), node)
 
     def run(self, context: Context) -> Metrics | None:
         self._check_states(context.inputs["generate"])
         self._refuse_repeated_refresh(context.inputs["generate"])
         ranks, placement = self.ranks(context.node), self.placement()
         with ExitStack() as stack:
+            addresses = []
             if placement.servers:
-                from specflow.generation.online import state_servers
+                from specflow.states.servers import state_servers
 
-                stack.enter_context(state_servers(context, placement.servers))
+                addresses = stack.enter_context(state_servers(context, placement.servers))
                 visible = ",".join(placement.trainer_gpus)
                 stack.enter_context(environment({"CUDA_VISIBLE_DEVICES": visible}))
             if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
@@ -165,9 +148,9 @@ class Train(Stage):
                 # the servers have started, since vLLM refuses it beside a KV connector.
                 stack.enter_context(environment({"PYTORCH_ALLOC_CONF": "expandable_segments:True"}))
             if ranks * context.node.count == 1:
-                self.work(context)
+                self.work(context, addresses)
             else:
-                launch_ranks(context, ranks)
+                launch_ranks(context, ranks, addresses)
         if context.node.rank > 0:
             return None
         return dict(read_json(context.folder / _METRICS))
@@ -186,12 +169,7 @@ class Train(Stage):
     def _check_states(self, folder: Path) -> None:
         """Refuse hidden states that a pipeline generated with other settings."""
         stored = read_json(folder / DESCRIPTION)
-        expected = {
-            "target": self.target.identity()["model"],
-            "layers": self._layers(),
-            "mode": self.generate.mode,
-        }
-        for name, value in expected.items():
+        for name, value in describe_states(self.target, self._layers(), self.generate).items():
             if stored[name] != value:
                 raise UserError(
                     f"The hidden states are for {name} {stored[name]}, and training is for "
@@ -215,57 +193,20 @@ class Train(Stage):
 
         return {split: Corpus(context.inputs["generate"], split) for split in _SPLITS}
 
-    def serve_states(self, context: Context) -> None:
+    def serve_states(self, context: Context, listener: int) -> None:
         """Be a state server: load the target, and compute hidden states as the ranks ask."""
-        from specflow.generation.online import serve
+        from specflow.states.servers import serve
 
         corpora = self._corpora(context).values()
         max_length = max(int(corpus.lengths.max(initial=0)) for corpus in corpora)
         with Backends(self.target, self.generate, max_length) as backends:
             extractor = backends.extractor(self._layers())
             context.check_inputs()
-            serve(extractor)
+            serve(extractor.states, listener)
 
-    def _open_states(
-        self, corpora: dict[str, "Corpus"], rank: "Rank", context: Context, stack: ExitStack
-    ) -> dict[str, "States"]:
-        """Where this rank gets each split's hidden states from. `stack` closes what it opens."""
-        from specflow.generation.colocated import ColocatedStates
-        from specflow.generation.hybrid import HybridStates, cacheable_counts
-        from specflow.generation.online import OnlineStates, has_servers
-        from specflow.runtime import checks
-        from specflow.runtime.runner import TargetRunner
-        from specflow.states.corpus import StoredStates
-
-        layers, timeout = self._layers(), self.generate.timeout
-        if self.generate.mode == "stored":
-            return {split: StoredStates(corpus) for split, corpus in corpora.items()}
-
-        if not has_servers():  # the rank runs the target on its own device
-            runner = TargetRunner(self.target, layers, rank.device)
-            stack.callback(runner.close)
-            checks.check_teacher(runner)
-            if self.trainer.compiles() and rank.device.type == "cuda":
-                runner.compile_parts()
-            return dict.fromkeys(corpora, ColocatedStates(runner, self.generate.storage))
-
-        if self.generate.mode == "online":
-            return {split: OnlineStates(corpus, timeout) for split, corpus in corpora.items()}
-
-        # Hybrid mode. Its cache is keyed by the tokens too, as an artifact that was pruned and made
-        # again may have other replies.
-        digests = [corpus.digest() for corpus in corpora.values()]
-        cache_key = [context.inputs["generate"].name, *digests]
-        cache_folder = stack.enter_context(shared_folder(context.store, "cache", cache_key))
-        bytes_per_token = disk.bytes_per_token(self.target, self.generate, len(layers))
-        cached_samples = cacheable_counts(corpora, bytes_per_token, self.generate.cache_gb * 1e9)
-        return {
-            split: HybridStates(corpus, cache_folder, cached_samples[split], timeout)
-            for split, corpus in corpora.items()
-        }
-
-    def work(self, context: Context) -> None:
+    def work(self, context: Context, addresses: Sequence[str] = ()) -> None:
         """Be one training rank. Rank 0 then writes the draft, its predictions and the metrics."""
+        from specflow.states.sources import open_sources
         from specflow.training.checkpoints import keep_latest
         from specflow.training.data_module import Split
         from specflow.training.distributed import join_ranks
@@ -274,10 +215,12 @@ class Train(Stage):
         corpora = self._corpora(context)
         stored = read_json(context.inputs["generate"] / DESCRIPTION)
         held_out_tokens = self._predicted_tokens(stored["held_out_tokens"])
-        state_shape = (len(self._layers()) + 1, self.target.shape().hidden_size)  # of one token
+        layers, compiles = self._layers(), self.trainer.compiles()
+        state_shape = (len(layers) + 1, self.target.shape().hidden_size)  # of one token
         rank = join_ranks(self.trainer.on_gpu(), context.is_worker, self.generate.timeout)
-        with ExitStack() as stack:
-            states = self._open_states(corpora, rank, context, stack)
+        with open_sources(
+            corpora, self.generate, self.target, layers, rank.device, compiles, addresses, context
+        ) as states:
             splits = {name: Split(corpora[name], states[name], state_shape) for name in corpora}
             trained = fit(
                 target=self.target,

@@ -1,1 +1,1 @@
-"""Hidden states on disk, and the packs that training makes of them."""
+"""Hidden states: their files, the sources that training reads, and the packs that it makes."""

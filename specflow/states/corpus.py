@@ -1,27 +1,16 @@
-"""Read the samples of a `generate` artifact, and their hidden states, in any order.
+"""Read the samples of a `generate` artifact in any order.
 
 Only a few numbers per sample stay in memory. Everything else is read from disk when it is needed.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from specflow.base.files import digest, file_digest, read_json
-from specflow.base.transfers import to_device
-from specflow.states.files import (
-    StoredTensors,
-    decode_states,
-    join_states,
-    load_grammar,
-    load_stored,
-    open_shard,
-)
-from specflow.states.packing import Pack
+from specflow.base.files import digest, file_digest
+from specflow.states.files import load_grammar, open_shard
 
 
 class Corpus:
@@ -76,53 +65,3 @@ class Corpus:
                 supervised = file.get_tensor("tokens")[file.get_tensor("mask")]
                 counts += torch.bincount(supervised, minlength=vocab_size)
         return counts
-
-
-class States(ABC):
-    """A source of hidden states for training: files on disk, or a running copy of the target.
-
-    Getting a pack's states has two phases. `read` runs in a background thread, ahead of the step
-    that needs them. `on_device` runs in the training loop, just before that step.
-    """
-
-    @abstractmethod
-    def read(self, indices: Sequence[int]) -> StoredTensors:
-        """Fetch the samples' states into host memory. Several threads call this at once.
-
-        Returns the states end to end, with a row of zeros for each sample's last token, so that
-        they line up with the pack's tokens.
-        """
-
-    def on_device(self, pack: Pack, stored: StoredTensors) -> Tensor:
-        """Turn what `read` returned into states [T, layers + 1, H] on the pack's device."""
-        device = pack.tokens.device
-        return decode_states({name: to_device(tensor, device) for name, tensor in stored.items()})
-
-
-class StoredStates(States):
-    """Reads the hidden states that the `generate` stage wrote to disk."""
-
-    def __init__(self, corpus: Corpus) -> None:
-        self._corpus = corpus
-        self._files: list[str] = []
-        first_samples = []
-        for shard_name, shard_start in zip(corpus.shards, corpus.shard_starts, strict=False):
-            record = read_json(corpus.folder / "shards" / f"{shard_name}.json")
-            for file, first_in_shard in record["states"]:
-                self._files.append(file)
-                first_samples.append(shard_start + first_in_shard)
-        self._first_samples = np.array(first_samples)  # the index of each file's first sample
-
-    def read(self, indices: Sequence[int]) -> StoredTensors:
-        return join_states([self.sample(index) for index in indices], gap=1)
-
-    def sample(self, index: int) -> StoredTensors:
-        """Return one sample's states in their stored form, for all its tokens but the last."""
-        corpus = self._corpus
-        file_number = int(np.searchsorted(self._first_samples, index, side="right")) - 1
-        first_sample = self._first_samples[file_number]
-        # Each earlier sample in the file has one state fewer than it has tokens.
-        earlier_tokens = corpus.starts[index] - corpus.starts[first_sample]
-        start = int(earlier_tokens - (index - first_sample))
-        stop = start + int(corpus.lengths[index]) - 1
-        return load_stored(corpus.folder / self._files[file_number], start, stop)

@@ -4,7 +4,7 @@ A batch is the samples of one optimizer step, over all ranks. A pack is the part
 goes through one forward pass on one rank. A sample that lies in a pack is called a document.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Self
@@ -146,19 +146,15 @@ def batch_by_tokens(order: np.ndarray, lengths: np.ndarray, budget: int) -> list
 
     A sample that is longer than that makes a batch of its own.
     """
-    return [order[start:stop] for start, stop in batch_bounds(lengths[order], budget)]
-
-
-def batch_bounds(lengths: np.ndarray, budget: int) -> Iterator[tuple[int, int]]:
-    """Yield where each batch of `batch_by_tokens` starts and stops, for samples in this order."""
-    ends = np.cumsum(lengths)
+    ends = np.cumsum(lengths[order])
     # For each sample, where the batch would stop that starts with it.
-    stops = np.searchsorted(ends, ends - lengths + budget, side="right")
-    start = 0
-    while start < len(lengths):
+    stops = np.searchsorted(ends, ends - lengths[order] + budget, side="right")
+    batches, start = [], 0
+    while start < len(order):
         stop = max(stops.item(start), start + 1)
-        yield start, stop
+        batches.append(order[start:stop])
         start = stop
+    return batches
 
 
 def balance_by_tokens(batch: Iterable[int], lengths: np.ndarray, count: int) -> list[list[int]]:

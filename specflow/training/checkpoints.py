@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from specflow.base.checksums import checksum_file, is_intact, with_checksum
 from specflow.states.files import read_metadata, save_tensors
-from specflow.training.sharding import full_tensor, shard_like
+from specflow.training.distributed import full_tensor, shard_like
 
 _KEPT_CHECKPOINTS = 2  # if the latest is damaged, the run resumes from the one before
 

@@ -1,4 +1,4 @@
-"""The `train` and `trainer` settings: how a draft is trained, and on what. Imports no torch."""
+"""The `train`, `trainer` and `refresh` settings: how a draft is trained. Imports no torch."""
 
 import inspect
 import math
@@ -10,6 +10,7 @@ from specflow.base.errors import UserError, suggest
 from specflow.base.hardware import gpus
 from specflow.base.settings import Settings, locate
 from specflow.base.sources import source_digests
+from specflow.data.config import Paths
 from specflow.flow.nodes import Node
 
 CHECKPOINTS = "checkpoints"  # the folder, within the stage's
@@ -119,3 +120,12 @@ class TrainerSettings(Settings):
                 "Lower trainer.devices, or set trainer.accelerator=cpu."
             )
         return count
+
+
+class Refreshing(Settings):
+    """What `pipeline=refresh` adds to the `train` settings."""
+
+    # The largest share of the draft's vocabulary that the new data's tokens may take over.
+    new_tokens: float = Field(default=0.1, ge=0, le=1)
+    earlier: Paths | None = None  # what the draft was trained on, to measure what it forgets
+    earlier_share: float = Field(default=0.2, ge=0, lt=1)  # of the training rows; 0 only measures

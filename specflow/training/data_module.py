@@ -7,33 +7,78 @@ ranks, and can resume at any step.
 """
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from itertools import compress, pairwise
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate, compress, pairwise
 
 import numpy as np
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
 
-from specflow.states.corpus import Corpus, States
+from specflow.grammars.state import Grammars
+from specflow.states.corpus import Corpus
 from specflow.states.files import StoredTensors
 from specflow.states.packing import (
     Pack,
     balance_by_tokens,
-    batch_bounds,
     batch_by_tokens,
     pack_tokens,
     seeded_generator,
 )
+from specflow.states.sources import States
 from specflow.training.config import Training
-from specflow.training.constraints import Constraints
 from specflow.training.distributed import Rank
 
 _PREFETCHED_PACKS = 2  # are read while a pass runs, each in a thread of its own
+
+
+@dataclass
+class Constraints:
+    """Adds grammar masks to packs as they are read. On disk they would rival the hidden states.
+
+    The teacher is limited to the allowed tokens, as the target was when it wrote the reply.
+    """
+
+    grammars: Grammars
+    vocabulary: np.ndarray  # the target's id for each token of the draft's vocabulary
+    _compiling: threading.Lock = field(default_factory=threading.Lock)  # packs are read in threads
+
+    def add(self, pack: Pack, corpus: Corpus) -> Pack:
+        """Return the pack with `allowed`, `rule` and `grammars`, if a document has a grammar."""
+        grammars = [corpus.grammar(index) for index in pack.indices]
+        if not any(grammars):
+            return pack
+        # Many tokens share a mask, so each distinct mask is kept once. Row 0 allows everything.
+        row_of_mask = {np.ones(len(self.vocabulary), bool).tobytes(): 0}
+        rule = np.zeros(len(pack.mask), np.int64)
+        for position, mask in self._masks(pack, grammars):
+            rule[position] = row_of_mask.setdefault(mask.tobytes(), len(row_of_mask))
+        allowed = np.stack([np.frombuffer(mask, bool) for mask in row_of_mask])
+        return replace(
+            pack, allowed=torch.from_numpy(allowed), rule=torch.from_numpy(rule), grammars=grammars
+        )
+
+    def _masks(self, pack: Pack, grammars: list[str | None]) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each constrained token's position in the pack, and its mask [draft vocabulary]."""
+        tokens, is_supervised = pack.tokens.tolist(), pack.mask.tolist()
+        documents = zip(grammars, accumulate(pack.lengths), pack.lengths, strict=True)
+        for grammar, end, length in documents:
+            if grammar is None:
+                continue
+            with self._compiling:
+                state = self.grammars.start(grammar)
+            reply_start = end - length  # the grammar starts afresh with each reply
+            for position in range(end - length, end):
+                if is_supervised[position]:
+                    yield position, state.allowed(tokens[reply_start:position])[self.vocabulary]
+                else:
+                    reply_start = position + 1
 
 
 @dataclass
@@ -94,16 +139,6 @@ def _add_noise(aux: Tensor, share: float, seed: object) -> None:
     aux.copy_(clean + share * rms * noise)
 
 
-@dataclass
-class _PackRequest:
-    """The arguments of one call to `Split.read`."""
-
-    indices: list[int]
-    noise: float = 0.0
-    seed: object = None
-    contexts: Mapping[int, int] = field(default_factory=dict)
-
-
 class DraftDataModule(LightningDataModule):
     """Gives one rank its packs. To Lightning, all the epochs of a run are one long epoch."""
 
@@ -124,12 +159,11 @@ class DraftDataModule(LightningDataModule):
     def _count_steps(self) -> Iterator[int]:
         """Yield the last step of each epoch that the run begins.
 
-        The learning rate's schedule needs the total. The batches are not made until their turn.
+        The learning rate's schedule needs the total. The batches are not kept until their turn.
         """
         lengths, steps = self.splits["train"].corpus.lengths, 0
         for epoch in range(self.settings.epochs):
-            bounds = batch_bounds(lengths[self._order(epoch)], self.settings.batch_tokens)
-            steps += sum(1 for _ in bounds)
+            steps += len(batch_by_tokens(self._order(epoch), lengths, self.settings.batch_tokens))
             yield steps
             if steps >= (self.settings.max_steps or math.inf):
                 return
@@ -150,8 +184,7 @@ class DraftDataModule(LightningDataModule):
         """
         train = self.splits["train"]
         order = np.random.RandomState(0).permutation(len(train.corpus))
-        _, count = next(batch_bounds(train.corpus.lengths[order], tokens))
-        indices = order[:count].tolist()
+        indices = batch_by_tokens(order, train.corpus.lengths, tokens)[0].tolist()
         pack = train.read(indices).to(device)
         usable_indices = list(compress(pack.indices, pack.usable_documents().tolist()))
         if usable_indices != pack.indices:
@@ -186,8 +219,9 @@ class DraftDataModule(LightningDataModule):
     def transfer_batch_to_device(self, batch: HostPack, device: torch.device, *_: object) -> Pack:
         return batch.to(device)
 
-    def training_requests(self) -> Iterator[_PackRequest]:
-        """Yield what this rank has to read for each pass, from `first_step` on."""
+    def training_reads(self) -> Iterator[partial[HostPack]]:
+        """Yield the call that reads this rank's pack for each pass, from `first_step` on."""
+        read = partial(self.splits["train"].read, noise=self.settings.input_noise)
         for epoch, (epoch_start, epoch_end) in enumerate(pairwise([0, *self.epoch_ends])):
             if epoch_end <= self.first_step:
                 continue
@@ -196,8 +230,7 @@ class DraftDataModule(LightningDataModule):
                 numbered = enumerate(self._contexts("train", batch))
                 contexts = {int(index): number for number, members in numbered for index in members}
                 for indices in self.shares("train", batch)[self.rank.index]:
-                    seed = [self.seed, epoch]
-                    yield _PackRequest(indices, self.settings.input_noise, seed, contexts)
+                    yield partial(read, indices, seed=[self.seed, epoch], contexts=contexts)
 
     def in_order(self, split: str) -> Iterator[Pack]:
         """Yield this rank's packs of a whole split, unshuffled and on its device.
@@ -205,14 +238,13 @@ class DraftDataModule(LightningDataModule):
         Every rank gets the same number of packs, some of which may be fillers.
         """
         lengths = self.splits[split].corpus.lengths
-        requests = (
-            _PackRequest(indices)
-            for batch in batch_by_tokens(
-                np.arange(len(lengths)), lengths, self.settings.batch_tokens
-            )
+        batches = batch_by_tokens(np.arange(len(lengths)), lengths, self.settings.batch_tokens)
+        reads = (
+            partial(self.splits[split].read, indices)
+            for batch in batches
             for indices in self.shares(split, batch)[self.rank.index]
         )
-        return (pack.to(self.rank.device) for pack in _prefetch(self.splits[split], requests))
+        return (pack.to(self.rank.device) for pack in _prefetch(reads))
 
 
 @dataclass
@@ -227,18 +259,18 @@ class _TrainingLoader:
     def __iter__(self) -> Iterator[HostPack]:
         data_module = self.data_module
         asked_at = time.monotonic()
-        for pack in _prefetch(data_module.splits["train"], data_module.training_requests()):
+        for pack in _prefetch(data_module.training_reads()):
             data_module.waited_seconds += time.monotonic() - asked_at
             yield pack
             asked_at = time.monotonic()
 
 
-def _prefetch(split: Split, requests: Iterable[_PackRequest]) -> Iterator[HostPack]:
+def _prefetch(reads: Iterable[partial[HostPack]]) -> Iterator[HostPack]:
     """Yield the packs in order, while threads read the next few."""
     pending: deque[Future[HostPack]] = deque()
     with ThreadPoolExecutor(_PREFETCHED_PACKS) as readers:
-        for request in requests:
-            pending.append(readers.submit(split.read, **vars(request)))
+        for read in reads:
+            pending.append(readers.submit(read))
             if len(pending) > _PREFETCHED_PACKS:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)

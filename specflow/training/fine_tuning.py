@@ -12,9 +12,7 @@ from specflow.target.config import Target
 
 Trainings = list[dict[str, Any]]  # the oldest first, as a checkpoint's `about` has them
 
-_OF_AN_OLDER_SPECFLOW = {"unrecorded": "an older specflow"}
 _LOWEST_RATE_SHARE = 0.05  # also for others' drafts, which are trained on far more than a refresh
-_RATE_SHARE_WITHOUT_RECORD = 0.25
 
 
 def earlier_trainings(algorithm: Algorithm, target: Target) -> Trainings:
@@ -22,15 +20,13 @@ def earlier_trainings(algorithm: Algorithm, target: Target) -> Trainings:
     if not algorithm.source(target):
         return []
     about = algorithm.header(target).about
-    unrecorded = _OF_AN_OLDER_SPECFLOW if "trained_length" in about else OF_ANOTHER_TOOL
+    unrecorded = {} if "trained_length" in about else OF_ANOTHER_TOOL
     return list(about.get("trainings", [unrecorded]))
 
 
 def rate_share(earlier: Trainings, tokens_seen: int) -> float:
     """The share of a new draft's learning rate for a run over so many tokens, epochs included."""
-    if OF_ANOTHER_TOOL in earlier:
+    if not all("tokens_seen" in training for training in earlier):
         return _LOWEST_RATE_SHARE
-    if _OF_AN_OLDER_SPECFLOW in earlier:
-        return _RATE_SHARE_WITHOUT_RECORD
     seen_before = sum(training["tokens_seen"] for training in earlier)
     return max(math.sqrt(tokens_seen / (tokens_seen + seen_before)), _LOWEST_RATE_SHARE)

@@ -27,8 +27,7 @@ from specflow.target.head import load_head
 from specflow.training import checkpoints
 from specflow.training.callback import TrainingCallback
 from specflow.training.config import CHECKPOINTS, TrainerSettings, Training
-from specflow.training.constraints import Constraints
-from specflow.training.data_module import DraftDataModule, Split
+from specflow.training.data_module import Constraints, DraftDataModule, Split
 from specflow.training.distillation import Distillation
 from specflow.training.distributed import Rank
 from specflow.training.fine_tuning import earlier_trainings, rate_share

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 _SECONDS_TO_CHECKPOINT = 120  # that ranks get after a signal, before torchrun kills them
 
 
-def launch_ranks(context: Context, ranks: int) -> None:
-    """Run `ranks` processes on this node, each of which calls the stage's `work`, to their end."""
+def launch_ranks(context: Context, ranks: int, argument: object) -> None:
+    """Run `ranks` processes on this node, each of which calls `work(context, argument)`."""
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -39,7 +39,7 @@ def launch_ranks(context: Context, ranks: int) -> None:
         f"--master-addr={node.address}",
         f"--master-port={rendezvous.port if rendezvous else node.port}",
     ]
-    command = worker_command(context)[1:]  # torchrun adds the Python interpreter itself
+    command = worker_command(context, "work", argument)[1:]  # torchrun adds the interpreter itself
     try:
         torchrun.main([*options, *command])
     except SignalException:

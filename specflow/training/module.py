@@ -17,9 +17,14 @@ from specflow.base.transfers import to_device
 from specflow.states.packing import Pack
 from specflow.training.config import Training
 from specflow.training.distillation import Distillation
-from specflow.training.distributed import apply_fsdp, communicate_after_pass
+from specflow.training.distributed import (
+    apply_fsdp,
+    communicate_after_pass,
+    full_tensor,
+    local,
+    summed,
+)
 from specflow.training.optimizers import make_optimizer, schedule
-from specflow.training.sharding import full_tensor, local, summed
 
 # What each pass adds up. These travel as one vector, so that a step needs a single all-reduce.
 _TOTALS = ("loss", "first_hits", "first_guesses", "tokens", "samples", "skipped")

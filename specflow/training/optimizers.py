@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 from specflow.drafts.draft import Draft, ParameterGroup
 from specflow.runtime.cpu.products import product
 from specflow.training.config import Training
-from specflow.training.sharding import full_tensor, shard_like
+from specflow.training.distributed import full_tensor, shard_like
 
 _A, _B, _C = 3.4445, -4.7750, 2.0315  # a step takes each singular value s to As + Bs³ + Cs⁵
 _NEWTON_SCHULZ_STEPS = 5

@@ -16,8 +16,7 @@ from specflow.base.acceptance import expected_acceptance, greedy_steps, prompt_k
 from specflow.base.intervals import PromptCounts, counts_by_prompt
 from specflow.states.packing import Pack
 from specflow.training.distillation import Distillation, PassResult
-from specflow.training.distributed import reshard
-from specflow.training.sharding import gathered
+from specflow.training.distributed import gathered, reshard
 
 
 @dataclass

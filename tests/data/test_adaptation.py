@@ -9,7 +9,7 @@ import pytest
 from specflow.chat.messages import Chat, ChatRejected
 from specflow.chat.row_warnings import RowWarning
 from specflow.chat.template import ChatTemplate
-from specflow.generation.preview import preview
+from specflow.generation.shards import preview
 from tests.data.support import assistant, jsonl, read, system, user, write
 from tests.data.templates import CALL, TOOLS, target_with
 from tests.data.test_regenerated_chats import EACH_CALL, result, template_text

@@ -12,7 +12,7 @@ from specflow.chat.replies import data_replies
 from specflow.chat.row_warnings import RowWarning
 from specflow.chat.template import ChatTemplate
 from specflow.data.screening import RowFilter
-from specflow.generation.token_counts import TokenCounter
+from specflow.planning.workload import TokenCounter
 from specflow.target.tokenizer import TargetTokenizer
 from tests.data.support import assistant, system, user
 from tests.data.templates import CALL, REAL, TOOLS

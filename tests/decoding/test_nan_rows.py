@@ -14,8 +14,9 @@ from specflow.drafts.model.config import Model
 from specflow.generation.backends import Backends
 from specflow.generation.config import Generation
 from specflow.runtime.runner import TargetRunner
-from specflow.states.corpus import Corpus, StoredStates
+from specflow.states.corpus import Corpus
 from specflow.states.packing import pack_tokens
+from specflow.states.sources import StoredStates
 from specflow.target.config import Target
 from specflow.target.verification import probe_tokens
 from tests.support import chat, copy_with, in_process, questions, read_lines, write_lines

@@ -173,10 +173,10 @@ class TwoRanks(Stage):
     def run(self, context):
         from specflow.training.launch import launch_ranks
 
-        launch_ranks(context, 2)
+        launch_ranks(context, 2, None)
         return json.loads((context.folder / "seen.json").read_text())
 
-    def work(self, context):
+    def work(self, context, _):
         import psutil
         import torch
 

@@ -4,9 +4,11 @@ import pytest
 
 from specflow.base.errors import UserError
 from specflow.base.hardware import Gpu
+from specflow.cli.sweep_devices import gpus_needed
 from specflow.generation import placement
 from specflow.generation.config import Generation
 from specflow.target.config import Target
+from tests.support import compose
 
 
 @pytest.mark.parametrize(
@@ -42,3 +44,10 @@ def test_which_gpus_the_target_and_the_trainer_get(
     assert placed.colocated == (not online)
     with pytest.raises(UserError, match="8 are visible"):
         placement.generating_copies(target, settings.model_copy(update={"devices": 9}))
+
+
+@pytest.mark.parametrize(("mode", "needed"), [("stored", 6), ("online", 7), ("hybrid", 7)])
+def test_a_sweeps_job_gets_the_gpus_that_a_copy_of_its_target_spans(mode, needed):
+    overrides = ["+experiment=debug", "generate.backend=vllm", f"generate.mode={mode}"]
+    overrides += ["+target.vllm_args={tensor_parallel_size:2,pipeline_parallel_size:3}"]
+    assert gpus_needed(compose(*overrides)) == needed

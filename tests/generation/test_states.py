@@ -11,7 +11,8 @@ from specflow.generation import backends
 from specflow.generation.config import Generation
 from specflow.runtime import runner
 from specflow.states import files
-from specflow.states.corpus import Corpus, StoredStates
+from specflow.states.corpus import Corpus
+from specflow.states.sources import StoredStates
 from specflow.target.head import load_head
 from tests.support import assert_same_training, cli, in_process, questions, read_lines, write_lines
 
@@ -168,5 +169,5 @@ def test_only_training_replies_are_sampled_and_all_can_be_read_back(debug_run, r
 
 def test_a_state_server_that_does_not_answer_is_given_up(run):
     servers = ["generate.online_devices=1", "generate.timeout=0.5"]
-    with mock.patch("specflow.generation.online.worker_command", return_value=["sleep", "600"]):
+    with mock.patch("specflow.states.servers.worker_command", return_value=["sleep", "600"]):
         run(*SHORT, "generate.mode=online", *servers).refused("no answer", "generate.timeout")

@@ -59,7 +59,7 @@ def test_thirty_steps_never_wait_and_take_the_planned_memory(tmp_path):
     assert graphs[FIRST_TIMED] == graphs[STEPS]
 
     stage, tokens, planned = run.stage, run.tokens(timed_samples), run.planned()
-    costs = DraftCosts.of(stage.draft, stage.target, stage.train)
+    costs = DraftCosts(stage.draft, stage.target, stage.train)
     flops = costs.flops(tokens) + target_flops(costs.shape, tokens)
     flops += (STEPS - FIRST_TIMED) * costs.optimizer_flops(ranks=1)
     seconds, gpu = ended[STEPS] - ended[FIRST_TIMED], Planning().device()
@@ -69,10 +69,10 @@ def test_thirty_steps_never_wait_and_take_the_planned_memory(tmp_path):
         f"Until the end of step 1: {ended[1] - ended[0]:.0f} s\n"
         f"Tokens/s: {tokens.tokens / seconds:,.0f}; planned {planned_speed:,.0f}\n"
         f"Share of peak FLOPs: {flops / seconds / gpu.tflops / 1e12:.0%}\n"
-        f"Peak memory: {peak_gb:.1f} GB; planned {planned.gpu_memory_gb:.1f} GB"
+        f"Peak memory: {peak_gb:.1f} GB; planned {planned.memory.peak / 1e9:.1f} GB"
     )
     if ON_GPU:
-        assert peak_gb == pytest.approx(planned.gpu_memory_gb, rel=0.15)
+        assert peak_gb == pytest.approx(planned.memory.peak / 1e9, rel=0.15)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])

@@ -163,9 +163,9 @@ def test_training_under_a_grammar_is_predicted_and_pays_in_vllm(run, tmp_path, d
 
 def test_the_teacher_is_constrained_per_row(run, tmp_path, tiny, template):
     from specflow.grammars.state import Grammars
-    from specflow.states.corpus import Corpus, StoredStates
-    from specflow.training.constraints import Constraints
-    from specflow.training.data_module import Split
+    from specflow.states.corpus import Corpus
+    from specflow.states.sources import StoredStates
+    from specflow.training.data_module import Constraints, Split
 
     rows = [row | {"grammar": PAIRS} if n % 2 else row for n, row in enumerate(questions(12))]
     made = run(f"data.path={write_lines(tmp_path / 'rows.jsonl', rows)}", "until=generate").ok()

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from specflow.base import hardware
-from specflow.generation.token_counts import TokenCounter
-from specflow.planning import budget
+from specflow.planning import budget, workload
 from specflow.planning.config import Planning
+from specflow.planning.workload import TokenCounter
 from specflow.runtime import runner
 from specflow.target.config import Target
 from tests.evaluation.suite_copies import deepspec_copy
@@ -193,10 +193,13 @@ def test_a_real_run_is_refused_before_its_first_stage(run, monkeypatch):
     run(*huge, "generate.mode=hybrid").refused("generate.cache_gb=0.08")
 
 
-def test_generate_checks_the_disk_again_once_the_rows_are_counted(run, monkeypatch):
+def test_the_disk_is_checked_again_once_the_rows_are_counted(run, monkeypatch, tmp_path):
     monkeypatch.setattr(runner, "load_model", None)
-    monkeypatch.setattr("specflow.stages.generate.free_bytes", lambda path: 10**6)
-    run("generate.max_new_tokens=25").refused("generate: ", "do not fit", "data.max_samples=9")
+    monkeypatch.setattr(budget, "free_bytes", lambda path: 2 * 10**6)
+    monkeypatch.setattr(workload, "_MAX_SOURCE_ROWS", 20)  # so the plan cannot count them
+    data = write_lines(tmp_path / "chats.jsonl", questions(200))
+    refused = run(f"data.path={data}").refused("of disk", "has 2 MB", "generate.mode=online")
+    assert (refused.statuses["prepare"], refused.statuses["generate"]) == ("ran", "skipped")
 
 
 def test_a_template_that_drops_old_reasoning_makes_a_sample_of_each_reply(tiny, tmp_path):

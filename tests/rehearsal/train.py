@@ -61,5 +61,5 @@ def rehearse(folder, model, ranks, *overrides):
     return report | {
         "peak_gb": device.peak_bytes / 1e9,
         "planned_step_tflop": planned.flops / steps / ranks / 1e12,
-        "planned_peak_gb": planned.gpu_memory_gb,
+        "planned_peak_gb": planned.memory.peak / 1e9,
     }

@@ -45,8 +45,8 @@ def test_the_batches_are_each_epochs_shuffle_cut_at_the_budget(max_steps, first_
     module, expected = make(epochs=3, max_steps=max_steps), list(plain_batches(3))[:max_steps]
     assert module.steps == len(expected)
     module.first_step = first_step * module.steps * 3 // 4
-    requests = islice(module.training_requests(), module.steps - module.first_step)
-    assert [sorted(request.indices) for request in requests] == expected[module.first_step :]
+    reads = islice(module.training_reads(), module.steps - module.first_step)
+    assert [sorted(read.args[0]) for read in reads] == expected[module.first_step :]
 
 
 def test_only_the_epoch_at_hand_is_planned(monkeypatch):
@@ -54,7 +54,7 @@ def test_only_the_epoch_at_hand_is_planned(monkeypatch):
     monkeypatch.setattr(DraftDataModule, "epoch_batches", lambda *a: planned.append(1) or real(*a))
     module = make(epochs=100)
     module.first_step = module.epoch_ends[60]
-    assert next(module.training_requests()).seed == [7, 61]
+    assert next(module.training_reads()).keywords["seed"] == [7, 61]
     assert len(planned) == 1
 
 

@@ -1,7 +1,9 @@
 """Estimate how many tokens a run will handle, from a sample of its data. Imports no torch."""
 
 import json
+import math
 import random
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
@@ -10,15 +12,15 @@ from statistics import fmean
 from typing import NamedTuple
 
 from specflow.base.files import json_line
-from specflow.chat.messages import Chat, is_reply, reply_points
+from specflow.chat.messages import Chat, Message, is_reply, reply_points
 from specflow.data.config import Data
 from specflow.data.own_documents import MAX_DOCUMENT_TOKENS
 from specflow.data.own_prompts import MAX_PROMPT_TOKENS
 from specflow.data.readers import read_chats
 from specflow.data.split import SPLITS, chat_to_row, read_split, rows_set_aside
 from specflow.generation.config import Generation
-from specflow.generation.token_counts import CHARACTERS_PER_TOKEN, TokenCounter
 from specflow.target.config import Target
+from specflow.target.tokenizer import saved_template
 
 _SAMPLE_SIZE = 512  # chats
 # The most rows to read for a sample. Reading on would keep the user waiting.
@@ -33,6 +35,11 @@ _LONG_OWN_PROMPT = (
 )
 _OWN_DOCUMENT_BYTES = 6 * MAX_DOCUMENT_TOKENS
 _USUAL_REPLY_TOKENS = 550  # of recent chat models on UltraChat
+_CHARACTERS_PER_TOKEN = 4  # for a target whose tokenizer.json is not at hand
+_MAX_COUNTED_CHARACTERS = 200_000  # the rest of a longer text is taken to be like its start
+# What a chat template adds to the names of the roles. These are on the high side.
+_MARKERS_PER_TURN = 8
+_DEFAULT_SYSTEM_TOKENS = 28
 
 
 @dataclass(frozen=True)
@@ -80,9 +87,43 @@ def _reservoir_sample(chats: Iterable[Chat]) -> tuple[list[Chat], int]:
     for count, chat in enumerate(chats, 1):
         if len(sample) < _SAMPLE_SIZE:
             sample.append(chat)
-        elif (slot := generator.randrange(count)) < _SAMPLE_SIZE:
-            sample[slot] = chat
+        elif generator.random() < _SAMPLE_SIZE / count:
+            sample[generator.randrange(_SAMPLE_SIZE)] = chat
     return sample, count
+
+
+class TokenCounter:
+    """Counts the tokens of messages, and estimates how many the chat template puts around them.
+
+    It does not render the template, which takes Transformers and so seconds to import.
+    """
+
+    def __init__(self, target: Target) -> None:
+        from tokenizers import Tokenizer
+
+        path = target.repository().file("tokenizer.json")
+        try:
+            self.tokenizer = Tokenizer.from_file(str(path)) if path else None
+        except Exception:  # it raises nothing narrower; the first stage says what is wrong
+            self.tokenizer = None
+        template = str(saved_template(target.repository()))
+        self.turn_tokens = _MARKERS_PER_TURN + self.count("user\nassistant\n")  # between replies
+        self.system_tokens = _DEFAULT_SYSTEM_TOKENS if "system" in template else 0
+        # Templates that know of reasoning drop it from earlier replies. Each reply then becomes a
+        # sample of its own.
+        self.rewrites_turns = bool(re.search("think|thought|reasoning_content", template))
+
+    def count(self, text: str) -> int:
+        if self.tokenizer is None:
+            return math.ceil(len(text) / _CHARACTERS_PER_TOKEN)
+        start = text[:_MAX_COUNTED_CHARACTERS]
+        tokens = len(self.tokenizer.encode(start, add_special_tokens=False).ids)
+        return tokens * len(text) // max(len(start), 1)
+
+    def count_message(self, message: Message) -> int:
+        """Count a message's content, reasoning and tool calls, without the template's tokens."""
+        calls = json.dumps(message["tool_calls"]) if message.get("tool_calls") else ""
+        return self.count(message["content"] + (message.get("reasoning_content") or "") + calls)
 
 
 class _Turn(NamedTuple):
@@ -183,15 +224,31 @@ def measure_workload(
             times = rows / len(chats)
             split.add(prompt + usual_held_out_reply, usual_held_out_reply, times)
             workload.most.add(prompt + max_held_out_reply, max_held_out_reply, times)
-    workload.assumptions = _assumptions(sample, counter, settings, usual_reply, workload.train)
+
+    assumptions = workload.assumptions = [
+        f"{sample.rows:,} rows give {workload.train.samples:,.0f} training samples of about "
+        f"{workload.train.mean_length:,.0f} tokens."
+    ]
+    if not sample.counted:
+        assumptions.append("That number of rows is a guess. Set data.max_samples or plan.rows.")
+    if settings.replies == "target":
+        assumptions.append(
+            f"A reply has {usual_reply} tokens (plan.reply_tokens). Disk is for replies that all "
+            f"reach the limit of {settings.max_new_tokens}."
+        )
+    if counter.tokenizer is None:
+        assumptions.append(
+            f"With no tokenizer.json, a token is {_CHARACTERS_PER_TOKEN} characters."
+        )
     return workload
 
 
 def _chats_as_turns(sample: DataSample, counter: TokenCounter, data: Data) -> list[list[_Turn]]:
-    """Return the turns of each sampled chat that has room for a reply. The list is never empty."""
+    """Return the turns of each sampled chat whose prompt fits. The list is never empty."""
     chats = [list(_turns(chat, counter)) for chat in sample.chats]
     if not chats:  # the target writes its own prompts
-        question = counter.opening_tokens + min(counter.count(_LONG_OWN_PROMPT), MAX_PROMPT_TOKENS)
+        question = min(counter.count(_LONG_OWN_PROMPT), MAX_PROMPT_TOKENS)
+        question += counter.system_tokens + counter.turn_tokens
         documents = round(_SAMPLE_SIZE * (data.own_documents or 0))
         chats = [[_Turn(question + MAX_DOCUMENT_TOKENS, reply=0)]] * documents
         chats += [[_Turn(question, reply=0)]] * (_SAMPLE_SIZE - documents)
@@ -203,13 +260,10 @@ def _turns(chat: Chat, counter: TokenCounter) -> Iterator[_Turn]:
     start = 0
     for reply_index in reply_points(chat.messages):
         prompt_messages = chat.messages[start:reply_index]
-        prompt = sum(map(counter.count_message, prompt_messages))
-        if start:
-            prompt += counter.turn_tokens
-        else:
-            # The opening covers one message. Each further one, such as a system prompt, costs
-            # about half of a turn.
-            prompt += counter.opening_tokens + counter.turn_tokens * (len(prompt_messages) - 1) // 2
+        prompt = counter.turn_tokens + sum(map(counter.count_message, prompt_messages))
+        if not start:
+            # Each further message, such as a system prompt, costs about half of a turn.
+            prompt += counter.system_tokens + counter.turn_tokens * (len(prompt_messages) - 1) // 2
             prompt += counter.count(json.dumps(chat.tools)) if chat.tools else 0
         reply = 0
         if reply_index < len(chat.messages) and is_reply(chat.messages[reply_index]):
@@ -232,26 +286,3 @@ def _sample_sizes(
     if sample_per_turn or not sizes:
         return sizes
     return [(length, sum(reply for _, reply in sizes))]
-
-
-def _assumptions(
-    sample: DataSample,
-    counter: TokenCounter,
-    settings: Generation,
-    usual_reply: int,
-    train: TokenTotals,
-) -> list[str]:
-    lines = [
-        f"{sample.rows:,} rows give {train.samples:,.0f} training samples of about "
-        f"{train.mean_length:,.0f} tokens."
-    ]
-    if not sample.counted:
-        lines.append("That number of rows is a guess. Set data.max_samples or plan.rows.")
-    if settings.replies == "target":
-        lines.append(
-            f"A reply has {usual_reply} tokens (plan.reply_tokens). Disk is for replies that all "
-            f"reach the limit of {settings.max_new_tokens}."
-        )
-    if counter.tokenizer is None:
-        lines.append(f"With no tokenizer.json, a token is {CHARACTERS_PER_TOKEN} characters.")
-    return lines

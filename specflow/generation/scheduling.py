@@ -1,0 +1,138 @@
+"""Work through the shards of a `generate` artifact, and add up what they hold.
+
+Processes on any number of devices and nodes share the work by taking a lock on each shard.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from specflow.base.errors import UserError
+from specflow.base.files import read_json, write_jsonl
+from specflow.chat.messages import BadRow
+from specflow.chat.row_warnings import warning_metrics
+from specflow.data.screening import check_skipped, is_over_limit
+from specflow.flow.stage import Context
+from specflow.generation.backends import Backends
+from specflow.generation.shards import Shard, ShardMaker, list_shards
+from specflow.states.files import read_metadata
+
+_SKIPPED = "skipped.jsonl"
+
+
+class ShardScheduler:
+    """One copy of the target, which claims shards one by one until none is left."""
+
+    def __init__(self, maker: ShardMaker, context: Context) -> None:
+        self.maker = maker
+        self.context = context
+        self.shards = list_shards(context.inputs["prepare"], maker.settings.shard_rows)
+        self.total_rows = sum(shard.rows for shard in self.shards)
+        self._skipped: dict[Shard, list[BadRow]] = {}  # of the shards that have their replies
+        self._has_warned = False
+
+    def run(self, backends: Backends, layers: Sequence[int], verify_extractor: bool) -> None:
+        """All replies come before any states, so that only one backend holds the target at once."""
+        maker, settings = self.maker, self.maker.settings
+        unfinished = [shard for shard in self.shards if not shard.is_finished(maker.folder)]
+        if verify_extractor and not all(map(maker.has_replies, unfinished)):
+            backends.verify_extractor(layers)
+
+        # Transformers has the states at hand as it writes, so one copy of it does both jobs.
+        writer_gives_states = settings.writer() == "transformers" and settings.mode == "stored"
+        writer: Any = backends.writer(layers if writer_gives_states else None)
+        self._check_skipped()
+        for shard in self._claim(unfinished, maker.has_replies, "replies"):
+            maker.write_replies(shard, writer, partial(self._count_reply, shard, count(1)))
+            self._check_skipped()
+            if writer_gives_states and settings.replies == "target":
+                maker.finish(shard, writer)
+        if not writer_gives_states:
+            backends.close()
+
+        extractor = writer if writer_gives_states else backends.extractor(layers)
+        is_finished = partial(Shard.is_finished, folder=maker.folder)
+        for shard in self._claim(unfinished, is_finished, "states"):
+            maker.finish(shard, extractor)
+
+    def _claim(
+        self, shards: Sequence[Shard], is_done: Callable[[Shard], bool], label: str
+    ) -> Iterator[Shard]:
+        """Yield shards to work on, each while holding its lock, until all of them are done.
+
+        The first round skips the shards that other processes hold. The second waits for those, and
+        so takes over any whose process has died.
+        """
+        for wait_for_lock in (False, True):
+            for shard in shards:
+                if is_done(shard):
+                    continue
+                lock = FileLock(self.maker.replies_folder / "locks" / shard.name)
+                try:
+                    lock.acquire(blocking=wait_for_lock)
+                except Timeout:
+                    continue
+                try:
+                    if not is_done(shard):
+                        # Shards are claimed in order, so the earlier ones count as done.
+                        self.context.progress(label, shard.earlier_rows, self.total_rows)
+                        yield shard
+                finally:
+                    lock.release()
+
+    def _count_reply(self, shard: Shard, replies: Iterator[int]) -> None:
+        rows = min(next(replies), shard.rows)  # a row may have several replies
+        self.context.progress("replies", shard.earlier_rows + rows, self.total_rows)
+
+    def _check_skipped(self) -> None:
+        """Apply `data.max_skipped` to the replies so far, whichever process wrote them.
+
+        It warns once those are over the limit, and stops once the other rows cannot mend that.
+        """
+        for shard in self.shards:
+            if shard not in self._skipped and self.maker.has_replies(shard):
+                metadata = read_metadata(self.maker.replies_folder / shard.tokens_file) or {}
+                self._skipped[shard] = [BadRow(*row) for row in metadata["skipped"]]
+        rows = [row for skipped in self._skipped.values() for row in skipped]
+        skipped, limit = len(rows), self.maker.data.max_skipped
+        if is_over_limit(self.total_rows - skipped, skipped, limit):
+            report = self.maker.folder / _SKIPPED
+            write_jsonl(report, map(vars, rows))
+            check_skipped(self.total_rows - skipped, skipped, limit, rows, report)
+
+        rows_so_far = sum(shard.rows for shard in self._skipped)
+        is_heading_over = skipped and is_over_limit(rows_so_far - skipped, skipped, limit)
+        if is_heading_over and not self._has_warned:
+            self._has_warned = True
+            self.context.note(
+                f"{skipped} of the first {rows_so_far} rows were skipped, such as {rows[0]}. At "
+                f"this rate the run will stop. Raising data.max_skipped ({limit:g}) keeps the "
+                "finished work."
+            )
+
+
+def count_shards(shards: Sequence[Shard], context: Context, max_skipped: float) -> dict[str, Any]:
+    """Add up the shards' records, and refuse a result that has too little to train on."""
+    totals: Counter[str] = Counter()
+    notices: Counter[str] = Counter()
+    skipped: list[BadRow] = []
+    for shard in shards:
+        record = read_json(context.folder / shard.record_file)
+        skipped += [BadRow(*row) for row in record["skipped"]]
+        notices.update(record.get("notices"))
+        totals.update({name: record[name] for name in ("rows", "samples", "tokens")})
+        totals["bytes"] += sum(record["files"][name] for name, _ in record["states"])
+        totals["reply_tokens"] += record["reply_tokens"] if shard.split == "train" else 0
+
+    report = context.folder / _SKIPPED
+    write_jsonl(report, map(vars, skipped))
+    if not totals["reply_tokens"]:
+        raise UserError(f"No training row has a supervised token. {report} has the reasons.")
+    check_skipped(totals["rows"], len(skipped), max_skipped, skipped, report)
+    if skipped:
+        context.note(f"Skipped {len(skipped)} rows: see {context.destination / report.name}")
+    return {**totals, "skipped_rows": len(skipped), **warning_metrics(notices)}
