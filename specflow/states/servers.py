@@ -24,8 +24,7 @@ from typing import Any, Self
 import torch
 
 from specflow.base.errors import describe, is_user_error
-from specflow.base.processes import spawn
-from specflow.base.processes import socket_folder
+from specflow.base.processes import socket_folder, spawn
 from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
 from specflow.flow.stage import Context
 from specflow.flow.stage_process import worker_command
