@@ -182,3 +182,19 @@ def start_worker(
         channel.close()  # which tells the worker to exit
         with suppress(subprocess.TimeoutExpired):
             engine.process.wait(30)  # for it to give its GPUs back
+
+
+def flags(options: dict[str, Any]) -> list[str]:
+    """Write options as a command's arguments: `{"top_k": 5, "jinja": True}` is `--top-k 5 --jinja`.
+
+    One that is None, False or an empty list is left out. A mapping is written as JSON.
+    """
+    words = []
+    for name, value in options.items():
+        if value is None or value is False or value == []:
+            continue
+        words.append(f"--{name.replace('_', '-')}")
+        if value is not True:
+            items = value if isinstance(value, list) else [value]
+            words += [item if isinstance(item, str) else json.dumps(item) for item in items]
+    return words

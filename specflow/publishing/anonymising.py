@@ -1,4 +1,4 @@
-"""Says which values of a config may be published, and leaves all others out.
+"""Says which values of a config or a serve command may be published, and leaves all others out.
 
 Numbers and switches may. Text may if it is a plain word such as "silu", or if its key is known to
 hold more than that: a token, a template or a pattern. So no path or secret gets out.
@@ -6,6 +6,8 @@ hold more than that: a token, a template or a pattern. So no path or secret gets
 
 import json
 import re
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,13 +18,13 @@ from specflow.base.secrets import refuse_secrets
 from specflow.formats.about import ABOUT_FILE
 from specflow.target.model_files import CONFIG_FILES, WEIGHTS_INDEX
 
-WORD = re.compile(r"(torch\.)?[\w-]*")
-DOTTED = re.compile(r"[^/~]*")  # a version, a class, or a model's modules: "re:.*mlp\.gate"
+_WORD = re.compile(r"(torch\.)?[\w-]*")
+_DOTTED = re.compile(r"[^/~]*")  # a version, a class, or a model's modules: "re:.*mlp\.gate"
 # Any text in which no path starts. A token such as "/think" and a hub name are none.
 _PROSE = re.compile(r"(?!.*(?<![\w<>/.])(~\w*/|\.\.?/|/[\w.-]+/|[A-Z]:\\\w)).*", re.DOTALL)
 _TEXT_BY_KEY = {  # for the value under such a key, and for all that is nested in it
     r"\w+_(token|regex|pattern)|trainings": _PROSE,
-    r"\w+_(version|plan)|architecture|(quantization|compression)_config": DOTTED,
+    r"\w+_(version|plan)|architecture|(quantization|compression)_config": _DOTTED,
     r"auto_map": re.compile(r"(\w[\w.-]*/[\w.-]+--)?[\w.]+"),
 }
 # These shape the prompt or find the weights, so they stay as they are.
@@ -35,6 +37,41 @@ _KEYS_OF_THE_USER = re.compile(r"(\w+_)?(path|dir|folder|file|dataset)s?|grammar
 _CONFIGS = {*CONFIG_FILES, WEIGHTS_INDEX, ABOUT_FILE}
 _LEFT_OUT = object()
 
+_FLAG = re.compile(r"--[\w.-]+")
+_NUMBER = re.compile(r"-?\d+(\.\d+)?(e-?\d+)?[kKmMgG]?")
+# Any flag may be shown with numbers or without a value. Only these may be shown with a word,
+_WORD_FLAGS = {
+    "--attention-backend",
+    "--chat-template-content-format",
+    "--code-revision",
+    "--config-format",
+    "--distributed-executor-backend",
+    "--dtype",
+    "--generation-config",
+    "--kv-cache-dtype",
+    "--load-format",
+    "--mamba-cache-dtype",
+    "--mamba-ssm-cache-dtype",
+    "--max-model-len",
+    "--model-impl",
+    "--moe-backend",
+    "--quantization",
+    "--reasoning-parser",
+    "--revision",
+    "--tokenizer-mode",
+    "--tool-call-parser",
+}
+# and only these with JSON, of which they keep what a config would.
+_JSON_FLAGS = {
+    "--attention-config",
+    "--compilation-config",
+    "--hf-overrides",
+    "--limit-mm-per-prompt",
+    "--override-generation-config",
+    "--speculative-config",
+    "--structured-outputs-config",
+}
+
 
 @dataclass
 class Anonymiser:
@@ -43,7 +80,7 @@ class Anonymiser:
     target_name: str
     left_out: list[str] = field(default_factory=list)  # the keys that it has dropped so far
 
-    def public(self, values: dict[str, Any], allowed: re.Pattern[str] = WORD) -> dict[str, Any]:
+    def public(self, values: dict[str, Any], allowed: re.Pattern[str] = _WORD) -> dict[str, Any]:
         """Return the entries that may be shown. `allowed` matches the text of an unlisted key."""
         kept = {}
         for key, value in values.items():
@@ -69,14 +106,14 @@ class Anonymiser:
         return value if is_allowed and not _is_secret(key, value) else _LEFT_OUT
 
 
-def is_public_option(name: str, value: Any) -> bool:
+def _is_public_option(name: str, value: Any) -> bool:
     return bool(_PROSE.fullmatch(str(value))) and not _is_secret(name, str(value))
 
 
 def check_template_options(options: dict[str, Any]) -> None:
     """They have to be published as they are, or the draft would be served on other prompts."""
     for name, value in options.items():
-        if not is_public_option(name, value):
+        if not _is_public_option(name, value):
             raise UserError(
                 f"The template option {name} holds a path or a secret, and a draft is published "
                 "with its options. Change target.template_options, or do not publish."
@@ -102,7 +139,7 @@ def anonymise(folder: Path, anonymiser: Anonymiser, is_whole_model: bool) -> Non
         elif file.name in _CONFIGS:
             has_names = "quant" in file.name or (file.name == "config.json" and not is_whole_model)
             values = read_json(file)
-            public = anonymiser.public(values, DOTTED if has_names else WORD)
+            public = anonymiser.public(values, _DOTTED if has_names else _WORD)
             if public != values:
                 write_json(file, public)
 
@@ -118,3 +155,48 @@ def _clear_metadata(file: Path) -> None:
             text = json.dumps(header, separators=(",", ":"), ensure_ascii=False)
             weights.seek(8)
             weights.write(text.encode().ljust(length))
+
+
+def public_command(
+    command: list[str], model: str, draft: str, own_templates: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """Return the command with these names for the two models, and the flags that it cuts or drops.
+
+    `own_templates` are the values of `--chat-template` that come from the target's own files.
+    """
+    arguments: list[list[str]] = []  # each flag with its values
+    for word in command[3:]:
+        if _FLAG.fullmatch(word) or not arguments:
+            arguments.append([])
+        arguments[-1].append(word)
+
+    words, withheld = ["vllm", "serve", model], []
+    for flag, *values in arguments:
+        anonymiser, mapping = Anonymiser(model), _mapping(values)
+        if flag in _JSON_FLAGS and mapping is not None:
+            has_draft = flag == "--speculative-config" and "model" in mapping
+            public = anonymiser.public(mapping | {"model": ""} if has_draft else mapping)
+            words += [flag, json.dumps(public | {"model": draft} if has_draft else public)]
+            if anonymiser.left_out:
+                withheld.append(flag)
+        elif all(_may_show(flag, value, own_templates) for value in values):
+            words += [flag, *values]
+        else:
+            withheld.append(flag)
+    return words, withheld
+
+
+def _mapping(values: list[str]) -> dict[str, object] | None:
+    with suppress(ValueError, TypeError):
+        (text,) = values
+        return dict(json.loads(text))
+    return None
+
+
+def _may_show(flag: str, value: str, own_templates: Collection[str]) -> bool:
+    if flag == "--chat-template":
+        return value in own_templates
+    options = _mapping([value])
+    if flag == "--default-chat-template-kwargs" and options:
+        return all(_is_public_option(name, option) for name, option in options.items())
+    return bool(_NUMBER.fullmatch(value) or (flag in _WORD_FLAGS and _WORD.fullmatch(value)))

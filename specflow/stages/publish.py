@@ -18,9 +18,7 @@ from specflow.flow.manifest import replace_folder
 from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.formats.card import model_card
-from specflow.publishing import contents
-from specflow.publishing.anonymising import Anonymiser, anonymise, check_template_options
-from specflow.publishing.command import public_command
+from specflow.publishing import anonymising, contents
 from specflow.publishing.config import Publishing
 from specflow.publishing.folder import check_destination, previous_of, replacing, weights_of
 from specflow.publishing.measurements import reason_to_reject, result_lines
@@ -61,7 +59,7 @@ class Publish(Stage):
         return self  # it needs an adapter's name too, which the merged target has lost
 
     def check(self, store: Path) -> None:
-        check_template_options(self.target.template_options)
+        anonymising.check_template_options(self.target.template_options)
         contents.license_files(self.target)  # so that a download fails now, if it does
         if folder := self.publish.folder():
             check_destination(folder, store, self._least_bytes())
@@ -93,7 +91,7 @@ class Publish(Stage):
             if reason := reason_to_reject(role, context.metrics_of(role), settings.allow_slower):
                 return {"rejected_because": reason}
         about = read_json(context.inputs["convert"] / ABOUT)
-        check_template_options(about.get("template_options", {}))
+        anonymising.check_template_options(about.get("template_options", {}))
 
         exported = context.inputs["convert"] / self.draft.trained().served_format
         command = self._serve_command(context, exported)
@@ -155,12 +153,12 @@ class Publish(Stage):
         return None
 
     def _copy_files(self, context: Context, exported: Path, served: Target, staged: Path) -> None:
-        anonymiser = Anonymiser(self._target_name())
+        anonymiser = anonymising.Anonymiser(self._target_name())
         contents.copy_export(exported, staged)
-        anonymise(staged, anonymiser, is_whole_model=self.draft.in_target)
+        anonymising.anonymise(staged, anonymiser, is_whole_model=self.draft.in_target)
         if self.publish.path and self._needs_merged_target():
             contents.copy_merged(Path(str(served.path)), staged / MERGED)
-            anonymise(staged / MERGED, anonymiser, is_whole_model=True)
+            anonymising.anonymise(staged / MERGED, anonymiser, is_whole_model=True)
         for name, file in contents.license_files(self.target).items():
             copy_file(file, staged / name)
         if anonymiser.left_out:
@@ -180,7 +178,7 @@ class Publish(Stage):
                 model, draft = f"./{MERGED}", "."
                 notes.insert(0, self._merging_note())
             own_templates = vllm_template_arguments(served.repository()).values()
-            command, withheld = public_command(command, model, draft, own_templates)
+            command, withheld = anonymising.public_command(command, model, draft, own_templates)
             if withheld:
                 flags = ", ".join(f"`{flag}`" for flag in withheld)
                 notes.insert(0, f"The command leaves out values that may be private: {flags}.")

@@ -3,7 +3,6 @@
 `models.py` finds or makes the LLMs' GGUF files, and `server.py` starts the server and talks to it.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,11 +11,16 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.files import content_digest
 from specflow.drafts.config import Method
-from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
+from specflow.engines.engine import (
+    DecodingOptions,
+    EngineLoad,
+    ExternalEngine,
+    Session,
+    Speculation,
+)
 from specflow.engines.llamacpp import models
 from specflow.engines.llamacpp.server import SAMPLERS, has_architecture, start_server, version
-from specflow.engines.options import DecodingOptions
-from specflow.engines.process import find_program
+from specflow.engines.process import find_program, flags
 from specflow.formats import gguf
 from specflow.target.config import Target
 
@@ -102,23 +106,17 @@ class LlamaCpp(ExternalEngine):
                 else:
                     converted = models.converted(model, self._converter(), self.python, load.store)
                     path = stack.enter_context(converted)
-                options["model" if setting == "target_gguf" else "model-draft"] = path
+                options["model" if setting == "target_gguf" else "model-draft"] = str(path)
             if speculation:
                 options["spec-type"] = "draft-simple"
                 if speculation.folder:
-                    options["model-draft"] = speculation.folder / gguf.FILE
+                    options["model-draft"] = str(speculation.folder / gguf.FILE)
                     options["spec-type"] = f"draft-{speculation.method.name}"
                 # With no least probability it always drafts in full, as the other engines do.
                 options |= {"spec-draft-n-max": speculation.drafting.tokens, "spec-draft-p-min": 0}
-            options |= {name.replace("_", "-"): value for name, value in self.args.items()}
-
-            arguments = []
-            for name, value in options.items():
-                if value is True:
-                    arguments.append(f"--{name}")
-                elif value is not False and value is not None:
-                    arguments += [f"--{name}", str(value)]
-            yield arguments
+            yield flags(
+                options | {name.replace("_", "-"): value for name, value in self.args.items()}
+            )
 
     @contextmanager
     def open(
@@ -139,12 +137,13 @@ class LlamaCpp(ExternalEngine):
         load: EngineLoad,
         about: dict[str, Any],
     ) -> list[str]:
-        with self._arguments(target, speculation, load) as arguments:
-            command = [self.server, *arguments]
         # These come last, and so win over `engine.args`, as a measured request's own settings do.
-        sampling = load.sampling
-        command += ["--samplers", ";".join(SAMPLERS), "--temp", str(sampling.temperature)]
-        command += ["--top-k", str(sampling.top_k), "--top-p", str(sampling.top_p)]
-        if target.template_options:
-            command += ["--chat-template-kwargs", json.dumps(target.template_options)]
-        return command
+        request_defaults = {
+            "samplers": ";".join(SAMPLERS),
+            "temp": load.sampling.temperature,
+            "top-k": load.sampling.top_k,
+            "top-p": load.sampling.top_p,
+            "chat-template-kwargs": target.template_options or None,
+        }
+        with self._arguments(target, speculation, load) as arguments:
+            return [self.server, *arguments, *flags(request_defaults)]

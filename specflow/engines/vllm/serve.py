@@ -1,12 +1,11 @@
 """Tells vLLM about a draft, both as engine arguments and as a `vllm serve` command."""
 
-import json
 from dataclasses import asdict
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.engines.engine import Speculation
-from specflow.engines.options import GREEDY, NO_PENALTIES, Sampling
+from specflow.engines.engine import GREEDY, NO_PENALTIES, Sampling, Speculation
+from specflow.engines.process import flags
 from specflow.target.config import Target
 from specflow.target.tokenizer import vllm_template_arguments
 
@@ -124,16 +123,6 @@ def serve_command(
     arguments = with_user_arguments(arguments, target)
     command = ["vllm", "serve", str(arguments.pop("model", served.path))]
     for name, value in arguments.items():
-        command += _command_line_words(name, value)
+        is_negated = value is False and name not in _FLAGS_WITHOUT_NEGATION
+        command += flags({f"no_{name}": True} if is_negated else {name: value})
     return command
-
-
-def _command_line_words(name: str, value: Any) -> list[str]:
-    """Turn an argument of `vllm.LLM` into the words that `vllm serve` takes for it."""
-    flag = name.replace("_", "-")
-    if value is None or value == [] or (value is False and name in _FLAGS_WITHOUT_NEGATION):
-        return []
-    if isinstance(value, bool):
-        return [f"--{flag}" if value else f"--no-{flag}"]
-    items = value if isinstance(value, list) else [value]
-    return [f"--{flag}", *(item if isinstance(item, str) else json.dumps(item) for item in items)]
