@@ -15,7 +15,7 @@ from typing import Any
 from specflow.base.errors import UserError
 
 _OUR_VARIABLES = ("HF_TOKEN", "WANDB_API_KEY", "SPECFLOW_API_KEY")
-_MIN_SECRET_LENGTH = 8  # a shorter value would blank ordinary text
+_TOO_ORDINARY = re.compile(r".{0,7}|[A-Za-z]{0,11}")  # such a value would blank ordinary text
 _MIN_RANDOM_LENGTH = 12
 
 _SECRET_NAME = re.compile(
@@ -39,16 +39,29 @@ _SECRET_SHAPE = re.compile(
     r"|[?&](?i:key|auth|jwt|sig|[\w-]*signature)=[^&\s]"
 )
 # Inside a text: NAME=VALUE, NAME: VALUE or --NAME VALUE. As a lookahead, it finds nested ones too.
+# No value starts with a brace, so a schema's `password: {type: string}` is not one.
 _PAIR = re.compile(
-    r"""(?<![\w-])(?=([\w-]+)["']?(=|:\s*|[\s,]+)["'\[]*([^\s"',&;\]}$-][^\s"',&;\]}]{0,200}))"""
+    r"""(?<![\w-])(?=([\w-]+)["']?(=|:\s*|[\s,]+)["'\[]*([^\s"',&;\]{}$-][^\s"',&;\]}]{0,200}))"""
 )
 _VARIABLE_REFERENCE = re.compile(r"""\$\{\s*oc\.env\s*:\s*["']?(\w+)""")
 _WORD = re.compile(r"([A-Z]?[a-z]{0,20}|[A-Z]{0,20})\d{0,4}[A-Za-z]{0,3}")  # as in Qwen3 or 70B
+# A JSON schema may call a property "password". These parts of a dotted key are a schema's names.
+_GRAMMAR = re.compile(r"\b(generate|eval)\.grammar\b")
+_SCHEMA_NAMES = re.compile(r"\b(tools|template_options|properties)\..*\.")
 
 
-def known_secrets() -> list[str]:
-    """Return the values of the environment variables that hold secrets."""
-    return _secrets_in_environment(_OUR_VARIABLES)
+def known_secrets(variables: Iterable[str] = ()) -> list[str]:
+    """Return the values of our secret variables, of these `variables`, and of other programs'.
+
+    A password such as "specflow" is also an ordinary word in settings, paths and results. So ours
+    count unless they are short or a single word, and other programs' only if they look random.
+    """
+    ours = [os.environ.get(name, "").strip() for name in (*_OUR_VARIABLES, *variables)]
+    others = [value for name, value in os.environ.items() if _is_secret(name, value)]
+    return [
+        *(value for value in ours if not _TOO_ORDINARY.fullmatch(value)),
+        *(value for value in others if _looks_random(value) and not value.startswith("/")),
+    ]
 
 
 def redact(text: str, secrets: list[str]) -> str:
@@ -63,53 +76,57 @@ def refuse_secrets(values: dict[str, Any]) -> None:
 
     Interpolations may be filled in or not, and a value may be the raw text of an override.
     """
-    settings = list(_leaves(values, ()))
-    key_variables = [text for path, text in settings if _names_key_variable(path[-1])]
-    secrets = _secrets_in_environment([*_OUR_VARIABLES, *key_variables])
-    for path, text in settings:
-        key = ".".join(path)
-        if _text_holds_secret(key, secrets):
-            raise _refusal("The name of a setting")
-        if _names_key_variable(path[-1]) and not _is_variable_name(text):
+    settings = list(_leaves(values))
+    secrets = known_secrets(text for key, text in settings if key.endswith("api_key_env"))
+    for key, text in settings:
+        is_in_key = _SECRET_SHAPE.search(key) or redact(key, secrets) != key
+        is_in_text = _SECRET_SHAPE.search(text) or redact(text, secrets) != text
+        if is_in_key or is_in_text or any(_is_secret(*pair) for pair in _named_values(key, text)):
+            subject = "The name of a setting" if is_in_key else f"'{key}'"
             raise UserError(
-                f"'{key}' holds a secret, it seems, and not the name of an environment variable. "
-                "Put the key in a variable such as SPECFLOW_API_KEY, and give that name here."
+                f"{subject} holds a secret, which would be saved with the run. Leave it out, and "
+                "use the environment: HF_TOKEN, WANDB_API_KEY or SPECFLOW_API_KEY. api_key_env "
+                "takes the name of a variable, not the key."
             )
-        if any(_is_secret(name, text) for name in path) or _text_holds_secret(text, secrets):
-            raise _refusal(f"'{key}'")
 
 
-def _refusal(subject: str) -> UserError:
-    return UserError(
-        f"{subject} holds a secret, which would be saved with the run. Leave it out, and "
-        "use the environment: HF_TOKEN, WANDB_API_KEY or SPECFLOW_API_KEY."
-    )
-
-
-def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Yield each value as text, with the names that lead to it. A list's items have its name."""
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each value as text, after its dotted key. A list's items have the list's key."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _leaves(item, (*path, *str(name).split(".")))
+            yield from _leaves(item, f"{key}.{name}".removeprefix("."))
     elif isinstance(value, list | tuple):
         for previous, item in zip([None, *value], value, strict=False):
             follows_flag = isinstance(previous, str) and re.fullmatch(r"--[\w-]+", previous)
-            yield from _leaves(f"{previous} {item}" if follows_flag else item, path)
-    elif path:
-        yield path, str(value)
+            yield from _leaves(f"{previous} {item}" if follows_flag else item, key)
+    else:
+        yield key, str(value)
 
 
-def _plain_name(name: str) -> str:
-    return re.sub(r"[^a-z]", "", name.lower())
+def _named_values(key: str, text: str) -> Iterator[tuple[str, str]]:
+    """Yield each name that a setting has or holds, with the value that stands under it."""
+    for variable in _VARIABLE_REFERENCE.findall(text):
+        yield variable, os.environ.get(variable, "unset")
+    if _GRAMMAR.search(key):
+        return
+    for name in _SCHEMA_NAMES.sub("", key).split("."):
+        yield name, text
+    for name, separator, value in _PAIR.findall(text):
+        # "The password: ask for it" may be part of a prompt.
+        is_assigned = separator in ("=", ":") or name.startswith("--") or f'"{name}":' in text
+        if is_assigned or (":" in separator and _looks_random(value)):
+            yield name, value
 
 
 def _is_secret(name: str, value: str) -> bool:
     """Return whether a value is a secret, going by the name under which it stands."""
-    name = _plain_name(name)
+    name = re.sub(r"[^a-z]", "", name.lower())
     if value.lower() in ("none", "null", "true", "false", "", "[]", "{}"):
         return False
     if _SECRET_NAME.search(name):
         return True
+    if name == "apikeyenv" and "${" not in value:  # an interpolation is checked once filled in
+        return not all(map(_is_variable_name, re.findall(r"""[^,'"]+""", value)))  # as in a sweep
     if _ORDINARY_NAME.search(name) or not re.fullmatch(r"[\w.+/=~:-]+", value):
         return False
     if name.endswith("token"):  # a tokenizer's tokens are short, or stand in brackets
@@ -117,35 +134,8 @@ def _is_secret(name: str, value: str) -> bool:
     return name.endswith("key") and _looks_random(value)
 
 
-def _text_holds_secret(text: str, secrets: list[str]) -> bool:
-    if _SECRET_SHAPE.search(text) or any(secret in text for secret in secrets):
-        return True
-    for variable in _VARIABLE_REFERENCE.findall(text):
-        value = os.environ.get(variable, "unset")
-        if _is_secret(variable, value) or value in secrets:
-            return True
-    for name, separator, value in _PAIR.findall(text):
-        # "The password: ask for it" may be part of a prompt.
-        is_prose = not (separator in ("=", ":") or name.startswith("--") or f'"{name}":' in text)
-        is_assigned = not is_prose or (":" in separator and _looks_random(value))
-        if is_assigned and _is_secret(name, value):
-            return True
-    return False
-
-
-def _names_key_variable(name: str) -> bool:
-    """Return whether a setting, such as `api_key_env`, names the variable that holds a secret."""
-    stem = _plain_name(name).removesuffix("env")
-    return stem != _plain_name(name) and bool(_SECRET_NAME.search(stem))
-
-
 def _is_variable_name(text: str) -> bool:
-    if text in ("None", "null", "") or "${" in text:  # an interpolation is checked once filled in
-        return True
-    return all(
-        name in os.environ or (re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) and _is_words(name))
-        for name in re.findall(r"""[^,'"]+""", text)  # a sweep has several
-    )
+    return text in os.environ or bool(re.fullmatch(r"[A-Z_][A-Z0-9_]*", text) and _is_words(text))
 
 
 def _is_words(text: str) -> bool:
@@ -154,21 +144,3 @@ def _is_words(text: str) -> bool:
 
 def _looks_random(text: str) -> bool:
     return len(text) >= _MIN_RANDOM_LENGTH and not _is_words(text)
-
-
-def _secrets_in_environment(our_variables: Iterable[str]) -> list[str]:
-    """Return the values of `our_variables`, and those of other programs' secret variables.
-
-    A password such as "specflow" is also an ordinary word in settings, paths and results. So ours
-    count unless they are a single word, and other programs' only if they look random.
-    """
-    ours = [os.environ.get(name, "").strip() for name in our_variables]
-    others = [value for name, value in os.environ.items() if _is_secret(name, value)]
-    return [
-        *(value for value in ours if len(value) >= _MIN_SECRET_LENGTH and not _is_one_word(value)),
-        *(value for value in others if _looks_random(value) and not value.startswith("/")),
-    ]
-
-
-def _is_one_word(text: str) -> bool:
-    return len(text) < _MIN_RANDOM_LENGTH and text.isalpha()

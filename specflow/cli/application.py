@@ -44,14 +44,6 @@ _COMMANDS = {
 _INVOCATION_VARIABLE = "SPECFLOW_INVOCATION"
 
 
-class JobFailed(Exception):
-    """Tells Hydra that a job has failed. The job has already told the user why."""
-
-
-class JobRejected(JobFailed):
-    """The job worked, and a gate rejected its draft."""
-
-
 def main() -> None:
     """Run the command line, and exit with its status."""
     switch_off_telemetry()
@@ -63,10 +55,6 @@ def main() -> None:
     try:
         with on_stop_signal(interrupt):
             _dispatch(sys.argv[1:])
-    except JobRejected:
-        status = REJECTED_STATUS
-    except JobFailed:
-        status = 1
     except Interrupted:
         status = 130
     except (UserError, HydraException, OmegaConfBaseException, YAMLError, OSError) as error:
@@ -78,11 +66,9 @@ def main() -> None:
             raise
         status = 1
     finally:
-        is_leader = this_node().is_leader
-        if BeforeSaving.sweep_folder and is_leader:
+        if BeforeSaving.sweep_folder and this_node().is_leader:
             sweep_status = close_sweep(BeforeSaving.sweep_folder, invocation)
-            if status in (0, REJECTED_STATUS):
-                status = sweep_status
+            status = status or sweep_status
     sys.exit(status)
 
 
@@ -93,17 +79,13 @@ def _dispatch(arguments: list[str]) -> None:
     if "--version" in arguments:  # Hydra would print its own
         say(f"specflow {VERSION}")
         return
-    if arguments and not _is_for_hydra(arguments[0]):
+    # Hydra takes options (-m), overrides (a=1) and deletions (~a).
+    if arguments and not ("=" in arguments[0] or arguments[0].startswith(("-", "+", "~"))):
         raise UserError(unknown_command(arguments[0], _COMMANDS))
     # Hydra quotes a faulty override in its errors, so secrets are refused before it sees them.
     for key, _, value in (argument.partition("=") for argument in arguments):
         refuse_secrets({key.lstrip("+~"): value})
     hydra.main(str(packaged_folder("conf")), "config", version_base="1.3")(_hydra_task)()
-
-
-def _is_for_hydra(argument: str) -> bool:
-    """Return whether an argument is an option (-m), an override (a=1) or a deletion (~a)."""
-    return "=" in argument or argument.startswith(("-", "+", "~"))
 
 
 def _hydra_task(config: DictConfig) -> float | None:
@@ -127,6 +109,11 @@ def _hydra_task(config: DictConfig) -> float | None:
             if launcher == "JoblibLauncher":
                 stop_with_launcher(int(invocation.partition("-")[0]))
         run_job(config, job)
-    if results.status != "ok":
-        raise (JobRejected if results.rejected else JobFailed)(results.error)
-    return results.objective["value"] if results.objective else None
+    if results.status == "ok":
+        return results.objective["value"] if results.objective else None
+    # The job has told the user why, and to an exception Hydra would add a line of its own.
+    if not job.sweep:
+        sys.exit(REJECTED_STATUS if results.rejected else 1)
+    if not this_node().is_leader:
+        raise UserError("A job of the sweep failed on this node.")
+    return None  # a failed trial to a sweeper; `close_sweep` gives the exit status

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from specflow.base.errors import UserError
@@ -90,6 +92,35 @@ def test_a_secret_is_refused_wherever_it_stands_and_is_never_quoted(settings):
 )
 def test_ordinary_settings_pass(settings):
     refuse_secrets({"extra": settings})
+
+
+@pytest.mark.parametrize("name", ["password", "token", "secret", "cookies"])
+def test_a_schemas_property_is_no_secret(name):
+    schema = {"type": "object", "properties": {name: {"type": "string"}}, "required": [name]}
+    tools = [{"type": "function", "function": {"name": "log_in", "parameters": schema}}]
+    flat_tools = [{"name": "log_in", "parameters": {name: {"type": "str"}}}]
+    for grammar in (schema, json.dumps(schema), schema | {"examples": [{name: "abc"}]}):
+        refuse_secrets({"generate": {"grammar": grammar}, "eval": {"grammar": grammar}})
+    for value in (tools, flat_tools, json.dumps(tools), schema):
+        refuse_secrets({"target": {"template_options": {"x": value}}, "extra": {"tools": value}})
+    refuse_secrets({f"eval.grammar.properties.{name}.type": "string"})  # as overrides are typed
+    refuse_secrets({"generate": f"{{grammar:{{properties:{{{name}:{{type:string}}}}}}}}"})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"generate.grammar": {"properties": {"password": {"const": f"hf_{RANDOM * 2}"}}}},
+        {"generate.grammar": {"const": "${oc.env:DB_PASSWORD}"}},
+        {"target.template_options": {"password": "abc"}},
+        {"extra.tools": [{"server": {"api_key": "abc"}}]},
+        {"extra.kafka": {"properties": {"sasl": {"password": "abc"}}}},
+    ],
+    ids=str,
+)
+def test_a_schema_hides_no_secret(settings):
+    with pytest.raises(UserError, match="holds a secret"):
+        refuse_secrets(settings)
 
 
 @pytest.mark.parametrize("value", ["specflow", "speculators", "outputs/store", "llama3_eagle3"])

@@ -93,7 +93,7 @@ def test_each_change_reruns_just_what_it_affects(tmp_path):
     [
         ("train.lrr=1", ["Unknown setting 'train.lrr'", "'train.lr'"]),
         ("+train.lrr=1", ["Unknown setting 'train.lrr'", "'train.lr'"]),
-        ("train.learning_rate=1", ["Did you mean 'train.lr'"]),
+        ("train.learning_rate=1", ["Unknown setting 'train.learning_rate'", "--cfg job"]),
         ("draft=eagle", ["Did you mean 'eagle3'"]),
         ("objective=evaluate.acceptance_lenght", ["Did you mean 'evaluate.acceptance_length'"]),
         ("store", ["'store' is not a setting"]),

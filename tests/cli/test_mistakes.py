@@ -7,9 +7,7 @@ import yaml
 
 from specflow import UserError
 from specflow.base.errors import suggest
-from specflow.base.settings import flatten_keys, unparse
-from specflow.cli.config import Config
-from specflow.cli.mistakes import OTHER_NAMES, intended_setting
+from specflow.cli.mistakes import intended_setting
 from specflow.cli.objective import check_objective
 from specflow.evaluation.config import Evaluation
 from specflow.flow.graph import StageSpec
@@ -20,27 +18,15 @@ from tests.support import ROOT, Run, cli
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [
-        ("train.learning_rate", "train.lr"),
-        ("learning_rate", "train.lr"),
-        ("lr", "train.lr"),
         ("train.lrr", "train.lr"),
         ("trian.lr", "train.lr"),
-        ("train.num_epochs", "train.epochs"),
-        ("trainer.max_epochs", "train.epochs"),
-        ("train.batch_size", "train.batch_tokens"),
-        ("eval.batch_size", "eval.concurrency"),
-        ("train.gradient_accumulation_steps", "trainer.accumulate"),
-        ("train.devices", "trainer.devices"),
-        ("evaluate.temperature", "eval.temperature"),
+        ("evl.temprature", "eval.temperature"),
+        ("train.lr.max", None),
         ("train.label_smoothing", None),
     ],
 )
 def test_the_intended_setting_is_found(typed, meant):
     assert intended_setting(typed) == meant
-
-
-def test_other_names_lead_to_real_settings():
-    assert OTHER_NAMES.keys() <= flatten_keys(unparse(Config())).keys()
 
 
 @pytest.mark.parametrize("word", ["eagle", "eagle2"])

@@ -74,6 +74,7 @@ def test_a_secret_is_refused_before_anything_saves_it(specflow, tmp_path, argume
 
 def test_unrelated_variables_and_ordinary_settings_raise_no_alarm(specflow):
     arguments = ["-m", "+extra=plain", "+extra.eos_token='<|im_end|>'"]
+    arguments.append("generate.grammar={type:object,properties:{password:{type:string}}}")
     arguments.append("generate.server.api_key_env='FIRST_KEY','SECOND_KEY'")
     status, output = specflow(*arguments, POSTGRES_PASSWORD="specflow", APP_SECRET="outputs/store")
     assert status == 0, output
