@@ -19,7 +19,7 @@ from specflow.base.hardware import cores
 from specflow.base.hub import Repository
 from specflow.base.intervals import acceptance_interval, counts_by_prompt, length_of
 from specflow.drafts.builtin import METHODS
-from specflow.drafts.checkpoints import read_header
+from specflow.formats import read_header
 from specflow.stages.generate import DESCRIPTION
 from specflow.states.corpus import Corpus
 from specflow.states.packing import Pack

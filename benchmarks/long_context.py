@@ -21,7 +21,6 @@ from specflow.chat.messages import first_request
 from specflow.chat.template import ChatTemplate
 from specflow.data.config import sources_of
 from specflow.data.readers import read_chats
-from specflow.drafts.checkpoints import read_header
 from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.builtin import Torch
@@ -30,6 +29,7 @@ from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.openvino import OpenVino
 from specflow.engines.vllm import Vllm
 from specflow.evaluation.measurement import acceptance_length
+from specflow.formats import read_header
 from specflow.target.config import Target
 
 VLLM = Vllm(args={"enable_prefix_caching": True})

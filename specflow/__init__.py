@@ -10,8 +10,7 @@ from specflow.api import Completion, Speculator, Stream, load
 from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
 from specflow.decoding.pieces import Piece
-from specflow.drafts.architecture import Architecture
-from specflow.drafts.config import Algorithm
+from specflow.drafts.config import Algorithm, Architecture
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
 from specflow.engines.engine import Engine, Session
 from specflow.flow.stage import Context, Stage

@@ -16,7 +16,7 @@ from specflow.base.settings import parse
 from specflow.chat.messages import ChatRejected, Message
 from specflow.chat.template import ChatTemplate
 from specflow.decoding.pieces import Piece, PieceSplitter
-from specflow.drafts.identification import identify_draft
+from specflow.drafts.builtin import identify_draft
 from specflow.engines.builtin import Torch, make_decoder
 from specflow.engines.engine import Speculation
 from specflow.evaluation.config import Evaluation
@@ -186,8 +186,8 @@ def load(
         return Speculator(target_settings, speculation=None)
     method = method.resolve()
     method.check(target_settings)
-    for caution in method.trained().cautions(target_settings) if method.is_trained else []:
-        warnings.warn(caution, stacklevel=2)
+    for warning in method.trained().warnings(target_settings) if method.is_trained else []:
+        warnings.warn(warning, stacklevel=2)
     settings = settings.for_draft(method, target_settings)
     Torch().check(target_settings, method, settings)
     return Speculator(target_settings, Speculation(method, None, settings.drafting(method)))

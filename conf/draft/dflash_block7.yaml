@@ -3,7 +3,6 @@ defaults:
   - /defaults/dflash@_here_
   - _self_
 
-init_from_target: true
 num_layers: 5
 block_size: 8  # the anchor and 7 guesses; DeepSpec's anchor makes the first guess itself
 vocab_size: null

@@ -3,7 +3,6 @@ defaults:
   - /defaults/dflash@_here_
   - _self_
 
-init_from_target: true
 copy_range: 1500
 block_size: 4
 anchor_share: 0.9

@@ -3,7 +3,6 @@ defaults:
   - /defaults/dflash@_here_
   - _self_
 
-init_from_target: true
 num_layers: 5
 block_size: 16
 slot_decay: 7

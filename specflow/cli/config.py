@@ -24,7 +24,7 @@ from specflow.evaluation.config import Evaluation
 from specflow.evaluation.gating import Gating
 from specflow.evaluation.suites import suite_default
 from specflow.evaluation.tuning import Tuning
-from specflow.formats.config import Conversion
+from specflow.formats.format import Conversion
 from specflow.generation.config import Generation
 from specflow.planning.config import Planning
 from specflow.publishing.config import Publishing

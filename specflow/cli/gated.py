@@ -14,8 +14,8 @@ from specflow.base.errors import UserError
 from specflow.base.hub import check_confirmed
 from specflow.base.settings import unparse
 from specflow.cli.config import Config
+from specflow.drafts.builtin import identify_draft
 from specflow.drafts.config import Method
-from specflow.drafts.identification import identify_draft
 from specflow.target.config import TINY
 
 About = dict[str, Any]  # what a checkpoint records about its training

@@ -1,128 +1,91 @@
-"""Reads a draft's checkpoint, whatever its format. Imports no torch.
+"""Checks that a saved draft's header fits its settings and its target. Imports no torch.
 
-The formats themselves are in `specflow.formats`, which fills `READERS` when specflow is imported.
+`specflow.formats` translates the checkpoint, and `weights.py` checks its tensors.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from specflow.base.errors import UserError, first_line
-from specflow.base.files import read_json
-from specflow.base.hub import Repository
-from specflow.drafts.weights import Weights, load_weights
-from specflow.target.integrity import check_tensors
-from specflow.target.shape import TargetShape
+from specflow.base.errors import UserError
+from specflow.base.hub import Repository, file_on_this_machine
+from specflow.base.settings import parse
+from specflow.formats import read_header
+from specflow.formats.checkpoint import DraftHeader, state_size
+from specflow.formats.declared import unknown_keys_error
+from specflow.formats.layers import engine_default_layers
+from specflow.target.config import Target
+from specflow.target.token_ids import TOKENIZER_FILE, read_vocabulary, target_vocabulary
 
-_MAX_CONFIG_BYTES = 16 << 20
+if TYPE_CHECKING:
+    from specflow.drafts.config import Algorithm
 
-
-class NotADraft(UserError):
-    """Raised for a model that no reader recognises as a draft, such as a plain LLM."""
-
-
-@dataclass
-class DraftHeader:
-    """Everything that a checkpoint says about its draft, except for the weights.
-
-    Attributes:
-        algorithm: The algorithm's name, such as "eagle3".
-        architecture: Its sizes and options, as `Algorithm.build` takes them.
-        about: Its target, and how it was trained.
-        reads_final_state: Set for an imported EAGLE-3 draft that has no `fc`, and reads the
-            target's output after the final norm. `Algorithm.header` turns that into an ordinary
-            architecture.
-        norm_output_is_ambiguous: Set for an imported draft with a `norm_output` that may be
-            SpecForge's key, which the engines read with another meaning.
-        layer_readings: Set if the meaning of its layer ids depends on the target. It returns each
-            list of ids that may be meant, and `Algorithm.header` settles on one.
-        folded: The config's options that the reader folds into the weights, if it has any.
-        embedding_change: How far the target's embedding is from the one that the draft was saved
-            with. It is known only once `Algorithm.read` has read the weights.
-    """
-
-    algorithm: str
-    architecture: dict[str, Any]
-    about: dict[str, Any] = field(default_factory=dict)
-    reads_final_state: bool = False
-    norm_output_is_ambiguous: bool = False
-    layer_readings: Callable[[TargetShape], list[list[int]]] | None = None
-    folded: dict[str, Any] = field(default_factory=dict)
-    embedding_change: float = 0.0
-
-    def embedding_cautions(self) -> list[str]:
-        if not self.embedding_change:
-            return []
-        return [
-            f"The target's embedding differs by {100 * self.embedding_change:.2g}% from the one "
-            "that the draft was saved with, as after a fine-tune. The draft now uses the "
-            "target's, and pipeline=refresh adapts the rest of it."
-        ]
+OF_ANOTHER_TOOL = {"unrecorded": "another tool"}  # among the `trainings` in a draft's `about`
+_TOKEN_IDS = "token_ids"  # the key of the fingerprint in a draft's `about`
 
 
-def unknown_keys_error(name: str, keys: list[str]) -> UserError:
-    listed = ", ".join(keys[:8]) + (f" and {len(keys) - 8} more keys" if len(keys) > 8 else "")
+def saved_header(algorithm: "Algorithm", target: Target, source: Repository) -> DraftHeader:
+    """Read a checkpoint's header, fill in what it leaves out, and check it on the target."""
+    header, shape = read_header(source), target.shape()
+    if header.algorithm != algorithm.name:
+        raise UserError(
+            f"{source.name} is a {header.algorithm} draft, and draft={algorithm.name}. "
+            f"Use draft={header.algorithm}."
+        )
+    unknown = header.architecture.keys() - algorithm.shape.model_fields
+    if unknown:
+        raise unknown_keys_error(source.name, sorted(unknown))
+    saved = header.architecture | header.settle(shape, dict(algorithm))
+    if saved.get("layer_ids") is None:
+        saved["layer_ids"] = algorithm.layer_ids or engine_default_layers(shape.layers)
+    header.architecture = parse(algorithm.shape, saved, f"{source.name}'s config: ").model_dump()
+
+    saved_sizes = {"hidden_size": state_size(saved), "vocab_size": saved["vocab_size"]}
+    for name, saved_size in saved_sizes.items():
+        target_size = getattr(shape, name)
+        if saved_size != target_size:
+            raise UserError(
+                f"{source.name} was made for another target: its {name} is {saved_size}, and "
+                f"{target.path}'s is {target_size}. Set target.path to "
+                f"{header.about.get('target', 'the one that it was trained for')}."
+            )
+    return header
+
+
+def token_ids_record(target: Target) -> dict[str, Any]:
+    """Return what a draft for this target adds to its `about`, for `check_token_ids`."""
+    vocabulary = target_vocabulary(target)
+    return {_TOKEN_IDS: vocabulary.fingerprint()} if vocabulary else {}
+
+
+def check_token_ids(about: dict[str, Any], source: Repository, target: Target) -> None:
+    """Compare the target's token ids with the draft's record, or else with its own target's."""
+    recorded, evidence = about.get(_TOKEN_IDS), "those that it has recorded"
+    if recorded is None:
+        path = _original_tokenizer(about, source)
+        if path is None:
+            return
+        with suppress(UserError):  # a damaged file of another model is no evidence
+            recorded, evidence = read_vocabulary(path).fingerprint(), f"those of {path}"
+    vocabulary = target_vocabulary(target)
+    try:
+        fits = recorded is None or vocabulary is None or vocabulary.keeps(recorded)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(f"{source.name}'s {_TOKEN_IDS} are malformed. Copy it again.") from None
+    if not fits:
+        raise token_ids_error(source.name, target, f"the tokenizer's ids differ from {evidence}")
+
+
+def _original_tokenizer(about: dict[str, Any], source: Repository) -> Path | None:
+    """The draft's own copy, or its target's. That name may be private, so no hub is asked."""
+    own_copy, name = source.file(TOKENIZER_FILE), about.get("target")
+    if own_copy or not isinstance(name, str):
+        return own_copy
+    return file_on_this_machine(name, about.get("target_revision"), TOKENIZER_FILE)
+
+
+def token_ids_error(name: str, target: Target, evidence: str) -> UserError:
     return UserError(
-        f"{name}/config.json has {listed}, which specflow does not implement. Use another draft "
-        "or, if you know that this changes nothing that the draft computes, remove it from a copy."
+        f"{name} was made for other token ids than {target.path} has: {evidence}. Set target.path "
+        "to the target that it was trained for, or train a new draft for this one."
     )
-
-
-class CheckpointReader(ABC):
-    """Translates one layout of checkpoints into specflow's own names and layer ids."""
-
-    @abstractmethod
-    def recognises(self, config: dict[str, Any]) -> bool:
-        """Whether a `config.json` is of this layout."""
-
-    @abstractmethod
-    def read_header(self, config: dict[str, Any], repository: Repository) -> DraftHeader:
-        """Translate the config. Just index into it: a missing key is reported to the user.
-
-        Refuse the keys and files that you do not know, as `specflow/formats/declared.py` does.
-        """
-
-    def read_weights(self, repository: Repository) -> Weights:
-        """Load the tensors under specflow's names. Override this if the layout has others."""
-        return load_weights(repository)
-
-
-READERS: list[CheckpointReader] = []  # the first that recognises a config reads it
-
-
-def _find_reader(repository: Repository) -> tuple[CheckpointReader, dict[str, Any]]:
-    """Return the reader for this checkpoint, and its `config.json`."""
-    try:
-        file = repository.file("config.json") or Path()
-        if file.stat().st_size > _MAX_CONFIG_BYTES:
-            raise ValueError("it is larger than 16 MiB")
-        config = dict(read_json(file))
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"Cannot read {repository.name}/config.json: {first_line(error)}") from None
-    for reader in READERS:
-        if reader.recognises(config):
-            return reader, config
-    raise NotADraft(
-        f"draft.path: {repository.name} is not a draft in the speculators, EAGLE, SpecForge or "
-        "z-lab layout. Point it at such a folder or, for a smaller LLM, use draft=model."
-    )
-
-
-def read_header(repository: Repository) -> DraftHeader:
-    """Return the header as it was saved. `Algorithm.header` validates it."""
-    reader, config = _find_reader(repository)
-    try:
-        return reader.read_header(config, repository)
-    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        fault = f"lacks {error}" if isinstance(error, KeyError) else f"is malformed ({error})"
-        raise UserError(f"{repository.name}/config.json {fault}. Export it again.") from None
-
-
-def read_weights(repository: Repository) -> Weights:
-    """Return the saved tensors under specflow's names, including any copies of the target's."""
-    reader, _ = _find_reader(repository)
-    weights = reader.read_weights(repository)
-    check_tensors(repository.name, weights)
-    return weights

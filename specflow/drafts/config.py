@@ -1,28 +1,21 @@
 """The base classes of the `draft` settings. Imports no torch.
 
 `Method` is what every way of drafting provides. `Algorithm` adds what a trained draft needs: its
-architecture, its network and its checkpoints.
+architecture and its network. `checkpoints.py` and `weights.py` read a saved one.
 """
 
 from abc import abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from specflow.base.acceptance import DRAFT_TOKENS
 from specflow.base.errors import UserError
 from specflow.base.hub import Repository, find_repository
-from specflow.base.settings import Plugin, parse
-from specflow.drafts.architecture import Architecture, state_size
-from specflow.drafts.checkpoints import DraftHeader, read_header, read_weights, unknown_keys_error
-from specflow.drafts.target_fit import (
-    check_token_ids,
-    embedding_change,
-    is_from_another_tool,
-    token_ids_record,
-)
-from specflow.drafts.weights import Weights, draft_weights, final_state_weights
+from specflow.base.settings import Plugin, Settings, parse
+from specflow.drafts.checkpoints import saved_header
+from specflow.formats.checkpoint import DraftHeader, Weights
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
@@ -32,15 +25,9 @@ if TYPE_CHECKING:
     from specflow.drafts.draft import Draft
     from specflow.runtime.runner import TargetRunner
 
-# Several stages check the same checkpoint, and reading its weights once is enough.
+# Several stages check the same checkpoint, and reading its weights once is enough. Settings hold
+# lists, so `functools.cache` cannot take them.
 _CHECKED_CHECKPOINTS: dict[object, DraftHeader] = {}
-
-
-def engine_default_layers(layer_count: int) -> list[int]:
-    """Return the layer ids that engines assume for a checkpoint that does not name its own."""
-    if 2 < layer_count // 2 < layer_count - 3:
-        return [2, layer_count // 2, layer_count - 3]
-    return sorted({min(1, layer_count - 1), layer_count // 2, layer_count - 1})
 
 
 class Method(Plugin):
@@ -84,10 +71,6 @@ class Method(Plugin):
         `folder` has the converted draft, if there is one.
         """
 
-    def vllm_config(self, folder: Path | None) -> dict[str, Any] | None:
-        """Return vLLM's `speculative_config` without the number of tokens, if vLLM can run it."""
-        return None
-
     def checkpoint(self) -> Repository | None:
         """Return the folder or hub repository that `path` names, if it is set."""
         return find_repository(self.path, self.revision, "draft.path") if self.path else None
@@ -115,6 +98,17 @@ class Method(Plugin):
         return self
 
 
+class Architecture(Settings):
+    """What every draft's checkpoint records. An algorithm's subclass adds its own fields."""
+
+    hidden_size: PositiveInt
+    vocab_size: PositiveInt  # the target's
+    draft_vocab_size: PositiveInt
+    layer_ids: list[int]  # the target layers whose inputs the draft reads
+    # Only if the draft has an embedding of its own, as it must if this is not `hidden_size`.
+    target_hidden_size: PositiveInt | None = Field(default=None, exclude_if=lambda size: not size)
+
+
 class DraftWork(NamedTuple):
     """The sizes from which `dry_run` estimates the time and memory of training a draft."""
 
@@ -138,7 +132,7 @@ class Algorithm(Method):
 
     is_trained = True
     shape: ClassVar[type[Architecture]] = Architecture  # what its checkpoints record
-    served_format: ClassVar[str] = "specflow"  # in which vLLM and the built-in decoder read it
+    served_format: ClassVar[str] = "specflow"  # in which engines read it
 
     def options(self, target_config: Any) -> dict[str, Any]:
         """Return a new draft's values for the fields that `shape` adds to `Architecture`."""
@@ -155,10 +149,6 @@ class Algorithm(Method):
     def work(self) -> DraftWork:
         """Describe the draft for the plan's estimate of time and memory."""
         return DraftWork()
-
-    def speculators_config(self, architecture: dict[str, Any]) -> dict[str, Any]:
-        """Return the algorithm's own config keys, if its `served_format` is speculators."""
-        return {}
 
     def format_for(self, name: str) -> str:
         """Return the format to write when `name` is asked for.
@@ -188,82 +178,20 @@ class Algorithm(Method):
     def header(self, target: Target, source: Repository | None = None) -> DraftHeader:
         """Describe the draft in `source`, or else the one that these settings load or create."""
         source = source or self.source(target)
-        return self._saved_header(target, source) if source else self._new_header(target)
-
-    def _new_header(self, target: Target) -> DraftHeader:
+        if source:
+            return saved_header(self, target, source)
         vocab_size = self.draft_vocab_size(target.shape().vocab_size)
         layer_ids = self.layers(target)
         architecture = self.architecture(target.text_config(), layer_ids, vocab_size)
         return DraftHeader(self.name, architecture)
 
-    def _saved_header(self, target: Target, source: Repository) -> DraftHeader:
-        """Read a checkpoint's header, fill in what it leaves out, and check it on the target."""
-        header = read_header(source)
-        if header.algorithm != self.name:
-            raise UserError(
-                f"{source.name} is a {header.algorithm} draft, and draft={self.name}. "
-                f"Use draft={header.algorithm}."
-            )
-        fields, layer_count = self.shape.model_fields, target.shape().layers
-        saved = {key: value for key, value in header.architecture.items() if key in fields}
-        if header.reads_final_state:
-            saved |= {"layer_ids": [layer_count], "norm_before_fc": True, "fc_norm": False}
-        elif header.layer_readings:
-            saved["layer_ids"] = self._one_reading(header.layer_readings(target.shape()), source)
-        elif saved.get("layer_ids") is None:
-            saved["layer_ids"] = self.layer_ids or engine_default_layers(layer_count)
-        architecture = parse(self.shape, saved, f"{source.name}'s config: ").model_dump()
-        unknown = header.architecture.keys() - fields - self.speculators_config(architecture).keys()
-        if unknown:
-            raise unknown_keys_error(source.name, sorted(unknown))
-        header.architecture = architecture
-
-        saved_sizes = {"hidden_size": state_size(saved), "vocab_size": saved["vocab_size"]}
-        for name, saved_size in saved_sizes.items():
-            target_size = getattr(target.shape(), name)
-            if saved_size != target_size:
-                raise UserError(
-                    f"{source.name} was made for another target: its {name} is {saved_size}, and "
-                    f"{target.path}'s is {target_size}. Set target.path to "
-                    f"{header.about.get('target', 'the one that it was trained for')}."
-                )
-        return header
-
-    def _one_reading(self, readings: list[list[int]], source: Repository) -> list[int]:
-        """Return the layer ids that a checkpoint means. The user has to choose among several."""
-        if self.layer_ids in readings:
-            return list(self.layer_ids or [])
-        if len(readings) > 1:
-            options = " or ".join(f"draft.layer_ids={ids}".replace(" ", "") for ids in readings)
-            raise UserError(
-                f"{source.name}'s layer ids are ambiguous: tools differ in whether they name the "
-                f"layers' inputs or outputs. Set {options}; the right one accepts more. For a "
-                "baseline, convert it so first."
-            )
-        return readings[0]
-
     def read(self, target: Target, source: Repository | None = None) -> tuple[DraftHeader, Weights]:
         """Load a saved draft's header and weights, and refuse any missing or unknown tensor."""
-        import torch
+        from specflow.drafts.weights import load_draft
 
         source = source or self.source(target)
         assert source
-        header = self.header(target, source)
-        check_token_ids(header.about, source, target)
-        header.about |= token_ids_record(target)
-        saved = read_weights(source)
-        change = embedding_change(saved, header.architecture, target, source.name)
-        if change and is_from_another_tool(header.about):
-            # That tool may have trained the embedding, and vLLM serves the draft with its own.
-            header.architecture["target_hidden_size"] = header.architecture["hidden_size"]
-        else:
-            header.embedding_change = change
-        weights = draft_weights(saved, header.architecture, target, source.name)
-        if header.reads_final_state:  # engines ignore any `fc` that it has
-            weights |= final_state_weights(target)
-        with torch.device("meta"):
-            self.build(header.architecture).check_weights(weights, source.name)
-        return header, weights
+        return load_draft(self, target, source)
 
     def check(self, target: Target) -> None:
         self.layers(target)  # for its checks
@@ -280,9 +208,9 @@ class Algorithm(Method):
             _CHECKED_CHECKPOINTS[key], _ = self.read(target)
         return _CHECKED_CHECKPOINTS[key]
 
-    def cautions(self, target: Target) -> list[str]:
+    def warnings(self, target: Target) -> list[str]:
         """Return warnings for the user about how the checkpoint at `path` is read."""
-        return self.checked_header(target).embedding_cautions() if self.source(target) else []
+        return self.checked_header(target).warnings if self.source(target) else []
 
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer":
         from specflow.runtime.cpu.packed import pack_linears

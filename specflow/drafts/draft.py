@@ -188,17 +188,17 @@ class Draft(nn.Module, ABC):
     def check_weights(self, weights: dict[str, Tensor], source: str) -> None:
         """Raise `UserError` unless `weights` has exactly the names and shapes of an export."""
         expected = self.export(self.state_dict())
-        faults = [f"{name} is missing" for name in expected.keys() - weights.keys()]
-        faults += [f"{name} is not expected" for name in weights.keys() - expected.keys()]
-        faults += [
+        errors = [f"{name} is missing" for name in expected.keys() - weights.keys()]
+        errors += [f"{name} is not expected" for name in weights.keys() - expected.keys()]
+        errors += [
             f"{name} is {list(weights[name].shape)}, not {list(tensor.shape)}"
             for name, tensor in expected.items()
             if name in weights and weights[name].shape != tensor.shape
         ]
-        if faults:
+        if errors:
             raise UserError(
                 f"The weights of {source} do not match its config: "
-                f"{'; '.join(sorted(faults)[:4])}. Check draft.path, or export the draft again."
+                f"{'; '.join(sorted(errors)[:4])}. Check draft.path, or export the draft again."
             )
 
 

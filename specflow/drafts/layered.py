@@ -1,18 +1,20 @@
 """The settings of drafts that are new decoder layers of the target's size. Imports no torch."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from specflow.base.errors import UserError
 from specflow.base.hardware import is_another_machine
-from specflow.drafts.config import Algorithm
-from specflow.drafts.sizes import llama_sizes, window_of_all_layers
+from specflow.drafts.config import Algorithm, Architecture
+from specflow.formats.layers import llama_sizes, window_of_all_layers
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from specflow.drafts.draft import Draft
 
 COPYING_EXAMPLE_TOKENS = 98304  # for `copy_range`; on 16k, a fit does more harm than good
 # These are norms of a token's embedding, as multiples of the median token's.
@@ -20,10 +22,41 @@ _ORDINARY_NORMS = (0.5, 2.0)
 _EMPTY_NORM = 0.01
 
 
+class Layers(Architecture):
+    """The architecture of a draft that is made of decoder layers."""
+
+    intermediate_size: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt
+    rms_norm_eps: float
+    rope_parameters: dict[str, Any]
+    max_position_embeddings: PositiveInt
+    num_hidden_layers: PositiveInt = 1
+    windows: list[PositiveInt | None] | None = None  # by layer; None if no layer slides
+
+    def window(self, layer: int) -> int | None:
+        """Return a layer's sliding window, or None for full attention."""
+        return self.windows[layer] if self.windows else None
+
+
+class Masked(Architecture):
+    """The architecture of a draft that reads a mask token in place of its own guesses."""
+
+    mask_token_id: NonNegativeInt
+
+    @model_validator(mode="after")
+    def _mask_token_is_in_vocabulary(self) -> Self:
+        if self.mask_token_id >= self.vocab_size:
+            raise ValueError("mask_token_id is past the vocabulary. Export the draft again.")
+        return self
+
+
 class LayeredAlgorithm(Algorithm):
     """An algorithm whose draft is new decoder layers, with the target's width and heads."""
 
     served_format = "speculators"
+    network: ClassVar[str]  # its `Draft` class, by name, since that module imports torch
 
     num_layers: int = Field(default=1, ge=1, le=16)
     intermediate_size: PositiveInt | None = None  # null: the target's
@@ -32,7 +65,11 @@ class LayeredAlgorithm(Algorithm):
     scale_inputs: bool = True  # divide each channel of the target's states by its RMS
     copy_range: int | None = Field(default=None, ge=16, le=32768)  # tokens; see each copying.py
 
+    def build(self, architecture: dict[str, Any]) -> "Draft":
+        return resolve_name(self.network)(self.shape(**architecture), self)
+
     def options(self, target_config: Any) -> dict[str, Any]:
+        """A setting that is not null goes into the field of `shape` that has its name."""
         sizes = llama_sizes(target_config)
         if self.copy_range:
             # The frequency after the fastest quarter then turns half a radian within the range.
@@ -42,11 +79,10 @@ class LayeredAlgorithm(Algorithm):
         window = self.sliding_window
         if window is None:
             window = window_of_all_layers(vars(target_config))
-        return sizes | {
-            "num_hidden_layers": self.num_layers,
-            "windows": [window] * self.num_layers if window else None,
-            "intermediate_size": self.intermediate_size or sizes["intermediate_size"],
-        }
+        sizes["num_hidden_layers"] = self.num_layers
+        sizes["windows"] = [window] * self.num_layers if window else None
+        fields = self.shape.model_fields.keys() - Architecture.model_fields.keys()
+        return sizes | {name: value for name, value in self if name in fields and value is not None}
 
     def derived(self, target: Target) -> dict[str, Any]:
         if self.source(target):
@@ -57,11 +93,6 @@ class LayeredAlgorithm(Algorithm):
         else:
             options = {}
         return {name: value for name, value in options.items() if value is not None}
-
-    def vllm_config(self, folder: Path | None) -> dict[str, Any] | None:
-        if self.served_format == "specflow":  # a subclass with weights that vLLM does not know
-            return None
-        return {"method": self.name, "model": str(folder)}
 
 
 class MaskTokenAlgorithm(LayeredAlgorithm):
@@ -108,8 +139,7 @@ class MaskTokenAlgorithm(LayeredAlgorithm):
 
     def options(self, target_config: Any) -> dict[str, Any]:
         # It is still null in the checks before a run, which read no weights and need only a shape.
-        token = target_config.vocab_size - 1 if self.mask_token_id is None else self.mask_token_id
-        return super().options(target_config) | {"mask_token_id": token}
+        return {"mask_token_id": target_config.vocab_size - 1} | super().options(target_config)
 
 
 def _relative_norms(embedding: "Tensor") -> "Tensor":

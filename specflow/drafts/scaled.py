@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specflow.drafts.architecture import state_size
 from specflow.drafts.draft import Draft
+from specflow.formats.checkpoint import state_size
 from specflow.runtime.cpu.products import Linear
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead

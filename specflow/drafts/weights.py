@@ -1,113 +1,95 @@
-"""Loads and saves a draft's tensors, and reconciles saved ones with the target. Imports no torch.
+"""Loads a saved draft's tensors, and checks that they suit the target, or a fine-tune of it."""
 
-A draft's head covers only some of the target's tokens, and checkpoints record which in two forms.
-`d2t` holds offsets: draft token `i` is the target's token `i + d2t[i]`. `t2d` is a mask over the
-target's vocabulary. specflow keeps `d2t`, and derives `t2d` for the formats that want it.
-"""
+from collections.abc import Iterator
+from typing import Any
 
-import pickle
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import torch
+from torch import Tensor
 
-from specflow.base.errors import UserError, first_line
-from specflow.base.files import read_json
+from specflow.base.errors import UserError
 from specflow.base.hub import Repository
-from specflow.drafts.architecture import state_size
+from specflow.drafts.checkpoints import (
+    OF_ANOTHER_TOOL,
+    check_token_ids,
+    token_ids_error,
+    token_ids_record,
+)
+from specflow.drafts.config import Algorithm
+from specflow.formats.block_options import Folded, read_mask_embedding
+from specflow.formats.checkpoint import (
+    DraftHeader,
+    Weights,
+    draft_vocabulary_mask,
+    state_size,
+    target_ids,
+)
 from specflow.target.config import Target
+from specflow.target.head import load_embedding, load_head
+from specflow.target.integrity import check_tensors
+from specflow.target.token_ids import target_vocabulary
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-Weights = dict[str, "Tensor"]
-WEIGHTS_FILE = "model.safetensors"
-# speculators saves these copies of the target's tensors, which only its training uses.
+# Some trainers save these copies of the target's tensors, which only their training uses.
 _TARGET_COPIES = ("verifier_norm.weight", "verifier_lm_head.weight")
+# Two unrelated embeddings of the same norm differ by 1.41 times that norm.
+_MAX_EMBEDDING_CHANGE = 0.9
+_ROWS_TO_TRACE = 2048  # of those that have changed most
 
 
-def load_weights(repository: Repository) -> Weights:
-    """Load a checkpoint's tensors, from one file or from shards, preferring safetensors."""
-    for name in (WEIGHTS_FILE, "pytorch_model.bin"):
-        if path := repository.file(name):
-            return _load_file(path)
-        if index := repository.file(f"{name}.index.json"):
-            weights: Weights = {}
-            for shard in sorted(set(read_json(index)["weight_map"].values())):
-                if not (path := repository.file(Path(shard).name)):
-                    raise UserError(f"{repository.name} lacks {shard}. Copy it again.")
-                weights |= _load_file(path)
-            return weights
-    raise UserError(
-        f"{repository.name} has no {WEIGHTS_FILE} or pytorch_model.bin. Copy or export it again."
-    )
+def load_draft(
+    algorithm: Algorithm, target: Target, source: Repository
+) -> tuple[DraftHeader, Weights]:
+    """Return a checkpoint's header, and exactly the tensors that the draft's module holds."""
+    header = algorithm.header(target, source)
+    architecture, about = header.architecture, header.about
+    check_token_ids(about, source, target)
+    about |= token_ids_record(target)
+
+    weights = header.load_weights(source)
+    if header.folded:
+        weights = Folded(**header.folded).fold(weights, architecture["head_dim"])
+    if "mask_token_id" in architecture:
+        weights |= read_mask_embedding(source, architecture["mask_token_id"])
+    check_tensors(source.name, weights)
+
+    embedding = weights.pop("embed_tokens.weight", weights.pop("embedding", None))
+    if embedding is not None and "target_hidden_size" not in architecture:
+        change = _embedding_change(embedding, target, source.name)
+        # specflow never trains an embedding. Another tool may have, and engines serve that one.
+        is_imported = "trained_length" not in about or OF_ANOTHER_TOOL in about.get("trainings", [])
+        if change and is_imported:
+            architecture["target_hidden_size"] = architecture["hidden_size"]
+        elif change:
+            header.warnings.append(
+                f"The target's embedding differs by {100 * change:.2g}% from the one that the "
+                "draft was saved with, as after a fine-tune. The draft now uses the target's, and "
+                "pipeline=refresh adapts the rest of it."
+            )
+    if "target_hidden_size" in architecture:
+        if embedding is None:
+            raise UserError(
+                f"{source.name} has another width than its target, so it needs an "
+                "embed_tokens.weight of its own, and has none. Export it again with one."
+            )
+        weights["embedding"] = embedding
+
+    weights = _reconciled(weights, architecture, target, source.name)
+    if header.reads_final_state:
+        # specflow gives drafts the state before the target's final norm. So this one gets that
+        # norm, and an identity in the place of any `fc`, which engines ignore.
+        norm = load_head(target).norm
+        weights |= {"input_norm.weight": norm, "fc.weight": torch.eye(len(norm))}
+    with torch.device("meta"):
+        algorithm.build(architecture).check_weights(weights, source.name)
+    return header, weights
 
 
-def _load_file(path: Path) -> Weights:
-    import torch
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
-    try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        loaded = torch.load(path, "cpu", weights_only=True)
-        if isinstance(loaded, dict) and all(map(torch.is_tensor, loaded.values())):
-            return {name: tensor.detach().clone() for name, tensor in loaded.items()}
-        reason = "it holds more than tensors"
-    except pickle.UnpicklingError:
-        reason = "it is not a pickle of plain tensors, and no other is opened"
-    except (SafetensorError, RuntimeError, EOFError, OSError, IndexError, KeyError) as error:
-        reason = first_line(error)
-    raise UserError(f"{path} is damaged ({reason}). Copy or export it again.")
-
-
-def save_weights(folder: Path, weights: Weights, name: str = WEIGHTS_FILE) -> None:
-    from safetensors.torch import save_file
-
-    folder.mkdir(parents=True, exist_ok=True)
-    tensors = {key: tensor.contiguous() for key, tensor in weights.items()}
-    save_file(tensors, folder / name, metadata={"format": "pt"})
-    # safetensors makes its file private, and a server often runs as another user.
-    (folder / name).chmod(folder.stat().st_mode & 0o666)
-
-
-def target_ids(offsets: "Tensor") -> "Tensor":
-    """Turn `d2t` into the target's id of each token in the draft's vocabulary."""
-    import torch
-
-    return offsets + torch.arange(len(offsets))
-
-
-def draft_vocabulary_mask(offsets: "Tensor", vocab_size: int) -> "Tensor":
-    """Turn `d2t` into `t2d`, which is true for each of the target's tokens that the draft has."""
-    import torch
-
-    return torch.zeros(vocab_size, dtype=torch.bool).index_fill(0, target_ids(offsets), True)
-
-
-def draft_weights(saved: Weights, shape: dict[str, Any], target: Target, name: str) -> Weights:
-    """Turn a checkpoint's tensors into exactly those that the draft module holds.
-
-    Tensors that follow from others are checked and dropped, and those that the checkpoint leaves to
-    the target are added. `shape` is the draft's architecture, and `name` is for error messages.
-    """
-    import torch
-
-    from specflow.target.head import load_head
-
+def _reconciled(saved: Weights, shape: dict[str, Any], target: Target, name: str) -> Weights:
+    """Check and drop the tensors that follow from others, and add those left to the target."""
     weights = {
         key: tensor
         for key, tensor in saved.items()
         if key not in _TARGET_COPIES and not key.endswith("rotary_emb.inv_freq")
     }
-    embedding = weights.pop("embed_tokens.weight", weights.pop("embedding", None))
-    if "target_hidden_size" in shape:
-        if embedding is None:
-            raise UserError(
-                f"{name} has another width than its target, so it needs an embed_tokens.weight of "
-                "its own, and has none. Export it again with one."
-            )
-        weights["embedding"] = embedding
-
     if shape["draft_vocab_size"] == shape["vocab_size"]:
         weights.setdefault("d2t", torch.zeros(shape["vocab_size"], dtype=torch.long))
         if "lm_head.weight" not in weights and state_size(shape) == shape["hidden_size"]:
@@ -123,7 +105,7 @@ def draft_weights(saved: Weights, shape: dict[str, Any], target: Target, name: s
     return weights
 
 
-def _is_vocabulary_map(offsets: "Tensor", mask: "Tensor | None", vocab_size: int) -> bool:
+def _is_vocabulary_map(offsets: Tensor, mask: Tensor | None, vocab_size: int) -> bool:
     """Whether `d2t` names distinct tokens of the target, and the same ones as any `t2d`."""
     ids = target_ids(offsets)
     if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) != len(ids):
@@ -131,14 +113,57 @@ def _is_vocabulary_map(offsets: "Tensor", mask: "Tensor | None", vocab_size: int
     return mask is None or mask.bool().equal(draft_vocabulary_mask(offsets, vocab_size))
 
 
-def final_state_weights(target: Target) -> Weights:
-    """Return the input weights of a draft that reads the target's output after its final norm.
+def _embedding_change(copy: Tensor, target: Target, name: str) -> float:
+    """Return how far the target's embedding is from the checkpoint's copy, relative to its norm.
 
-    specflow gives drafts the state before that norm. So they are the norm, and an identity `fc`.
+    A fine-tune of either moves it a little. An unrelated one is refused, and so is one whose rows
+    have changed places.
     """
-    import torch
+    embedding = load_embedding(target)
+    if copy.shape == embedding.shape:
+        # A cast to half precision is no change.
+        if all(old.allclose(new, rtol=2**-7, atol=1e-6) for old, new in _blocks(copy, embedding)):
+            return 0.0
+        distances = torch.cat([(old - new).norm(dim=1) for old, new in _blocks(copy, embedding)])
+        norms = torch.cat([old.norm(dim=1) for old, _ in _blocks(copy, embedding)])
+        changed_ids = (distances > norms / 2).nonzero().flatten()
+        changed_ids = changed_ids[distances[changed_ids].argsort(descending=True)]
+        _check_rows_stay(copy, embedding, changed_ids.tolist(), target, name)
+        change = float(distances.norm() / norms.norm())
+        if change < _MAX_EMBEDDING_CHANGE:
+            return change
+    raise UserError(
+        f"{name}'s embed_tokens.weight is nothing like that of {target.path}. If it was made for "
+        "another target, check target.path. If it was trained with this target's embedding, its "
+        "exporter saved an untrained embed_tokens.weight: delete that tensor from its weights."
+    )
 
-    from specflow.target.head import load_head
 
-    norm = load_head(target).norm
-    return {"input_norm.weight": norm, "fc.weight": torch.eye(len(norm))}
+def _check_rows_stay(
+    copy: Tensor, embedding: Tensor, changed_ids: list[int], target: Target, name: str
+) -> None:
+    """Refuse the target if a row that has changed is found again under another ordinary id.
+
+    Other ids are left out, since a token that a fine-tune adds often starts as a copy of one.
+    """
+    vocabulary = target_vocabulary(target) if changed_ids else None
+    ids = [id_ for id_ in changed_ids if vocabulary and id_ in vocabulary.ordinary]
+    if not ids:
+        return
+    ids = ids[:_ROWS_TO_TRACE]
+    old, new = copy[ids].float(), embedding[ids].float()
+    distances = torch.cdist(old, new)
+    # Rows that were never trained are all alike, so only one that stands alone can be recognised.
+    to_neighbour = torch.cdist(old, old).fill_diagonal_(torch.inf).amin(dim=1)
+    nearest, columns = distances.min(dim=1)
+    has_moved = nearest < torch.minimum(distances.diagonal(), to_neighbour) / 3
+    if has_moved.any():
+        row = int(has_moved.nonzero()[0])
+        evidence = f"the embedding of its token {ids[row]} is now that of {ids[int(columns[row])]}"
+        raise token_ids_error(name, target, evidence)
+
+
+def _blocks(left: Tensor, right: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield matching rows of both in float32, in which a whole embedding takes gigabytes."""
+    for left_rows, right_rows in zip(left.split(4096), right.split(4096), strict=True):
+        yield left_rows.float(), right_rows.float()

@@ -18,7 +18,7 @@ from specflow.engines.engine import (
 )
 from specflow.engines.process import installed, start_worker
 from specflow.formats import openvino as ir
-from specflow.formats.config import OpenVinoWeights
+from specflow.formats.format import OpenVinoWeights
 from specflow.target.config import Target
 
 _FLOAT32_PROPERTIES = {"KV_CACHE_PRECISION": "f32", "INFERENCE_PRECISION_HINT": "f32"}

@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 from pydantic import Field
 
 from specflow.base.settings import Settings, parse, unparse
-from specflow.drafts.identification import identify_draft
+from specflow.drafts.builtin import identify_draft
 from specflow.engines.builtin import Torch
 from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.openvino import OpenVino

@@ -5,20 +5,21 @@ mask's own embedding and DFlash2's cap on its logits stay, as parts of the archi
 """
 
 import pickle
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
 from pydantic import PositiveFloat
 
 from specflow.base.errors import UserError
 from specflow.base.hub import Repository
 from specflow.base.settings import Settings, parse
-from specflow.drafts.weights import Weights
+from specflow.formats.checkpoint import Weights
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-MASK_FILE = "mask_embedding.pt"
+MASK_FILE = "mask_embedding.pt"  # vLLM takes this vector from no safetensors file
+DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+DSPARK_KEYS = (
+    *("markov_rank", "markov_head_type"),
+    *("enable_confidence_head", "confidence_head_with_markov"),
+)
 _ROTATED = ("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight")
 
 
@@ -29,16 +30,6 @@ class Folded(Settings):
     attention_value_scale: PositiveFloat = 1.0
     input_embedding_scale: PositiveFloat = 1.0  # DFlash2's
     output_multiplier: PositiveFloat = 1.0  # DFlash2's, on the logits before the selector's scores
-
-    @classmethod
-    def of(cls, config: dict[str, Any]) -> Self:
-        """Pick these options out of a section of a config."""
-        values = {key: config[key] for key in cls.model_fields if config.get(key) is not None}
-        return parse(cls, values, "The draft's config.json: ")
-
-    def rms_norm_eps(self, saved_eps: float) -> float:
-        """With an embedding scale of s, `fold` makes the input of every norm s times smaller."""
-        return saved_eps / self.input_embedding_scale**2
 
     def fold(self, weights: Weights, head_dim: int) -> Weights:
         """Return the weights with which the plain network gives the same scores."""
@@ -69,6 +60,12 @@ class Folded(Settings):
         return folded
 
 
+def folded_options(section: dict[str, Any]) -> dict[str, Any]:
+    """Return those options in a section of a config that differ from the plain network's."""
+    values = {key: section[key] for key in Folded.model_fields if section.get(key) is not None}
+    return parse(Folded, values, "The draft's config.json: ").model_dump(exclude_defaults=True)
+
+
 def mask_files(algorithm: str) -> list[str]:
     """vLLM reads the mask's embedding from its file for these algorithms alone."""
     return [MASK_FILE] if algorithm in ("dflash", "dflash2") else []
@@ -95,14 +92,7 @@ def read_mask_embedding(repository: Repository, mask_token_id: int) -> Weights:
     return {"mask_embedding": saved.detach().flatten().clone()}
 
 
-def write_mask_embedding(folder: Path, embedding: "Tensor") -> None:
-    """vLLM takes this vector from no safetensors file."""
-    import torch
-
-    torch.save(embedding.clone(), folder / MASK_FILE)
-
-
-def block_option_obstacles(architecture: dict[str, Any]) -> list[str]:
+def vllm_only_options(architecture: dict[str, Any]) -> list[str]:
     """Name the options of an imported block draft that only vLLM has."""
     features = {"has_mask_embedding": MASK_FILE, "logit_cap": "final_logit_softcapping"}
     return [feature for key, feature in features.items() if key in architecture]

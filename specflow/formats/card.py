@@ -7,7 +7,7 @@ from textwrap import indent
 from typing import Any
 
 from specflow.base.acceptance import DRAFT_TOKENS
-from specflow.drafts.checkpoints import DraftHeader
+from specflow.formats.checkpoint import DraftHeader
 
 _REPLIES = {"target": "the target", "data": "the data"}  # by `generate.replies`
 

@@ -11,17 +11,16 @@ from typing import Any, Literal
 
 from specflow.base.errors import UserError
 from specflow.base.hub import Repository
-from specflow.drafts.checkpoints import unknown_keys_error
-from specflow.drafts.weights import WEIGHTS_FILE
+from specflow.formats.checkpoint import WEIGHTS_FILE
 
 # A key's rule is "read" or "harmless" if it may have any value, a tuple of the only values that
 # specflow runs, or the rules of a nested section. A declared key may always be null.
 Keys = Mapping[str, "Literal['read', 'harmless'] | tuple[Any, ...] | Keys"]
 
 
-def read(names: str) -> dict[str, Any]:
-    """Declare keys, separated by spaces, that the layout's reader implements."""
-    return dict.fromkeys(names.split(), "read")
+def read(*names: str) -> dict[str, Any]:
+    """Declare keys that the layout's reader implements. A string may have several, with spaces."""
+    return dict.fromkeys(" ".join(names).split(), "read")
 
 
 def harmless(names: str) -> dict[str, Any]:
@@ -76,11 +75,19 @@ _FILE_PATTERNS = (
 )
 
 
+def unknown_keys_error(name: str, keys: list[str]) -> UserError:
+    listed = ", ".join(keys[:8]) + (f" and {len(keys) - 8} more keys" if len(keys) > 8 else "")
+    return UserError(
+        f"{name}/config.json has {listed}, which specflow does not implement. Use another draft "
+        "or, if you know that this changes nothing that the draft computes, remove it from a copy."
+    )
+
+
 def check_keys(config: dict[str, Any], keys: Keys, name: str) -> None:
     """Raise `UserError` unless `keys` allows every key and value. `name` is the checkpoint's."""
-    faults = list(_undeclared(config, keys, prefix=""))
-    if faults:
-        raise unknown_keys_error(name, faults)
+    unknown = list(_undeclared(config, keys, prefix=""))
+    if unknown:
+        raise unknown_keys_error(name, unknown)
 
 
 def _undeclared(section: dict[str, Any], keys: Keys, prefix: str) -> Iterator[str]:

@@ -3,16 +3,25 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
-from specflow.drafts.checkpoints import DraftHeader
-from specflow.drafts.config import Algorithm
-from specflow.drafts.weights import Weights
-from specflow.formats.config import Conversion
+from specflow.base.settings import Settings
+from specflow.formats.checkpoint import DraftHeader, Weights
 from specflow.target.config import Target
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from specflow.drafts.config import Algorithm
+
+OpenVinoWeights = Literal["fp16", "int8"]
+
+
+class Conversion(Settings):
+    """The `convert` settings, which say what to write a trained draft as."""
+
+    formats: list[str] = ["speculators"]  # built-in names, or `module.Class` for the user's own
+    openvino_weights: OpenVinoWeights = "fp16"
 
 
 @dataclass
@@ -32,7 +41,7 @@ class Export:
         store: The artifact store, where a format may keep a converted target between runs.
     """
 
-    algorithm: Algorithm
+    algorithm: "Algorithm"
     header: DraftHeader
     weights: Weights
     target: Target

@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.drafts.checkpoints import DraftHeader
-from specflow.drafts.dflash2.config import OWN_KEYS as DFLASH2_KEYS
-from specflow.drafts.weights import Weights, target_ids
-from specflow.formats.block_options import block_option_obstacles
+from specflow.formats.block_options import DFLASH2_KEYS, vllm_only_options
+from specflow.formats.checkpoint import DraftHeader, Weights, target_ids
 from specflow.formats.format import Export, Format
-from specflow.formats.layers import beyond_plain_eagle3, with_target_context
+from specflow.formats.layers import OTHER_WIDTH, beyond_plain_eagle3, with_target_context
 from specflow.target.config import Target
 
 FILE = "draft.gguf"
@@ -135,17 +133,16 @@ def _causal_layers(architecture: dict[str, Any]) -> set[bool]:
     return {bool(window) and not both_ways for window in architecture["windows"] or [None]}
 
 
-def _block_obstacles(architecture: dict[str, Any]) -> list[str]:
+def _beyond_plain_block(architecture: dict[str, Any]) -> list[str]:
     candidates = architecture.get("selector_top_k", 0)
     features = {
-        "another width than its target's": "target_hidden_size" in architecture,
+        OTHER_WIDTH: "target_hidden_size" in architecture,
         "both causal and two-way layers": len(_causal_layers(architecture)) > 1,
         # It returns the scores of all pairs of candidates in the place of a hidden state.
         "so high a draft.selector_top_k for its hidden size": candidates * (candidates + 1)
         > architecture["hidden_size"],
     }
-    obstacles = [feature for feature, is_used in features.items() if is_used]
-    return obstacles + block_option_obstacles(architecture)
+    return [name for name, is_used in features.items() if is_used] + vllm_only_options(architecture)
 
 
 def _add_block_keys(writer: Any, architecture: dict[str, Any]) -> None:
@@ -162,33 +159,25 @@ def _add_block_keys(writer: Any, architecture: dict[str, Any]) -> None:
         writer.add_bool("dflash.has_confidence_head", architecture["enable_confidence_head"])
 
 
-def _full_width_confidence(weights: Weights, architecture: dict[str, Any]) -> Weights:
-    """llama.cpp's confidence head always reads the previous token too, so that part may be zero."""
-    from torch.nn.functional import pad
-
-    name = "confidence_head.proj.weight"
-    if name not in weights or architecture["confidence_head_with_markov"]:
-        return {}
-    return {name: pad(weights[name], (0, architecture["markov_rank"]))}
-
-
 class GgufFormat(Format):
     name = "gguf"
 
     def obstacles(self, header: DraftHeader, target: Target) -> list[str]:
         require_package()
         if header.algorithm in BLOCK_DRAFTS:
-            obstacles = _block_obstacles(header.architecture)
+            features = _beyond_plain_block(header.architecture)
         else:
-            obstacles = beyond_plain_eagle3(header, supported=_NORM_FLAGS)
+            features = beyond_plain_eagle3(header, supported=_NORM_FLAGS)
         # Other algorithms may have no RoPE to ask about.
-        if not obstacles and header.architecture["rope_parameters"]["rope_type"] != "default":
-            obstacles.append("RoPE scaling")
+        if not features and header.architecture["rope_parameters"]["rope_type"] != "default":
+            features.append("RoPE scaling")
         if target.shape().layers in header.architecture["layer_ids"]:
-            obstacles.append("the last state among its layers")
-        return obstacles
+            features.append("the last state among its layers")
+        return features
 
     def write(self, folder: Path, export: Export) -> None:
+        from torch.nn.functional import pad
+
         architecture = with_target_context(export.header.architecture, export.target)
         weights = dict(export.weights)
         folder.mkdir(parents=True, exist_ok=True)
@@ -197,7 +186,10 @@ class GgufFormat(Format):
         writer.add_array(f"{model_type}.target_layers", architecture["layer_ids"])
         if model_type == "dflash":
             _add_block_keys(writer, architecture)
-            weights |= _full_width_confidence(weights, architecture)
+            # llama.cpp's confidence head always reads the previous token too, if only with zeros.
+            name = "confidence_head.proj.weight"
+            if name in weights and not architecture["confidence_head_with_markov"]:
+                weights[name] = pad(weights[name], (0, architecture["markov_rank"]))
         else:
             writer.add_uint32("eagle3.target_hidden_size", architecture["hidden_size"])
             for flag in _NORM_FLAGS:

@@ -1,23 +1,30 @@
 """Translates a draft's decoder layers to and from a Transformers config, for several formats.
 
-It also names the features that formats made for plain EAGLE-3 cannot hold.
+A new draft's Llama layers are sized after its target's config, whatever the target's own layers are
+like. This file also names the features that formats made for plain EAGLE-3 cannot hold.
 """
 
 from collections.abc import Collection
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.drafts.architecture import Layers
-from specflow.drafts.checkpoints import DraftHeader
-from specflow.drafts.eagle3.config import NORM_FLAGS
-from specflow.drafts.sizes import llama_sizes
+from specflow.formats.checkpoint import DraftHeader
 from specflow.formats.declared import TRANSFORMERS_KEYS, agreed, harmless, read
 from specflow.target.config import Target
-from specflow.target.config_json import for_transformers_4
+from specflow.target.config_json import for_transformers_4, text_section
 
-_SPECFLOW_KEYS = ("draft_vocab_size", "layer_ids", "target_hidden_size", "windows")
+NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")  # EAGLE-3's
+OTHER_WIDTH = "another width than its target's"
 # The fields of an architecture that a Transformers config has under the same names.
-_SHARED_KEYS = [name for name in Layers.model_fields if name not in _SPECFLOW_KEYS]
+_SHARED_KEYS = (
+    *("model_type", "hidden_size", "vocab_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps"),
+    *("rope_parameters", "max_position_embeddings"),
+)
+_DEFAULT_HEAD_DIM = 128  # for a target without attention
+_DEFAULT_ROPE_THETA = 1e6  # for a target without RoPE
+# Families whose layers all slide, although their configs have no `layer_types` to say so.
+_ALL_SLIDING = ("mistral", "mixtral", "phi3", "phimoe", "starcoder2")
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ROPE_KEYS = {
     **read("rope_theta factor original_max_position_embeddings low_freq_factor high_freq_factor"),
@@ -30,8 +37,7 @@ _ROPE_KEYS = {
 # The keys of a Transformers config of Llama's or Qwen3's layers.
 LAYER_KEYS = {
     **TRANSFORMERS_KEYS,
-    **read(" ".join(_SHARED_KEYS)),
-    **read("model_type target_hidden_size rope_theta"),
+    **read(*_SHARED_KEYS, "target_hidden_size rope_theta hidden_act"),
     **read("layer_types sliding_window use_sliding_window max_window_layers"),
     # The shapes of the tensors show these sizes, and are checked.
     **harmless("num_aux_hidden_states num_aux_layers v_head_dim"),
@@ -41,8 +47,60 @@ LAYER_KEYS = {
     "rope_scaling": _ROPE_KEYS,
     "partial_rotary_factor": (1,),
     "logit_scale": (1,),
-    "hidden_act": "read",
 }
+
+
+def llama_sizes(target_config: Any) -> dict[str, Any]:
+    """Return the target's sizes, and usual ones for those that it lacks or Llama cannot have."""
+
+    def first_of(*names: str) -> Any:
+        value = next(filter(None, (getattr(target_config, name, None) for name in names)), None)
+        return max(value) if isinstance(value, list | tuple) else value  # some differ by layer
+
+    hidden_size = target_config.hidden_size
+    heads = first_of("num_attention_heads") or max(hidden_size // _DEFAULT_HEAD_DIM, 1)
+    kv_heads = first_of("num_key_value_heads") or heads
+    head_dim = first_of("head_dim") or hidden_size // heads
+    if first_of("kv_lora_rank"):
+        # Latent attention has many heads and a small cache. Llama's has that if they share keys.
+        head_dim = first_of("v_head_dim") or head_dim
+        heads = min(heads, max(hidden_size // head_dim, 1))
+        kv_heads = min(kv_heads, 8)
+    heads = _largest_divisor(hidden_size, heads)  # Transformers refuses any other Llama config
+    return {
+        "intermediate_size": first_of("intermediate_size_mlp", "intermediate_size")
+        or 4 * hidden_size,
+        "num_attention_heads": heads,
+        "num_key_value_heads": _largest_divisor(heads, kv_heads),
+        "head_dim": head_dim,
+        "rms_norm_eps": first_of("rms_norm_eps") or 1e-6,
+        # A draft learns its attention from nothing, so it needs none of the target's RoPE scaling,
+        # and plain RoPE is the one kind that all engines compute alike.
+        "rope_parameters": {"rope_type": "default", "rope_theta": _rope_theta(target_config)},
+        "max_position_embeddings": first_of("max_position_embeddings", "max_seq_len") or 2**17,
+    }
+
+
+def window_of_all_layers(config: dict[str, Any]) -> int | None:
+    """Return the window of a target whose layers all slide, if a sequence can outgrow it."""
+    config = text_section(config)
+    if layer_types := config.get("layer_types"):
+        all_slide = set(layer_types) == {"sliding_attention"}
+    else:
+        all_slide = config.get("model_type") in _ALL_SLIDING
+    window = config.get("sliding_window") if all_slide else None
+    return window if window and window < config.get("max_position_embeddings", 2**31) else None
+
+
+def _rope_theta(target_config: Any) -> float:
+    rope = getattr(target_config, "rope_parameters", None) or {}
+    # Targets with several kinds of layer have RoPE parameters for each kind.
+    rope = rope.get("full_attention") or rope
+    return float(rope.get("rope_theta") or _DEFAULT_ROPE_THETA)
+
+
+def _largest_divisor(number: int, at_most: int) -> int:
+    return next(divisor for divisor in range(at_most, 0, -1) if number % divisor == 0)
 
 
 def read_layers(config: dict[str, Any], name: str) -> dict[str, Any]:
@@ -55,9 +113,10 @@ def read_layers(config: dict[str, Any], name: str) -> dict[str, Any]:
     hidden_size, heads = config["hidden_size"], config["num_attention_heads"]
     target_hidden_size = config.get("target_hidden_size")
     windows = _read_windows(config)
-    return {key: config[key] for key in [*_SHARED_KEYS, "model_type"] if key in config} | {
+    return {key: config[key] for key in _SHARED_KEYS if key in config} | {
         "num_key_value_heads": config.get("num_key_value_heads") or heads,
         "head_dim": config.get("head_dim") or hidden_size // heads,
+        "draft_vocab_size": config.get("draft_vocab_size") or config["vocab_size"],
         "rope_parameters": _read_rope(config),
         "target_hidden_size": None if target_hidden_size == hidden_size else target_hidden_size,
         "windows": windows if any(windows) else None,
@@ -106,7 +165,7 @@ def with_target_context(architecture: dict[str, Any], target: Target) -> dict[st
 def layer_config(architecture: dict[str, Any]) -> dict[str, Any]:
     """Turn an architecture into the Transformers config of its layers."""
     config = {"hidden_act": "silu", "attention_bias": False, "tie_word_embeddings": False}
-    config |= {name: architecture[name] for name in ["model_type", *_SHARED_KEYS]}
+    config |= {name: architecture[name] for name in _SHARED_KEYS}
     config = for_transformers_4(config)
     if windows := architecture["windows"]:
         layer_types = ["sliding_attention" if window else "full_attention" for window in windows]
@@ -115,11 +174,17 @@ def layer_config(architecture: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def width_config(architecture: dict[str, Any]) -> dict[str, int]:
-    """The config key for a draft of another width than its target. Other drafts have none."""
-    if "target_hidden_size" not in architecture:
-        return {}
-    return {"target_hidden_size": architecture["target_hidden_size"]}
+def size_config(architecture: dict[str, Any]) -> dict[str, int]:
+    """Return the keys for the draft's vocabulary and, if it differs, the target's width."""
+    keys = ("draft_vocab_size", "target_hidden_size")
+    return {key: architecture[key] for key in keys if key in architecture}
+
+
+def engine_default_layers(layer_count: int) -> list[int]:
+    """Return the layer ids that engines assume for a checkpoint that does not name its own."""
+    if 2 < layer_count // 2 < layer_count - 3:
+        return [2, layer_count // 2, layer_count - 3]
+    return sorted({min(1, layer_count - 1), layer_count // 2, layer_count - 1})
 
 
 def beyond_plain_eagle3(header: DraftHeader, supported: Collection[str]) -> list[str]:
@@ -130,23 +195,12 @@ def beyond_plain_eagle3(header: DraftHeader, supported: Collection[str]) -> list
     if header.algorithm != "eagle3":
         return [f"draft={header.algorithm}"]
     architecture = header.architecture
-    has_other_width = "target_hidden_size" in architecture
-    features = {
-        **{
-            f"draft.{flag}=true": architecture[flag] for flag in NORM_FLAGS if flag not in supported
-        },
-        "draft.num_layers above 1": architecture["num_hidden_layers"] > 1
-        and "num_hidden_layers" not in supported,
-        "draft.sliding_window": architecture["windows"],
-        "norms on its queries and keys": architecture["model_type"] == "qwen3",
-        "other than three draft.layer_ids": len(architecture["layer_ids"]) != 3
-        and "layer_ids" not in supported,
-        "another width than its target's": has_other_width
-        and "target_hidden_size" not in supported,
+    features = {  # by field, its name for the user and whether the draft has it
+        **{flag: (f"draft.{flag}=true", architecture[flag]) for flag in NORM_FLAGS},
+        "num_hidden_layers": ("draft.num_layers above 1", architecture["num_hidden_layers"] > 1),
+        "windows": ("draft.sliding_window", architecture["windows"]),
+        "model_type": ("norms on its queries and keys", architecture["model_type"] == "qwen3"),
+        "layer_ids": ("other than three draft.layer_ids", len(architecture["layer_ids"]) != 3),
+        "target_hidden_size": (OTHER_WIDTH, "target_hidden_size" in architecture),
     }
-    return [feature for feature, is_used in features.items() if is_used]
-
-
-def layer_zero_obstacle(header: DraftHeader) -> list[str]:
-    """A format that names states as the outputs of layers has no name for layer 0's input."""
-    return ["0 among draft.layer_ids"] if 0 in header.architecture["layer_ids"] else []
+    return [name for key, (name, is_used) in features.items() if is_used and key not in supported]

@@ -6,8 +6,7 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.files import write_json
 from specflow.base.hub import Repository
-from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
-from specflow.drafts.weights import save_weights
+from specflow.formats.checkpoint import DraftHeader, save_weights
 from specflow.formats.declared import check_files, check_keys, read
 from specflow.formats.format import Export, Format
 
@@ -16,18 +15,16 @@ _FORMAT_VERSION = 1
 _KEYS = read("specflow_format algorithm architecture about")
 
 
-class NativeFormat(Format, CheckpointReader):
+def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
+    if config["specflow_format"] > _FORMAT_VERSION:
+        raise UserError(f"{repository.name} is from a newer specflow. Upgrade to read it.")
+    check_keys(config, _KEYS, repository.name)
+    check_files(repository)
+    return DraftHeader(config["algorithm"], config["architecture"], config["about"])
+
+
+class NativeFormat(Format):
     name = "specflow"
-
-    def recognises(self, config: dict[str, Any]) -> bool:
-        return "specflow_format" in config
-
-    def read_header(self, config: dict[str, Any], repository: Repository) -> DraftHeader:
-        if config["specflow_format"] > _FORMAT_VERSION:
-            raise UserError(f"{repository.name} is from a newer specflow. Upgrade to read it.")
-        check_keys(config, _KEYS, repository.name)
-        check_files(repository)
-        return DraftHeader(config["algorithm"], config["architecture"], config["about"])
 
     def write(self, folder: Path, export: Export) -> None:
         save_weights(folder, export.weights)

@@ -10,13 +10,10 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.files import copy_file, link_file
 from specflow.base.hub import Repository
-from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
-from specflow.drafts.weights import Weights, save_weights
-from specflow.formats.about import read_about, write_about
+from specflow.formats.checkpoint import DraftHeader, Weights, read_about, save_weights, write_about
 from specflow.formats.format import Export, Format
 from specflow.target.config import Target
 from specflow.target.config_json import text_section
-from specflow.target.families import family_of
 from specflow.target.model_files import companion_names, weight_names
 from specflow.target.tensors import NAMES, find_tensors, weight_files
 
@@ -71,40 +68,39 @@ def _tensor_to_save(saved_name: str, weights: Weights) -> Any:
     return gate if expert["part"] == "gate" else up
 
 
-class StitchedFormat(Format, CheckpointReader):
+def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
+    if not weight_files(repository, _HEAD):
+        raise UserError(
+            f"{repository.name} has no MTP head: it was saved without its mtp tensors. Use the "
+            "makers' own checkpoint, or draft=eagle3."
+        )
+    text_config = text_section(config)
+    architecture = {
+        "hidden_size": text_config["hidden_size"],
+        "vocab_size": text_config["vocab_size"],
+        "draft_vocab_size": text_config["vocab_size"],
+        "layer_ids": [],
+        "config": text_config,
+    }
+    about = {"target": repository.name} | read_about(repository)
+    return DraftHeader("mtp", architecture, about, _load_head)
+
+
+def _load_head(repository: Repository) -> Weights:
+    saved = find_tensors(repository, _HEAD)
+    weights = {_specflow_name(name): tensor for name, tensor in saved.items()}
+    try:
+        _stack_experts(weights)
+    except KeyError as name:
+        raise UserError(f"{repository.name}'s MTP head lacks {name}. Copy it again.") from None
+    if "mtp.fc.weight" in saved:  # Qwen's head reads the target's state after its final norm
+        for tensor in find_tensors(repository, NAMES["norm"]).values():
+            weights["target_norm.weight"] = tensor
+    return weights
+
+
+class StitchedFormat(Format):
     name = "stitched"
-
-    def recognises(self, config: dict[str, Any]) -> bool:
-        return family_of(config.get("model_type")).mtp is not None
-
-    def read_header(self, config: dict[str, Any], repository: Repository) -> DraftHeader:
-        if not weight_files(repository, _HEAD):
-            raise UserError(
-                f"{repository.name} has no MTP head: it was saved without its mtp tensors. Use the "
-                "makers' own checkpoint, or draft=eagle3."
-            )
-        text_config = text_section(config)
-        architecture = {
-            "hidden_size": text_config["hidden_size"],
-            "vocab_size": text_config["vocab_size"],
-            "draft_vocab_size": text_config["vocab_size"],
-            "layer_ids": [],
-            "config": text_config,
-        }
-        about = {"target": repository.name} | read_about(repository)
-        return DraftHeader("mtp", architecture, about)
-
-    def read_weights(self, repository: Repository) -> Weights:
-        saved = find_tensors(repository, _HEAD)
-        weights = {_specflow_name(name): tensor for name, tensor in saved.items()}
-        try:
-            _stack_experts(weights)
-        except KeyError as name:
-            raise UserError(f"{repository.name}'s MTP head lacks {name}. Copy it again.") from None
-        if "mtp.fc.weight" in saved:  # Qwen's head reads the target's state after its final norm
-            for tensor in find_tensors(repository, NAMES["norm"]).values():
-                weights["target_norm.weight"] = tensor
-        return weights
 
     def obstacles(self, header: DraftHeader, target: Target) -> list[str]:
         return [] if header.algorithm == "mtp" else [f"draft={header.algorithm}"]

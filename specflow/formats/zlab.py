@@ -1,20 +1,37 @@
 """Reads block drafts in z-lab's layout, which DeepSpec and SpecForge use too.
 
 Their tensors have the same names as specflow's. A state is named by the layer whose output it is.
+The algorithms that extend DFlash have configs that look like its own, so they are told apart here.
+Read as DFlash, they would silently lose their own heads.
 """
 
 from typing import Any
 
+from specflow.base.errors import UserError
 from specflow.base.hub import Repository
-from specflow.drafts.checkpoints import CheckpointReader, DraftHeader
-from specflow.drafts.dflash2.config import OWN_KEYS as DFLASH2_KEYS
-from specflow.drafts.weights import Weights
-from specflow.formats.about import read_about
-from specflow.formats.block_options import MASK_FILE, Folded, mask_files, read_mask_embedding
+from specflow.formats.block_options import (
+    DFLASH2_KEYS,
+    DSPARK_KEYS,
+    MASK_FILE,
+    folded_options,
+    mask_files,
+)
+from specflow.formats.checkpoint import DraftHeader, Weights, load_weights, read_about
 from specflow.formats.declared import agreed, check_files, check_keys, harmless, read
-from specflow.formats.layers import LAYER_KEYS, layer_config, read_layers, width_config
-from specflow.formats.variants import RUNNABLE, variant_of
+from specflow.formats.layers import LAYER_KEYS, layer_config, read_layers, size_config
 
+# Each variant, with a key that only its configs have. That identifies one that does not name it.
+_VARIANTS = {
+    "DSpine": "transition_top_k",
+    "LiLiCorr": "lilicorr_candidate_topk",
+    "Domino": None,
+    "DFly": None,
+    "XPress": None,
+    # These come last, as the others may have their keys too.
+    "DSpark": "markov_rank",
+    "DFlash2": "selector_rank",
+}
+_RUNNABLE = {None: "dflash", "DSpark": "dspark", "DFlash2": "dflash2"}  # to `draft.name`
 _CLASSES = {
     "dflash": (["DFlashDraftModel"],),
     "dflash2": (["DFlash2DraftModel"],),
@@ -32,11 +49,8 @@ _SHARED_KEYS = {
 _ALGORITHM_KEYS = {
     # With no head after them, a scale and a cap keep the logits' order, and vLLM applies neither.
     "dflash": harmless("output_multiplier final_logit_softcapping") | {"markov_rank": (0,)},
-    "dflash2": read(" ".join(DFLASH2_KEYS)),
-    "dspark": read(
-        "markov_rank markov_head_type enable_confidence_head confidence_head_with_markov "
-        "confidence_head_alpha"
-    ),
+    "dflash2": read(*DFLASH2_KEYS),
+    "dspark": read(*DSPARK_KEYS, "confidence_head_alpha"),
 }
 _TOP_KEYS = {
     **LAYER_KEYS,
@@ -53,67 +67,75 @@ _NESTED_KEYS = {
 _DFLASH2_NESTED_KEYS = read("input_embedding_scale output_multiplier final_logit_softcapping")
 
 
-def _declared_keys(algorithm: str) -> dict[str, Any]:
+def variant_of(config: dict[str, Any]) -> str | None:
+    """The name of the variant that this config is of, if it is of one."""
+    dflash_config = config.get("dflash_config")
+    values = config | (dflash_config if isinstance(dflash_config, dict) else {})
+    naming_keys = ("architectures", "speculators_model_type", "projector_type")
+    names = " ".join(str(values.get(key) or "") for key in naming_keys).lower()
+    projector = values.get("projector_type")
+    if projector and not any(variant.lower() in str(projector).lower() for variant in _VARIANTS):
+        return str(projector)
+    for variant, telltale_key in _VARIANTS.items():
+        if variant.lower() in names or (telltale_key and values.get(telltale_key)):
+            return variant
+    return None
+
+
+def check_variant(config: dict[str, Any], name: str) -> None:
+    if variant_of(config) not in _RUNNABLE:
+        raise UserError(
+            f"{name} is a {variant_of(config)} draft, which adds a head of its own to DFlash, and "
+            "which specflow does not run. Use a DFlash, DFlash2 or DSpark draft."
+        )
+
+
+def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
+    check_variant(config, repository.name)
+    algorithm = _RUNNABLE[variant_of(config)]
     anywhere = _SHARED_KEYS | _ALGORITHM_KEYS[algorithm]
-    nested = anywhere | _NESTED_KEYS | (_DFLASH2_NESTED_KEYS if algorithm == "dflash2" else {})
-    return anywhere | _TOP_KEYS | {"architectures": _CLASSES[algorithm], "dflash_config": nested}
+    nested_keys = anywhere | _NESTED_KEYS | (_DFLASH2_NESTED_KEYS if algorithm == "dflash2" else {})
+    own_keys: dict[str, Any] = {"architectures": _CLASSES[algorithm], "dflash_config": nested_keys}
+    check_keys(config, anywhere | _TOP_KEYS | own_keys, repository.name)
+    check_files(repository, *mask_files(algorithm))
+    nested = config.get("dflash_config") or {}
+    values = {key: agreed(key, config, nested) for key in anywhere}
+    values = {key: value for key, value in values.items() if value is not None}
+
+    layer_ids = [output_id + 1 for output_id in values["target_layer_ids"]]
+    key = "eagle_aux_hidden_state_layer_ids"  # which vLLM prefers
+    architecture = read_layers(config, repository.name) | {
+        "layer_ids": agreed(key, config, {key: layer_ids}),
+        "block_size": values["block_size"],
+        "mask_token_id": values["mask_token_id"],
+        "sliding_window_non_causal": False in (nested.get("causal"), config.get("is_causal")),
+        "sample_from_anchor": values.get("sample_from_anchor", False),
+        "has_mask_embedding": repository.has(MASK_FILE),
+    }
+    options = {"is_neox_style": config.get("is_neox_style")} | nested
+    if algorithm == "dflash2":
+        architecture |= {key: values[key] for key in DFLASH2_KEYS}
+        architecture["logit_cap"] = nested.get("final_logit_softcapping") or None
+    else:
+        options.pop("output_multiplier", None)
+    folded = folded_options(options)
+    # With an embedding scale of s, folding makes the input of every norm s times smaller.
+    architecture["rms_norm_eps"] /= folded.get("input_embedding_scale", 1) ** 2
+    header = DraftHeader(algorithm, architecture, read_about(repository), folded=folded)
+    if algorithm == "dspark":
+        architecture |= _dspark_options(values)
+        if values["markov_rank"] == 0:
+            header.load_weights = _load_with_empty_markov_head
+    return header
 
 
-def _folded(config: dict[str, Any], algorithm: str) -> Folded:
-    values = {"is_neox_style": config.get("is_neox_style")} | (config.get("dflash_config") or {})
-    if algorithm != "dflash2":
-        values.pop("output_multiplier", None)
-    return Folded.of(values)
+def _load_with_empty_markov_head(repository: Repository) -> Weights:
+    """DeepSpec's DFlash is a DSpark with no Markov head. One of zeros computes the same."""
+    import torch
 
-
-class ZlabReader(CheckpointReader):
-    def recognises(self, config: dict[str, Any]) -> bool:
-        is_plain = config.get("architectures") == ["DFlashDraftModel"]
-        return "dflash_config" in config or is_plain or bool(variant_of(config))
-
-    def read_header(self, config: dict[str, Any], repository: Repository) -> DraftHeader:
-        algorithm = RUNNABLE[variant_of(config)]
-        check_keys(config, _declared_keys(algorithm), repository.name)
-        check_files(repository, *mask_files(algorithm))
-        nested = config.get("dflash_config") or {}
-        keys = (_SHARED_KEYS | _ALGORITHM_KEYS[algorithm]).keys()
-        values = {key: agreed(key, config, nested) for key in keys}
-        values = {key: value for key, value in values.items() if value is not None}
-
-        layer_ids = [output_id + 1 for output_id in values["target_layer_ids"]]
-        key = "eagle_aux_hidden_state_layer_ids"  # which vLLM prefers
-        architecture = read_layers(config, repository.name) | {
-            "draft_vocab_size": config.get("draft_vocab_size") or config["vocab_size"],
-            "layer_ids": agreed(key, config, {key: layer_ids}),
-            "block_size": values["block_size"],
-            "mask_token_id": values["mask_token_id"],
-            "sliding_window_non_causal": False in (nested.get("causal"), config.get("is_causal")),
-            "sample_from_anchor": values.get("sample_from_anchor", False),
-            "has_mask_embedding": repository.has(MASK_FILE),
-        }
-        folded = _folded(config, algorithm)
-        architecture["rms_norm_eps"] = folded.rms_norm_eps(architecture["rms_norm_eps"])
-        if algorithm == "dspark":
-            architecture |= _dspark_options(values)
-        if algorithm == "dflash2":
-            architecture |= {key: values[key] for key in DFLASH2_KEYS}
-            architecture["logit_cap"] = nested.get("final_logit_softcapping") or None
-        about, options = read_about(repository), folded.model_dump(exclude_defaults=True)
-        return DraftHeader(algorithm, architecture, about, folded=options)
-
-    def read_weights(self, repository: Repository) -> Weights:
-        import torch
-
-        config = repository.read("config.json")
-        header = self.read_header(config, repository)
-        weights = super().read_weights(repository)
-        weights = Folded(**header.folded).fold(weights, header.architecture["head_dim"])
-        markov_rank = agreed("markov_rank", config, config.get("dflash_config") or {})
-        # DeepSpec's DFlash is a DSpark with no Markov head. One of zeros computes the same.
-        if header.algorithm == "dspark" and markov_rank == 0:
-            for table in ("markov_w1", "markov_w2"):
-                weights[f"markov_head.{table}.weight"] = torch.zeros(config["vocab_size"], 1)
-        return weights | read_mask_embedding(repository, header.architecture["mask_token_id"])
+    vocab_size = repository.read("config.json")["vocab_size"]
+    tables = {f"markov_head.markov_w{index}.weight": torch.zeros(vocab_size, 1) for index in (1, 2)}
+    return load_weights(repository) | tables
 
 
 def _dspark_options(values: dict[str, Any]) -> dict[str, Any]:
@@ -121,7 +143,7 @@ def _dspark_options(values: dict[str, Any]) -> dict[str, Any]:
     is_trained = bool(values.get("confidence_head_alpha"))
     return {
         "sample_from_anchor": values.get("sample_from_anchor", True),
-        "markov_rank": values["markov_rank"] or 1,  # see `read_weights`
+        "markov_rank": values["markov_rank"] or 1,  # see `_load_with_empty_markov_head`
         "markov_head_type": values.get("markov_head_type", "vanilla"),
         "enable_confidence_head": values.get("enable_confidence_head", is_trained),
         "confidence_head_with_markov": values.get("confidence_head_with_markov", False),
@@ -152,7 +174,6 @@ def zlab_config(algorithm: str, architecture: dict[str, Any]) -> dict[str, Any]:
     return layer_config(architecture) | {
         "architectures": _CLASSES[algorithm][0],
         "block_size": architecture["block_size"],
-        "draft_vocab_size": architecture["draft_vocab_size"],
         "dflash_config": nested,
-        **width_config(architecture),
+        **size_config(architecture),
     }

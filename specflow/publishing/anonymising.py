@@ -15,7 +15,7 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.files import read_json, write_json
 from specflow.base.secrets import refuse_secrets
-from specflow.formats.about import ABOUT_FILE
+from specflow.formats.checkpoint import ABOUT_FILE
 from specflow.target.model_files import CONFIG_FILES, WEIGHTS_INDEX
 
 _WORD = re.compile(r"(torch\.)?[\w-]*")

@@ -11,9 +11,7 @@ from specflow.base.hub import Repository
 from specflow.base.requests import Drafting
 from specflow.base.sources import source_digests
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts
-from specflow.drafts.checkpoints import DraftHeader
 from specflow.drafts.config import Method
-from specflow.drafts.weights import target_ids
 from specflow.engines.engine import Engine, Speculation
 from specflow.engines.vllm.serve import serve_command
 from specflow.engines.vllm.support import check_rope_overrides, export_warnings
@@ -21,7 +19,8 @@ from specflow.engines.vllm.versions import release_warning
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.formats import FORMATS, Export, find_format
 from specflow.formats.card import model_card
-from specflow.formats.config import Conversion
+from specflow.formats.checkpoint import DraftHeader, target_ids
+from specflow.formats.format import Conversion
 from specflow.formats.openvino import target_identity
 from specflow.stages.train import DRAFT
 from specflow.target.config import Target
@@ -105,7 +104,7 @@ class Convert(Stage):
     def cautions(self) -> list[str]:
         algorithm = self.draft.trained()
         about_vllm = export_warnings(self.target, algorithm, self._writes_served_format())
-        return [*algorithm.cautions(self.target), *about_vllm]
+        return [*algorithm.warnings(self.target), *about_vllm]
 
     def run(self, context: Context) -> Metrics:
         algorithm = self.draft.trained()
@@ -138,7 +137,7 @@ class Convert(Stage):
         if "d2t" in weights:
             write_json(context.folder / VOCABULARY, target_ids(weights["d2t"]).tolist())
         metrics: Metrics = {"formats": self.formats()}
-        if cautions := header.embedding_cautions():
+        if cautions := header.warnings:
             metrics["warnings"] = cautions
         if command := self._vllm_command(context, header):
             served = algorithm.served_format

@@ -16,12 +16,12 @@ from specflow.base.intervals import Interval, with_interval, write_counts
 from specflow.base.processes import environment
 from specflow.data.config import Data
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts
-from specflow.drafts.checkpoints import DraftHeader
+from specflow.drafts.checkpoints import token_ids_record
 from specflow.drafts.config import Method
-from specflow.drafts.target_fit import token_ids_record
 from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.stage import Context, Metrics, Stage
+from specflow.formats.checkpoint import DraftHeader
 from specflow.formats.format import Export
 from specflow.formats.native import NativeFormat
 from specflow.generation.backends import Backends, check_backend
@@ -121,7 +121,7 @@ class Train(Stage):
             )
 
     def cautions(self) -> list[str]:
-        return self.draft.trained().cautions(self.target)
+        return self.draft.trained().warnings(self.target)
 
     def placement(self) -> Placement:
         """How this node's GPUs are divided between the target and the trainer."""

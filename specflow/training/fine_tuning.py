@@ -6,8 +6,8 @@ The longer a draft has trained, the more a high rate undoes. docs/releases.md ha
 import math
 from typing import Any
 
+from specflow.drafts.checkpoints import OF_ANOTHER_TOOL
 from specflow.drafts.config import Algorithm
-from specflow.drafts.target_fit import OF_ANOTHER_TOOL
 from specflow.target.config import Target
 
 Trainings = list[dict[str, Any]]  # the oldest first, as a checkpoint's `about` has them

@@ -18,8 +18,8 @@ from specflow.base.acceptance import DRAFT_TOKENS, PREDICTED_DEPTH
 from specflow.base.errors import UserError
 from specflow.base.intervals import PromptCounts, acceptance_interval
 from specflow.drafts.config import Algorithm
-from specflow.drafts.weights import Weights
 from specflow.flow.stage import Context
+from specflow.formats.checkpoint import Weights
 from specflow.grammars.state import Grammars
 from specflow.runtime.cpu.products import limit_kernel_caches
 from specflow.target.config import Target

@@ -11,7 +11,7 @@ from specflow.base.hardware import cores
 from specflow.drafts.config import Algorithm
 from specflow.drafts.draft import Draft, can_change_vocabulary
 from specflow.drafts.vocabulary import choose_vocabulary, refreshed_vocabulary
-from specflow.drafts.weights import target_ids
+from specflow.formats.checkpoint import target_ids
 from specflow.target.config import Target
 from specflow.target.head import TargetHead
 from specflow.target.tokenizer import load_tokenizer

@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import pad
 from transformers import AutoConfig, Qwen3Config
 
-from specflow.drafts.checkpoints import DraftHeader
+from specflow.formats.checkpoint import DraftHeader
 from specflow.formats.format import Export
 from specflow.formats.layers import layer_config
 from specflow.formats.speculators import SpeculatorsFormat

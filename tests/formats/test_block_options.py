@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 from specflow import UserError
 from specflow.drafts.builtin import METHODS
-from specflow.drafts.weights import save_weights
 from specflow.evaluation.measurement import acceptance_metrics
 from specflow.formats import FORMATS
+from specflow.formats.checkpoint import save_weights
 from specflow.target.head import load_embedding
 from tests.drafts.support import pack
 from tests.support import in_process, served_by_vllm, steps_of

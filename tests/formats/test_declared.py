@@ -6,8 +6,8 @@ import pytest
 
 from specflow import UserError
 from specflow.base.hub import Repository
-from specflow.drafts.checkpoints import read_header
-from specflow.drafts.identification import identify_draft
+from specflow.drafts.builtin import identify_draft
+from specflow.formats import read_header
 from specflow.formats.declared import TRANSFORMERS_KEYS
 from tests.support import ROOT, copy_with
 

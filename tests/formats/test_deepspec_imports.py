@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from specflow.drafts.weights import save_weights
+from specflow.formats.checkpoint import save_weights
 from specflow.target.head import load_head
 from tests.support import steps_of
 

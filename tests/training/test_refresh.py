@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from specflow.drafts.vocabulary import head_rows_for, refreshed_vocabulary
-from specflow.drafts.weights import target_ids
+from specflow.formats.checkpoint import target_ids
 from specflow.stages import Gate
 from tests.support import chat, copy_with, in_process, read_lines, write_lines
 from tests.target.test_adapters import make_adapter

@@ -1,16 +1,12 @@
 """DFlash's settings, and the sizes that its checkpoints record. Imports no torch."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from specflow.drafts.architecture import Architecture, Layers, Masked
-from specflow.drafts.config import DraftWork
-from specflow.drafts.layered import MaskTokenAlgorithm
+from specflow.drafts.config import Architecture, DraftWork
+from specflow.drafts.layered import Layers, Masked, MaskTokenAlgorithm
 from specflow.target.config import Target
-
-if TYPE_CHECKING:
-    from specflow.drafts.draft import Draft
 
 
 class DFlashArchitecture(Layers, Masked):
@@ -49,6 +45,7 @@ class DFlash(MaskTokenAlgorithm):
 
     name = "dflash"
     shape: ClassVar[type[Architecture]] = DFlashArchitecture
+    network = "specflow.drafts.dflash.model.DFlashDraft"
 
     num_layers: int = Field(default=2, ge=1, le=16)
     block_size: int = Field(default=8, ge=2, le=64)  # the anchor, and its guesses
@@ -56,7 +53,7 @@ class DFlash(MaskTokenAlgorithm):
     slot_weights: Literal["decay", "dpace"] = "decay"
     slot_decay: PositiveFloat = 4.0  # guess d weighs exp(-d / slot_decay)
     sliding_window_non_causal: bool = False
-    init_from_target: bool | None = None  # see initialisation.py; conf/draft/dflash.yaml sets it
+    init_from_target: bool | None = True  # see initialisation.py
 
     @model_validator(mode="after")
     def _has_a_layer_to_copy_in(self) -> Self:
@@ -83,10 +80,9 @@ class DFlash(MaskTokenAlgorithm):
 
     def options(self, target_config: Any) -> dict[str, Any]:
         options = super().options(target_config)
-        return options | {
-            "block_size": self.block_size,
-            "sliding_window_non_causal": self.sliding_window_non_causal or not options["windows"],
-        }
+        if not options["windows"]:
+            options["sliding_window_non_causal"] = True
+        return options
 
     def work(self) -> DraftWork:
         rows = self.anchor_share * self.block_size
@@ -96,19 +92,3 @@ class DFlash(MaskTokenAlgorithm):
             rows=rows,
             guesses=rows - self.anchor_share,  # the anchor's own row makes none
         )
-
-    def build(self, architecture: dict[str, Any]) -> "Draft":
-        from specflow.drafts.dflash.model import DFlashDraft
-
-        return DFlashDraft(DFlashArchitecture(**architecture), self)
-
-    def speculators_config(self, architecture: dict[str, Any]) -> dict[str, Any]:
-        # vLLM applies this key to every layer, so a draft with full attention has to say true.
-        both_ways = architecture["sliding_window_non_causal"] or not architecture["windows"]
-        return {
-            "architectures": ["DFlashDraftModel"],
-            "aux_hidden_state_layer_ids": architecture["layer_ids"],
-            "sliding_window_non_causal": both_ways,
-            "block_size": architecture["block_size"],
-            "mask_token_id": architecture["mask_token_id"],
-        }

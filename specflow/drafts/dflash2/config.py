@@ -1,19 +1,12 @@
 """DFlash2's settings, and the sizes that its checkpoints record. Imports no torch."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from specflow.drafts.architecture import Architecture
-from specflow.drafts.config import DraftWork
+from specflow.drafts.config import Architecture, DraftWork
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
 from specflow.target.config import Target
-
-if TYPE_CHECKING:
-    from specflow.drafts.draft import Draft
-
-OWN_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 
 
 class DFlash2Architecture(DFlashArchitecture):
@@ -45,8 +38,8 @@ class DFlash2(DFlash):
 
     name = "dflash2"
     shape: ClassVar[type[Architecture]] = DFlash2Architecture
+    network = "specflow.drafts.dflash2.model.DFlash2Draft"
 
-    init_from_target: bool | None = True
     conv_kernel_size: PositiveInt = 2  # slots that a convolution sees, its own included
     conv_group_size: PositiveInt = 16  # channels that share a kernel's changing part
     selector_rank: PositiveInt = 256
@@ -62,24 +55,8 @@ class DFlash2(DFlash):
         super().check(target)
         self.header(target)  # for the checks of its architecture
 
-    def options(self, target_config: Any) -> dict[str, Any]:
-        return super().options(target_config) | {key: getattr(self, key) for key in OWN_KEYS}
-
     def work(self) -> DraftWork:
         taps = 4 * self.conv_kernel_size  # a layer has four convolutions
         activations = 2 * taps  # each saves its input and its kernel for the backward pass
         plain = super().work()
         return plain._replace(token_columns=self.selector_rank, extra_activations=activations)
-
-    def build(self, architecture: dict[str, Any]) -> "Draft":
-        from specflow.drafts.dflash2.model import DFlash2Draft
-
-        return DFlash2Draft(DFlash2Architecture(**architecture), self)
-
-    def vllm_config(self, folder: Path | None) -> dict[str, Any] | None:
-        config = super().vllm_config(folder)
-        return config and config | {"method": "dflash"}  # vLLM tells them apart by the checkpoint
-
-    def speculators_config(self, architecture: dict[str, Any]) -> dict[str, Any]:
-        config = super().speculators_config(architecture) | {"architectures": ["DFlash2DraftModel"]}
-        return config | {key: architecture[key] for key in OWN_KEYS}

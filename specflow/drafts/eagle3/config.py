@@ -1,27 +1,17 @@
 """EAGLE-3's settings, and the sizes that its checkpoints record. Imports no torch."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from specflow.base.errors import UserError
-from specflow.base.hub import Repository
-from specflow.drafts.architecture import Architecture, Layers
-from specflow.drafts.checkpoints import DraftHeader
-from specflow.drafts.config import DraftWork
-from specflow.drafts.layered import LayeredAlgorithm
-from specflow.target.config import Target
-
-if TYPE_CHECKING:
-    from specflow.drafts.draft import Draft
-
-NORM_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+from specflow.drafts.config import Architecture, DraftWork
+from specflow.drafts.layered import LayeredAlgorithm, Layers
 
 
 class Eagle3Architecture(Layers):
     model_type: Literal["llama", "qwen3"] = "llama"  # qwen3 has norms on its queries and keys
-    # What vLLM assumes where a config is silent. speculators itself assumes false for the first.
+    # The defaults are what engines assume where a config is silent.
     norm_before_residual: bool = True  # the first layer's residual is the state after its norm
     norm_before_fc: bool = False  # one norm over the target's concatenated states
     fc_norm: bool = False  # a norm for each target layer's states
@@ -59,6 +49,7 @@ class Eagle3(Eagle3Network):
 
     name = "eagle3"
     shape: ClassVar[type[Architecture]] = Eagle3Architecture
+    network = "specflow.drafts.eagle3.model.Eagle3Draft"
 
     ttt_steps: int = Field(default=3, ge=1, le=16)  # steps of training-time test
     step_decay: float = Field(default=0.8, gt=0)  # step k weighs step_decay ** k in the loss
@@ -77,32 +68,3 @@ class Eagle3(Eagle3Network):
 
     def depth_weights(self) -> list[float]:
         return [self.step_decay**step for step in range(self.ttt_steps)]
-
-    def options(self, target_config: Any) -> dict[str, Any]:
-        flags = {flag: bool(getattr(self, flag)) for flag in NORM_FLAGS}
-        return super().options(target_config) | flags
-
-    def header(self, target: Target, source: Repository | None = None) -> DraftHeader:
-        header = super().header(target, source)
-        if header.norm_output_is_ambiguous:
-            if self.norm_output is None:
-                raise UserError(
-                    f"{source.name if source else self.path} has norm_output=true. To SpecForge, "
-                    "that is a norm before the head. To vLLM and SGLang, each step passes its "
-                    "normalised output on. Set draft.norm_output=false if SpecForge trained it, "
-                    "and otherwise draft.norm_output=true. For a baseline, convert it so first."
-                )
-            header.architecture["norm_output"] = self.norm_output
-        return header
-
-    def build(self, architecture: dict[str, Any]) -> "Draft":
-        from specflow.drafts.eagle3.model import Eagle3Draft
-
-        return Eagle3Draft(Eagle3Architecture(**architecture), self)
-
-    def speculators_config(self, architecture: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "architectures": ["Eagle3DraftModel"],
-            "eagle_aux_hidden_state_layer_ids": architecture["layer_ids"],
-            **{flag: architecture[flag] for flag in NORM_FLAGS},
-        }

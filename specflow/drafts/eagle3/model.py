@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from specflow.drafts.architecture import state_size
 from specflow.drafts.draft import ParameterGroup
 from specflow.drafts.eagle3.config import Eagle3Architecture, Eagle3Network
 from specflow.drafts.eagle3.copying import fit_copying_heads
@@ -19,6 +18,7 @@ from specflow.drafts.nn.attention import Attend
 from specflow.drafts.nn.layers import Layer, RMSNorm
 from specflow.drafts.scaled import ScaledInputDraft
 from specflow.drafts.unrolled import ALL_ROWS, Rows, UnrolledDraft
+from specflow.formats.checkpoint import state_size
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 

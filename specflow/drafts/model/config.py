@@ -57,10 +57,6 @@ class Model(Method):
         draft_runner = TargetRunner(self.language_model(runner.target))
         return lambda limits: ModelProposer(draft_runner, len(runner.embedding), limits)
 
-    def vllm_config(self, folder: Path | None) -> dict[str, Any]:
-        revision = {"revision": self.revision} if self.revision else {}
-        return {"method": "draft_model", "model": self.path, **revision}
-
 
 def _vocabulary(model: Target) -> dict[str, int]:
     """Return the id of each token that the model's tokenizer has.

@@ -1,14 +1,12 @@
 """The settings of MTP fine-tuning. Imports no torch."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
 from specflow.base.errors import UserError
 from specflow.base.hub import Repository
-from specflow.drafts.architecture import Architecture
-from specflow.drafts.config import Algorithm, DraftWork
+from specflow.drafts.config import Algorithm, Architecture, DraftWork
 from specflow.target.config import Target
 from specflow.target.families import FAMILIES
 
@@ -54,6 +52,3 @@ class Mtp(Algorithm):
         from specflow.drafts.mtp.model import MtpDraft
 
         return MtpDraft(architecture, self.ttt_steps, self.step_decay)
-
-    def vllm_config(self, folder: Path | None) -> dict[str, Any]:
-        return {"method": "mtp"}

@@ -1,7 +1,7 @@
 """The settings of n-gram lookup. The lookup itself is in `decoding/lookup.py`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from pydantic import Field, model_validator
 
@@ -32,7 +32,3 @@ class Ngram(Method):
 
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> None:
         return None
-
-    def vllm_config(self, folder: Path | None) -> dict[str, Any]:
-        sizes = {"prompt_lookup_min": self.min_size, "prompt_lookup_max": self.max_size}
-        return {"method": "ngram", **sizes}

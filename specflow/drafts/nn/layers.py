@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from specflow.base.compiling import compile_for_any_rows
 from specflow.base.transfers import to_device
-from specflow.drafts.architecture import Layers
+from specflow.drafts.layered import Layers
 from specflow.runtime.cpu.products import Linear
 
 

@@ -18,6 +18,7 @@ from specflow.engines.engine import (
     Speculation,
 )
 from specflow.engines.vllm import client, serve, support
+from specflow.engines.vllm.serve import method_config
 from specflow.engines.vllm.versions import Installation, installed_version
 from specflow.target.config import Target
 
@@ -39,7 +40,7 @@ class Vllm(ExternalEngine):
         target = serve.with_vllm_args(target, self.args)
         serve.check_request_defaults(target, settings.sampling())
         support.check_usable(target, "engine=torch", bool(method.layers(target)), self.python)
-        if method.vllm_config(None) is None:
+        if method_config(method, None) is None:
             raise UserError(f"vLLM cannot run draft={method.name}. Use engine=torch.")
         draft_llm = method.language_model(target)
         if draft_llm:

@@ -1,9 +1,11 @@
 """Tells vLLM about a draft, both as engine arguments and as a `vllm serve` command."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
+from specflow.drafts.config import Method
 from specflow.engines.engine import GREEDY, NO_PENALTIES, Sampling, Speculation
 from specflow.engines.process import flags
 from specflow.target.config import Target
@@ -27,8 +29,26 @@ def engine_dtype(target: Target) -> str:
     return target.compute_dtype()
 
 
+def method_config(method: Method, folder: Path | None) -> dict[str, Any] | None:
+    """Return the draft's own part of `speculative_config`, or None if vLLM cannot run it."""
+    sizes = method.lookup()
+    if sizes:
+        return {"method": "ngram", "prompt_lookup_min": sizes[0], "prompt_lookup_max": sizes[1]}
+    if not method.is_trained:
+        revision = {"revision": method.revision} if method.revision else {}
+        return {"method": "draft_model", "model": method.path, **revision}
+    if method.in_target:
+        return {"method": "mtp"}
+    if method.trained().served_format != "speculators":
+        return None
+    if method.name == "peagle":
+        return {"method": "eagle3", "model": str(folder), "parallel_drafting": True}
+    # vLLM tells DFlash2 from DFlash by the checkpoint.
+    return {"method": "dflash" if method.name == "dflash2" else method.name, "model": str(folder)}
+
+
 def speculative_config(speculation: Speculation) -> dict[str, Any]:
-    draft_config = speculation.method.vllm_config(speculation.folder) or {}
+    draft_config = method_config(speculation.method, speculation.folder) or {}
     if speculation.schedule:
         draft_config = draft_config | {SCHEDULE_KEY: list(map(list, speculation.schedule))}
     if speculation.drafting.sample_method != "greedy":  # which is vLLM's default
@@ -105,7 +125,7 @@ def serve_command(
     What only fits the engine to the benchmark is left out: its lengths, batch size and cache
     settings.
     """
-    if speculation and speculation.method.vllm_config(speculation.folder) is None:
+    if speculation and method_config(speculation.method, speculation.folder) is None:
         return None
     served, dtype = served_model(target, speculation), engine_dtype(target)
     options: dict[str, Any] = {

@@ -11,14 +11,14 @@ from specflow.base.files import read_json, write_json
 from specflow.base.hub import Repository
 from specflow.base.processes import on_stop_signal
 from specflow.base.settings import flatten_keys, parse
-from specflow.drafts.checkpoints import DraftHeader, read_header
-from specflow.drafts.config import Method, engine_default_layers
-from specflow.drafts.identification import identify_draft
-from specflow.drafts.weights import WEIGHTS_FILE
+from specflow.drafts.builtin import identify_draft
+from specflow.drafts.config import Method
 from specflow.engines.endpoint import Endpoint
 from specflow.engines.vllm.versions import DRAFT_SWAP_ADDED, release_of
-from specflow.formats.about import ABOUT_FILE
+from specflow.formats import read_header
 from specflow.formats.block_options import MASK_FILE
+from specflow.formats.checkpoint import ABOUT_FILE, WEIGHTS_FILE, DraftHeader
+from specflow.formats.layers import engine_default_layers
 
 SERVER_FLAGS = (
     "--host 127.0.0.1 --worker-extension-cls specflow.engines.workers.specflow_swap.DraftSwap "

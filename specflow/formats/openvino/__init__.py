@@ -13,12 +13,11 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.files import content_digest, link_file, read_json
-from specflow.drafts.checkpoints import DraftHeader
 from specflow.flow.store import build_once
-from specflow.formats.block_options import block_option_obstacles
-from specflow.formats.config import OpenVinoWeights
-from specflow.formats.format import Export, Format
-from specflow.formats.layers import beyond_plain_eagle3, layer_zero_obstacle
+from specflow.formats.block_options import vllm_only_options
+from specflow.formats.checkpoint import DraftHeader
+from specflow.formats.format import Export, Format, OpenVinoWeights
+from specflow.formats.layers import beyond_plain_eagle3
 from specflow.target.config import Target
 
 TARGET, DRAFT = "target", "draft"  # the export's subfolders
@@ -112,11 +111,13 @@ class OpenVinoFormat(Format):
         _require_packages()
         check_target(target)
         if header.algorithm == "dflash":
-            obstacles = ["draft.sliding_window"] if header.architecture["windows"] else []
-            obstacles += block_option_obstacles(header.architecture)
+            features = ["draft.sliding_window"] if header.architecture["windows"] else []
+            features += vllm_only_options(header.architecture)
         else:
-            obstacles = beyond_plain_eagle3(header, supported=["norm_before_residual"])
-        return obstacles + layer_zero_obstacle(header)
+            features = beyond_plain_eagle3(header, supported=["norm_before_residual"])
+        if 0 in header.architecture["layer_ids"]:  # GenAI names states as the outputs of layers
+            features.append("0 among draft.layer_ids")
+        return features
 
     def write(self, folder: Path, export: Export) -> None:
         os.environ.update(NO_TELEMETRY)

@@ -13,7 +13,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import repeat_kv
 
 from specflow.base.files import write_json
-from specflow.drafts.architecture import state_size
+from specflow.formats.checkpoint import state_size
 from specflow.formats.format import Export
 from specflow.formats.layers import layer_config, with_target_context
 from specflow.formats.openvino.tracing import save, trace

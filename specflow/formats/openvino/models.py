@@ -20,8 +20,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotary
 
 from specflow.base.files import write_json
 from specflow.chat.template import ChatTemplate
-from specflow.formats.config import OpenVinoWeights
-from specflow.formats.format import Export
+from specflow.formats.format import Export, OpenVinoWeights
 from specflow.formats.layers import layer_config, with_target_context
 from specflow.formats.openvino.tracing import ATTENTION, TracedCache, save, trace
 from specflow.target.config import Target

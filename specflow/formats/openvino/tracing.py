@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.models.llama.modeling_llama import repeat_kv
 
-from specflow.formats.config import OpenVinoWeights
+from specflow.formats.format import OpenVinoWeights
 
 ATTENTION = "specflow_export"  # the `attn_implementation` that uses a `TracedCache`
 
