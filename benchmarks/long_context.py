@@ -24,9 +24,10 @@ from specflow.data.readers import read_chats
 from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.builtin import Torch
-from specflow.engines.engine import DecodingOptions, EngineLoad, Speculation
+from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.openvino import OpenVino
+from specflow.engines.options import DecodingOptions
 from specflow.engines.vllm import Vllm
 from specflow.evaluation.measurement import acceptance_length
 from specflow.formats import read_header

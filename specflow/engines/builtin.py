@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
 from specflow.drafts.config import Method
-from specflow.engines.engine import DecodingOptions, Engine, EngineLoad, Session, Speculation
+from specflow.engines.engine import Engine, EngineLoad, Session, Speculation
+from specflow.engines.options import DecodingOptions
 from specflow.engines.vllm.serve import check_request_defaults, serve_command
 from specflow.engines.vllm.versions import Installation
 from specflow.target.checks import check_rollback, check_transformers

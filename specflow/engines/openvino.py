@@ -7,15 +7,8 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.drafts.config import Method
-from specflow.engines.engine import (
-    NO_PENALTIES,
-    DecodingOptions,
-    EngineLoad,
-    ExternalEngine,
-    Sampling,
-    Session,
-    Speculation,
-)
+from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
+from specflow.engines.options import NO_PENALTIES, DecodingOptions, Sampling
 from specflow.engines.process import installed, start_worker
 from specflow.formats import openvino as ir
 from specflow.formats.format import OpenVinoWeights

@@ -14,7 +14,7 @@ from specflow.data.config import Paths, pin_revisions, sources_of
 from specflow.data.readers import Source, read_chats
 from specflow.data.screening import check_first_rows
 from specflow.data.split import read_split
-from specflow.engines.engine import DecodingOptions
+from specflow.engines.options import DecodingOptions
 from specflow.evaluation.suites import SUITES, Suite, SuiteName, find_files, read_suite
 from specflow.flow.stage import Context
 from specflow.grammars.source import check_grammar, read_grammar

@@ -13,7 +13,7 @@ from specflow.base.errors import UserError
 from specflow.base.requests import Reply, Request
 from specflow.chat.template import ChatTemplate
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
-from specflow.engines.engine import NO_PENALTIES
+from specflow.engines.options import NO_PENALTIES
 from specflow.grammars.source import structured_outputs
 from specflow.grammars.state import Grammars
 from specflow.target.config import Target

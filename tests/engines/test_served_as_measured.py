@@ -15,9 +15,10 @@ from specflow.base.errors import UserError
 from specflow.cli.config import Config, packaged_folder
 from specflow.cli.gated import with_checkpoint_settings
 from specflow.engines.endpoint import Endpoint, ServerSettings
-from specflow.engines.engine import EngineLoad, Sampling
+from specflow.engines.engine import EngineLoad
 from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.openvino import OpenVino
+from specflow.engines.options import Sampling
 from specflow.evaluation import verdict
 from specflow.flow.graph import read_pipeline
 from tests.evaluation.results import evaluate_result

@@ -11,15 +11,10 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.files import content_digest
 from specflow.drafts.config import Method
-from specflow.engines.engine import (
-    DecodingOptions,
-    EngineLoad,
-    ExternalEngine,
-    Session,
-    Speculation,
-)
+from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
 from specflow.engines.llamacpp import models
 from specflow.engines.llamacpp.server import SAMPLERS, has_architecture, start_server, version
+from specflow.engines.options import DecodingOptions
 from specflow.engines.process import find_program, flags
 from specflow.formats import gguf
 from specflow.target.config import Target
@@ -114,19 +109,17 @@ class LlamaCpp(ExternalEngine):
                     options["spec-type"] = f"draft-{speculation.method.name}"
                 # With no least probability it always drafts in full, as the other engines do.
                 options |= {"spec-draft-n-max": speculation.drafting.tokens, "spec-draft-p-min": 0}
-            yield flags(
-                options | {name.replace("_", "-"): value for name, value in self.args.items()}
-            )
+            options |= {name.replace("_", "-"): value for name, value in self.args.items()}
+            yield flags(options)
 
     @contextmanager
     def open(
         self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> Iterator[Session]:
+        program, has_draft = self._server(), bool(speculation)
         with (
             self._arguments(target, speculation, load) as arguments,
-            start_server(
-                self._server(), arguments, load, bool(speculation), self.timeout
-            ) as session,
+            start_server(program, arguments, load, has_draft, self.timeout) as session,
         ):
             yield session
 

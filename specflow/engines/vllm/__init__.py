@@ -10,13 +10,8 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.drafts.config import Method
-from specflow.engines.engine import (
-    DecodingOptions,
-    EngineLoad,
-    ExternalEngine,
-    Session,
-    Speculation,
-)
+from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
+from specflow.engines.options import DecodingOptions
 from specflow.engines.vllm import client, serve, support
 from specflow.engines.vllm.serve import method_config
 from specflow.engines.vllm.versions import Installation, installed_version
