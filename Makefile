@@ -11,7 +11,7 @@ JOBS ?= $(if $(CUDA),0,2)
 USERS_VLLM := $(if $(CUDA),,.venv/.installed-vllm)
 USERS_TORCH := $(if $(CUDA),,.venv/.installed-torch)
 
-.PHONY: demo test test-quick test-full test-gpu rehearse test-llamacpp lint vllm-table install install-test install-engines
+.PHONY: demo test test-quick test-full test-exhaustive test-gpu rehearse test-llamacpp lint vllm-table install install-test install-engines
 
 demo: install
 	$(BIN)/python -m specflow +experiment=smollm2_eagle3
@@ -20,10 +20,15 @@ test: install-engines
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal
 
 test-quick: install-test
-	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m 'not full and not pipeline'
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m 'not (full or exhaustive or pipeline)'
 
 test-full: install-engines
-	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m ''
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m 'not exhaustive'
+
+# The long tests with all of their cases, but for the rehearsal. TESTS narrows them.
+TESTS ?= tests --ignore tests/rehearsal
+test-exhaustive: install-engines
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -m 'full or exhaustive' $(TESTS)
 
 # Every trained algorithm's steps and kernels, as on a GPU. It needs g++, and no GPU.
 rehearse: install-test $(USERS_TORCH)

@@ -141,6 +141,17 @@ def in_process(cwd, *overrides):
     return Run(int(job.results.status != "ok"), job.results.error or "", folder)
 
 
+def sample_of(cases, in_full, by_default=()):
+    """Parameters for a matrix. A case that is in neither list is left to `make test-exhaustive`."""
+    assert all(case in cases for case in [*in_full, *by_default])
+    parameters = []
+    for case in cases:
+        mark = pytest.mark.full if case in in_full else pytest.mark.exhaustive
+        values = case if isinstance(case, tuple) else [case]
+        parameters.append(pytest.param(*values, marks=[] if case in by_default else mark))
+    return parameters
+
+
 def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

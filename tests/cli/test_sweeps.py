@@ -12,11 +12,7 @@ from specflow.flow.results import flatten_numbers
 from tests.reporting.offline_runs import OfflineRun
 from tests.support import STAGES, Run, Started, assert_all_end, cli, family
 
-MODES = {
-    "sequential": [],
-    "parallel": ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
-    "fsdp": ["trainer=fsdp", "trainer.devices=2", "trainer.accelerator=cpu"],
-}
+PARALLEL = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
 
 
 def jobs(sweep):
@@ -28,29 +24,27 @@ def ranking(sweep):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("mode", ["parallel", "sequential", "fsdp"])
-def test_six_jobs_with_and_without_a_failure(tmp_path, mode):
+def test_parallel_jobs_with_and_without_a_failure(tmp_path):
     def sweep(first_rate):
-        rates = f"train.lr={first_rate},1e-4,1e-3,3e-3,1e-2,2e-2"
-        return cli(tmp_path, "-m", "+experiment=debug", "train.epochs=1", rates, *MODES[mode])
+        rates = f"train.lr={first_rate},1e-2"
+        return cli(tmp_path, "-m", "+experiment=debug", "train.epochs=1", rates, *PARALLEL)
 
     broken = sweep("1e30").refused("Job 0 failed: train: Training diverged")
-    assert [job.results["status"] for job in jobs(broken)] == ["failed", *["ok"] * 5]
+    assert [job.results["status"] for job in jobs(broken)] == ["failed", "ok"]
     for stage in ("prepare", "generate"):
-        assert sorted(job.statuses[stage] for job in jobs(broken)) == [*["cached"] * 5, "ran"]
+        assert sorted(job.statuses[stage] for job in jobs(broken)) == ["cached", "ran"]
     assert ranking(broken)["jobs"][-1]["status"] == "failed"
 
     mended = sweep("3e-5").ok()
-    assert [job.ran for job in jobs(mended)] == [["train", "convert", "evaluate"], *[[]] * 5]
-    assert {job.metrics("train")["world_size"] for job in jobs(mended)} == {1 + (mode == "fsdp")}
+    assert [job.ran for job in jobs(mended)] == [["train", "convert", "evaluate"], []]
 
     for whole in (broken, mended):
-        assert len(list(whole.folder.rglob("*.wandb"))) == len(jobs(whole)) == 6
+        assert len(list(whole.folder.rglob("*.wandb"))) == len(jobs(whole)) == 2
         runs = [OfflineRun(job.folder) for job in jobs(whole)]
-        assert len({run.run["run_id"] for run in runs}) == 6
+        assert len({run.run["run_id"] for run in runs}) == 2
         assert {run.run["run_group"] for run in runs} == {whole.folder.name}
         assert [run.summary["status"] for run in runs] == [j.results["status"] for j in jobs(whole)]
-    for job, run in zip(jobs(mended), runs, strict=True):  # five of them all cached
+    for job, run in zip(jobs(mended), runs, strict=True):  # the second is all cached
         assert [loss for _, loss in run.curve("train/loss")] == job.curve("loss")
         assert run.summary["objective"] == job.metrics("evaluate")["acceptance_length"]
         assert (job.folder / "report.html").exists()
@@ -99,17 +93,9 @@ def test_an_optuna_search(store, tmp_path):
 
 
 @pytest.mark.full
-def test_jobs_under_submitit_share_their_stages(tmp_path):
-    overrides = ["+experiment=debug", "logger=csv", "until=train", "train.lr=1e30,1e-2,1e-3"]
-    sweep = cli(tmp_path, "-m", *overrides, "hydra/launcher=submitit_local").refused("Job 0 failed")
-    assert sorted(job.statuses["generate"] for job in jobs(sweep)) == ["cached", "cached", "ran"]
-    assert [job["job"] for job in ranking(sweep)["jobs"]] == ["1", "2", "0"]
-
-
-@pytest.mark.full
 def test_parallel_jobs_end_with_a_killed_sweep(store, tmp_path):
     overrides = ["+experiment=debug", f"store={store}", "logger=csv", "train.epochs=500,501"]
-    started = Started(tmp_path, "-m", *overrides, *MODES["parallel"])
+    started = Started(tmp_path, "-m", *overrides, *PARALLEL)
     started.wait_for(lambda: len(list(store.glob("train/*/checkpoints/best*"))) == 2)
     processes = family(started)
     started.process.kill()

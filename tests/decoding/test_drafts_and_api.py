@@ -33,7 +33,7 @@ def test_a_baseline_is_measured_on_the_replies_that_a_trained_draft_would_be(run
 def test_untrained_drafts_accept_the_same_in_vllm(run, tiny, tmp_path, draft):
     from transformers import AutoModelForCausalLM
 
-    options = [f"draft={draft}", "eval.max_new_tokens=60", "eval.concurrency=4"]
+    options = [f"draft={draft}", "eval.max_new_tokens=60", "eval.concurrency=12", "eval.repeats=1"]
     if draft == "model":
         folder = shutil.copytree(tiny.path, tmp_path / "draft")
         AutoModelForCausalLM.from_pretrained(tiny.path, num_hidden_layers=6).save_pretrained(folder)

@@ -175,7 +175,7 @@ def test_vllm_accepts_more_from_the_tuned_head(mimo, targets, record_property):
     )
 
 
-@pytest.mark.full
+@pytest.mark.exhaustive
 def test_vllm_accepts_more_from_a_tuned_qwen3_next_head(targets, tmp_path, record_property):
     target = targets["qwen3_next"]
     run = in_process(tmp_path, *options(target, tmp_path, "train.epochs=8", "until=convert")).ok()

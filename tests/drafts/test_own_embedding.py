@@ -37,6 +37,5 @@ def test_it_is_kept_through_training_and_conversion(run, imported):
 def test_it_accepts_what_vllm_accepts_with_the_original(debug_run, run, imported, tiny):
     measured = run("pipeline=evaluate", f"draft.path={imported}", "eval.max_new_tokens=24").ok()
     assert steps_of(measured) != steps_of(debug_run)
-    for folder in (imported, measured.path("convert") / "speculators"):
-        replies = served_by_vllm(debug_run, tiny, folder)
-        assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(measured)
+    replies = served_by_vllm(debug_run, tiny, imported)
+    assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(measured)

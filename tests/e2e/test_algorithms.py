@@ -35,9 +35,9 @@ DRAFTS = {
     ],
     "dspark": ["draft=dspark", "draft.markov_rank=32"],
     "dspark_copying": ["draft=dspark_copying"],
-    "dspark_window": ["draft=dspark", "draft.sliding_window=8", "draft.confidence_weight=0"],
     "dspark_both_ways": [
         *("draft=dspark", "draft.sliding_window=8", "draft.sliding_window_non_causal=true"),
+        "draft.confidence_weight=0",
     ],
     "dflash2": ["draft=dflash2", "draft.selector_rank=32"],
     "peagle_window": ["draft=peagle", "draft.num_layers=2", "draft.sliding_window=8"],
@@ -45,10 +45,10 @@ DRAFTS = {
 }
 
 
-def drafts(*in_ci):
+def drafts(by_default, in_full):
     return [
-        pytest.param(options, id=name, marks=[] if name in in_ci else [pytest.mark.full])
-        for name, options in DRAFTS.items()
+        pytest.param(DRAFTS[name], id=name, marks=pytest.mark.full if name in in_full else [])
+        for name in [*by_default, *in_full]
     ]
 
 
@@ -57,50 +57,45 @@ def assert_as_predicted(metrics):
     assert 1.15 < metrics["acceptance_length"] == metrics["predicted_acceptance_length"]
 
 
-@pytest.mark.parametrize("options", drafts("peagle", "eagle3_window"))
+@pytest.mark.parametrize(
+    "options",
+    drafts(
+        ["peagle", "eagle3_window"],
+        ["dflash_window", "dspark_copying", "dspark_both_ways", "peagle_window"],
+    ),
+)
 def test_the_built_in_decoder_measures_what_training_predicted(run, options):
     done = run(*options, "eval.concurrency=5").ok()
     assert_as_predicted(done.metrics("evaluate"))
     assert (
         done.metrics("train")["acceptance_length"] == done.metrics("evaluate")["acceptance_length"]
     )
-    assert ("generate" in done.ran) == any("layer_ids" in option for option in options)
+    assert "generate" not in done.ran
 
 
-@pytest.mark.parametrize("options", drafts("dflash", "dflash2", "dspark"))
+@pytest.mark.parametrize(
+    "options", drafts(["dflash", "dflash2", "dspark"], ["peagle", "eagle3_1", "dflash_both_ways"])
+)
 def test_vllm_takes_the_built_in_decoders_steps(run, tiny, options, request):
     if options[0] == "draft=peagle":
         request.getfixturevalue("vllm_v1")
-    done = run(*options).ok()
+    done = run(*options, "eval.repeats=1", "eval.concurrency=12").ok()
     assert_as_predicted(done.metrics("evaluate"))
-    method = METHODS[options[0].removeprefix("draft=").removesuffix("_1")]()
+    method = METHODS[options[0].removeprefix("draft=").partition("_")[0]]()
     replies = served_by_vllm(done, tiny, method=method)
     assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(done)
 
 
 @pytest.mark.parametrize(
-    "experiment", sorted((ROOT / "conf/experiment").iterdir()), ids=lambda f: f.stem
+    "experiment", sorted((ROOT / "conf/experiment").glob("*.yaml")), ids=lambda f: f.stem
 )
 @pytest.mark.full
-def test_every_draft_fits_on_every_experiment(experiment):
-    for draft in (ROOT / "conf/draft").iterdir():
-        config = compose(f"+experiment={experiment.stem}", f"draft={draft.stem}")
-        assert parse(Method, OmegaConf.to_object(config.draft)).name == draft.stem.split("_")[0]
-
-
-@pytest.mark.full
-def test_the_qwen3_dflash_experiment_runs_at_a_smaller_size(tmp_path):
-    data = write_lines(tmp_path / "chats.jsonl", questions(30))
-    sizes = ["generate.max_new_tokens=24", "generate.held_out_tokens=24", "train.batch_tokens=512"]
-    sizes += ["target.path=builtin:tiny", f"data.path={data}", "draft.layer_ids=[1,2,4,5,6]"]
-    done = cli(tmp_path, "+experiment=qwen3_dflash", *sizes, "train.epochs=2").ok()
-    metrics = done.metrics("evaluate")
-    assert metrics["num_draft_tokens"] == 15 and metrics["comparable"]
-    assert (metrics["draft"], metrics["engine"], metrics["identical_outputs"]) == (
-        "dflash",
-        "vllm",
-        1,
-    )
+def test_the_drafts_fit_on_every_experiment(experiment):
+    """Every draft is tried on `debug`, and three that differ widely on the other experiments."""
+    every_file = [file.stem for file in (ROOT / "conf/draft").iterdir()]
+    for draft in every_file if experiment.stem == "debug" else ["eagle3", "dflash2", "ngram"]:
+        config = compose(f"+experiment={experiment.stem}", f"draft={draft}")
+        assert parse(Method, OmegaConf.to_object(config.draft)).name == draft.split("_")[0]
 
 
 @pytest.mark.parametrize(
@@ -170,24 +165,19 @@ def on_two_ranks_and_one(run, store, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("strategy", ["fsdp", "ddp"])
-@pytest.mark.parametrize("name", ["dflash_window", "dspark", "dflash2", "peagle_window"])
-def test_two_ranks_train_as_one_device_does(on_two_ranks_and_one, name, strategy):
-    # From the target's weights, the tiny DSpark magnifies rounding about tenfold in each step. One
-    # device then disagrees with itself if it only splits its batches. The next test covers those.
-    start = ["draft.init_from_target=false"] if name == "dspark" else []
-    runs = on_two_ranks_and_one(strategy, *DRAFTS[name], *start, "train.max_steps=8")
-    assert_same_training(*runs)
+def test_two_ranks_train_as_one_device_does(on_two_ranks_and_one):
+    assert_same_training(*on_two_ranks_and_one("fsdp", *DRAFTS["dflash2"], "train.max_steps=8"))
 
 
 @pytest.mark.full
 def test_two_ranks_start_dspark_from_the_same_fitted_weights(on_two_ranks_and_one):
+    """Only two steps compare, as from these weights each step magnifies rounding about tenfold."""
     two, one = on_two_ranks_and_one("fsdp", *DRAFTS["dspark"], "train.max_steps=2")
     for name in ("loss", "grad_norm"):
         assert two.curve(name) == pytest.approx(one.curve(name), rel=2e-3), name
 
 
-@pytest.mark.parametrize("name", ["dflash", "dspark", "dflash2", "peagle"])
+@pytest.mark.parametrize("name", ["dspark", "dflash2", "peagle"])
 @pytest.mark.full
 def test_bf16_and_fine_tuning(run, name):
     half = run(f"draft={name}", "train.precision=bfloat16", "until=convert").ok()

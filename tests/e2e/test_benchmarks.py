@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, questions, write_lines
+from tests.support import ROOT, questions, sample_of, write_lines
 
 BENCHMARKS = ROOT / "benchmarks"
 TOY_ARGUMENTS = {
@@ -49,8 +49,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", sample_of(NAMES, in_full=["decoder"]))
 def test_it_prints_a_ratio(name, folder, debug_run):
     arguments = TOY_ARGUMENTS[name].format(draft=debug_run.path("train") / "draft")
     command = [sys.executable, BENCHMARKS / f"{name}.py", *arguments.split()]

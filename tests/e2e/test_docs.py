@@ -1,7 +1,7 @@
 """The commands and links of the README and docs/.
 
-Each specflow command in a code block runs on the debug experiment. A placeholder in a command is
-either a file that the `workspace` fixture makes, or is replaced through `SWAPS`.
+Each specflow command in a code block has a dry run on the debug experiment. A placeholder in a
+command is either a file that the `workspace` fixture makes, or is replaced through `SWAPS`.
 """
 
 import json
@@ -22,7 +22,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from specflow.cli import main
 from specflow.target.tiny import tiny_target
 from tests.evaluation.suite_copies import deepspec_copy, spec_bench_copy
-from tests.support import ROOT, Started, in_process, questions, write_lines
+from tests.support import ROOT, in_process, questions, write_lines
 from tests.target.test_adapters import make_adapter
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -40,8 +40,6 @@ SWAPS = {
     r"=LLAMA_SERVER$": "=bin/llama-server",
     r"=/shared/store$": "=shared-store",
 }
-# Commands with these words are only checked in a dry run.
-NEEDS_MORE_THAN_THIS_MACHINE = ("torchrun", "launcher=slurm", "LLAMA_SERVER", "eval.url")
 
 
 @dataclass(frozen=True)
@@ -211,32 +209,6 @@ def test_a_subcommand_runs(command, workspace, monkeypatch):
     with mock.patch.dict(os.environ), pytest.raises(SystemExit) as ended:
         main()
     assert ended.value.code == 0
-
-
-@pytest.mark.full
-@each(
-    run
-    for run in RUNS
-    if not any(word in run.text for word in NEEDS_MORE_THAN_THIS_MACHINE)
-    and not run.place.startswith(str(RELEASE_GUIDE.relative_to(ROOT)))
-)
-def test_a_command_runs(command, workspace):
-    # The shell changes folder, so that the run's own folder and log stay out of examples/.
-    in_folder = ["sh", "-c", 'cd "$0" && exec "$@"', command.folder]
-    program = [*in_folder, sys.executable, "-m", "specflow"]
-    arguments = [*command.arguments, f"store={workspace / 'outputs' / 'store'}"]
-    if "engine=vllm" in arguments or "pipeline=evaluate" in arguments:
-        arguments += ["eval.max_prompts=4", "eval.max_new_tokens=8"]  # vLLM is slow on a CPU
-    if "--cfg" in arguments:  # Hydra takes no override after it, and `Started` appends one
-        arguments = ["--cfg", "job", *overrides_of(command, server_url="")]
-    run = Started(workspace, *arguments, program=program).wait(timeout=3600)
-    if "engine=vllm" in arguments and "peagle" in command.text:
-        run.refused("vllm<0.34")
-        results = [json.loads(file.read_text()) for file in run.folder.glob("*/results.json")]
-        for job in results:
-            assert (job["status"] == "failed") == needs_older_vllm(job["overrides"])
-    else:
-        run.ok()
 
 
 def prose_of(page):

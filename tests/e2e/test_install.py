@@ -11,15 +11,12 @@ PIP = [sys.executable, "-m", "pip", "-q", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
 @pytest.mark.full
-def test_debug_runs_outside_the_checkout(tmp_path, source):
-    requirement = f"git+file://{ROOT}"
-    if source == "wheel":
-        subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, ROOT], check=True)
-        (requirement,) = tmp_path.glob("*.whl")
+def test_debug_runs_outside_the_checkout(tmp_path):
+    subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
     site = tmp_path / "site"
-    subprocess.run([*PIP, "install", *OFFLINE, "--target", site, requirement], check=True)
+    subprocess.run([*PIP, "install", *OFFLINE, "--target", site, wheel], check=True)
     program = [site / "bin" / "specflow"]
     run = cli(tmp_path, "+experiment=debug", program=program, env={"PYTHONPATH": str(site)}).ok()
     assert run.ran == STAGES

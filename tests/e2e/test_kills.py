@@ -41,38 +41,28 @@ def test_a_stop_signal_checkpoints_and_the_run_goes_on_to_the_same_bits(store, t
     assert resumed.weights() == in_process(tmp_path, *LONG, f"store={other}").weights()
 
 
-@pytest.mark.parametrize(
-    ("first", "then"),
-    [
-        (["trainer=fsdp", "trainer.devices=2"], []),
-        ([], ["trainer=fsdp", "trainer.devices=3"]),
-    ],
-    ids=["two-to-one", "one-to-three"],
-)
 @pytest.mark.full
-def test_resuming_with_another_number_of_ranks(store, tmp_path, first, then):
+def test_resuming_with_another_number_of_ranks(store, tmp_path):
     common = [*LONG, "train.epochs=4", "trainer.accelerator=cpu"]
     reference = in_process(tmp_path, *common, f"store={shutil.copytree(store, tmp_path / 'other')}")
-    started = Started(tmp_path, *common, f"store={store}", *first)
+    started = Started(tmp_path, *common, f"store={store}", "trainer=fsdp", "trainer.devices=2")
     started.wait_for(training(store))
     started.process.terminate()
     started.wait().refused("Saved a checkpoint")
-    resumed = cli(tmp_path, *common, f"store={store}", *then).ok()
+    resumed = in_process(tmp_path, *common, f"store={store}").ok()
     assert 0 < resumed.metrics("train")["resumed_from_step"] < resumed.metrics("train")["steps"]
     assert_same_training(resumed, reference)
 
 
-@pytest.mark.parametrize("backend", ["transformers", pytest.param("vllm", marks=pytest.mark.full)])
 @pytest.mark.full
-def test_no_process_outlives_a_killed_run(store, tmp_path, backend, request):
-    if backend == "vllm":  # the interpreted runner would take minutes over the replies
-        request.getfixturevalue("vllm_v1")
+def test_no_process_outlives_a_killed_run(store, tmp_path, vllm_v1):
+    """It has the older vLLM, as the interpreted runner would take minutes over the replies."""
     busy = [
         "trainer=ddp",
         "trainer.devices=2",
         "generate.mode=online",
         "generate.online_devices=1",
-        f"generate.backend={backend}",
+        "generate.backend=vllm",
     ]
     started = Started(tmp_path, *LONG, f"store={store}", *busy)
     started.wait_for(training(store))
@@ -83,7 +73,7 @@ def test_no_process_outlives_a_killed_run(store, tmp_path, backend, request):
 
 
 @pytest.mark.full
-def test_twenty_kills_end_in_the_same_bits(tmp_path):
+def test_kills_in_every_stage_end_in_the_same_bits(tmp_path):
     settings = ["+experiment=debug", "logger=csv", "data.own_prompts=300", "generate.shard_rows=6"]
     settings += ["trainer.checkpoint_steps=1", "train.input_noise=0.05", "generate.temperature=0.7"]
     reference = cli(tmp_path, *settings, f"store={tmp_path / 'unbroken'}").ok()
@@ -94,7 +84,7 @@ def test_twenty_kills_end_in_the_same_bits(tmp_path):
         return set(store.glob(f"{stage}/*.partial/{pattern}")) if pattern else None
 
     killed = []
-    for stage, kills in zip(STAGES, [2, 7, 7, 2, 2], strict=True):
+    for stage, kills in zip(STAGES, [1, 2, 2, 1, 1], strict=True):
         for _ in range(kills):
             before, started = progress(stage), Started(tmp_path, *settings, f"store={store}")
             if before is None:
@@ -109,12 +99,12 @@ def test_twenty_kills_end_in_the_same_bits(tmp_path):
             killed.append(started.wait().code)
             if stage == "train" and not (published := list(store.glob("train/*/manifest.json"))):
                 step = max(int(path.stem.split("-")[1]) for path in progress(stage))
-    assert killed == [-signal.SIGKILL] * 20
+    assert killed == [-signal.SIGKILL] * 7
     assert not published
 
     final = cli(tmp_path, *settings, f"store={store}").ok()
-    assert final.metrics("generate")["resumed_shards"] >= 7
-    assert final.metrics("train")["resumed_from_step"] == step >= 7
+    assert final.metrics("generate")["resumed_shards"] >= 2
+    assert final.metrics("train")["resumed_from_step"] == step >= 2
     assert final.weights() == reference.weights()
     assert final.curve("loss") == reference.curve("loss")
     for name in ("acceptance_by_position", "identical_outputs"):

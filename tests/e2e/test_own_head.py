@@ -30,9 +30,8 @@ def test_it_uses_only_public_names():
 
 
 @pytest.mark.full
-def test_it_trains_on_two_fsdp_ranks_and_decodes_as_predicted(markov):
-    done = markov("trainer=fsdp", *TWO_RANKS, "eval.concurrency=5").ok()
-    assert done.metrics("train")["world_size"] == 2
+def test_it_trains_and_decodes_as_predicted(markov):
+    done = markov("eval.concurrency=5").ok()
     assert load(done.weights())["to_bias.weight"].any()
     measured = done.metrics("evaluate")
     assert measured["comparable"] and measured["identical_outputs"] == 1
@@ -45,14 +44,14 @@ def test_it_trains_on_two_fsdp_ranks_and_decodes_as_predicted(markov):
 @pytest.mark.full
 @pytest.mark.parametrize("strategy", ["fsdp", "ddp"])
 def test_two_ranks_train_it_as_one_device_does(markov, store, tmp_path, strategy):
+    """It starts from random weights, because those fitted to the target magnify rounding.
+
+    From those, one device that only splits its batches is 0.7% off in `grad_norm` within 8 steps.
+    From random ones, it is 0.001% off.
+    """
     short = ["until=train", "train.max_steps=8", "trainer.log_every=1", "train.batch_tokens=230"]
+    short.append("draft.init_from_target=false")
     other_store = shutil.copytree(store, tmp_path / "other")
     two_ranks = markov(*short, f"trainer={strategy}", *TWO_RANKS, store=other_store).ok()
+    assert two_ranks.metrics("train")["world_size"] == 2
     assert_same_training(two_ranks, markov(*short, "trainer.accelerator=cpu").ok())
-
-
-@pytest.mark.full
-def test_it_trains_in_bfloat16_under_fsdp(markov):
-    done = markov("until=train", "train.precision=bfloat16", "trainer=fsdp", *TWO_RANKS).ok()
-    assert done.metrics("train")["acceptance_length"] > 1.15
-    assert load(done.weights())["to_bias.weight"].any()

@@ -11,7 +11,16 @@ import pytest
 from specflow.target.tiny import tiny_target
 from tests.e2e.test_docs import CODE_BLOCK, RELEASE_GUIDE, commands_in
 from tests.engines.test_swap import swap
-from tests.support import ROOT, VllmServer, chat, cli, questions, serve_locally, write_lines
+from tests.support import (
+    ROOT,
+    VllmServer,
+    chat,
+    cli,
+    questions,
+    sample_of,
+    serve_locally,
+    write_lines,
+)
 
 DOCKERFILE = (ROOT / "examples/container/Dockerfile").read_text().replace("\\\n", "")
 
@@ -35,8 +44,9 @@ def container_server(folder, monkeypatch):
     return json.loads(entrypoint.replace('"/', f'"{folder}/'))
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("server_command", [plain_server, container_server])
+@pytest.mark.parametrize(
+    "server_command", sample_of([plain_server, container_server], in_full=[plain_server])
+)
 def test_from_logs_to_a_refreshed_draft_in_service(server_command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny_target(), "my-model")

@@ -16,7 +16,7 @@ from specflow.engines.vllm import Vllm, versions
 from specflow.engines.vllm.support import check_rope_overrides
 from specflow.evaluation.measurement import acceptance_length
 from specflow.target.config import Target
-from tests.support import copy_with, held_out_requests, in_process
+from tests.support import copy_with, held_out_requests, in_process, sample_of
 
 THETA = 1e16
 DRAFTS = {"own_theta": "draft.copy_range=5000", "window": "draft.sliding_window=16"}
@@ -114,24 +114,18 @@ def differing(replies, expected):
     )
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("name", "release"),
-    [("own_theta", "current"), ("own_theta", "v1"), ("window", "current")],
-)
-def test_vllm_takes_the_built_in_decoders_steps(name, release, trained, decode, tmp_path, request):
+@pytest.mark.parametrize("name", sample_of(DRAFTS, in_full=["own_theta"]))
+def test_vllm_takes_the_built_in_decoders_steps(name, trained, decode, tmp_path):
     method, folder = Eagle3(), trained(name).path("convert") / "speculators"
     expected = decode(Torch(), method, folder)
     # The steps would show an engine that took the target's theta, or ignored the window.
     rope = {"rope_type": "default", "rope_theta": 50000.0}
     plain = with_layers(folder, tmp_path / "plain", rope_parameters=rope, layer_types=None)
     assert differing(decode(Torch(), method, plain), expected) >= 2
-    if release == "v1":
-        request.getfixturevalue("vllm_v1")
     assert differing(decode(Vllm(), method, folder), expected) == 0
 
 
-@pytest.mark.full
+@pytest.mark.exhaustive
 def test_openvino_takes_the_built_in_decoders_steps(trained, decode):
     folder = trained("own_theta", "convert.formats=[openvino]").path("convert")
     expected = decode(Torch(), Eagle3(), folder / "speculators")

@@ -120,7 +120,7 @@ def test_the_margin_equals_the_built_in_decoders(served, tiny):
 
 @pytest.mark.full
 def test_int8(run, served):
-    done = run("engine=openvino", "convert.openvino_weights=int8").ok()
+    done = run("engine=openvino", "convert.openvino_weights=int8", "eval.repeats=1").ok()
     for part in ("target", "draft"):
         small, large = (
             r.path("convert") / f"openvino/{part}/openvino_model.bin" for r in (done, served)
@@ -170,7 +170,7 @@ def test_what_it_cannot_run_is_refused_before_training(run, option, words):
 
 @pytest.mark.full
 def test_dflash_accepts_what_training_predicted(run):
-    done = run("draft=dflash", "engine=openvino").ok()
+    done = run("draft=dflash", "engine=openvino", "eval.repeats=1").ok()
     assert_the_serve_command_runs(done)
     metrics = done.metrics("evaluate")
     assert metrics["comparable"] and metrics["identical_outputs"] == 1

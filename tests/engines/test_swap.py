@@ -22,6 +22,7 @@ from tests.support import (
     free_port,
     held_out_requests,
     read_lines,
+    sample_of,
     serve_locally,
 )
 
@@ -82,8 +83,7 @@ def test_an_empty_address_and_a_silent_one_are_refused():
     assert "failed" in swap(f"http://127.0.0.1:{free_port()}", "--rollback").output
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("algorithm", ["eagle3", "dflash", "dspark"])
+@pytest.mark.parametrize("algorithm", sample_of(["eagle3", "dflash", "dspark"], in_full=["eagle3"]))
 def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
     good, weak = tmp_path / "good", tmp_path / "weak"
     options = [f"draft={algorithm}", "draft.vocab_size=48"]

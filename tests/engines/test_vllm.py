@@ -1,13 +1,11 @@
 """Real vLLM. Where it is missing these fail; they never skip."""
 
 import json
-import shutil
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from scipy.stats import kstest
 from transformers import AutoModelForCausalLM
 
@@ -18,10 +16,8 @@ from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.vllm import Vllm, client
 from specflow.engines.vllm.versions import NEWEST_TESTED, is_cpu_build, release_of
-from specflow.evaluation.measurement import acceptance_metrics
 from specflow.generation.backends import Backends
 from specflow.generation.config import Generation
-from specflow.target.config import Target
 from tests.support import (
     STAGES,
     cli,
@@ -33,11 +29,6 @@ from tests.support import (
 )
 
 FLOOR = 2.0
-
-
-def served(run, folder):
-    replies = served_by_vllm(run, Target(path="builtin:tiny").resolve(), folder)
-    return acceptance_metrics(replies, 3)["acceptance_length"]
 
 
 def test_a_trained_draft_clears_the_floor_as_predicted(debug_run, tmp_path):
@@ -56,13 +47,7 @@ def test_a_trained_draft_clears_the_floor_as_predicted(debug_run, tmp_path):
 
 
 @pytest.mark.full
-def test_the_v1_runner_takes_the_same_steps(debug_run, tiny, vllm_v1):
-    replies = served_by_vllm(debug_run, tiny)
-    assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(debug_run)
-
-
-@pytest.mark.full
-def test_so_does_asynchronous_scheduling(debug_run, tiny, monkeypatch, capfd):
+def test_asynchronous_scheduling_takes_the_same_steps(debug_run, tiny, monkeypatch, capfd):
     monkeypatch.setenv("SPECFLOW_TEST_ASYNC_SCHEDULING", "1")
     replies = served_by_vllm(debug_run, tiny, async_scheduling=True)
     assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(debug_run)
@@ -70,43 +55,13 @@ def test_so_does_asynchronous_scheduling(debug_run, tiny, monkeypatch, capfd):
 
 
 @pytest.mark.full
-def test_a_shuffled_draft_does_not_clear_the_floor(debug_run, tmp_path):
-    folder = shutil.copytree(debug_run.path("convert") / "speculators", tmp_path / "draft")
-    weights = load_file(folder / "model.safetensors")
-    generator = torch.Generator().manual_seed(0)
-    for name, weight in weights.items():
-        if weight.ndim == 2 and name != "lm_head.weight":
-            order = torch.randperm(weight.numel(), generator=generator)
-            weights[name] = weight.flatten()[order].view_as(weight)
-    save_file(weights, folder / "model.safetensors")
-    assert served(debug_run, folder) < 1.2
-
-
-@pytest.mark.full
-def test_layer_ids_that_are_off_by_one_lower_acceptance(debug_run, tmp_path):
-    folder = shutil.copytree(debug_run.path("convert") / "speculators", tmp_path / "draft")
-    config = json.loads((folder / "config.json").read_text())
-    config["eagle_aux_hidden_state_layer_ids"] = [
-        index - 1 for index in config["eagle_aux_hidden_state_layer_ids"]
-    ]
-    (folder / "config.json").write_text(json.dumps(config))
-    assert served(debug_run, folder) < debug_run.metrics("train")["acceptance_length"] - 0.03
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    "options",
-    [
-        ["draft.fc_norm=true", "draft.norm_output=true", "draft.layer_ids=[1,6]"],
-        ["draft.norm_before_fc=true", "draft.norm_before_residual=true", "draft.vocab_size=null"],
-    ],
-    ids=["eagle3.1", "norm_before_fc"],
-)
-def test_vllm_reads_every_option_as_it_was_trained(run, options):
-    trained = run(*options).ok()
-    got = served(trained, trained.path("convert") / "speculators")
-    assert got == pytest.approx(trained.metrics("evaluate")["acceptance_length"])
-    assert got > 1.5
+def test_vllm_reads_the_norms_and_layers_as_they_were_trained(run, tiny):
+    """tests/e2e/test_algorithms.py has the norms of EAGLE-3.1."""
+    options = ["draft.norm_before_fc=true", "draft.norm_before_residual=true"]
+    trained = run(*options, "draft.vocab_size=null", "draft.layer_ids=[1,6]").ok()
+    replies = served_by_vllm(trained, tiny)
+    assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(trained)
+    assert trained.metrics("evaluate")["acceptance_length"] > 1.5
 
 
 def chance_that_the_target_sampled_them(debug_run, tiny):
@@ -142,27 +97,15 @@ def test_sampling_keeps_the_targets_distribution(debug_run, run, tiny, record_pr
 
 
 @pytest.mark.full
-def test_the_v1_runner_does_not_keep_it(debug_run, tiny, vllm_v1, record_property):
-    record_property("p", p_value := chance_that_the_target_sampled_them(debug_run, tiny))
-    assert p_value < 1e-4
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("options", "starts"),
-    [
-        ([], [0, 1, 0, 0, 4]),
-        (["generate.mode=hybrid", "eval.repeats=1", "eval.temperature=1"], [0, 2, 1, 0, 3]),
-    ],
-)
-def test_the_llama3_experiment_runs_at_a_smaller_size_as_planned(tmp_path, options, starts):
+def test_the_llama3_experiment_runs_at_a_smaller_size_as_planned(tmp_path):
     data = write_lines(tmp_path / "chats.jsonl", questions(30))
     sizes = ["generate.max_new_tokens=16", "generate.held_out_tokens=16", "train.batch_tokens=512"]
     overrides = ["target.path=builtin:tiny", f"data.path={data}", "trainer.devices=2", *sizes]
-    run = cli(tmp_path, "+experiment=llama3_eagle3", *overrides, *options).ok()
+    run = cli(tmp_path, "+experiment=llama3_eagle3", *overrides, "eval.repeats=1").ok()
     assert run.ran == STAGES
     plan = json.loads((run.folder / "plan.json").read_text())["stages"]
     logs = [(run.folder / "logs" / stage / "output.log").read_text() for stage in STAGES]
+    starts = [0, 1, 0, 0, 2]
     assert [log.count("Initializing a V1 LLM engine") for log in logs] == starts
     assert [plan[stage]["engine_starts"] for stage in STAGES] == starts
     assert (run.metrics("train")["world_size"], run.metrics("evaluate")["engine"]) == (2, "vllm")

@@ -13,7 +13,7 @@ from specflow.engines.vllm import support, versions
 from specflow.generation.backends import Backends
 from specflow.generation.config import Generation
 from specflow.target.config import Target
-from tests.support import ROOT, in_process, questions, write_lines
+from tests.support import ROOT, in_process, questions, sample_of, write_lines
 from tests.target.quantised import LAYOUTS, edit_config, quantise
 from tests.target.vllm_support import served_with_a_draft
 
@@ -100,21 +100,20 @@ def assert_the_table_is_the_registrys(tmp_path):
     assert json.loads(written.read_text()) == json.loads(versions.TABLE.read_text())
 
 
-@pytest.mark.full
+@pytest.mark.exhaustive
 def test_the_table_is_the_current_registrys(tmp_path):
     assert_the_table_is_the_registrys(tmp_path)
 
 
-@pytest.mark.full
+@pytest.mark.exhaustive
 def test_and_the_older_registrys(tmp_path, vllm_v1):
     assert_the_table_is_the_registrys(tmp_path)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("mode", ["stored", "hybrid"])
-def test_a_wrong_teacher_stops_the_run_before_any_reply(debug, tmp_path, mode):
+def test_a_wrong_teacher_stops_the_run_before_any_reply(debug, tmp_path):
     data = write_lines(tmp_path / "chats.jsonl", questions(30))
-    overrides = [f"data.path={data}", "generate.backend=vllm", f"generate.mode={mode}"]
+    overrides = [f"data.path={data}", "generate.backend=vllm", "generate.mode=hybrid"]
     debug(*overrides, WRONG_TEACHER).refused("wrong teacher", "logits differ")
     assert not list(tmp_path.glob("store/replies/**/*.safetensors"))
 
@@ -154,8 +153,7 @@ def test_a_quantised_target_that_vllm_cannot_run_is_refused(debug, tiny, tmp_pat
         on_gpu.ok()
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("layout", RUN_ON_A_CPU)
+@pytest.mark.parametrize("layout", sample_of(RUN_ON_A_CPU, in_full=["awq"]))
 def test_vllm_gives_the_states_that_quantised_weights_stand_for(
     tiny, tmp_path, layout, record_property
 ):
@@ -172,7 +170,7 @@ def test_vllm_gives_the_states_that_quantised_weights_stand_for(
     assert error < (0.08 if "fp8" in layout else 0.03)  # FP8 rounds the activations too
 
 
-@pytest.mark.full
+@pytest.mark.exhaustive
 def test_an_awq_target_goes_through_vllm_from_replies_to_serving(debug, tiny, tmp_path):
     folder, _ = quantise(tiny.path, tmp_path, "awq")
     data = write_lines(tmp_path / "chats.jsonl", questions(60))

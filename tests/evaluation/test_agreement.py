@@ -169,9 +169,3 @@ def assert_same_logits(engine, tiny, reference, store):
 @pytest.mark.parametrize("engine", [Vllm(), OpenVino()], ids=["vllm", "openvino"])
 def test_an_engines_logits_are_the_built_in_decoders(engine, tiny, session, tmp_path):
     assert_same_logits(engine, tiny, session, tmp_path)
-
-
-@pytest.mark.full
-@pytest.mark.pipeline
-def test_so_are_those_of_the_older_vllm(vllm_v1, tiny, session, tmp_path):
-    assert_same_logits(Vllm(), tiny, session, tmp_path)

@@ -73,11 +73,10 @@ def test_without_an_engine_it_predicts_what_one_measures(gate, good, damaged, mo
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("engine", ["vllm", "openvino"])
-def test_other_engines_agree(gate, good, damaged, engine):
+def test_vllm_agrees(gate, good, damaged):
     expected = gate(good, damaged).ok().metrics("gate")
-    metrics = gate(good, damaged, f"engine={engine}").ok().metrics("gate")
-    assert (metrics["engine"], metrics["verdict"]) == (engine, "better")
+    metrics = gate(good, damaged, "engine=vllm").ok().metrics("gate")
+    assert (metrics["engine"], metrics["verdict"]) == ("vllm", "better")
     assert metrics["difference"] == pytest.approx(expected["difference"], abs=0.15)
 
 

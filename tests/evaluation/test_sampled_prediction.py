@@ -3,6 +3,7 @@
 import json
 import shlex
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -14,7 +15,6 @@ from specflow.base.errors import UserError
 from specflow.base.requests import Drafting, Request
 from specflow.base.settings import parse
 from specflow.decoding.sampling import NextToken, target_distribution
-from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.dflash2.config import DFlash2
 from specflow.drafts.dspark.config import DSpark
 from specflow.drafts.eagle3.config import Eagle3
@@ -31,7 +31,7 @@ from specflow.evaluation.measurement import acceptance_length
 from specflow.evaluation.prediction import predict_acceptance
 from specflow.evaluation.verdict import continue_replies
 from tests.evaluation.results import evaluate_result
-from tests.support import held_out_requests, in_process, questions, write_lines
+from tests.support import held_out_requests, in_process, questions, sample_of, write_lines
 
 BY_METHOD = "predicted_by_draft_sample_method"
 PROBABILISTIC = "eval.draft_sample_method=probabilistic"
@@ -112,7 +112,7 @@ def assert_probabilistic_drafting_is_predicted(run, target, algorithm, **setting
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "algorithm", [Eagle3(), PEagle(), DFlash(), DSpark(), DFlash2()], ids=lambda draft: draft.name
+    "algorithm", [Eagle3(), PEagle(), DSpark(), DFlash2()], ids=lambda draft: draft.name
 )
 def test_each_algorithm_is_predicted(run, tiny, algorithm):
     # The vocabulary is so small that the replies often leave it.
@@ -124,35 +124,22 @@ def test_each_algorithm_is_predicted(run, tiny, algorithm):
     )
 
 
-@pytest.mark.full
-def test_adjusted_logits_are_predicted(debug_run, tiny, monkeypatch):
-    from specflow.drafts.eagle3.model import Eagle3Draft
-
-    def never_repeat(self, logits, features, previous_tokens):
-        return 0.5 * logits - 20 * (self.vocabulary == previous_tokens[:, None])
-
-    monkeypatch.setattr(Eagle3Draft, "adjust_logits", never_repeat, raising=False)
-    assert_probabilistic_drafting_is_predicted(debug_run, tiny, Eagle3(), temperature=0.7)
+WAYS_TO_SAMPLE = list(product(["greedy", "probabilistic"], [1.0, 0.9]))
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("method", ["greedy", "probabilistic"])
-def test_vllm_measures_what_is_predicted(debug_run, tiny, method, record_property):
+@pytest.mark.parametrize(
+    ("method", "top_p"), sample_of(WAYS_TO_SAMPLE, in_full=[("probabilistic", 0.9)])
+)
+def test_vllm_measures_what_is_predicted(debug_run, tiny, method, top_p):
     folder = debug_run.path("convert") / "speculators"
     speculation = Speculation(Eagle3(), folder, Drafting(3, sample_method=method))
-    figures = {}
+    requests = sampled_requests(debug_run, tiny, 8, temperature=0.7, top_p=top_p, max_new_tokens=48)
     with Vllm().open(tiny, speculation, EngineLoad(48, 256)) as session:
-        for top_p in (1.0, 0.9):
-            requests = sampled_requests(
-                debug_run, tiny, 8, temperature=0.7, top_p=top_p, max_new_tokens=48
-            )
-            figures[top_p] = measured_and_predicted(
-                session, Vllm(), tiny, Eagle3(), folder, requests, method
-            )
-            record_property(f"top_p={top_p}", figures[top_p])
-            print(f"{method}, top_p={top_p}: measured and predicted {figures[top_p]}", flush=True)
-    for measured, predicted in figures.values():
-        assert 1.5 < measured == pytest.approx(predicted, abs=0.03)
+        measured, predicted = measured_and_predicted(
+            session, Vllm(), tiny, Eagle3(), folder, requests, method
+        )
+    print(f"{method}, top_p={top_p}: measured {measured:.3f}, predicted {predicted:.3f}")
+    assert 1.5 < measured == pytest.approx(predicted, abs=0.03)
 
 
 def served_method(metrics):

@@ -7,6 +7,7 @@ import pytest
 
 from specflow.evaluation.counters import Counters
 from specflow.evaluation.tuning import Timings, Tuning, recommend, speedup_grid
+from tests.generation.test_server import scripted
 from tests.hub_server import Hub
 from tests.support import (
     VllmServer,
@@ -15,7 +16,6 @@ from tests.support import (
     free_port,
     in_process,
     read_lines,
-    serve_locally,
     write_lines,
 )
 
@@ -53,18 +53,10 @@ def test_no_gain_is_said_plainly():
     assert "does not pay on this hardware" in advice({(1, 0): [10, 10], (1, 3): [9, 8]})[1]
 
 
-@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.full)])
-def test_tune_measures_the_grid_and_gives_a_command(debug_run, tmp_path, engine):
-    overrides = [
-        "+experiment=debug",
-        f"store={debug_run.store}",
-        "pipeline=tune",
-        f"engine={engine}",
-    ]
-    if engine == "vllm":
-        overrides += [f"draft.path={debug_run.path('convert') / 'speculators'}"]
+def test_tune_measures_the_grid_and_gives_a_command(debug_run, tmp_path):
+    overrides = ["+experiment=debug", f"store={debug_run.store}", "pipeline=tune"]
     run = in_process(tmp_path, *overrides, *SMALL).ok()
-    assert run.statuses["train"] == ("cached" if engine == "torch" else "skipped")
+    assert run.statuses["train"] == "cached"
     metrics = run.metrics("tune")
     cells = {(cell["concurrency"], cell["draft_tokens"]): cell for cell in metrics["grid"]}
     assert list(cells) == [(1, 1), (1, 3), (2, 1), (2, 3)]
@@ -148,10 +140,9 @@ def test_a_running_server_gets_tools_grammars_and_sampling_settings(server, tmp_
     assert first["output"].isdigit()
 
 
-@pytest.mark.full
-def test_a_server_without_a_draft_is_refused(run, tiny, tmp_path):
-    with VllmServer(serve_locally(["vllm", "serve", tiny.path]), tmp_path / "log") as server:
-        run(f"eval.url={server.url}/v1").refused("--speculative-config")
+def test_a_server_without_a_draft_is_refused(run):
+    with scripted(answer=None) as url:  # its /metrics has no counters of drafts
+        run(f"eval.url={url}/v1").refused("--speculative-config")
 
 
 def test_a_server_that_is_down_is_named(run):

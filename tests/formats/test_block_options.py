@@ -153,7 +153,9 @@ def test_vllm_takes_the_same_steps_before_and_after(
     settings = [f"draft={algorithm}", "eval.max_new_tokens=24", "eval.repeats=1"]
     ours = run("pipeline=evaluate", f"draft.path={folder}", *settings).ok()
     lengths = [ours.metrics("evaluate")["acceptance_length"]]
-    for served in (folder, ours.path("convert") / "speculators"):
+    # The case with all the options covers their export, but for that of mixed layers.
+    exported = [ours.path("convert") / "speculators"] * (len(options) > 1 or MIXED in options)
+    for served in (folder, *exported):
         replies = served_by_vllm(original, tiny, served, METHODS[algorithm]())
         assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(ours)
         lengths.append(acceptance_metrics(replies, 3)["acceptance_length"])

@@ -6,9 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from specflow.drafts.dspark.config import DSpark
+from specflow.drafts.eagle3.config import Eagle3
 from specflow.formats.checkpoint import save_weights
 from specflow.target.head import load_head
-from tests.support import steps_of
+from tests.support import served_by_vllm, steps_of
 
 pytestmark = [pytest.mark.full, pytest.mark.pipeline]
 TRAINING = ["draft.vocab_size=null", "train.max_steps=12", "until=convert"]
@@ -27,11 +29,12 @@ def as_deepspec(trained, folder, tiny, keys, change_tensors):
     return folder
 
 
-def assert_vllm_takes_the_same_steps(run, *overrides):
-    options = ["pipeline=evaluate", "eval.max_prompts=3", "eval.repeats=1", *overrides]
-    built_in, vllm = (run(*options, f"engine={engine}").ok() for engine in ("torch", "vllm"))
-    assert built_in.metrics("evaluate")["acceptance_length"] > 1
-    assert steps_of(vllm) == steps_of(built_in)
+def assert_vllm_takes_the_same_steps(run, trained, tiny, method, folder):
+    options = [f"draft={method.name}", f"draft.path={folder}", "eval.max_new_tokens=24"]
+    ours = run("pipeline=evaluate", *options, "eval.repeats=1").ok()
+    assert ours.metrics("evaluate")["acceptance_length"] > 1
+    replies = served_by_vllm(trained, tiny, ours.path("convert") / "speculators", method)
+    assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(ours)
 
 
 def test_its_eagle3_has_norms_on_queries_and_keys(run, tiny, tmp_path):
@@ -43,7 +46,7 @@ def test_its_eagle3_has_norms_on_queries_and_keys(run, tiny, tmp_path):
     trained = run(*TRAINING, "draft.layer_ids=[1,2,4,6,7]").ok()
     keys = {"architectures": ["Qwen3Eagle3Model"], "ttt_length": 7}
     folder = as_deepspec(trained, tmp_path / "theirs", tiny, keys, with_head_norms)
-    assert_vllm_takes_the_same_steps(run, f"draft.path={folder}")
+    assert_vllm_takes_the_same_steps(run, trained, tiny, Eagle3(), folder)
 
 
 def test_its_dflash_is_a_dspark_without_heads(run, tiny, tmp_path):
@@ -58,4 +61,4 @@ def test_its_dflash_is_a_dspark_without_heads(run, tiny, tmp_path):
         "enable_confidence_head": False,
     }
     folder = as_deepspec(trained, tmp_path / "theirs", tiny, keys, without_heads)
-    assert_vllm_takes_the_same_steps(run, "draft=dspark", f"draft.path={folder}")
+    assert_vllm_takes_the_same_steps(run, trained, tiny, DSpark(), folder)

@@ -12,7 +12,7 @@ from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.target.head import load_embedding, load_head
 from tests.drafts.support import pack
-from tests.support import copy_with, served_by_vllm, steps_of
+from tests.support import copy_with, sample_of, served_by_vllm, steps_of
 
 GENERATOR = torch.Generator().manual_seed(0)
 TOKENS = torch.randint(3, 259, (12,), generator=GENERATOR)
@@ -298,8 +298,7 @@ def test_drafts_of_other_shapes_are_fine_tuned_and_measured_as_predicted(foreign
     assert 1.3 < metrics["acceptance_length"] == metrics["predicted_acceptance_length"]
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("kind", FOREIGN)
+@pytest.mark.parametrize("kind", sample_of(FOREIGN, in_full=["last_layer"]))
 def test_vllm_reads_such_a_draft_and_our_export_of_it_as_we_do(foreign, run, tiny, tmp_path, kind):
     """The draft is trained first, so that its steps tell the readings apart."""
     folder = foreign(kind)[1]

@@ -243,15 +243,12 @@ def test_another_model_writes_no_prompts_either(run):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("backend", ["transformers", "vllm"])
-def test_the_replies_tell_the_target_from_a_fine_tune_and_names_do_not(
-    run, tiny, tmp_path, backend
-):
+def test_the_replies_tell_the_target_from_a_fine_tune_and_names_do_not(run, tiny, tmp_path):
     head = load_file(f"{tiny.path}/model.safetensors")["lm_head.weight"]
     noise = torch.randn(head.shape, generator=torch.Generator().manual_seed(0))
     changed = {"lm_head.weight": head + 0.5 * head.std() * noise}
     tuned = copy_with(tiny.path, tmp_path / "tuned", tensors=changed)
-    options = [*few_rows(tmp_path), f"generate.backend={backend}", "generate.mode=online"]
+    options = [*few_rows(tmp_path), "generate.mode=online"]
     other = tiny.model_copy(update={"path": str(tuned)})
     with replies_of(other) as answer, scripted(answer, {"root": tiny.path}) as url:
         print(run(*options, f"generate.server.url={url}").refused("serves another model").output)

@@ -152,7 +152,9 @@ def test_several_processes_generate_what_one_does(store, run, tmp_path):
     two = cli(tmp_path, "+experiment=debug", f"store={other}", "generate.devices=2", *common).ok()
     one = run(*common).ok()
     assert two.metrics("generate") == one.metrics("generate")
-    for file in one.path("generate").glob("*/*.safetensors"):
+    stored = list(one.path("generate").glob("*/*.safetensors"))
+    assert stored
+    for file in stored:
         same = two.path("generate") / file.relative_to(one.path("generate"))
         torch.testing.assert_close(load_file(same), load_file(file), atol=1e-4, rtol=1e-4)
 

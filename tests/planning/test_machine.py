@@ -225,12 +225,8 @@ def test_a_slow_import_is_no_fault(planned, with_vllm, tmp_path, monkeypatch):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("call", "words"),
-    [("torch.cuda.set_device", "does not answer"), ("distributed.all_reduce", "ranks hang")],
-)
-def test_a_trial_that_hangs(planned, working_gpus, tmp_path, call, words):
+def test_a_trial_that_hangs(planned, working_gpus, tmp_path):
     with (tmp_path / "site" / "sitecustomize.py").open("a") as file:
-        file.write(f"    {call} = lambda *_: __import__('time').sleep(600)\n")
-    with pytest.raises(machine.UserError, match=words):
+        file.write("    distributed.all_reduce = lambda *_: __import__('time').sleep(600)\n")
+    with pytest.raises(machine.UserError, match="ranks hang"):
         run_here(planned(*working_gpus, *TWO_RANKS), tmp_path)

@@ -10,7 +10,7 @@ import pytest
 
 from specflow.drafts.builtin import METHODS
 from tests.rehearsal.gpus import GPUS, KB
-from tests.support import ROOT, USERS_TORCH_ENV
+from tests.support import ROOT, USERS_TORCH_ENV, sample_of
 
 TRAINED = [name for name, method in METHODS.items() if method.is_trained]
 MODELS = ["llama3_8b", "llama3_70b"]
@@ -24,8 +24,9 @@ RUNS = {
     "dflash2": ("qwen3_8b", ["+experiment=qwen3_dflash", "draft=dflash2", RANDOM_START]),
     "mtp": ("mimo_7b", [*LLAMA, "draft=mtp"]),
 }
-LAYOUTS = [(8, "fsdp"), (8, "ddp"), (1, "single")]
-IN_CI = ("eagle3", 8, "fsdp")
+# The rows of the table in docs/gpus.md.
+STEPS = [(name, 8, "fsdp") for name in RUNS]
+STEPS += [("eagle3", 8, "ddp"), ("eagle3", 1, "single"), ("dflash", 1, "single")]
 
 
 @pytest.fixture(scope="module")
@@ -63,11 +64,7 @@ def assert_built(report, gpu, name):
 
 @pytest.mark.parametrize(
     ("algorithm", "ranks", "strategy"),
-    [
-        pytest.param(name, *layout, marks=[] if (name, *layout) == IN_CI else pytest.mark.full)
-        for name in RUNS
-        for layout in LAYOUTS
-    ],
+    sample_of(STEPS, in_full=[("dspark", 8, "fsdp")], by_default=[("eagle3", 8, "fsdp")]),
 )
 def test_a_step_keeps_to_its_budgets(rehearse, algorithm, ranks, strategy):
     model, overrides = RUNS[algorithm]
@@ -88,7 +85,7 @@ def test_a_step_keeps_to_its_budgets(rehearse, algorithm, ranks, strategy):
         assert step["collective_gb"] <= 3
 
 
-@pytest.mark.full
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("gpu", GPUS)
 def test_the_kernels_fit_the_gpu_and_serve_any_pack(rehearse, gpu):
     passes = rehearse("build", gpu, *MODELS)
@@ -107,7 +104,7 @@ def test_the_kernels_fit_the_gpu_and_serve_any_pack(rehearse, gpu):
     "algorithms",
     [
         pytest.param(["eagle3"], id="eagle3"),
-        pytest.param(sorted({*TRAINED} - {"eagle3"}), id="others", marks=pytest.mark.full),
+        pytest.param(sorted({*TRAINED} - {"eagle3"}), id="others", marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_interpreted_kernels_give_the_dense_loss_and_gradients(rehearse, algorithms):

@@ -19,7 +19,7 @@ from specflow.target.config import Target
 from specflow.target.head import load_head
 from specflow.training.distillation import Distillation
 from specflow.training.losses import kl
-from tests.support import ROOT, in_process, write_lines
+from tests.support import ROOT, in_process, sample_of, write_lines
 from tests.target.architectures import ARCHITECTURES, CannotBuild, make_architecture
 from tests.target.vllm_support import served_with_a_draft
 
@@ -28,6 +28,8 @@ REQUIRED += ["cohere", "cohere2", "olmo", "olmo2", "olmo3", "stablelm", "qwen3_v
 # Between them: a logit scale, a cap, LayerNorm, a head's bias, latent and chunked attention, a
 # wrapper, and a recurrent state.
 QUICK = ["cohere", "gemma4_text", "phi", "deepseek_v3", "llama4_text", "qwen3_vl", "lfm2"]
+# One from each row of the table in docs/targets.md.
+SAMPLE = ["gemma4", "glm4_moe", "qwen3_next", "mamba2", "bert", "musicgen"]
 CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 
 
@@ -110,8 +112,7 @@ def outcome_of(model_type, tmp_path, tiny):
     return "Fast runner", vllm
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize("model_type", sample_of(ARCHITECTURES, in_full=SAMPLE))
 def test_each_architecture_does_what_the_docs_say(model_type, tmp_path, tiny):
     outcome = outcome_of(model_type, tmp_path, tiny)
     assert documented_rows().get(model_type) == outcome, f"{model_type} belongs in row {outcome}"

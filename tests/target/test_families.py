@@ -15,7 +15,7 @@ from specflow.evaluation.measurement import acceptance_metrics
 from specflow.runtime.runner import TargetRunner
 from specflow.target.config import Target
 from specflow.target.head import load_head
-from tests.support import ROOT, in_process, read_lines, served_by_vllm, write_lines
+from tests.support import ROOT, in_process, read_lines, sample_of, served_by_vllm, write_lines
 from tests.target.families import FAMILIES, make_target
 
 PUBLIC = Path(os.environ.get("SPECFLOW_TEST_DATA", ROOT.parent / "shared" / "data")) / "configs"
@@ -73,16 +73,16 @@ def assert_served_as_predicted(metrics):
 
 
 @pytest.mark.parametrize(
-    "family",
-    [name if name == "gemma3" else pytest.param(name, marks=pytest.mark.full) for name in FAMILIES],
+    "family", sample_of(FAMILIES, in_full=["llama", "phi3"], by_default=["gemma3"])
 )
 @pytest.mark.pipeline
 def test_each_family_goes_through_the_pipeline(folders, tmp_path, family):
     assert_served_as_predicted(through(tmp_path, folders[family]).ok().metrics("evaluate"))
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("family", [*SERVED, "mistral draft.sliding_window=0"])
+@pytest.mark.parametrize(
+    "family", sample_of([*SERVED, "mistral draft.sliding_window=0"], in_full=["mistral"])
+)
 def test_vllm_serves_each_family_as_the_built_in_decoder_does(folders, tmp_path, family):
     name, *overrides = family.split()
     folder = folders[name]
