@@ -33,6 +33,7 @@ class ServerWriter:
         self._endpoint = Endpoint(server)
         self.url = self._endpoint.url
         self._grammars = Grammars(target)
+        self._vocab_size = target.shape().vocab_size
 
     def model(self, retries: int) -> str:
         """Ask the server for the name that it serves the target under. Fails if it is down."""
@@ -45,10 +46,6 @@ class ServerWriter:
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.target)
-
-    @cached_property
-    def _vocab_size(self) -> int:
-        return self.target.shape().vocab_size
 
     def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
         bodies = [_request_body(request) | {"model": self._model} for request in requests]
@@ -134,8 +131,8 @@ def _request_body(request: Request) -> dict[str, Any]:
         "stop_token_ids": request.stop_ids,
         **NO_PENALTIES,
     }
-    if grammar := request.grammar:
-        body["structured_outputs"] = structured_outputs(grammar)
+    if request.grammar:
+        body["structured_outputs"] = structured_outputs(request.grammar)
     if request.temperature:
         body |= {"top_p": request.top_p, "top_k": request.top_k or -1, "seed": request.seed}
     return body

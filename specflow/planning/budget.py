@@ -72,8 +72,8 @@ def make_budget(plan: Plan, settings: Planning, store: Path) -> Budget:
     workloads: dict[str, Workload] = {}  # by the name of the stage that they come from
     steps = [step for step in plan.values() if step.artifact and type(step.stage) in _ESTIMATORS]
     for step in steps:
-        workload = None
-        if source := _data_source(step, plan):
+        source, workload = _data_source(step, plan), None
+        if source:
             if source.name not in workloads:
                 workloads[source.name] = _workload(source, plan, settings)
                 budget.assumptions += workloads[source.name].assumptions
@@ -106,10 +106,8 @@ def _data_source(step: Step, plan: Plan) -> Step | None:
     if isinstance(step.stage, Prepare):
         dependents = (other for other in plan.values() if step.name in other.needs.values())
         return next((other for other in dependents if isinstance(other.stage, Generate)), step)
-    for input_name in step.needs.values():
-        if source := _data_source(plan[input_name], plan):
-            return source
-    return None
+    sources = (_data_source(plan[name], plan) for name in step.needs.values())
+    return next(filter(None, sources), None)
 
 
 def _workload(source: Step, plan: Plan, settings: Planning) -> Workload:
@@ -118,7 +116,8 @@ def _workload(source: Step, plan: Plan, settings: Planning) -> Workload:
     assert isinstance(stage, Prepare | Generate)
     prepare = plan[source.needs["prepare"]] if isinstance(stage, Generate) else source
     assert prepare.artifact
-    if (manifest := prepare.artifact.manifest()) and not prepare.artifact.damaged_files():
+    manifest = prepare.artifact.manifest()
+    if manifest and not prepare.artifact.damaged_files():
         sample = sample_prepared(prepare.artifact.path, manifest["metrics"]["rows"])
     else:
         sample = sample_sources(stage.data, settings.rows)

@@ -156,10 +156,11 @@ def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
     elif not placement.colocated:
         seconds = max(seconds, epochs * epoch_bytes / DISK_BYTES_PER_SECOND)
 
+    weights = 4 * costs.parameters  # bytes: in each checkpoint, the best draft and the finished one
     start_seconds = 2 * LARGE_START_SECONDS if on_gpu else SMALL_START_SECONDS
     return Estimate(
         start_seconds + seconds,
-        disk_bytes=_training_disk(stage, costs, steps=steps, epochs=epochs, seconds=seconds),
+        disk_bytes=_MAX_CHECKPOINTS * (weights + costs.optimizer_bytes) + 2 * weights,
         memory=memory,
         flops=pass_flops + steps * costs.optimizer_flops(ranks=1),
         engine_starts=len(placement.servers) * node.count,
@@ -179,18 +180,6 @@ def _rank_memory(stage: Train, costs: DraftCosts, tokens: TokenTotals, ranks: in
     if stage.placement().colocated:
         memory += weight_bytes(stage.target, in_vllm=False)
     return memory
-
-
-def _training_disk(
-    stage: Train, costs: DraftCosts, steps: float, epochs: float, seconds: float
-) -> float:
-    """Return the bytes of the checkpoints, the best weights and the finished draft."""
-    saves_by_clock = seconds / 60 // stage.trainer.checkpoint_minutes
-    save_every = min(stage.trainer.checkpoint_steps or steps, stage.train.validate_every or steps)
-    # Each epoch ends with a save. The last step's would otherwise be counted twice.
-    saves = math.ceil(epochs) + saves_by_clock + steps // save_every - 1
-    weights = 4 * costs.parameters
-    return min(_MAX_CHECKPOINTS, saves) * (weights + costs.optimizer_bytes) + 2 * weights
 
 
 def estimate_convert(stage: Convert, workload: Workload | None, gpu: Device) -> Estimate:

@@ -188,17 +188,15 @@ class _TrialProcess:
     process: Popen[bytes]
     report: Path
 
-    def events(self) -> list[dict[str, Any]]:
-        return list(read_jsonl(self.report))
-
     def current(self) -> dict[str, Any]:
         """The trial that it has started last, and when."""
-        started = [event for event in self.events() if "trial" in event]
+        started = [event for event in read_jsonl(self.report) if "trial" in event]
         return started[-1] if started else {"trial": "import", "time": time.time()}
 
     def errors(self) -> list[str]:
-        errors = [event["error"] for event in self.events() if "error" in event]
-        if status := self.process.poll():
+        errors = [event["error"] for event in read_jsonl(self.report) if "error" in event]
+        status = self.process.poll()
+        if status:
             errors.append(
                 f"The check of this machine crashed in its trial '{self.current()['trial']}', with "
                 f"status {status}. Its log is in the run's folder, under logs/machine."

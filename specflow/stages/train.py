@@ -273,9 +273,8 @@ class Train(Stage):
             "trainings": [*earlier_trainings(self.draft.trained(), self.target), this_training],
             **token_ids_record(self.target),
         }
-        if grammar := read_grammar(self.generate.grammar, "generate.grammar"):
-            about["grammar"] = grammar
-        return about
+        grammar = read_grammar(self.generate.grammar, "generate.grammar")
+        return about | ({"grammar": grammar} if grammar else {})
 
 
 def _fingerprint(states: Path) -> str:

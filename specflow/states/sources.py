@@ -111,11 +111,21 @@ class ColocatedStates(States):
 class OnlineStates(States):
     """Asks the state servers. Every pack is shared out among all those of the node.
 
-    Several threads may read at once, since each takes connections of its own.
+    In hybrid mode, the first `cached_samples` are kept in the folder `cache`, in a file each, which
+    may be deleted at any time. Several threads may read at once, each with connections of its own.
     """
 
-    def __init__(self, corpus: Corpus, addresses: Sequence[str], timeout: float) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        addresses: Sequence[str],
+        timeout: float,
+        cache: Path | None = None,
+        cached_samples: int = 0,
+    ) -> None:
         self.corpus = corpus
+        self._cache = cache
+        self._cached_samples = cached_samples
         self._addresses = addresses
         self._timeout = timeout
         self._idle_connections = [SimpleQueue[Connection]() for _ in addresses]
@@ -123,15 +133,9 @@ class OnlineStates(States):
         self._turns = count(int(os.environ.get("LOCAL_RANK", 0)))
 
     def read(self, indices: Sequence[int]) -> StoredTensors:
-        with self.fetch(indices) as states:
-            # A row of zeros stands for each sample's last token, which has no states.
-            return join_states([states[index] for index in indices], gap=1)
-
-    @contextmanager
-    def fetch(self, indices: Sequence[int]) -> Iterator[dict[int, StoredTensors]]:
-        """Yield each sample's states, as views of shared memory that last until the block ends."""
-        shares = self._share_out(indices)
-        states: dict[int, StoredTensors] = {}
+        states = self._load_cached(indices)
+        shares = self._share_out([index for index in indices if index not in states])
+        fetched = {}  # views of shared memory, which last until the connection's next request
         try:
             connections = {server: self._take_connection(server) for server in shares}
             # All servers are asked before any is waited for, so that they work side by side.
@@ -148,7 +152,7 @@ class OnlineStates(States):
                     error_class = UserError if answer["is_user_error"] else StageCrash
                     raise error_class(answer["error"])
                 for index, layout in zip(share, answer["layouts"], strict=True):
-                    states[index] = connection.view(layout)
+                    fetched[index] = connection.view(layout)
         except TimeoutError:
             raise StageCrash(
                 f"The process that runs the target for training gave no answer in "
@@ -156,10 +160,14 @@ class OnlineStates(States):
             ) from None
         except OSError:
             raise StageCrash("The process that runs the target for training has ended.") from None
-        yield states
+        self._save_to_cache(fetched)
+        states |= fetched
+        # A row of zeros stands for each sample's last token, which has no states.
+        joined = join_states([states[index] for index in indices], gap=1)
         # After an error the connections are dropped instead, as an answer may still be on its way.
         for server, connection in connections.items():
             self._idle_connections[server].put(connection)
+        return joined
 
     def _share_out(self, indices: Sequence[int]) -> dict[int, Sequence[int]]:
         """Return the samples to ask of each server, for the servers that get any."""
@@ -173,42 +181,24 @@ class OnlineStates(States):
             return self._idle_connections[server].get_nowait()
         return Connection.connect(self._addresses[server], self._timeout)
 
-
-class HybridStates(States):
-    """Reads states from a cache with a file per sample, and asks the state servers for the rest.
-
-    Only the first `cached_samples` are ever cached. Any file may be deleted at any time.
-    """
-
-    def __init__(self, online: OnlineStates, folder: Path, cached_samples: int) -> None:
-        self._online = online
-        self._folder = folder
-        self._cached_samples = cached_samples
-
     def _path(self, index: int) -> Path:
-        return self._folder / str(index // _FILES_PER_FOLDER) / f"{index}.safetensors"
+        assert self._cache
+        return self._cache / str(index // _FILES_PER_FOLDER) / f"{index}.safetensors"
 
-    def read(self, indices: Sequence[int]) -> StoredTensors:
-        cached = {index: stored for index in indices if (stored := self._load(index))}
-        missing = [index for index in indices if index not in cached]
-        with self._online.fetch(missing) as fetched:
-            for index, stored in fetched.items():
+    def _load_cached(self, indices: Sequence[int]) -> dict[int, StoredTensors]:
+        states = {}
+        for index in indices if self._cache else []:
+            with suppress(FileNotFoundError, SafetensorError):
+                states[index] = load(self._path(index).read_bytes())
+        return states
+
+    def _save_to_cache(self, states: dict[int, StoredTensors]) -> None:
+        try:
+            for index, stored in states.items():
                 if index < self._cached_samples:
-                    self._save(index, stored)
-            states = cached | fetched
-            return join_states([states[index] for index in indices], gap=1)
-
-    def _load(self, index: int) -> StoredTensors | None:
-        try:
-            return load(self._path(index).read_bytes())
-        except (FileNotFoundError, SafetensorError):
-            return None
-
-    def _save(self, index: int, stored: StoredTensors) -> None:
-        try:
-            # safetensors refuses tensors that are views of one buffer.
-            copies = {name: tensor.clone() for name, tensor in stored.items()}
-            save_tensors(self._path(index), copies, {})
+                    # safetensors refuses tensors that are views of one buffer.
+                    copies = {name: tensor.clone() for name, tensor in stored.items()}
+                    save_tensors(self._path(index), copies, {})
         except (OSError, SafetensorError) as error:
             if not is_full_disk(error):
                 raise
@@ -230,10 +220,7 @@ def open_sources(
 
     The splits take their share of the hybrid cache in the order given.
     """
-    online = {
-        split: OnlineStates(corpus, addresses, settings.timeout)
-        for split, corpus in corpora.items()
-    }
+    timeout = settings.timeout
     if settings.mode == "stored":
         yield {split: StoredStates(corpus) for split, corpus in corpora.items()}
     elif not addresses:
@@ -243,7 +230,7 @@ def open_sources(
                 runner.compile_parts()
             yield dict.fromkeys(corpora, ColocatedStates(runner, settings.storage))
     elif settings.mode == "online":
-        yield dict(online)
+        yield {split: OnlineStates(corpus, addresses, timeout) for split, corpus in corpora.items()}
     else:
         # The cache is keyed by the tokens too, as an artifact that was pruned and made again may
         # have other replies.
@@ -253,8 +240,8 @@ def open_sources(
         counts = _cacheable_counts(corpora, bytes_per_token, settings.cache_gb * 1e9)
         with shared_folder(context.store, "cache", cache_key) as folder:
             yield {
-                split: HybridStates(online[split], folder / split, counts[split])
-                for split in corpora
+                split: OnlineStates(corpus, addresses, timeout, folder / split, counts[split])
+                for split, corpus in corpora.items()
             }
 
 

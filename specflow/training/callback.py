@@ -5,11 +5,9 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
@@ -20,9 +18,8 @@ from specflow.flow.stage import Context
 from specflow.states.files import read_metadata
 from specflow.training import checkpoints
 from specflow.training.config import CHECKPOINTS, TrainerSettings
-from specflow.training.data_module import DraftDataModule
 from specflow.training.distributed import summed
-from specflow.training.module import DraftModule, StepReport
+from specflow.training.module import DraftModule
 from specflow.training.validation import predict, predicted_acceptance
 
 # Samples with NaN or infinite states are skipped. The run stops once they pass both these limits.
@@ -31,14 +28,6 @@ _MAX_SKIPPED_PER_EPOCH = 3
 # The most steps between two readings of the device's metrics, by device type; 1 for any other.
 # Reading them waits for a GPU, which then has no work queued.
 _READ_EVERY = {"cuda": 10}
-
-
-class _Vote(NamedTuple):
-    """What at least one rank asks for, because of a signal or of its clock."""
-
-    stop: bool
-    save: bool
-    validate: bool
 
 
 class TrainingCallback(Callback):
@@ -51,24 +40,21 @@ class TrainingCallback(Callback):
     def __init__(
         self,
         module: DraftModule,
-        data_module: DraftDataModule,
         trainer_settings: TrainerSettings,
         context: Context,
         measured_tokens: int,
         draft_tokens: int,
     ) -> None:
         self.module = module
-        self.data_module = data_module
+        self.data_module = module.data_module
         self.trainer_settings = trainer_settings
         self.context = context
         self.measured_tokens = measured_tokens  # how much of each reply an engine will measure
         self.draft_tokens = draft_tokens  # and how many it will draft in a step
-        self.is_first_rank = data_module.rank.is_first
+        self.is_first_rank = self.data_module.rank.is_first
         self.folder = context.folder / CHECKPOINTS
         self.best_file = self.folder / "best.safetensors"
         self.history: list[dict[str, Any]] = []  # every point of the curves: "step" and "values"
-        self.trained_samples = 0
-        self.skipped_samples = 0
         self._stop_requested = False
         self._resume_from = self._restore_progress()
         # The best draft may be newer than the checkpoint that we resume from. It still counts.
@@ -77,11 +63,12 @@ class TrainingCallback(Callback):
     def _restore_progress(self) -> Path | None:
         """Take the step, curves and counts from the latest checkpoint, and return its path."""
         checkpoint, damaged = checkpoints.latest_checkpoint(self.folder)
-        if checkpoint and (progress := read_metadata(checkpoint)):
+        progress = read_metadata(checkpoint) if checkpoint else None
+        if progress:
             self.module.step = self.data_module.first_step = progress["step"]
             self.history = progress["history"]
-            self.trained_samples = progress["samples"]
-            self.skipped_samples = progress["skipped"]
+            self.module.samples = progress["samples"]
+            self.module.skipped_samples = progress["skipped"]
         if self.is_first_rank:
             for path in damaged:
                 self.context.note(f"{path.name} is damaged, and is passed over.")
@@ -100,7 +87,7 @@ class TrainingCallback(Callback):
         for signal_number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(signal_number, self._request_stop)
         self._saved_at = self._validated_at = time.monotonic()
-        self.meter = ThroughputMeter(self.data_module, self.module.step)
+        self.meter = ThroughputMeter(self.module)
 
     def _request_stop(self, *_: Any) -> None:
         self._stop_requested = True
@@ -125,70 +112,52 @@ class TrainingCallback(Callback):
         if not (should_log or should_save or should_read):
             return  # everything below waits for the device
 
-        report = self._read_reports()
+        metrics = self.module.read_steps()
         self._check_skipped()
-        vote = self._vote()
-        values = self._step_values(report) if should_log else {}
+        stop, save_by_clock, validate_by_clock = self._vote()
+        values = metrics | self.meter.read() if should_log else {}
         if self.is_first_rank:
-            self.context.progress(f"loss {report.loss:.3f}{self.meter.summary}", step, last_step)
-        with self.meter.paused():
-            if should_validate or vote.validate:
-                values |= self._validate(may_be_best=should_validate)
-            if self.is_first_rank and vote.validate and "val_acceptance_length" in values:
-                score = values["val_acceptance_length"]
-                self.context.note(f"Step {step}: validation acceptance length {score:.2f}.")
-            if values:
-                self._log(step, values)
-            if should_save or vote.save or vote.stop:
-                self._checkpoint(trainer)
-        if vote.stop:
+            label = f"loss {metrics['loss']:.3f}{self.meter.summary}"
+            self.context.progress(label, step, last_step)
+
+        paused_at = time.monotonic()
+        if should_validate or validate_by_clock:
+            values |= self._validate(may_be_best=should_validate)
+        if self.is_first_rank and validate_by_clock and "val_acceptance_length" in values:
+            score = values["val_acceptance_length"]
+            self.context.note(f"Step {step}: validation acceptance length {score:.2f}.")
+        if values:
+            self.history.append({"step": step, "values": values})
+            if self.is_first_rank:
+                self.context.log(step, values)
+        if should_save or save_by_clock or stop:
+            self._checkpoint(trainer)
+        # Validating and saving are left out of the speed. They still count toward the time left.
+        self.meter.start_time += time.monotonic() - paused_at
+        if stop:
             if self.is_first_rank:
                 self.context.note(f"Saved a checkpoint at step {step}.")
             trainer.strategy.barrier()
             raise Interrupted
 
-    def _read_reports(self) -> StepReport:
-        """Count the steps since the last reading, and return the report of the latest."""
-        reports = self.module.reports()
-        for report in reports:
-            self.meter.count(report.tokens)
-            self.trained_samples += report.samples
-            self.skipped_samples += report.skipped
-        return reports[-1]
+    def _vote(self) -> list[bool]:
+        """Return whether any rank asks to stop, to save and to validate.
 
-    def _step_values(self, report: StepReport) -> dict[str, float]:
-        return {
-            "loss": report.loss,
-            "accuracy": report.accuracy,
-            "grad_norm": report.grad_norm,
-            "lr": report.lr,
-            **self.meter.read(self.module.step),
-        }
-
-    def _log(self, step: int, values: dict[str, float]) -> None:
-        self.history.append({"step": step, "values": values})
-        if self.is_first_rank:
-            self.context.log(step, values)
-
-    def _vote(self) -> _Vote:
-        """Agree on what to do. Clocks and signals differ between ranks, which must act as one."""
-        now = time.monotonic()
-        vote = _Vote(
-            stop=self._stop_requested,
-            save=now - self._saved_at > 60 * self.trainer_settings.checkpoint_minutes,
-            validate=now - self._validated_at
-            > 60 * (self.trainer_settings.validate_minutes or math.inf),
-        )
-        counts = summed(to_device(torch.tensor(vote).float(), self.module.device))
-        return _Vote(*(count > 0 for count in counts.tolist()))
+        Clocks and signals differ between ranks, which must act as one.
+        """
+        now, settings = time.monotonic(), self.trainer_settings
+        save = now - self._saved_at > 60 * settings.checkpoint_minutes
+        validate = now - self._validated_at > 60 * (settings.validate_minutes or math.inf)
+        votes = torch.tensor([self._stop_requested, save, validate]).float()
+        return [count > 0 for count in summed(to_device(votes, self.module.device)).tolist()]
 
     def _check_skipped(self) -> None:
         """Stop the run if too many samples had hidden states that are not finite."""
-        step, skipped = self.module.step, self.skipped_samples
-        seen = self.trained_samples + skipped
+        step, skipped = self.module.step, self.module.skipped_samples
+        seen = self.module.samples + skipped
         epochs_begun = 1 + sum(end < step for end in self.data_module.epoch_ends)
         tolerated = max(_MAX_SKIPPED_PER_EPOCH * epochs_begun, _MAX_SKIPPED_SHARE * seen)
-        trained_on_nothing = step == self.data_module.steps and not self.trained_samples
+        trained_on_nothing = step == self.data_module.steps and not self.module.samples
         if skipped > tolerated or trained_on_nothing:
             raise UserError(
                 f"{skipped} of {seen} samples have NaN or infinite hidden states. The target "
@@ -226,8 +195,8 @@ class TrainingCallback(Callback):
             progress = {
                 "step": self.module.step,
                 "history": self.history,
-                "samples": self.trained_samples,
-                "skipped": self.skipped_samples,
+                "samples": self.module.samples,
+                "skipped": self.module.skipped_samples,
             }
             checkpoints.save_checkpoint(self.folder, tensors, progress)
         self._saved_at = time.monotonic()
@@ -249,33 +218,21 @@ def _is_due(step: int, every: int | None) -> bool:
 class ThroughputMeter:
     """Measures training in intervals: each call of `read` covers the steps since the last one."""
 
-    def __init__(self, data_module: DraftDataModule, step: int) -> None:
-        self._data_module = data_module
+    def __init__(self, module: DraftModule) -> None:
+        self._module = module
         self._first_reading: tuple[int, float] | None = None  # its step and its time
         self.summary = ""  # of the last reading, for the progress bar
-        self._start_interval(step, time.monotonic())
+        self._start_interval()
 
-    def _start_interval(self, step: int, now: float) -> None:
-        self._start_step = step
-        self._start_time = now
-        self._waited_at_start = self._data_module.waited_seconds
-        self._tokens = 0
+    def _start_interval(self) -> None:
+        self.start_time = time.monotonic()
+        self._start_step, self._start_tokens = self._module.step, self._module.tokens
+        self._waited_at_start = self._module.data_module.waited_seconds
 
-    def count(self, supervised_tokens: int) -> None:
-        """Add a step's tokens to the current interval."""
-        self._tokens += supervised_tokens
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Leave validating and saving out of the speed. They still count toward the time left."""
-        paused_at = time.monotonic()
-        yield
-        self._start_time += time.monotonic() - paused_at
-
-    def read(self, step: int) -> dict[str, float]:
-        """End the current interval at `step`, and return its metrics."""
-        now, data_module = time.monotonic(), self._data_module
-        steps, seconds = step - self._start_step, now - self._start_time
+    def read(self) -> dict[str, float]:
+        """End the current interval, and return its metrics."""
+        now, step, data_module = time.monotonic(), self._module.step, self._module.data_module
+        steps, seconds = step - self._start_step, now - self.start_time
         if self._first_reading:
             # The steps before the first reading include compiling, so they are left out.
             first_step, first_time = self._first_reading
@@ -284,12 +241,12 @@ class ThroughputMeter:
             seconds_per_step = seconds / steps
             self._first_reading = (step, now)
         values = {
-            "tokens_per_second": self._tokens / seconds,
+            "tokens_per_second": (self._module.tokens - self._start_tokens) / seconds,
             "states_wait_seconds": (data_module.waited_seconds - self._waited_at_start) / steps,
             "peak_memory_gb": _peak_memory_bytes(data_module.rank.device) / 1e9,
             "seconds_left": seconds_per_step * (data_module.steps - step),
         }
-        self._start_interval(step, now)
+        self._start_interval()
         time_left = timedelta(seconds=round(values["seconds_left"]))
         self.summary = f", {values['tokens_per_second']:.0f} tokens/s, {time_left} left"
         return values

@@ -81,7 +81,7 @@ def fit(
     head = load_head(target)
     checkpoint, _ = checkpoints.latest_checkpoint(context.folder / CHECKPOINTS)
     draft, replaced_tokens = starting_draft(
-        algorithm, target, head, data_module, rank, checkpoint, new_tokens
+        algorithm, target, head, data_module, checkpoint, new_tokens
     )
     draft.lm_head.requires_grad_(settings.train_head)
     constraints = Constraints(Grammars(target), draft.vocabulary.numpy())
@@ -102,19 +102,10 @@ def fit(
     unsharded = copy.deepcopy(distillation) if use_fsdp else distillation
     if trainer_settings.compiles():
         distillation.compile_parts()
-    module = DraftModule(
-        distillation,
-        settings,
-        peak_lr=peak_lr,
-        total_steps=data_module.steps,
-        use_fsdp=use_fsdp,
-        bf16=bf16,
-    )
+    module = DraftModule(distillation, data_module, peak_lr, use_fsdp, bf16)
     draft_tokens = algorithm.draft_tokens(target)
-    callback = TrainingCallback(
-        module, data_module, trainer_settings, context, measured_tokens, draft_tokens
-    )
-    trainer = _make_trainer(trainer_settings, rank, passes, bf16, callback)
+    callback = TrainingCallback(module, trainer_settings, context, measured_tokens, draft_tokens)
+    trainer = _make_trainer(callback)
     trainer.fit(module, datamodule=data_module)
 
     trainer.strategy.barrier()  # the first rank may still be writing the best weights
@@ -131,20 +122,27 @@ def fit(
     if not as_served:
         raise UserError("No held-out row has finite hidden states. Set target.dtype=float32.")
     prompt_counts = predicted_counts(as_served, draft_tokens)
-    metrics = _metrics(as_served, prompt_counts, callback) | {
+    losses = [point["values"]["loss"] for point in callback.history if "loss" in point["values"]]
+    metrics = predicted_acceptance(as_served, draft_tokens) | {
+        "acceptance_interval": acceptance_interval(prompt_counts, draft_tokens),
+        "num_draft_tokens": draft_tokens,
+        "held_out_prompts": len(as_served),
+        "val_acceptance_length": callback.best["score"],
+        "best_step": callback.best["step"],
+        "steps": data_module.steps,
+        "loss": losses[-1],
+        "skipped_samples": module.skipped_samples,
+        "precision": "bfloat16" if bf16 else "float32",
+        "world_size": rank.world_size,
+        "resumed_from_step": data_module.first_step,
         "lr": peak_lr,
         "tokens_seen": tokens_seen,
     }
     if replaced_tokens is not None:
         metrics["replaced_tokens"] = replaced_tokens
     weights = {name.removeprefix("draft/"): tensor for name, tensor in state.items()}
-    return Trained(
-        architecture=draft.architecture,
-        weights=unsharded.draft.export(weights),
-        predictions=predictions,
-        prompt_counts=prompt_counts,
-        metrics=metrics,
-    )
+    weights = unsharded.draft.export(weights)
+    return Trained(draft.architecture, weights, predictions, prompt_counts, metrics)
 
 
 def _predict_held_out(
@@ -171,27 +169,6 @@ def _predict_held_out(
     ]
 
 
-def _metrics(
-    predictions: list[Prediction], prompt_counts: PromptCounts, callback: TrainingCallback
-) -> dict[str, Any]:
-    """Return the `train` stage's metrics."""
-    losses = [point["values"]["loss"] for point in callback.history if "loss" in point["values"]]
-    data_module, draft_tokens = callback.data_module, callback.draft_tokens
-    return predicted_acceptance(predictions, draft_tokens) | {
-        "acceptance_interval": acceptance_interval(prompt_counts, draft_tokens),
-        "num_draft_tokens": draft_tokens,
-        "held_out_prompts": len(predictions),
-        "val_acceptance_length": callback.best["score"],
-        "best_step": callback.best["step"],
-        "steps": data_module.steps,
-        "loss": losses[-1],
-        "skipped_samples": callback.skipped_samples,
-        "precision": "bfloat16" if callback.module.bf16 else "float32",
-        "world_size": data_module.rank.world_size,
-        "resumed_from_step": data_module.first_step,
-    }
-
-
 def _use_bf16(settings: Training, trainer_settings: TrainerSettings) -> bool:
     """Resolve `train.precision`: `auto` is bfloat16 where the hardware computes in it natively."""
     if settings.precision != "auto":
@@ -202,19 +179,14 @@ def _use_bf16(settings: Training, trainer_settings: TrainerSettings) -> bool:
     return bool(features.get("amx_bf16") or features.get("avx512_bf16"))
 
 
-def _make_trainer(
-    trainer_settings: TrainerSettings,
-    rank: Rank,
-    passes: int,
-    bf16: bool,
-    callback: TrainingCallback,
-) -> Trainer:
+def _make_trainer(callback: TrainingCallback) -> Trainer:
     """Make a `Trainer` that only runs the loop. Logging and checkpoints are the callback's job."""
+    rank, bf16 = callback.data_module.rank, callback.module.bf16
     strategy: Any = "auto"
     if callback.module.use_fsdp:
         strategy = ModelParallelStrategy(data_parallel_size=rank.world_size, tensor_parallel_size=1)
     elif rank.has_process_group:
-        comm_hook = bf16_compress_hook if bf16 and trainer_settings.on_gpu() else None
+        comm_hook = bf16_compress_hook if bf16 and rank.device.type == "cuda" else None
         strategy = DDPStrategy(ddp_comm_hook=comm_hook, broadcast_buffers=False)
     trainer = Trainer(
         accelerator=rank.device.type,
@@ -224,7 +196,7 @@ def _make_trainer(
         # Left to detect its environment, Lightning would take its ranks from Slurm's variables.
         plugins=[TorchElasticEnvironment() if rank.has_process_group else LightningEnvironment()],
         precision="bf16-mixed" if bf16 else "32-true",
-        accumulate_grad_batches=passes,
+        accumulate_grad_batches=callback.data_module.passes,
         max_epochs=1,  # the data module joins all the epochs, from the step that it resumes at
         callbacks=[callback],
         default_root_dir=callback.folder,
@@ -235,6 +207,7 @@ def _make_trainer(
         enable_model_summary=False,
     )
     # Before every pass, Lightning asks the first rank about SIGTERM and waits for the answer. The
-    # callback handles that signal, at the steps where it waits for the device anyway.
+    # callback handles that signal, at the steps where it waits for the device anyway. Lightning
+    # has no option or hook that turns its question off.
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
     return trainer

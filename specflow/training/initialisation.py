@@ -1,7 +1,5 @@
 """Build the draft that a run starts with: from a checkpoint, from a saved draft, or a new one."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -17,7 +15,6 @@ from specflow.target.head import TargetHead
 from specflow.target.tokenizer import load_tokenizer
 from specflow.training.checkpoints import restore_draft
 from specflow.training.data_module import DraftDataModule
-from specflow.training.distributed import Rank
 
 
 def starting_draft(
@@ -25,7 +22,6 @@ def starting_draft(
     target: Target,
     head: TargetHead,
     data_module: DraftDataModule,
-    rank: Rank,
     checkpoint: Path | None,
     new_tokens: float | None,
 ) -> tuple[Draft, int | None]:
@@ -37,7 +33,7 @@ def starting_draft(
     Computing the first weights can be slow. For a draft with `init_only_sets_state_dict`, the first
     rank computes them and broadcasts its state dict, and a resumed run skips them.
     """
-    vocab_size = head.config.vocab_size
+    rank, vocab_size = data_module.rank, head.config.vocab_size
     draft_vocab_size = algorithm.draft_vocab_size(vocab_size)
     saved_weights = None
     if algorithm.source(target):  # fine-tuning
@@ -73,27 +69,15 @@ def starting_draft(
     elif checkpoint is None:
         if rank.is_first:
             # The node's other ranks are waiting, so this one can use their cores.
-            with _torch_threads(min(cores(), torch.get_num_threads() * rank.per_node)):
-                set_first_weights()
+            threads = torch.get_num_threads()
+            torch.set_num_threads(min(cores(), threads * rank.per_node))
+            set_first_weights()
+            torch.set_num_threads(threads)
         if rank.has_process_group:
-            _broadcast_from_first_rank(draft, rank.device)
+            for tensor in draft.state_dict().values():
+                on_device = tensor.to(rank.device)  # NCCL cannot send tensors that are on the CPU
+                distributed.broadcast(on_device, src=0)
+                tensor.copy_(on_device)
     if checkpoint:
         restore_draft(checkpoint, draft)
     return draft, replaced
-
-
-@contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    previous_count = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(previous_count)
-
-
-def _broadcast_from_first_rank(draft: Draft, device: torch.device) -> None:
-    for tensor in draft.state_dict().values():
-        on_device = tensor.to(device)  # NCCL cannot send tensors that are on the CPU
-        distributed.broadcast(on_device, src=0)
-        tensor.copy_(on_device)

@@ -1,10 +1,9 @@
 """The Lightning module, which takes optimizer steps over global batches on any number of ranks.
 
-Nothing in a step waits for the device. Its metrics stay there until `DraftModule.reports` is asked.
+Nothing in a step waits for the device. Its metrics stay there until `DraftModule.read_steps`.
 """
 
 import math
-from dataclasses import dataclass
 
 import torch
 from lightning import LightningModule
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 from specflow.base.errors import UserError
 from specflow.base.transfers import to_device
 from specflow.states.packing import Pack
-from specflow.training.config import Training
+from specflow.training.data_module import DraftDataModule
 from specflow.training.distillation import Distillation
 from specflow.training.distributed import (
     apply_fsdp,
@@ -24,23 +23,10 @@ from specflow.training.distributed import (
     local,
     summed,
 )
-from specflow.training.optimizers import make_optimizer, schedule
+from specflow.training.optimizers import make_optimizer, schedule, set_learning_rate
 
 # What each pass adds up. These travel as one vector, so that a step needs a single all-reduce.
 _TOTALS = ("loss", "first_hits", "first_guesses", "tokens", "samples", "skipped")
-
-
-@dataclass
-class StepReport:
-    """The metrics of one optimizer step, taken over all its passes and ranks."""
-
-    loss: float  # per supervised token
-    tokens: int  # supervised
-    accuracy: float  # of the first draft token
-    grad_norm: float  # before clipping
-    lr: float
-    samples: int  # that were trained on
-    skipped: int  # samples whose hidden states are not finite
 
 
 class DraftModule(LightningModule):
@@ -52,22 +38,19 @@ class DraftModule(LightningModule):
     """
 
     def __init__(
-        self,
-        distillation: Distillation,
-        settings: Training,
-        peak_lr: float,
-        total_steps: int,
-        use_fsdp: bool,
-        bf16: bool,
+        self, distillation: Distillation, data: DraftDataModule, lr: float, fsdp: bool, bf16: bool
     ) -> None:
         super().__init__()
         self.distillation = distillation
-        self.settings = settings
-        self.peak_lr = peak_lr
-        self.total_steps = total_steps
-        self.use_fsdp = use_fsdp
+        self.data_module = data
+        self.settings = data.settings
+        self.peak_lr = lr
+        self.use_fsdp = fsdp
         self.bf16 = bf16
         self.step = 0  # finished optimizer steps, those before a resume included
+        self.samples = 0  # that have been trained on, likewise
+        self.skipped_samples = 0  # whose hidden states are not finite
+        self.tokens = 0  # supervised ones, since this process started
         self._pass_totals: list[Tensor] = []  # `_TOTALS`, for each pass of the current step
         self._unread_steps: list[Tensor] = []  # `_TOTALS` and the gradient norm, for each step
 
@@ -114,32 +97,30 @@ class DraftModule(LightningModule):
         for gradient in gradients:
             local(gradient).mul_(scale)
 
-        for group in optimizer.param_groups:
-            group["lr"] = self._lr_at(self.step)
+        set_learning_rate(optimizer, self._lr_at(self.step))
         self.step += 1
         self._unread_steps.append(torch.cat([totals, grad_norm[None]]))
 
     def _lr_at(self, step: int) -> float:
-        return self.peak_lr * schedule(self.settings, step, self.total_steps)
+        return self.peak_lr * schedule(self.settings, step, self.data_module.steps)
 
-    def reports(self) -> list[StepReport]:
-        """Return a report for each step since the last call. This waits for the device."""
-        reports = []
-        first_step = self.step - len(self._unread_steps)
+    def read_steps(self) -> dict[str, float]:
+        """Add up the steps since the last call, and return the latest one's metrics.
+
+        This waits for the device.
+        """
         rows = torch.stack(self._unread_steps).tolist()
-        for step, (*values, grad_norm) in enumerate(rows, first_step):
+        self._unread_steps.clear()
+        for step, (*values, grad_norm) in enumerate(rows, self.step - len(rows) + 1):
             totals = dict(zip(_TOTALS, values, strict=True))
             if not math.isfinite(totals["loss"] + grad_norm):
-                raise UserError(f"Training diverged at step {step + 1}. Lower train.lr.")
-            report = StepReport(
-                loss=totals["loss"] / max(totals["tokens"], 1),
-                tokens=int(totals["tokens"]),
-                accuracy=totals["first_hits"] / max(totals["first_guesses"], 1),
-                grad_norm=grad_norm,
-                lr=self._lr_at(step),
-                samples=int(totals["samples"]),
-                skipped=int(totals["skipped"]),
-            )
-            reports.append(report)
-        self._unread_steps.clear()
-        return reports
+                raise UserError(f"Training diverged at step {step}. Lower train.lr.")
+            self.tokens += int(totals["tokens"])
+            self.samples += int(totals["samples"])
+            self.skipped_samples += int(totals["skipped"])
+        return {
+            "loss": totals["loss"] / max(totals["tokens"], 1),  # per supervised token
+            "accuracy": totals["first_hits"] / max(totals["first_guesses"], 1),
+            "grad_norm": grad_norm,  # before clipping
+            "lr": self._lr_at(self.step - 1),
+        }

@@ -1,8 +1,7 @@
 """The optimizer (Muon for matrices, AdamW for the rest) and the learning-rate schedule."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,6 +59,11 @@ def _options(
     }
 
 
+def set_learning_rate(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_scale"]
+
+
 def schedule(settings: Training, step: int, steps: int) -> float:
     """Return the share of the peak learning rate for the update after `step` finished ones."""
     warmup_steps = math.ceil(settings.warmup * steps)
@@ -76,8 +80,6 @@ def schedule(settings: Training, step: int, steps: int) -> float:
 class Muon(torch.optim.AdamW):
     """Muon for the groups marked `muon`, and AdamW for the others.
 
-    A group steps at its `lr` times its `lr_scale`, so a schedule can give all groups one `lr`.
-
     torch.optim.Muon always iterates in bfloat16, which is very slow on most CPUs, and every rank
     would repeat its work. Here each matrix is orthogonalised by one rank.
     """
@@ -85,23 +87,11 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         # Lightning's closure calls `DraftModule.on_before_optimizer_step`, which sets each `lr`.
         loss = closure() if closure else None
-        with self._scaled_rates():
-            for group in self.param_groups:
-                if group.get("muon"):
-                    self._muon_step(group)
-            super().step()
-        return loss
-
-    @contextmanager
-    def _scaled_rates(self) -> Iterator[None]:
-        rates = [group["lr"] for group in self.param_groups]
         for group in self.param_groups:
-            group["lr"] = group["lr"] * group.get("lr_scale", 1.0)
-        try:
-            yield
-        finally:
-            for group, rate in zip(self.param_groups, rates, strict=True):
-                group["lr"] = rate
+            if group.get("muon"):
+                self._muon_step(group)
+        super().step()
+        return loss
 
     @torch.no_grad()
     def _muon_step(self, group: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from specflow.drafts.peagle.config import PEagle, PEagleArchitecture
 from specflow.drafts.peagle.model import PEagleDraft
 from specflow.training import chunked
 from specflow.training.config import Training
-from specflow.training.optimizers import make_optimizer
+from specflow.training.optimizers import make_optimizer, set_learning_rate
 from tests.drafts.support import DOCUMENTS, WIDTH, distillation, document, pack
 
 
@@ -244,11 +244,9 @@ def test_parameter_groups_choose_the_optimizer_rate_and_decay(tiny):
 
         def closure():  # as Lightning's, in which the schedule sets the rate
             model(pack(DOCUMENTS, WIDTH)).loss.backward()
-            for group in optimizer.param_groups:
-                group["lr"] = 0.01
+            set_learning_rate(optimizer, 0.01)
 
         optimizer.step(closure)
-        assert {group["lr"] for group in optimizer.param_groups} == {0.01}
         changes = {name: weight - before[name] for name, weight in draft.named_parameters()}
         return changes, before, set(optimizer.state[draft.to_bias.weight])
 

@@ -141,9 +141,9 @@ def test_the_default_rate_falls_with_width_and_is_low_for_trained_weights():
 def test_figures_that_are_read_late_as_on_a_gpu_are_the_same(run, store, tmp_path, monkeypatch):
     sparse = [*SHORT, "trainer.log_every=6"]
     other = shutil.copytree(store, tmp_path / "other")
-    at_once, reads, reports = run(*sparse, f"store={other}").ok(), [], DraftModule.reports
+    at_once, reads, read = run(*sparse, f"store={other}").ok(), [], DraftModule.read_steps
     monkeypatch.setattr(callback, "_READ_EVERY", {"cpu": 10})
-    monkeypatch.setattr(DraftModule, "reports", lambda m: reads.append(m.step) or reports(m))
+    monkeypatch.setattr(DraftModule, "read_steps", lambda m: reads.append(m.step) or read(m))
     late = run(*sparse).ok()
     assert {1, 6, 10, 12, 14} <= set(reads) and len(reads) < 9
     assert late.curve("loss") == at_once.curve("loss") and late.weights() == at_once.weights()
