@@ -3,20 +3,19 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from specflow.base.errors import DEMO_HINT, UserError, first_line
+from specflow.base.errors import UserError, first_line
 from specflow.base.files import digest, file_digest, read_json
 from specflow.base.revisions import (
+    download_error,
     hub_error,
     is_commit,
     is_documentation,
     is_refusal,
-    newest_commit,
-    pinned_commit,
-    refusal,
+    list_files,
+    resolve_commit,
 )
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -26,7 +25,6 @@ NAMED_TEMPLATES = "additional_chat_templates"  # a subfolder, with templates suc
 _WEIGHTS = re.compile(r".+\.(safetensors|bin)|mask_embedding\.pt")
 _PUBLISHED = "published.json"  # has the SHA-256 of each file that `publish` wrote
 _WEIGHTS_INDEX = "model.safetensors.index.json"
-_NEEDED_TO_SERVE = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 
 
 @dataclass(frozen=True)
@@ -72,27 +70,30 @@ class Repository:
         if cached is not None:  # a path, or the cache's note that there is no such file
             return Path(cached) if isinstance(cached, str) else None
         # The listing decides: a mirror may answer for an absent file as for a forbidden one.
-        listing = _listing(self.name, self.commit)
+        listing = self._listing()
         if listing is not None and name not in listing:
             return None
         error = hub_error(self.name, self.commit, "model")
         if listing is None and not is_refusal(error):
             return None  # without the hub, the files in the cache are all that there is
         if error:
-            raise _download_error(self.name, error, name) from error
+            raise download_error(self.name, error, name) from error
         try:
             return Path(hf_hub_download(self.name, name, revision=self.commit))
         except Exception as error:
-            raise _download_error(self.name, error, name) from error
+            raise download_error(self.name, error, name) from error
+
+    def _listing(self) -> dict[str, str] | None:
+        return list_files(self.name, self.commit, "model") if self.commit else None
 
     def has(self, name: str) -> bool:
         """Return whether the repository has a file, without downloading it."""
-        listing = _listing(self.name, self.commit) if self.commit else None
+        listing = self._listing()
         return self.file(name) is not None if listing is None else name in listing
 
     def file_names(self) -> list[str]:
         """Return the names of the files at the top level. Without the hub, those in the cache."""
-        listing = _listing(self.name, self.commit) if self.commit else None
+        listing = self._listing()
         if listing is not None:
             return sorted(name for name in listing if "/" not in name)
         folder = (self.file("config.json") or Path(self.name, "config.json")).parent
@@ -108,39 +109,28 @@ class Repository:
 
     def folder(self) -> Path:
         """Return a local folder with the model's weights, configs and tokenizer."""
-        if self.commit:
-            self._download_weights()
+        for name in self.weight_file_names() if self.commit else []:
+            if self.file(name) is None:
+                raise UserError(f"{self.name} lacks {name}. Download it, or check the network.")
         return self.folder_without_weights("config.json")
 
     def folder_without_weights(self, config_name: str) -> Path:
         """Return a local folder with the file `config_name`, other configs and the tokenizer."""
-        if self.commit:
-            self._download_other_files(self.commit)
+        # Without the hub, the files that are in the cache must be enough.
+        if self.commit and not hub_error(self.name, self.commit, "model"):
+            for name in _model_files(self.name, self.commit):
+                if Path(name).suffix in BESIDE_WEIGHTS:
+                    self.file(name)
         return (self.file(config_name) or Path()).parent
 
     def weight_file_names(self) -> list[str]:
         weight_map = self.read(_WEIGHTS_INDEX).get("weight_map", {})
         return sorted(set(weight_map.values())) or ["model.safetensors"]
 
-    def _download_weights(self) -> None:
-        for name in self.weight_file_names():
-            if self.file(name) is None:
-                raise UserError(f"{self.name} lacks {name}. Download it, or check the network.")
-
-    def _download_other_files(self, commit: str) -> None:
-        if hub_error(self.name, commit, "model"):
-            # Without the hub, the few files that Transformers has downloaded must be enough.
-            names = list(_NEEDED_TO_SERVE)
-        else:
-            files = _model_files(self.name, commit)
-            names = [name for name in files if Path(name).suffix in BESIDE_WEIGHTS]
-        for name in names:
-            self.file(name)
-
     def identity(self) -> str:
-        """Return what stands for the model in cache keys: its commit, or a hash of its files."""
+        """Return what stands for the model in cache keys: a hash of the files that are read."""
         if self.commit:
-            return f"{self.name}@{self.commit}"
+            return _hub_identity(self.name, self.commit)
         folder = Path(self.name)
         for name in self._published_digests():
             self.file(name)  # for its check, which a run with only cached stages needs too
@@ -169,10 +159,12 @@ def find_repository(
     elif path.exists() or not _HUB_NAME.fullmatch(name):
         raise UserError(f"{setting}: '{name}' is not a folder. Give a model's folder or hub name.")
     else:
-        repository = Repository(name, _resolve_commit(name, revision))
+        repository = Repository(name, resolve_commit(name, revision, "model", _hub_identity))
+        if repository.commit is None:
+            raise download_error(name, hub_error(name, revision, "model") or OSError(), configs[0])
     if not any(map(repository.file, configs)):
         if repository.commit and (error := hub_error(name, repository.commit, "model")):
-            raise _download_error(name, error, configs[0])
+            raise download_error(name, error, configs[0])
         raise UserError(f"{setting}: '{name}' has no {configs[0]}. Point it at a model's folder.")
     return repository
 
@@ -204,68 +196,21 @@ def check_confirmed(name: str, revision: str | None) -> None:
         )
 
 
-def _resolve_commit(name: str, revision: str | None) -> str:
-    """Return the commit to use for a branch or tag. `revisions.py` explains the choice."""
-    if revision and is_commit(revision):
-        return revision
-    newest = newest_commit(name, revision, "model")
-    error = hub_error(name, revision, "model")
-
-    def can_keep(earlier: str) -> bool:
-        """Return whether the commit that the store used before is as good as the newest."""
-        from huggingface_hub import try_to_load_from_cache
-
-        configs = ("config.json", "adapter_config.json")
-        cached = (try_to_load_from_cache(name, file, revision=earlier) for file in configs)
-        if error and not any(cached):
-            return False
-        newest_files = _model_files(name, newest) if newest else {}
-        earlier_files = _model_files(name, earlier)
-        if newest_files and earlier_files:
-            return newest_files == earlier_files
-        return error is not None  # with nothing to compare, keep it only while the hub is down
-
-    if commit := pinned_commit(name, revision, "model", newest, can_keep):
-        return commit
-    raise _download_error(name, error or OSError("it names no commit"), "config.json")
-
-
 def _is_model_file(name: str) -> bool:
     return Path(name).suffix in BESIDE_WEIGHTS or bool(_WEIGHTS.fullmatch(name))
 
 
-def _model_files(name: str, commit: str) -> dict[str, Any]:
-    """Return the size and hash of each file that specflow may read."""
+def _model_files(name: str, commit: str) -> dict[str, str]:
+    """Return the blob id of each file that specflow may read."""
     return {
-        path: content
-        for path, content in (_listing(name, commit) or {}).items()
+        path: blob_id
+        for path, blob_id in (list_files(name, commit, "model") or {}).items()
         if _is_model_file(path)
-        and Path(path).parent.name in ("", NAMED_TEMPLATES)
+        and (Path(path).parent.name in ("", NAMED_TEMPLATES) or path.endswith(".safetensors"))
         and not is_documentation(path)
     }
 
 
-@cache
-def _listing(name: str, commit: str) -> dict[str, tuple[int, str]] | None:
-    """Return each file's size and hash, or None if the hub is down and no listing is cached."""
-    from huggingface_hub import RepoFile, errors, get_cached_repo_tree, list_repo_tree
-
-    try:
-        tree: list[Any] = get_cached_repo_tree(name, revision=commit)
-    except errors.CachedRepoTreeNotFoundError:
-        if hub_error(name, commit, "model"):
-            return None
-        try:
-            tree = list(list_repo_tree(name, revision=commit, recursive=True))
-        except Exception as error:
-            raise _download_error(name, error, "list of files") from error
-    return {file.path: (file.size, file.blob_id) for file in tree if isinstance(file, RepoFile)}
-
-
-def _download_error(name: str, error: BaseException, file: str) -> UserError:
-    if is_refusal(error):
-        return refusal(name, error)
-    return UserError(
-        f"'{name}' is not a folder, and its {file} could not be fetched from the hub "
-        f"({first_line(error)}). Check the network, or give a local folder.\n{DEMO_HINT}"
-    )
+def _hub_identity(name: str, commit: str) -> str:
+    """Without the hub or a cached list of the files, the commit has to stand for them."""
+    return digest(_model_files(name, commit) or f"{name}@{commit}")

@@ -1,26 +1,20 @@
-"""Resolve a branch or tag of the Hugging Face hub to a commit, and keep a store on that commit.
+"""Resolve a branch or tag of the Hugging Face hub to a commit, and list that commit's files.
 
-Cache keys name commits, so a mere edit of a model's README would make every stage run again. A
-store therefore stays with the commit that it first resolved, for as long as newer ones change none
-of the files that specflow reads.
+Both are kept in `huggingface_hub`'s own cache, which stands in for the hub while that is down.
 """
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 from specflow.base.errors import DEMO_HINT, UserError, first_line
-from specflow.base.files import digest, read_json, write_json
 
 TIMEOUT = 10  # seconds, after which the hub counts as down
 _DOCUMENTATION = re.compile(
-    r"(.*/)?(README|LICEN[CS]E|NOTICE)([-_.][\w.-]+)?|\..*|.*\.(md|pdf|png|jpe?g|gif|svg|webp)",
-    re.I,
+    r"(.*/)?\.[^/]*|(README|LICEN[CS]E|NOTICE)([-_][\w-]+)?(\.txt)?|[^/]*\.(md|pdf|png|jpe?g|svg)"
 )
+_outages: dict[str, str] = {}  # a warning for each repository that the hub did not answer for
 
 
 def is_commit(revision: str | None) -> bool:
@@ -65,91 +59,79 @@ def is_refusal(error: BaseException | None) -> bool:
     return not (status is None or status in (408, 429) or status >= 500)
 
 
-def refusal(name: str, error: BaseException) -> UserError:
-    return UserError(
-        f"'{name}' is not a folder, and the hub refuses it (HTTP {_status(error)}): it is gated, "
-        "private or misspelt, lacks that revision, or your token has expired. Run `hf auth login` "
-        f"and, if it is gated, ask for access on its page.\n{DEMO_HINT}"
-    )
+@cache
+def resolve_commit(
+    name: str, revision: str | None, repo_type: str, content_of: Callable[[str, str], str]
+) -> str | None:
+    """Return the commit to use for a revision, or None if neither the hub nor its cache knows it.
+
+    The cached commit stays in use while the newest has the same `content_of(name, commit)`, so an
+    edited README leaves what has been downloaded usable offline.
+    """
+    from huggingface_hub import errors, is_offline_mode, resolve_revision
+
+    if is_commit(revision):
+        return revision
+    newest, cached = _ask_hub(name, revision, repo_type), None
+    with suppress(errors.RevisionResolutionError):
+        cached = resolve_revision(
+            name, repo_type=repo_type, revision=revision, local_files_only=True
+        ).resolved
+    if isinstance(newest, Exception):
+        if is_refusal(newest):
+            raise download_error(name, newest, "commit") from newest
+        if cached and not is_offline_mode():
+            _outages[name] = (
+                f"The hub is down ({first_line(newest)}), so {name} is used as it was last seen "
+                f"here, at commit {cached}."
+            )
+        return cached
+    is_still_there = cached == newest or not hub_error(name, cached, repo_type)
+    if (
+        newest
+        and cached
+        and is_still_there
+        and content_of(name, cached) == content_of(name, newest)
+    ):
+        return cached
+    return resolve_revision(name, repo_type=repo_type, revision=revision).resolved
+
+
+def outage_warnings() -> list[str]:
+    return list(_outages.values())
 
 
 @cache
-def newest_commit(name: str, revision: str | None, repo_type: str) -> str | None:
-    """Return a revision's latest commit, or while the hub is down the last one seen here."""
-    from huggingface_hub import resolve_revision
+def list_files(name: str, commit: str, repo_type: str) -> dict[str, str] | None:
+    """Return each file's blob id, or None if the hub is down and the list is not cached."""
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
-    answer = _ask_hub(name, revision, repo_type)
-    if isinstance(answer, Exception) and is_refusal(answer):
-        raise refusal(name, answer) from answer
-    confirmed, last_seen = answer if isinstance(answer, str) else None, None
-    with suppress(Exception):  # with the hub, this only notes the commit in the hub's cache
-        last_seen = resolve_revision(
-            name, repo_type=repo_type, revision=revision, local_files_only=not confirmed
-        ).resolved
-    return confirmed or last_seen
-
-
-@dataclass
-class Pins:
-    """A store's records of the commits that it uses, as one job sees them."""
-
-    folder: Path  # has a JSON record for each repository and revision
-    remember: bool  # whether to write records, which a dry run does not
-    warnings: list[str] = field(default_factory=list)
-    chosen: dict[str, str] = field(default_factory=dict)  # in this job, by the record's name
-
-
-_pins: ContextVar[Pins | None] = ContextVar("pins", default=None)
-
-
-@contextmanager
-def pinned_revisions(store: Path, remember: bool) -> Iterator[Pins]:
-    """Until the block ends, make `pinned_commit` follow this store's records."""
-    pins = Pins(store / ".revisions", remember)
-    token = _pins.set(pins)
     try:
-        yield pins
-    finally:
-        _pins.reset(token)
+        tree = get_cached_repo_tree(name, repo_type=repo_type, revision=commit)
+    except errors.CachedRepoTreeNotFoundError:
+        if hub_error(name, commit, repo_type):
+            return None
+        try:
+            with disable_progress_bars():  # this caches the list, and fetches only tiny files
+                small_files = [".gitattributes", "README.md", "config.json"]
+                snapshot_download(
+                    name, repo_type=repo_type, revision=commit, allow_patterns=small_files
+                )
+            tree = get_cached_repo_tree(name, repo_type=repo_type, revision=commit)
+        except Exception as error:  # the HTTP client's errors have no stable base class
+            raise download_error(name, error, "list of files") from error
+    return {file.path: file.blob_id for file in tree}
 
 
-def pinned_commit(
-    name: str,
-    revision: str | None,
-    repo_type: str,
-    newest: str | None,
-    can_keep: Callable[[str], bool],
-) -> str | None:
-    """Return the commit that the store used before if `can_keep` accepts it, or else `newest`."""
-    from huggingface_hub import is_offline_mode
-
-    if (pins := _pins.get()) is None:
-        return newest
-    record = pins.folder / f"{digest([repo_type, name, revision])[:20]}.json"
-    if record.name in pins.chosen:
-        return pins.chosen[record.name]
-    earlier = None
-    with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged record counts as none
-        recorded = read_json(record)["commit"]
-        earlier = recorded if is_commit(recorded) else None
-    keeps_earlier = earlier and (earlier == newest or can_keep(earlier))
-    commit = earlier if keeps_earlier else newest
-    if commit is None:
-        return None
-    if earlier and commit != earlier:
-        pins.warnings.append(
-            f"{name} is now at commit {commit}, with other files than when this store last used "
-            f"it, so its stages run again. To go on as before, set its revision to {earlier}."
+def download_error(name: str, error: BaseException, file: str) -> UserError:
+    if is_refusal(error):
+        return UserError(
+            f"'{name}' is not a folder, and the hub refuses it (HTTP {_status(error)}): it is "
+            "gated, private or misspelt, lacks that revision, or your token has expired. Run `hf "
+            f"auth login` and, if it is gated, ask for access on its page.\n{DEMO_HINT}"
         )
-    error = hub_error(name, revision, repo_type)
-    if error and not is_offline_mode():
-        pins.warnings.append(
-            f"The hub is down ({first_line(error)}), so {name} is used as it was last seen here, "
-            f"at commit {commit}."
-        )
-    # An existing record is replaced only on the hub's word, not on that of a local cache.
-    if pins.remember and commit != earlier and not (error and earlier):
-        with suppress(OSError):  # a store that is read-only can still be read
-            write_json(record, {"name": name, "revision": revision, "commit": commit})
-    pins.chosen[record.name] = commit
-    return commit
+    return UserError(
+        f"'{name}' is not a folder, and its {file} could not be fetched from the hub "
+        f"({first_line(error)}). Check the network, or give a local folder.\n{DEMO_HINT}"
+    )

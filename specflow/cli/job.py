@@ -13,7 +13,7 @@ from specflow.base.errors import Interrupted, UserError, describe, first_line, i
 from specflow.base.files import write_json
 from specflow.base.processes import interrupt, on_stop_signal, requeue_once_stopped
 from specflow.base.quotes import showing_text, shown
-from specflow.base.revisions import pinned_revisions
+from specflow.base.revisions import outage_warnings
 from specflow.base.secrets import refuse_secrets
 from specflow.base.settings import parse
 from specflow.base.versions import versions
@@ -209,12 +209,11 @@ def _make_plan(config: Config, separation: Separation, job: Job) -> Plan:
     force = [config.force] if isinstance(config.force, str) else config.force
     if not config.dry_run:
         check_locks(store)
-    with pinned_revisions(store, remember=not config.dry_run) as pins:
-        forcer = Forcer.of(job.results.invocation, job.results.overrides)
+    forcer = Forcer.of(job.results.invocation, job.results.overrides)
+    plan = make_plan(separation.graph, store, config.until, force, forcer)
+    while separation.correct(plan):
         plan = make_plan(separation.graph, store, config.until, force, forcer)
-        while separation.correct(plan):
-            plan = make_plan(separation.graph, store, config.until, force, forcer)
-    job.results.warnings += pins.warnings
+    job.results.warnings += outage_warnings()
     record_provenance(plan, separation.graph, config, job)
     return plan
 

@@ -28,7 +28,7 @@ def pin_revisions(sources: list[Source]) -> Paths:
     """Write sources back as a setting, with each hub data set fixed to its current commit."""
     entries: list[str | dict[str, Any]] = []
     for source in sources:
-        revision = source.identity()["revision"] if source.is_hub else None
+        revision = source.commit() if source.is_hub else None
         entries.append(dict(source) | {"revision": revision})
     return entries
 

@@ -16,7 +16,6 @@ from specflow.base.revisions import hub_error
 from specflow.chat.messages import Chat
 from specflow.data.readers import Source
 from specflow.data.readers.conversations import chat_from_fields
-from specflow.data.readers.hub import resolve_revision
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.local import file_rows
 from specflow.data.readers.paths import data_files
@@ -157,7 +156,7 @@ def _download(suite: Suite, source: Source) -> str:
     from huggingface_hub import snapshot_download
 
     try:
-        commit = resolve_revision(source.hub_name, source.revision)
+        commit = source.commit()
         folder = snapshot_download(
             source.hub_name,
             repo_type="dataset",

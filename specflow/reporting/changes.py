@@ -79,6 +79,11 @@ def _changes(earlier: Provenance, current: Provenance) -> list[str]:
         old, new = before.get(name), after.get(name)
         if name in _NAMED_BY or _HASH.search(f"{old} {new}"):
             name = _NAMED_BY.get(name, name)
+            revision = name.replace(".path", ".revision")
+            if settings_before.get(name) == settings_after.get(name) and settings_after.get(
+                revision
+            ):
+                name = revision  # a model on the hub has new files
             old, new = settings_before.get(name), settings_after.get(name)
         if old != new:
             changes.append(f"{name} changed from {_show(old)} to {_show(new)}")

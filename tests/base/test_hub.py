@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from specflow.base.revisions import is_documentation
 from tests.hub_server import Handler, Hub, commit
 from tests.support import ROOT, cli, free_port, questions
 
@@ -70,10 +71,10 @@ def test_an_adapter_and_its_base_may_both_be_on_the_hub(hub, tiny, tmp_path):
 
 @pytest.mark.pipeline
 def test_a_commit_changes_keys_only_if_it_changes_what_is_read(hub, tmp_path):
-    def run(*overrides, url=hub.url):
+    def run(*overrides, url=hub.url, home="here"):
         options = ["+experiment=debug", "logger=csv", "target.path=org/target", "until=prepare"]
         options += ["data.path=org/chats", *overrides]
-        return cli(tmp_path, *options, env=environment(tmp_path, url)).ok()
+        return cli(tmp_path, *options, env=environment(tmp_path / home, url)).ok()
 
     def key(*overrides):
         return run("dry_run=true", *overrides).results["stages"]["prepare"]["key"]
@@ -83,17 +84,24 @@ def test_a_commit_changes_keys_only_if_it_changes_what_is_read(hub, tmp_path):
     push(hub, "org/target", {"README.md": b"# New", "banner.png": b"."})
     push(hub, "org/chats", {"README.md": b"---\nlicense: mit\n---\n# New"})
     assert run().statuses["prepare"] == "cached"
+    assert run(home="another machine").statuses["prepare"] == "cached"
     assert run(url=f"http://127.0.0.1:{free_port()}").statuses["prepare"] == "cached"
 
     push(hub, "org/target", {"generation_config.json": b'{"eos_token_id": 1}'})
-    changed = run("dry_run=true").results
-    assert changed["stages"]["prepare"]["key"] != first_key
-    assert first_commit in changed["warnings"][0]
+    changed = run("dry_run=true")
+    assert changed.results["stages"]["prepare"]["key"] != first_key
+    assert f"target.revision changed from {first_commit}" in changed.output
     assert key(f"target.revision={first_commit}") == first_key
 
     card = b"---\nconfigs:\n- {config_name: default, data_files: train.jsonl}\n---"
     push(hub, "org/chats", {"README.md": card})
     assert key(f"target.revision={first_commit}") != first_key
+
+
+def test_data_files_are_not_taken_for_documentation():
+    data = ["data/notice-00000-of-00001.parquet", "license_qa.jsonl", "NOTICE.csv", "texts/a.md"]
+    others = ["README.md", "LICENSE", "LICENSE-MODEL.txt", ".gitattributes", "banner.png"]
+    assert list(filter(is_documentation, data + others)) == others
 
 
 DOWNLOAD = """

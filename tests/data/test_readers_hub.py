@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.support import assistant, jsonl, user
-from tests.hub_server import Hub, commit
+from tests.hub_server import Hub
 
 CHILD = """
 import json, sys
@@ -193,11 +193,10 @@ def test_mistakes_name_the_fix(online, step, case, message):
     assert message in online[step][case]
 
 
-def test_identity_has_the_commit_and_ignores_streaming(online, hub):
+def test_identity_follows_the_files_and_ignores_streaming(online, hub):
     identity = online["identity"]
     assert identity["streamed"] == identity["downloaded"] != identity["wrong split"]
-    assert identity["old"]["revision"] == commit(hub.sets["org/lines"]["old"])
-    assert identity["lines"]["revision"] == commit(hub.sets["org/lines"]["main"])
+    assert identity["old"] != identity["lines"] == identity["lines downloaded"]
 
 
 def test_planning_imports_nothing_heavy(online):

@@ -1,6 +1,5 @@
 """Whatever happens to a stored file, the same command, at most twice, gives the same draft."""
 
-import json
 import random
 import shutil
 import zlib
@@ -10,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from specflow.base import checksums, revisions
+from specflow.base import checksums
 from specflow.flow.store import build_once
 from tests.flow.test_runner import diamond
 from tests.support import in_process, questions, write_lines
@@ -214,20 +213,3 @@ def test_only_a_quick_check_stops_at_the_headers_of_a_huge_folder(tmp_path, monk
         (tmp_path / name).write_bytes(bytes(69_999) + b"x")
     assert checksums.changed_files(tmp_path, description, quick=True) == ["draft", "states/header"]
     assert checksums.changed_files(tmp_path, description) == sorted(description["files"])
-
-
-@pytest.mark.parametrize("damage", DAMAGES)
-def test_a_damaged_pin_is_made_again(tmp_path, monkeypatch, damage):
-    commit = "0123456789abcdef" * 2 + "01234567"
-    monkeypatch.setattr(revisions, "hub_error", lambda *_: None)  # the hub answers
-
-    def resolve():
-        with revisions.pinned_revisions(tmp_path, remember=True):
-            return revisions.pinned_commit("org/name", None, "model", commit, lambda _: False)
-
-    for seed in range(25):
-        resolve()
-        (record,) = (tmp_path / ".revisions").iterdir()
-        damage(record, random.Random(seed))
-        assert resolve() == commit == json.loads(record.read_bytes())["commit"]
-        record.unlink()

@@ -4,12 +4,14 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from specflow.base.errors import DEMO_HINT, UserError, first_line
+from specflow.base.files import digest
 from specflow.base.revisions import (
+    download_error,
     hub_error,
     is_commit,
     is_documentation,
-    newest_commit,
-    pinned_commit,
+    list_files,
+    resolve_commit,
 )
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.values import RawRows
@@ -19,26 +21,13 @@ if TYPE_CHECKING:
 
 
 def resolve_revision(name: str, revision: str | None) -> str:
-    """Return the commit that `revision` stands for, or last stood for if the hub is down.
-
-    The commit used before is kept while the data is unchanged, so that an edit to the data set's
-    card does not invalidate cached stages.
-    """
-    if revision and is_commit(revision):
-        return revision
-    _check_access(name, revision)
-    newest = newest_commit(name, revision, "dataset")
-    error = hub_error(name, revision, "dataset")
-
-    def can_keep(earlier: str) -> bool:
-        if error or not newest:
-            return True
-        if hub_error(name, earlier, "dataset"):  # the commit is gone, as after a squash
-            return False
-        return _data_fingerprint(name, earlier) == _data_fingerprint(name, newest)
-
-    if commit := pinned_commit(name, revision, "dataset", newest, can_keep):
+    """Return the commit that `revision` stands for, or last stood for if the hub is down."""
+    if not is_commit(revision):
+        _check_access(name, revision)
+    commit = resolve_commit(name, revision, "dataset", data_identity)
+    if commit:
         return commit
+    error = hub_error(name, revision, "dataset")
     raise UserError(
         f"'{name}' is not a local path, and the hub cannot be reached for it "
         f"({first_line(error or OSError())}).\nCheck the network and HF_HUB_OFFLINE, or set "
@@ -46,18 +35,22 @@ def resolve_revision(name: str, revision: str | None) -> str:
     )
 
 
-def _data_fingerprint(name: str, commit: str) -> list[Any]:
-    """Return what decides the rows: the data files, and the card's notes on how to read them."""
-    from huggingface_hub import RepoFile, hf_hub_download, list_repo_tree, metadata_load
+def data_identity(name: str, commit: str) -> str:
+    """Hash what decides the rows: the data files, and the card's notes on how to read them."""
+    from huggingface_hub import hf_hub_download, metadata_load
 
-    tree = list_repo_tree(name, recursive=True, repo_type="dataset", revision=commit)
-    files = {file.path: (file.size, file.blob_id) for file in tree if isinstance(file, RepoFile)}
+    files = list_files(name, commit, "dataset")
+    if files is None:
+        return commit
     card: dict[str, Any] = {}
     if "README.md" in files:
-        readme = hf_hub_download(name, "README.md", repo_type="dataset", revision=commit)
+        try:
+            readme = hf_hub_download(name, "README.md", repo_type="dataset", revision=commit)
+        except Exception as error:  # the HTTP client's errors have no stable base class
+            raise download_error(name, error, "README.md") from error
         card = metadata_load(readme) or {}
     data_files = {path: blob for path, blob in files.items() if not is_documentation(path)}
-    return [data_files, card.get("configs"), card.get("dataset_info")]
+    return digest([data_files, card.get("configs"), card.get("dataset_info")])
 
 
 @cache

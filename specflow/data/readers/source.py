@@ -6,7 +6,7 @@ from pydantic import PositiveFloat
 
 from specflow.base.files import file_digest
 from specflow.base.settings import Settings
-from specflow.data.readers.hub import resolve_revision
+from specflow.data.readers.hub import data_identity, resolve_revision
 from specflow.data.readers.layout import Layout, RowFormat
 from specflow.data.readers.local import refuse_empty
 from specflow.data.readers.paths import HUB_PREFIX, data_files, is_hub_name, kind_by_name
@@ -34,6 +34,9 @@ class Source(Settings):
     def hub_name(self) -> str:
         return self.path.removeprefix(HUB_PREFIX)
 
+    def commit(self) -> str:
+        return resolve_revision(self.hub_name, self.revision)
+
     def identity(self) -> dict[str, Any]:
         """Return all that decides the rows, for a cache key. Raises if the source is unreadable.
 
@@ -48,7 +51,7 @@ class Source(Settings):
         if self.is_hub:
             return {
                 "hub": self.hub_name,
-                "revision": resolve_revision(self.hub_name, self.revision),
+                "content": data_identity(self.hub_name, self.commit()),
                 "config": self.config,
                 "split": self.split,
                 **settings,
