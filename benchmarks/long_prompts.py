@@ -30,8 +30,7 @@ from transformers import AutoModelForCausalLM
 from specflow import Stage
 from specflow.cli.config import packaged_folder, register_defaults
 from specflow.cli.job import run_job
-from specflow.flow.results import Results
-from specflow.reporting.logger import Job
+from specflow.flow.results import Job, Results
 from specflow.target.tiny import tiny_target
 
 ROWS = 3

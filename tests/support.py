@@ -129,8 +129,7 @@ def in_process(cwd, *overrides):
     """The same job with its stages in this process, which saves importing torch for each."""
     from specflow import Stage
     from specflow.cli.job import run_job
-    from specflow.flow.results import Results
-    from specflow.reporting.logger import Job
+    from specflow.flow.results import Job, Results
 
     folder = Path(cwd) / f"run-{uuid.uuid4().hex[:8]}"
     folder.mkdir(parents=True)

@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from specflow.base.errors import Interrupted, UserError
+from specflow.base.files import write_json
 from specflow.base.processes import interrupt, on_stop_signal, switch_off_telemetry
 from specflow.base.secrets import refuse_secrets
 from specflow.base.versions import VERSION
@@ -27,10 +28,11 @@ from specflow.cli.job import run_job
 from specflow.cli.mistakes import reword, unknown_command
 from specflow.cli.sweep_devices import gpus_needed, reserve_devices, stop_with_launcher
 from specflow.flow.nodes import this_node
-from specflow.flow.results import REJECTED_STATUS, Results
-from specflow.reporting.logger import Job
-from specflow.reporting.sweep_summary import close_sweep
-from specflow.reporting.terminal import say
+from specflow.flow.results import REJECTED_STATUS, Job, Results
+from specflow.reporting.figures import serve_command
+from specflow.reporting.ranking import rank
+from specflow.reporting.report import write_sweep_report
+from specflow.reporting.terminal import print_table, say
 
 # Each subcommand's module, which has a `main(arguments)`.
 _COMMANDS = {
@@ -67,7 +69,7 @@ def main() -> None:
         status = 1
     finally:
         if BeforeSaving.sweep_folder and this_node().is_leader:
-            sweep_status = close_sweep(BeforeSaving.sweep_folder, invocation)
+            sweep_status = _close_sweep(BeforeSaving.sweep_folder, invocation)
             status = status or sweep_status
     sys.exit(status)
 
@@ -117,3 +119,24 @@ def _hydra_task(config: DictConfig) -> float | None:
     if not this_node().is_leader:
         raise UserError("A job of the sweep failed on this node.")
     return None  # a failed trial to a sweeper; `close_sweep` gives the exit status
+
+
+def _close_sweep(folder: Path, invocation: str) -> int:
+    """Summarise the sweep in `folder`, and return the exit status that its jobs call for."""
+    ranking = rank(folder, invocation)
+    if not ranking.entries:
+        return 0
+    print_table(*ranking.table())
+    for note in ranking.notes():
+        say(note)
+    for entry in ranking.failed:
+        reason = (entry.results.error or "").partition("\n")[0]
+        say(f"Job {entry.job} failed: {reason}", "red", stderr=True)
+    winner = ranking.winner
+    if winner and (command := serve_command(winner.results)):
+        say(f"\nServe the winner, job {winner.job}: {command}")
+    write_json(folder / "ranking.json", ranking.as_json())
+    say(f"Report: {write_sweep_report(folder, ranking)}")
+    if not ranking.failed:
+        return 0
+    return REJECTED_STATUS if all(entry.results.rejected for entry in ranking.failed) else 1

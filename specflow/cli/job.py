@@ -31,14 +31,15 @@ from specflow.flow.manifest import stored_folders_in
 from specflow.flow.node_group import NodeGroup, follow, lead
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.plan import Plan, Step, check_plan, make_plan, plan_warnings
-from specflow.flow.results import FILE
+from specflow.flow.results import FILE, Job
 from specflow.flow.runner import Observer, Runner
 from specflow.flow.stage import Event
 from specflow.flow.store import check_locks, in_use
 from specflow.planning.budget import PLAN_FILE, check_with_counted_rows, make_budget
 from specflow.planning.machine import check_machine
 from specflow.reporting.changes import reasons_to_run
-from specflow.reporting.logger import Job, Logger
+from specflow.reporting.figures import serve_command
+from specflow.reporting.logger import Logger
 from specflow.reporting.report import write_run_report
 from specflow.reporting.terminal import ProgressBars, print_plan, print_summary, say
 from specflow.stages import Prepare
@@ -138,7 +139,7 @@ def _report(job: Job, job_error: str | None) -> None:
     results.save(job.folder)
     with suppress(OSError):
         write_run_report(job.folder, results, job.with_samples)
-    if command := results.serve_command():
+    if command := serve_command(results):
         pin_merged_target(command, Path(job.config["store"]).expanduser())
         say(f"\nServe it: {command}")
     say(f"Results: {job.folder / FILE}, and report.html beside it")

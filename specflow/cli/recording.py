@@ -16,8 +16,8 @@ from specflow.flow.graph import Graph
 from specflow.flow.keys import code_identity
 from specflow.flow.manifest import Provenance, Recipe
 from specflow.flow.plan import Plan
+from specflow.flow.results import Job
 from specflow.flow.stage import Stage
-from specflow.reporting.logger import Job
 from specflow.target.config import Target
 
 RECIPE_FILE = "recipe.json"  # in a run's folder

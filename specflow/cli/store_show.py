@@ -10,10 +10,13 @@ from pathlib import Path
 from specflow.base.files import human_size
 from specflow.base.settings import flatten_keys
 from specflow.cli.repeating import command_for, recipe_of_run
+from specflow.evaluation.results import Measurement
+from specflow.evaluation.tuning import TuneResult
 from specflow.flow.inventory import Entry, Store
 from specflow.flow.manifest import Provenance, provenance_of
-from specflow.reporting.figures import one_line_summary
+from specflow.flow.metrics import stored_result
 from specflow.reporting.terminal import say
+from specflow.stages.train import TrainResult
 
 _COLUMNS = ["kind", "key", "state", "target", "data", "draft", "score", "age", "unused", "size"]
 _SHORT_KEY = 10  # characters, which are enough to tell a store's keys apart
@@ -56,11 +59,10 @@ def _score_of(entry: Entry, store: Store) -> str:
     """Return the acceptance length. A converted draft has that of the training it comes from."""
     if entry.kind == "convert":
         entry = store.get(entry.inputs.get("train", ""), entry)
-    metrics = entry.manifest.get("metrics", {})
-    for name, pattern in [("acceptance_length", "{:.3f}"), ("speedup", "{:.2f}x")]:
-        if isinstance(metrics.get(name), int | float):
-            return pattern.format(metrics[name])
-    return ""
+    result = stored_result(entry.path, entry.manifest)
+    if isinstance(result, TrainResult | Measurement):
+        return f"{result.acceptance_length:.3f}"
+    return f"{result.speedup:.2f}x" if isinstance(result, TuneResult) else ""
 
 
 def _time_since(moment: float) -> str:
@@ -72,8 +74,8 @@ def _time_since(moment: float) -> str:
 def show_entry(entry: Entry, store: Store) -> None:
     print_entries([entry], store)
     say(f"\nFolder: {entry.path}")
-    if metrics := entry.manifest.get("metrics"):
-        say(f"Result: {one_line_summary(metrics)}")
+    if entry.manifest.get("metrics"):
+        say(f"Result: {_summary_of(entry)}")
     if entry.inputs:
         say("\nMade from:", "bold")
         for depth, name in _lineage(entry, store, seen=set()):
@@ -101,8 +103,7 @@ def _lineage(entry: Entry, store: Store, seen: set[str]) -> Iterator[tuple[int, 
 def _summary_of(entry: Entry | None) -> str:
     if entry is None:
         return "(not in the store)"
-    metrics = entry.manifest.get("metrics")
-    return one_line_summary(metrics) if metrics else f"({entry.state})"
+    return stored_result(entry.path, entry.manifest).summary() or f"({entry.state})"
 
 
 def _show_provenance(provenance: Provenance, store_folder: Path) -> None:

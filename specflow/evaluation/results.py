@@ -182,4 +182,4 @@ class EvaluateResult(Measurement):
 
 
 def group_acceptance(group: dict[str, Any]) -> str:
-    return with_interval(group["acceptance_length"], group["acceptance_interval"])
+    return with_interval(group["acceptance_length"], group.get("acceptance_interval"))

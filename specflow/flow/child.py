@@ -16,6 +16,7 @@ from specflow.base.files import read_json
 from specflow.base.processes import interrupt, on_stop_signal
 from specflow.base.settings import parse
 from specflow.base.standalone.specflow_parent import die_with_parent
+from specflow.flow.metrics import Result
 from specflow.flow.nodes import Node
 from specflow.flow.stage import Context, Event, Stage, check_identity
 from specflow.flow.stage_process import EVENT_MARK
@@ -31,6 +32,8 @@ def emit(event: Event) -> None:
 
 def _to_plain_data(value: object) -> object:
     """Convert what JSON cannot hold, such as tensors and NumPy values among a stage's metrics."""
+    if isinstance(value, Result):
+        return value.metrics()
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

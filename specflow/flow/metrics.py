@@ -2,7 +2,8 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 Metrics = dict[str, Any]  # a result as manifests and `results.json` have it
 Facts = list[tuple[str, str]]  # (label, text)
@@ -15,6 +16,7 @@ class _Absent:
 
 # The default of a metric that only some results have. It is not stored, whereas None is, as null.
 ABSENT: Any = _Absent()
+_CLASSES: dict[str, type["Result"]] = {}  # by kind
 
 
 @dataclass(kw_only=True)
@@ -24,8 +26,14 @@ class Result:
     This class itself stands for a user's stage, which may return a dict of anything.
     """
 
+    kind: ClassVar[str] = ""  # stored beside the metrics, so that `read_result` finds the class
+
     warnings: list[str] = ABSENT
     other: Metrics = field(default_factory=dict)  # the metrics that have no field
+
+    def __init_subclass__(cls) -> None:
+        cls.kind = cls.__name__.removesuffix("Result").lower()
+        _CLASSES[cls.kind] = cls
 
     @classmethod
     def from_metrics(cls, metrics: Metrics) -> Self:
@@ -38,15 +46,10 @@ class Result:
         other = values.pop("other")
         return values | other
 
-    @classmethod
-    def kind(cls) -> str:
-        """What `read_result` finds the class by, such as "train" for `TrainResult`."""
-        return cls.__name__.removesuffix("Result").lower()
-
     def summary(self) -> str:
         """The result in one line."""
-        names = [name for name in self.other if name != "serve_command"]
-        return ", ".join(f"{name} {_abbreviate(self.other[name])}" for name in names[:4])
+        first = list(self.other.items())[:4]
+        return ", ".join(f"{name} {_abbreviate(value)}" for name, value in first)
 
     def conditions(self) -> str:
         """How the `facts` were measured."""
@@ -57,16 +60,19 @@ class Result:
         return []
 
 
-def read_result(kind: str | None, metrics: Metrics) -> Result:
+def read_result(kind: str, metrics: Metrics) -> Result:
     """Give stored metrics their class. Those that lack one of its fields get a plain `Result`."""
-    for result_class in Result.__subclasses__():
-        if result_class.kind() == kind:
-            with suppress(TypeError):
-                return result_class.from_metrics(metrics)
+    with suppress(KeyError, TypeError):
+        return _CLASSES[kind].from_metrics(metrics)
     result = Result.from_metrics(metrics)
     if not isinstance(result.warnings, list):  # a user's stage may mean anything by that name
         result.warnings = ABSENT
     return result
+
+
+def stored_result(folder: Path, manifest: dict[str, Any]) -> Result:
+    """An artifact's result. If its manifest names no kind, that is the kind of its stage."""
+    return read_result(manifest.get("result", folder.parent.name), manifest.get("metrics", {}))
 
 
 def _abbreviate(value: Any) -> str:

@@ -13,13 +13,6 @@ from specflow.flow.runner import StageResult
 
 FORMAT = 1
 FILE = "results.json"
-# With no objective set, a job is ranked by the first of these that it has.
-DEFAULT_OBJECTIVES = (
-    "evaluate.acceptance_length",
-    "tune.speedup",
-    "gate.acceptance_length",
-    "train.acceptance_length",
-)
 REJECTED_STATUS = 3  # to exit with if a draft is rejected; 1 is an error, and 2 a faulty flag
 
 
@@ -59,9 +52,7 @@ class Results:
         by_path = flatten_numbers(metrics, prefix="", separator=".")
         return {path.removeprefix("."): value for path, value in by_path.items()}
 
-    def set_objective(
-        self, name: str | None, goal: str, defaults: Sequence[str] = DEFAULT_OBJECTIVES
-    ) -> None:
+    def set_objective(self, name: str | None, goal: str, defaults: Sequence[str]) -> None:
         """Record the objective's value. It is an error to lack one that the user has named."""
         for candidate in [name] if name else defaults:
             if (value := self.metric(candidate)) is not None:
@@ -72,17 +63,18 @@ class Results:
             hint = suggest(metric, self._numbers(stage), prefix=f"{stage}.")
             raise UserError(f"objective: the job has no number '{name}'. {hint}")
 
-    def serve_command(self) -> str | None:
-        """Return the command that serves the draft, unless the job failed.
 
-        The last stage that has one knows the most.
-        """
-        if self.status != "ok":
-            return None
-        for stage in reversed(self.stages.values()):
-            if "serve_command" in stage.metrics:
-                return stage.metrics["serve_command"]
-        return None
+@dataclass
+class Job:
+    """One run of a pipeline, alone or in a sweep."""
+
+    folder: Path
+    results: Results  # filled in as the stages finish
+    config: dict[str, Any] = field(default_factory=dict)  # Hydra's, resolved
+    sweep: Path | None = None  # the sweep's folder, if the job is part of one
+    parallel: bool = False  # whether other jobs share this machine and terminal
+    rejections: dict[str, str] = field(default_factory=dict)  # see `Stage.rejection`
+    with_samples: bool = False  # whether its report may show prompts and replies
 
 
 def flatten_numbers(values: Any, prefix: str, separator: str = "/") -> dict[str, float]:

@@ -15,6 +15,7 @@ from specflow.base.files import digest
 from specflow.base.settings import unparse
 from specflow.flow.forcing import Forcer
 from specflow.flow.manifest import MANIFEST, read_metrics, restore_manifest
+from specflow.flow.metrics import Result, read_result
 from specflow.flow.node_group import NodeGroup
 from specflow.flow.plan import Plan, Step, inputs_of, is_superseded, product_contents
 from specflow.flow.stage import (
@@ -43,6 +44,11 @@ class StageResult:
     metrics: Metrics = field(default_factory=dict)
     needs: list[str] = field(default_factory=list)
     error: str | None = None
+    kind: str = ""  # of its result; empty for a stage that has no class for that
+
+    @property
+    def result(self) -> Result:
+        return read_result(self.kind, self.metrics)
 
 
 class Runner:
@@ -121,6 +127,7 @@ class Runner:
             if not ran:
                 self._check_files(step, step.artifact)
             result.metrics = read_metrics(step.artifact.path)
+            result.kind = stage.result_type.kind
             result.status = "ran" if ran else "cached"
             result.path = str(step.artifact.path)
             if reason := stage.rejection(result.metrics):
@@ -182,7 +189,7 @@ class Runner:
             started = time.monotonic()
             try:
                 if step.stage.isolated:
-                    metrics = self.node_group.run(stage, context, self.logs / step.name)
+                    metrics: object = self.node_group.run(stage, context, self.logs / step.name)
                 else:
                     metrics = stage.run(context)
             except BaseException:
@@ -190,6 +197,8 @@ class Runner:
                     _discard_if_inputs_changed(context)
                 raise
             _discard_if_inputs_changed(context)
+            if isinstance(metrics, Result):
+                metrics = metrics.metrics()
             if not isinstance(metrics, dict | None):
                 raise UserError("A stage's run() must return a dict of metrics, or nothing.")
             artifact.publish(
@@ -198,6 +207,7 @@ class Runner:
                     "inputs": {role: source.name for role, source in inputs.items()},
                     "provenance": step.provenance and step.provenance.model_dump(),
                     "products": product_contents(step, self.plan),
+                    "result": stage.result_type.kind,
                     "metrics": to_jsonable_python(metrics or {}, inf_nan_mode="null"),
                 }
             )

@@ -14,9 +14,9 @@ from specflow.base.errors import UserError
 from specflow.base.files import digest, json_line, write_jsonl
 from specflow.base.settings import Plugin
 from specflow.flow.manifest import read_manifest, read_metrics
+from specflow.flow.metrics import Metrics, Result, stored_result
 from specflow.flow.nodes import Node
 
-Metrics = dict[str, Any]
 # What a stage reports to the terminal and the logger. Its "kind" is "start", "note", "progress",
 # "curve" or "finish".
 Event = dict[str, Any]
@@ -33,6 +33,7 @@ class Stage(Plugin):
 
     version: ClassVar[int] = 1  # raise it when the same settings come to give another result
     inputs: ClassVar[tuple[str, ...]] = ()  # the roles that the pipeline's `needs` must provide
+    result_type: ClassVar[type[Result]] = Result  # what its stored metrics are read as
     isolated: ClassVar[bool] = True  # run in a child process
     resumable: ClassVar[bool] = False  # keep the folder of an unfinished attempt
     distributed: ClassVar[bool] = False  # run on every node of the job
@@ -61,8 +62,8 @@ class Stage(Plugin):
         return None
 
     @abstractmethod
-    def run(self, context: "Context") -> Metrics | None:
-        """Write the artifact into `context.folder`, and return its metrics."""
+    def run(self, context: "Context") -> Result | Metrics | None:
+        """Write the artifact into `context.folder`, and return its result or a dict of metrics."""
 
 
 @dataclass
@@ -89,6 +90,9 @@ class Context:
     def metrics_of(self, role: str) -> Metrics:
         """Return the metrics of the stage that made the input `role`."""
         return read_metrics(self.inputs[role])
+
+    def result_of(self, role: str) -> Result:
+        return stored_result(self.inputs[role], read_manifest(self.inputs[role]) or {})
 
     def note(self, text: str, quote: str | None = None) -> None:
         """Tell the user something. A `quote` from their data is shown only where they allow it."""

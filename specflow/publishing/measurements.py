@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
-from specflow.base.intervals import speedup_with_range, with_interval
+from specflow.base.intervals import with_interval
+from specflow.evaluation.gating import GateResult
+from specflow.evaluation.results import EvaluateResult, Measurement
+from specflow.flow.metrics import Result
 from specflow.flow.stage import Metrics
-from specflow.reporting import figures
 
 MIN_ACCEPTANCE_LENGTH = 1.05  # one draft token accepted in twenty steps
 
@@ -34,25 +36,16 @@ def _highest_speedup(cell: Metrics) -> float:
     return max(filter(None, ends), default=float("inf"))
 
 
-def result_lines(stage_metrics: Iterable[tuple[str, Metrics]]) -> list[str]:
+def result_lines(results: Iterable[tuple[str, Result]]) -> list[str]:
     """Word each measurement and gate of the run. Categories are the user's text, and stay out."""
     lines = []
-    for stage, metrics in stage_metrics:
-        if figures.is_measurement(metrics):
-            conditions = figures.measurement_conditions(metrics)
-        elif figures.is_gate(metrics):
-            conditions = figures.gate_conditions(metrics)
-        else:
-            continue
-        length = with_interval(metrics["acceptance_length"], metrics.get("acceptance_interval"))
-        lines += [
-            f"{stage}: {conditions}, temperature {metrics['temperature']:g}",
-            f"  acceptance length: {length}",
-        ]
-        if metrics.get("speedup"):
-            speedup = speedup_with_range(metrics["speedup"], metrics.get("speedup_range"))
-            lines.append(f"  speed-up: {speedup}")
-        if figures.is_gate(metrics):
-            difference = with_interval(metrics["difference"], metrics["interval"], signed=True)
-            lines.append(f"  against the earlier draft: {difference}, {metrics['verdict']}")
+    for stage, result in results:
+        if isinstance(result, Measurement):
+            lines.append(f"{stage}: {result.conditions()}, temperature {result.temperature:g}")
+            lines.append(f"  acceptance length: {result.acceptance()}")
+        if isinstance(result, EvaluateResult) and result.speedup:
+            lines.append(f"  speed-up: {result.speedup_text()}")
+        if isinstance(result, GateResult):
+            difference = with_interval(result.difference, result.interval, signed=True)
+            lines.append(f"  against the earlier draft: {difference}, {result.verdict}")
     return lines

@@ -4,27 +4,11 @@ import csv
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 from specflow.base.settings import Plugin
-from specflow.flow.results import Results, flatten_numbers
+from specflow.flow.results import Job, flatten_numbers
 from specflow.flow.runner import Observer
 from specflow.flow.stage import Event
-
-
-@dataclass
-class Job:
-    """What a logger is told about one run of a pipeline, alone or in a sweep."""
-
-    folder: Path
-    results: Results  # filled in as the stages finish
-    config: dict[str, Any] = field(default_factory=dict)  # Hydra's, resolved
-    sweep: Path | None = None  # the sweep's folder, if the job is part of one
-    parallel: bool = False  # whether other jobs share this machine and terminal
-    rejections: dict[str, str] = field(default_factory=dict)  # see `Stage.rejection`
-    with_samples: bool = False  # whether its report may show prompts and replies
 
 
 class Logger(Plugin):

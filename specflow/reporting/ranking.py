@@ -5,13 +5,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from specflow.base.intervals import speedup_with_range, with_interval
+from specflow.base.intervals import (
+    Interval,
+    PromptCounts,
+    difference_interval,
+    read_counts,
+    speedup_with_range,
+    with_interval,
+)
+from specflow.evaluation.gating import GateResult
 from specflow.flow.results import FILE, Results
-from specflow.reporting.figures import Table
-from specflow.reporting.ties import are_tied, error_bars
+from specflow.flow.runner import StageResult
+from specflow.reporting.figures import Table, serve_command
 
 _EXTRA_COLUMNS = {"predicted": "train.acceptance_length", "speed-up": "evaluate.speedup"}
 _TIMED_METRICS = ("speedup", "tokens_per_second", "baseline_tokens_per_second")
+# The metrics that have error bars, each with the metric that holds them.
+ERROR_BARS = {
+    "acceptance_length": "acceptance_interval",
+    "difference": "interval",
+    "speedup": "speedup_range",
+}
 
 
 @dataclass
@@ -34,8 +48,8 @@ class RankedJob:
         """How it ended, if not well. An inconclusive draft is rejected, but may be as good."""
         if not self.results.rejected:
             return "failed"
-        gate = self.results.stages.get("gate")
-        is_open = gate and gate.metrics.get("verdict") == "inconclusive"
+        gate = self.results.stages.get("gate", StageResult()).result
+        is_open = isinstance(gate, GateResult) and gate.verdict == "inconclusive"
         return "inconclusive" if is_open else "rejected"
 
     @property
@@ -71,8 +85,8 @@ class Ranking:
         stages = [stage for other in self.entries for stage in other.results.stages.values()]
         computed_now = {stage.key for stage in stages if stage.status == "ran"}
         return any(
-            stage.metrics.get("speedup") and stage.key not in computed_now
-            for stage in entry.results.stages.values()
+            entry.results.metric(f"{name}.speedup") and stage.key not in computed_now
+            for name, stage in entry.results.stages.items()
         )
 
     def notes(self) -> list[str]:
@@ -146,7 +160,7 @@ class Ranking:
             }
             for entry in self.entries
         ]
-        command = self.winner.results.serve_command() if self.winner else None
+        command = serve_command(self.winner.results) if self.winner else None
         return {"format": 1, "objective": self.objective, "serve_command": command, "jobs": jobs}
 
 
@@ -172,13 +186,13 @@ def rank(sweep: Path, invocation: str) -> Ranking:
 def _assign_ranks(ranking: Ranking) -> None:
     """Give a job the rank of the one above it, if it is tied with the first job of that rank."""
     leader = None
-    for place, entry in enumerate(ranking.entries, 1):
+    for position, entry in enumerate(ranking.entries, 1):
         if entry.score is None:
             return
         if leader and are_tied(leader.results, entry.results, ranking.objective):
             entry.rank = leader.rank
         else:
-            entry.rank, leader = place, entry
+            entry.rank, leader = position, entry
 
 
 def _varied_keys(overrides_by_job: list[dict[str, str]]) -> list[str]:
@@ -210,3 +224,33 @@ def shorten(value: str) -> str:
         if "." in value:
             return f"{float(value):.4g}"
     return value
+
+
+def error_bars(results: Results, name: str) -> Interval | None:
+    """The interval or range of a metric such as `evaluate.speedup`, if it has one."""
+    stage, _, metric = name.partition(".")
+    if stage not in results.stages or metric not in ERROR_BARS:
+        return None
+    return results.stages[stage].metrics.get(ERROR_BARS[metric])
+
+
+def are_tied(first: Results, second: Results, objective: str) -> bool:
+    """Whether chance could explain the gap between two jobs.
+
+    Acceptance on the same prompts is compared prompt by prompt, which resolves far smaller gaps.
+    Anything else ties if its error bars overlap.
+    """
+    ours, theirs = _prompt_counts(first, objective), _prompt_counts(second, objective)
+    if ours and ours.keys() == theirs.keys():
+        low, high = difference_interval(ours, theirs)
+        return low <= 0 <= high
+    our_bars, their_bars = error_bars(first, objective), error_bars(second, objective)
+    if our_bars and their_bars:
+        return our_bars[0] <= their_bars[1] and their_bars[0] <= our_bars[1]
+    return first.metric(objective) == second.metric(objective)
+
+
+def _prompt_counts(results: Results, objective: str) -> PromptCounts:
+    stage, _, metric = objective.partition(".")
+    path = results.stages[stage].path if stage in results.stages else None
+    return read_counts(Path(path)) if path and metric == "acceptance_length" else {}

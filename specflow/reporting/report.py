@@ -8,13 +8,17 @@ from urllib.parse import quote
 
 from specflow.base.files import atomic, read_json
 from specflow.base.quotes import shown
+from specflow.evaluation.evaluating import SAMPLES
+from specflow.evaluation.gating import GateResult
+from specflow.evaluation.results import EvaluateResult, Groups
+from specflow.evaluation.tuning import TuneResult
 from specflow.flow.manifest import read_manifest
 from specflow.flow.results import Results
 from specflow.flow.runner import StageResult
-from specflow.flow.stage import Metrics, read_history
+from specflow.flow.stage import read_history
 from specflow.reporting import charts, figures
-from specflow.reporting.ranking import RankedJob, Ranking
-from specflow.reporting.ties import error_bars
+from specflow.reporting.ranking import ERROR_BARS, RankedJob, Ranking, error_bars
+from specflow.stages.prepare import PrepareResult
 
 FILE = "report.html"
 _MAX_CURVES = 8
@@ -42,7 +46,8 @@ class Section:
 def write_run_report(folder: Path, results: Results, with_samples: bool = False) -> Path:
     """Write a job's report. Samples are a few of the measured prompts, with their replies."""
     errors = [results.error] if results.error else []
-    outcome = Section("", warnings=errors + results.warnings, command=results.serve_command())
+    command = figures.serve_command(results)
+    outcome = Section("", warnings=errors + results.warnings, command=command)
     return _write_page(
         folder,
         title=f"specflow run: {results.status}",
@@ -64,7 +69,7 @@ def write_sweep_report(folder: Path, ranking: Ranking) -> Path:
     if winner := ranking.winner:
         scored = [entry for entry in ranking.entries if entry.score is not None]
         overview.warnings += winner.results.warnings
-        overview.command = winner.results.serve_command()
+        overview.command = figures.serve_command(winner.results)
         overview.charts = _score_charts(ranking.objective, scored) | _training_charts(scored)
         sections += _job_sections(winner.results, prefix=f"The winner, job {winner.job}: ")
     shared_overrides = [
@@ -127,57 +132,44 @@ def _training_charts(entries: list[RankedJob]) -> dict[str, str]:
 
 def _job_sections(results: Results, prefix: str = "", with_samples: bool = False) -> list[Section]:
     """An overview of one job's stages, and a section for each that has something to show."""
+    rows = [
+        [name, stage.status + _duration(stage), stage.result.summary(), stage.key or ""]
+        for name, stage in results.stages.items()
+    ]
     sections = []
-    if results.stages:
-        sections.append(_stages_overview(f"{prefix}stages", results.stages))
-    by_stage = {name: stage.metrics for name, stage in results.stages.items()}
-    if suite := figures.suite_table(by_stage):
-        sections.append(Section(f"{prefix}suite", table=suite))
-    elif engines := figures.engines_table([*by_stage.values()]):
-        sections.append(Section(f"{prefix}engines", table=engines))
+    if rows:
+        header = ["stage", "status", "result", "key"]
+        sections.append(Section(f"{prefix}stages", table=(header, rows)))
+    if compared := figures.side_by_side(results):
+        sections.append(Section(prefix + compared[0], table=compared[1]))
     for name, stage in results.stages.items():
-        section = _stage_section(f"{prefix}{name}", stage)
-        if with_samples and figures.is_measurement(stage.metrics):
-            with suppress(FileNotFoundError, ValueError):
-                section.samples = read_json(Path(stage.path or "") / "samples.json")
+        section = _stage_section(f"{prefix}{name}", stage, with_samples)
         is_empty = section == Section(section.title)
         if not is_empty:
             sections.append(section)
     return sections
 
 
-def _stages_overview(title: str, stages: dict[str, StageResult]) -> Section:
-    rows = [
-        [
-            name,
-            stage.status + _duration(stage),
-            figures.one_line_summary(stage.metrics),
-            stage.key or "",
-        ]
-        for name, stage in stages.items()
-    ]
-    return Section(title, table=(["stage", "status", "result", "key"], rows))
-
-
-def _stage_section(title: str, stage: StageResult) -> Section:
-    section = Section(title)
-    if isinstance(warnings := stage.metrics.get("warnings"), list):
-        section.warnings = warnings
-    if isinstance(forms := stage.metrics.get("forms"), list):
-        section.facts = [("read as", str(form)) for form in forms]
-    curves = _read_curves(stage)
+def _stage_section(title: str, stage: StageResult, with_samples: bool) -> Section:
+    result, curves = stage.result, _read_curves(stage)
+    warnings = result.warnings or []
+    section = Section(title, result.conditions(), facts=result.facts(), warnings=warnings)
     main_metrics = [metric for metric in _MAIN_CURVES if metric in curves]
     for metric in main_metrics or list(curves)[:_MAX_CURVES]:
         chart_title = _MAIN_CURVES.get(metric, metric)
         section.charts[chart_title] = charts.lines(chart_title, "step", {metric: curves[metric]})
-    if figures.is_measurement(stage.metrics):
-        _add_measurement(section, stage.metrics)
-    if figures.is_gate(stage.metrics):
-        _add_gate(section, stage.metrics)
-    if figures.is_tuning(stage.metrics):
-        section.note = stage.metrics["advice"]
-        section.table = figures.tuning_table(stage.metrics)
-        section.charts["Speed-up"] = charts.speedups(stage.metrics["grid"])
+    if isinstance(result, PrepareResult):
+        section.facts = [("read as", form) for form in result.forms or []]
+    elif isinstance(result, EvaluateResult):
+        section.charts |= _acceptance_charts(result)
+        with suppress(FileNotFoundError, ValueError):
+            section.samples = read_json(Path(stage.path or "") / SAMPLES) if with_samples else []
+    elif isinstance(result, GateResult):
+        chart_title = "Change in acceptance length by category"
+        section.charts |= _groups_chart(chart_title, result.by_category, is_change=True)
+    elif isinstance(result, TuneResult):
+        section.note, section.table = result.advice, figures.tuning_table(result)
+        section.charts["Speed-up"] = charts.speedups(result.grid)
     return section
 
 
@@ -202,54 +194,32 @@ def _read_curves(stage: StageResult) -> dict[str, list[tuple[float, float]]]:
     return {name: points[:: len(points) // _MAX_POINTS + 1] for name, points in curves.items()}
 
 
-def _add_measurement(section: Section, metrics: Metrics) -> None:
-    """Fill in the section of an `evaluate` stage."""
-    section.note = figures.measurement_conditions(metrics)
-    section.facts = figures.measurement_facts(metrics)
-
-    shares = {"served": metrics["acceptance_by_position"]}
-    if predicted := metrics.get("predicted_acceptance_by_position"):
-        shares["predicted"] = predicted
+def _acceptance_charts(result: EvaluateResult) -> dict[str, str]:
+    shares = {"served": result.acceptance_by_position}
+    if result.predicted_acceptance_by_position:
+        shares["predicted"] = result.predicted_acceptance_by_position
     title = "Share of steps that accept each draft token"
     positions = [f"token {index + 1}" for index in range(len(shares["served"]))]
-    if len(positions) > 1:
-        section.charts[title] = charts.bars(title, positions, shares)
-
-    for metric, grouped_by in [
-        ("acceptance_by_category", "category"),
-        ("acceptance_by_prompt_length", "prompt length"),
-    ]:
-        if len(groups := metrics.get(metric, {})) > 1:
-            title = f"Acceptance length by {grouped_by} (prompts)"
-            section.charts[title] = _groups_chart(
-                title, groups, "acceptance_length", "acceptance_interval"
-            )
+    pictures = {title: charts.bars(title, positions, shares)} if len(positions) > 1 else {}
+    pictures |= _groups_chart("Acceptance length by category", result.acceptance_by_category)
+    by_length = result.acceptance_by_prompt_length
+    return pictures | _groups_chart("Acceptance length by prompt length", by_length)
 
 
-def _add_gate(section: Section, metrics: Metrics) -> None:
-    section.note = figures.gate_conditions(metrics)
-    section.facts = figures.gate_facts(metrics)
-    if len(groups := metrics["by_category"]) > 1:
-        title = "Change in acceptance length by category (prompts)"
-        section.charts[title] = _groups_chart(title, groups, "difference", "interval", reference=0)
-
-
-def _groups_chart(
-    title: str,
-    groups: dict[str, Metrics],
-    value: str,
-    interval: str,
-    reference: float | None = None,
-) -> str:
-    """Chart one figure of each group of prompts. `value` and `interval` name its metrics."""
-    shown = list(groups.items())[:_MAX_BARS]
-    return charts.estimates(
+def _groups_chart(title: str, groups: Groups, is_change: bool = False) -> dict[str, str]:
+    """Chart each group's acceptance length, or its change from a baseline. One group gets none."""
+    if not groups or len(groups) < 2:
+        return {}
+    value = "difference" if is_change else "acceptance_length"
+    title, shown = f"{title} (prompts)", list(groups.items())[:_MAX_BARS]
+    picture = charts.estimates(
         title,
         names=[f"{name[:34]} ({group['prompts']})" for name, group in shown],
         values=[group[value] for _, group in shown],
-        intervals=[group.get(interval) for _, group in shown],
-        reference=reference,
+        intervals=[group.get(ERROR_BARS[value]) for _, group in shown],
+        reference=0 if is_change else None,
     )
+    return {title: picture}
 
 
 def _write_page(folder: Path, title: str, subtitle: str, sections: list[Section]) -> Path:

@@ -12,10 +12,12 @@ from rich.table import Table
 from rich.text import Text
 
 from specflow.base.quotes import may_show_text, shown
+from specflow.evaluation.tuning import TuneResult
 from specflow.flow.plan import Plan
 from specflow.flow.results import Results
 from specflow.flow.stage import Event
 from specflow.reporting import figures
+from specflow.stages.prepare import PrepareResult
 
 _PROGRESS_LINE_SECONDS = 30  # between lines of progress, where the output cannot show bars
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -30,13 +32,6 @@ def plain(value: object, style: str = "") -> Text:
 def say(text: object, style: str = "", stderr: bool = False) -> None:
     """Print without wrapping, so that a path or a command can be copied."""
     Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
-
-
-def _new_table(*columns: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for column in columns:
-        table.add_column(plain(column), overflow="fold")
-    return table
 
 
 class ProgressBars:
@@ -90,54 +85,43 @@ class ProgressBars:
         self._console.print(plain(line), soft_wrap=True)
 
 
+def print_table(header: list[str], rows: Iterable[Sequence[str | Text]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for column in header:
+        table.add_column(plain(column), overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    Console().print()
+    Console().print(table)
+
+
 def print_plan(plan: Plan) -> None:
-    table = _new_table("stage", "would", "key", "needs")
+    rows = []
     for step in plan.values():
         key = step.artifact.key if step.artifact else ""
         action = "be cached" if step.action == "cached" else step.action
-        table.add_row(*map(plain, (step.name, action, key, ", ".join(step.needs.values()))))
-    Console().print(table)
-
-
-def print_table(header: list[str], rows: Iterable[Sequence[str]]) -> None:
-    table = _new_table(*header)
-    for row in rows:
-        table.add_row(*map(plain, row))
-    Console().print()
-    Console().print(table)
+        rows.append([step.name, action, key, ", ".join(step.needs.values())])
+    print_table(["stage", "would", "key", "needs"], rows)
 
 
 def print_summary(results: Results) -> None:
     """Print the end of a job: a line for each stage, and what was measured."""
-    table = _new_table("stage", "status", "seconds", "result")
+    rows: list[list[str | Text]] = []
     for name, stage in results.stages.items():
-        table.add_row(
-            plain(name),
-            plain(stage.status, _COLOURS[stage.status]),
-            f"{stage.seconds:.0f}",
-            plain(figures.one_line_summary(stage.metrics)),
-        )
-    Console().print()
-    Console().print(table)
+        status = plain(stage.status, _COLOURS[stage.status])
+        rows.append([name, status, f"{stage.seconds:.0f}", stage.result.summary()])
+    print_table(["stage", "status", "seconds", "result"], rows)
 
     for name, stage in results.stages.items():
-        forms = stage.metrics.get("forms")
-        if stage.status == "cached" and forms and isinstance(forms, list):  # else it has said so
-            say(f"{name} read {'; '.join(map(str, forms))}.")
-        if figures.is_gate(stage.metrics):
-            header = [name, figures.gate_conditions(stage.metrics)]
-            print_table(header, figures.gate_facts(stage.metrics))
-        if figures.is_measurement(stage.metrics):
-            header = [name, figures.measurement_conditions(stage.metrics)]
-            print_table(header, figures.measurement_facts(stage.metrics))
-            for warning in stage.metrics["warnings"]:
-                say(f"Warning: {warning}", "yellow")
-        elif isinstance(warnings := stage.metrics.get("warnings"), list):
-            for warning in warnings:
-                say(f"Warning: {name}: {warning}", "yellow")
-        if figures.is_tuning(stage.metrics):
-            print_table(*figures.tuning_table(stage.metrics))
-            say(f"\n{stage.metrics['advice']}", "bold")
-    by_stage = {name: stage.metrics for name, stage in results.stages.items()}
-    if together := figures.suite_table(by_stage) or figures.engines_table([*by_stage.values()]):
-        print_table(*together)
+        result = stage.result
+        if isinstance(result, PrepareResult) and result.forms and stage.status == "cached":
+            say(f"{name} read {'; '.join(result.forms)}.")  # as it says while it runs
+        if result.facts():
+            print_table([name, result.conditions()], result.facts())
+        for warning in result.warnings or []:
+            say(f"Warning: {name}: {warning}", "yellow")
+        if isinstance(result, TuneResult):
+            print_table(*figures.tuning_table(result))
+            say(f"\n{result.advice}", "bold")
+    if compared := figures.side_by_side(results):
+        print_table(*compared[1])

@@ -18,11 +18,14 @@ from pydantic import PositiveFloat
 from specflow.base.errors import first_line
 from specflow.base.files import digest, read_json
 from specflow.base.quotes import shown
-from specflow.flow.results import flatten_numbers
+from specflow.evaluation.results import EvaluateResult
+from specflow.evaluation.tuning import TuneResult
+from specflow.flow.metrics import Result
+from specflow.flow.results import Job, flatten_numbers
 from specflow.flow.runner import Observer, StageResult
-from specflow.flow.stage import Event, Metrics
+from specflow.flow.stage import Event
 from specflow.flow.store import MANIFEST
-from specflow.reporting.logger import Job, Logger
+from specflow.reporting.logger import Logger
 from specflow.reporting.terminal import say
 
 _UPLOAD_TIMEOUT_FACTOR = 60  # a run that uploads weights may take this many times as long to end
@@ -119,7 +122,7 @@ class Wandb(Logger):
             result = event["result"]
             outcome = {f"{stage}/status": result.status, f"{stage}/seconds": result.seconds}
             run.summary.update(outcome | flatten_numbers(result.metrics, stage))
-            if tables := _tables(result.metrics):
+            if tables := _tables(result.result):
                 run.log({f"{stage}/{name}": table for name, table in tables.items()})
             if result.path:
                 self._record_artifact(run, job, result)
@@ -207,23 +210,24 @@ def logged_in() -> bool:
     return urlsplit(wandb.setup().settings.base_url).netloc in hosts
 
 
-def _tables(metrics: Metrics) -> dict[str, Any]:
+def _tables(result: Result) -> dict[str, Any]:
     """W&B tables, by name, for those metrics of `evaluate` and `tune` that are not one number."""
     import wandb
 
-    tables = {}
-    if "engine" in metrics and "acceptance_by_position" in metrics:
-        predicted = metrics.get("predicted_acceptance_by_position", [])
-        pairs = zip_longest(metrics["acceptance_by_position"], predicted)
-        rows = [[position, *pair] for position, pair in enumerate(pairs, 1)]
-        tables["by_position"] = wandb.Table(["position", "served", "predicted"], rows)
-    for kind in ("category", "prompt_length"):
-        if groups := metrics.get(f"acceptance_by_{kind}"):
-            rows = [
-                [name, group["prompts"], group["acceptance_length"]]
-                for name, group in groups.items()
-            ]
+    if isinstance(result, TuneResult):
+        cells = [list(cell.values()) for cell in result.grid]
+        return {"speedups": wandb.Table(list(result.grid[0]), cells)}
+    if not isinstance(result, EvaluateResult):
+        return {}
+    predicted = result.predicted_acceptance_by_position or []
+    pairs = zip_longest(result.acceptance_by_position, predicted)
+    rows: list[Any] = [[position, *pair] for position, pair in enumerate(pairs, 1)]
+    tables = {"by_position": wandb.Table(["position", "served", "predicted"], rows)}
+    for kind, groups in [
+        ("category", result.acceptance_by_category),
+        ("prompt_length", result.acceptance_by_prompt_length),
+    ]:
+        if groups:
+            rows = [[key, row["prompts"], row["acceptance_length"]] for key, row in groups.items()]
             tables[f"by_{kind}"] = wandb.Table([kind, "prompts", "acceptance_length"], rows)
-    if "advice" in metrics and (grid := metrics.get("grid")):
-        tables["speedups"] = wandb.Table(list(grid[0]), [list(cell.values()) for cell in grid])
     return tables

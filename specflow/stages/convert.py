@@ -2,6 +2,7 @@
 
 import shlex
 from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +17,8 @@ from specflow.engines.engine import Engine, Speculation
 from specflow.engines.vllm.serve import serve_command
 from specflow.engines.vllm.support import check_rope_overrides, export_warnings
 from specflow.engines.vllm.versions import release_warning
-from specflow.flow.stage import Context, Metrics, Stage
+from specflow.flow.metrics import ABSENT, Result
+from specflow.flow.stage import Context, Stage
 from specflow.formats import FORMATS, Export, find_format
 from specflow.formats.card import model_card
 from specflow.formats.checkpoint import DraftHeader, target_ids
@@ -29,6 +31,15 @@ ABOUT = "about.json"  # the draft's metadata, for the stages that measure it
 VOCABULARY = "vocabulary.json"  # the target's ids of the draft's tokens, for the same stages
 
 
+@dataclass(kw_only=True)
+class ConvertResult(Result):
+    formats: list[str]
+    serve_command: str | None = ABSENT
+
+    def summary(self) -> str:
+        return f"formats {' '.join(self.formats)}"
+
+
 class Convert(Stage):
     """Writes one subfolder for each of `convert.formats`, and one in the engine's own format.
 
@@ -39,6 +50,7 @@ class Convert(Stage):
     version = 3
     inputs = ("train",)
     is_product = True
+    result_type = ConvertResult
 
     target: Target
     draft: Method
@@ -106,7 +118,7 @@ class Convert(Stage):
         about_vllm = export_warnings(self.target, algorithm, self._writes_served_format())
         return [*algorithm.warnings(self.target), *about_vllm]
 
-    def run(self, context: Context) -> Metrics:
+    def run(self, context: Context) -> ConvertResult:
         algorithm = self.draft.trained()
         trained = Repository(str(context.inputs["train"] / DRAFT)) if self.uses("train") else None
         header, weights = algorithm.read(self.target, trained)
@@ -136,15 +148,13 @@ class Convert(Stage):
         write_json(context.folder / ABOUT, header.about)
         if "d2t" in weights:
             write_json(context.folder / VOCABULARY, target_ids(weights["d2t"]).tolist())
-        metrics: Metrics = {"formats": self.formats()}
-        if cautions := header.warnings:
-            metrics["warnings"] = cautions
+        result = ConvertResult(formats=self.formats(), warnings=header.warnings or ABSENT)
         if command := self._vllm_command(context, header):
             served = algorithm.served_format
             card = model_card(header, served, shlex.join(command), release_warning(algorithm.name))
             (context.folder / served / "README.md").write_text(card, encoding="utf-8")
-            metrics["serve_command"] = command
-        return metrics
+            result.serve_command = command
+        return result
 
     def _vllm_command(self, context: Context, header: DraftHeader) -> list[str] | None:
         """The command that serves the export, if a format was written that vLLM can run."""

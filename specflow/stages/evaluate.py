@@ -9,8 +9,9 @@ from specflow.base.files import read_json
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.evaluating import evaluate_draft
 from specflow.evaluation.live import check_server, evaluate_server
+from specflow.evaluation.results import EvaluateResult
 from specflow.evaluation.suite_scores import departures
-from specflow.flow.stage import Context, Metrics, Stage
+from specflow.flow.stage import Context, Stage
 from specflow.stages.convert import VOCABULARY
 from specflow.stages.engine_stage import EngineStage
 from specflow.stages.train import DRAFT, PREDICTIONS
@@ -25,6 +26,7 @@ class Evaluate(EngineStage):
     """
 
     version = 2
+    result_type = EvaluateResult
 
     from_path: bool | Literal["if_set"] = False  # as in `Convert`
 
@@ -57,7 +59,7 @@ class Evaluate(EngineStage):
             warnings.append(f"The figures will not be those of {suite.title}: {', '.join(found)}.")
         return warnings
 
-    def run(self, context: Context) -> Metrics:
+    def run(self, context: Context) -> EvaluateResult:
         harness, trained = self.harness(context), context.inputs.get("train")
         metadata = harness.metadata
         if self.draft.is_trained and self.draft.path and not self.uses("train"):
@@ -70,11 +72,13 @@ class Evaluate(EngineStage):
             checkpoint=trained and trained / DRAFT,
             predictions=trained and trained / PREDICTIONS,
             recorded_acceptance=metadata.get("acceptance_length"),
-        ).metrics()
+        )
 
 
 class EvaluateServer(Stage):
     """Measures the vLLM server at `eval.url`."""
+
+    result_type = EvaluateResult
 
     eval: Evaluation
     seed: int
@@ -83,5 +87,5 @@ class EvaluateServer(Stage):
     def check(self, store: Path) -> None:
         check_server(self.eval)
 
-    def run(self, context: Context) -> Metrics:
-        return evaluate_server(self.eval, context, self.seed).metrics()
+    def run(self, context: Context) -> EvaluateResult:
+        return evaluate_server(self.eval, context, self.seed)

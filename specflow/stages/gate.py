@@ -9,6 +9,7 @@ from specflow.drafts.config import Method
 from specflow.engines.auto import Auto
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.gating import (
+    GateResult,
     Gating,
     before_and_after,
     compare_drafts,
@@ -31,6 +32,7 @@ class Gate(EngineStage):
 
     version = 2
     inputs = (*EngineStage.inputs, "baseline")
+    result_type = GateResult
 
     gate: Gating
     on_earlier_data: bool = False
@@ -103,9 +105,7 @@ class Gate(EngineStage):
             "Raise refresh.earlier_share or, if that traffic is gone, remove refresh.earlier."
         )
 
-    def run(self, context: Context) -> Metrics:
+    def run(self, context: Context) -> GateResult:
         draft = self.harness(context)
         baseline = replace(draft, draft=self.baseline, converted=context.inputs.get("baseline"))
-        return compare_drafts(
-            draft, baseline, self.gate.by, self.engine_settings().concurrency
-        ).metrics()
+        return compare_drafts(draft, baseline, self.gate.by, self.engine_settings().concurrency)

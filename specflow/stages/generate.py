@@ -55,6 +55,7 @@ class Generate(Stage):
     inputs = ("prepare",)
     resumable = True
     distributed = True
+    result_type = GenerateResult
 
     target: Target
     draft: Method
@@ -103,7 +104,7 @@ class Generate(Stage):
     def _layers(self) -> list[int]:
         return self.draft.trained().layers(self.target)
 
-    def run(self, context: Context) -> Metrics | None:
+    def run(self, context: Context) -> GenerateResult | None:
         from specflow.generation.scheduling import count_shards
         from specflow.generation.shards import list_shards, preview
         from specflow.states.files import FORMAT, load_samples
@@ -134,7 +135,7 @@ class Generate(Stage):
         description |= {"format": FORMAT, "held_out_tokens": self.generate.measured_tokens()}
         write_json(context.folder / DESCRIPTION, description)
         trained_prompts(context.inputs["prepare"]).write(context.folder)
-        return metrics | {"resumed_shards": finished}
+        return GenerateResult.from_metrics(metrics | {"resumed_shards": finished})
 
     def work(self, context: Context, copy: int = 0) -> None:
         """Be the copy of the target that has this number on its node."""

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain, filterfalse
 
 from pydantic import Field
@@ -10,9 +11,21 @@ from specflow.base.files import copy_file, write_jsonl
 from specflow.chat.messages import Chat, is_reply
 from specflow.data.same_prompt import Prompts, measured_keys
 from specflow.data.split import SPLITS, chat_to_row, read_split, trained_prompts
-from specflow.flow.stage import Context, Metrics, Stage
+from specflow.flow.metrics import Result
+from specflow.flow.stage import Context, Stage
 
 _SET_ASIDE = ("validation", "held_out")
+
+
+@dataclass(kw_only=True)
+class MixResult(Result):
+    rows: int
+    train_rows: int
+    earlier_rows: int
+    rows_with_replies: int
+
+    def summary(self) -> str:
+        return f"{self.train_rows} training rows, {self.earlier_rows} of them earlier ones"
 
 
 class Mix(Stage):
@@ -21,11 +34,12 @@ class Mix(Stage):
     version = 2
     inputs = ("prepare", "earlier")
     isolated = False
+    result_type = MixResult
 
     earlier_share: float = Field(ge=0, lt=1)  # of the training rows
     seed: int = 0
 
-    def run(self, context: Context) -> Metrics:
+    def run(self, context: Context) -> MixResult:
         new, earlier = context.inputs["prepare"], context.inputs["earlier"]
         prepared = context.metrics_of("prepare")
         # The two data sets may overlap, and a row that is set aside must not be trained on.
@@ -51,10 +65,10 @@ class Mix(Stage):
             warnings.append(
                 f"refresh.earlier_share asks for {wanted} earlier rows, and there are {available}."
             )
-        return {
-            "train_rows": prepared["train_rows"] + len(chosen),
-            "earlier_rows": len(chosen),
-            "rows": prepared["rows"] + len(chosen),
-            "rows_with_replies": sum(any(map(is_reply, chat.messages)) for chat in chats),
-            "warnings": warnings,
-        }
+        return MixResult(
+            train_rows=prepared["train_rows"] + len(chosen),
+            earlier_rows=len(chosen),
+            rows=prepared["rows"] + len(chosen),
+            rows_with_replies=sum(any(map(is_reply, chat.messages)) for chat in chats),
+            warnings=warnings,
+        )

@@ -1,6 +1,7 @@
 """The first stage: read the chats, skip those that cannot be used, and split the rest."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -20,6 +21,7 @@ from specflow.data.readers import read_chats
 from specflow.data.same_prompt import Prompts, measured_keys
 from specflow.data.screening import RowFilter, check_first_rows, check_stored_skipped
 from specflow.data.split import read_split, trained_prompts, write_splits
+from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
@@ -27,7 +29,34 @@ from specflow.generation.identity import writer_identity
 from specflow.target.checks import check_machine
 from specflow.target.config import Target
 
-_DOCUMENT_ROOM = MAX_DOCUMENT_TOKENS + 96  # with its lead-in, even if each letter is a token
+_DOCUMENT_LENGTH = MAX_DOCUMENT_TOKENS + 96  # with its lead-in, even if each letter is a token
+
+
+@dataclass(kw_only=True)
+class PrepareResult(Result):
+    """`other` counts the rows that lost something, by their `RowWarning`."""
+
+    rows: int  # that are usable, and divide into the next six
+    train_rows: int
+    validation_rows: int
+    held_out_rows: int
+    withheld_rows: int = ABSENT
+    duplicate_rows: int = ABSENT
+    merged_rows: int = ABSENT
+    skipped_rows: int
+    rows_with_replies: int
+    turns: int = ABSENT
+    prompt_tokens: int = ABSENT
+    characters: int = ABSENT
+    forms: list[str] = ABSENT  # what the rows were read as
+
+    def summary(self) -> str:
+        text = f"{self.rows} rows, {self.held_out_rows} held out, {self.skipped_rows} skipped"
+        if self.duplicate_rows:
+            text += f", {self.duplicate_rows} duplicates dropped"
+        if self.merged_rows:
+            text += f", {self.merged_rows} merged into longer ones"
+        return text
 
 
 class Prepare(Stage):
@@ -36,6 +65,8 @@ class Prepare(Stage):
     An optional input `earlier` has the rows that a draft in service was made from. Its training
     rows are not set aside here, and its held-out rows are not trained on.
     """
+
+    result_type = PrepareResult
 
     target: Target
     data: Data
@@ -62,7 +93,7 @@ class Prepare(Stage):
     def check_cached(self, folder: Path, metrics: Metrics) -> None:
         check_stored_skipped(folder, metrics, self.data.max_skipped)
 
-    def run(self, context: Context) -> Metrics:
+    def run(self, context: Context) -> PrepareResult:
         data, template = self.data, ChatTemplate(self.target)
         max_prompt_tokens = min(data.max_length, template.context) - 1  # a reply needs one
         report = context.folder / "skipped.jsonl"
@@ -110,20 +141,20 @@ class Prepare(Stage):
             )
         if data.sources() and row_filter.rows == data.max_samples:
             context.note(f"Took the first {row_filter.rows} usable rows (data.max_samples).")
-        notices = warning_metrics(row_filter.warnings)
-        return {
-            "rows": row_filter.rows,
-            "skipped_rows": row_filter.skipped,
-            **{f"{split}_rows": rows for split, rows in rows_by_split.items()},
-            "rows_with_replies": row_filter.rows_with_replies,
-            "turns": row_filter.turns,
-            "prompt_tokens": row_filter.prompt_tokens,
-            "characters": row_filter.characters,
-            RowWarning.IMAGES.value: 0,
-            "forms": overview.forms,
-            **notices,
-            "warnings": overview.warnings() + notices["warnings"],
-        }
+        row_counts = {RowWarning.IMAGES.value: 0} | warning_metrics(row_filter.warnings)
+        split_rows: Metrics = {f"{split}_rows": rows for split, rows in rows_by_split.items()}
+        return PrepareResult(
+            rows=row_filter.rows,
+            **split_rows,
+            skipped_rows=row_filter.skipped,
+            rows_with_replies=row_filter.rows_with_replies,
+            turns=row_filter.turns,
+            prompt_tokens=row_filter.prompt_tokens,
+            characters=row_filter.characters,
+            forms=overview.forms,
+            warnings=overview.warnings() + row_counts.pop("warnings"),
+            other=row_counts,
+        )
 
     def _read_rows(self, template: ChatTemplate, context: Context) -> Iterable[Chat | BadRow]:
         if sources := self.data.sources():
@@ -139,7 +170,7 @@ class Prepare(Stage):
         def show_progress() -> None:
             context.progress("writing prompts", min(next(written), total), total)
 
-        max_length = len(template.user_prefix()) + (_DOCUMENT_ROOM if document_count else 64)
+        max_length = len(template.user_prefix()) + (_DOCUMENT_LENGTH if document_count else 64)
         with Backends(self.target, self.generate, max_length) as backends:
             write = partial(backends.writer().write, on_reply=show_progress)
             documents = list(document_prompts(template, write, document_count, self.data.seed))

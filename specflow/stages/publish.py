@@ -46,6 +46,7 @@ class Publish(Stage):
 
     inputs = ("convert",)
     isolated = False
+    result_type = PublishResult
 
     target: Target
     draft: Method
@@ -85,17 +86,17 @@ class Publish(Stage):
     def rejection(self, metrics: Metrics) -> str | None:
         return metrics.get("rejected_because")
 
-    def run(self, context: Context) -> Metrics:
+    def run(self, context: Context) -> PublishResult:
         settings, folder = self.publish, self.publish.folder()
         for role in self.measurements:
             if reason := reason_to_reject(role, context.metrics_of(role), settings.allow_slower):
-                return {"rejected_because": reason}
+                return PublishResult(rejected_because=reason)
         about = read_json(context.inputs["convert"] / ABOUT)
         anonymising.check_template_options(about.get("template_options", {}))
 
         exported = context.inputs["convert"] / self.draft.trained().served_format
         command = self._serve_command(context, exported)
-        metrics: Metrics = {"published_to": [], "warnings": self._warnings()}
+        result = PublishResult(published_to=[], warnings=self._warnings())
         with ExitStack() as stack:
             served = self.target.materialise(context.store, stack, context.note)
             if folder:
@@ -109,16 +110,17 @@ class Publish(Stage):
             if settings.repo:
                 context.note(f"Uploading to {settings.repo}.")
                 files = {name: digests[name] for name in digests if _may_upload(name)}
-                metrics["commit"] = upload(staged, files, settings.repo, settings.private)
-                metrics["published_to"].append(settings.repo)
+                result.commit = upload(staged, files, settings.repo, settings.private)
+                result.published_to.append(settings.repo)
         if folder:
-            metrics["published_to"].append(str(folder))
+            result.published_to.append(str(folder))
             if self._needs_merged_target():
                 command = replace_folder(command, str(served.path), str(folder / MERGED))
             if old_weights and weights_of(previous_of(folder)) == old_weights != weights_of(folder):
                 context.note(f"The draft that was in {folder} is now in {previous_of(folder)}.")
         command = replace_folder(command, str(exported), str(folder or settings.repo))
-        return metrics | {"serve_command": command}
+        result.serve_command = command
+        return result
 
     def _needs_merged_target(self) -> bool:
         """An MTP head comes inside its target, which then has the adapter merged in already."""
@@ -182,7 +184,7 @@ class Publish(Stage):
             if withheld:
                 flags = ", ".join(f"`{flag}`" for flag in withheld)
                 notes.insert(0, f"The command leaves out values that may be private: {flags}.")
-        results = result_lines((role, context.metrics_of(role)) for role in self.measurements)
+        results = result_lines((role, context.result_of(role)) for role in self.measurements)
         card = model_card(
             algorithm.header(served, Repository(str(staged))),
             algorithm.served_format,

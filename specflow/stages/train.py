@@ -86,6 +86,7 @@ class Train(Stage):
     resumable = True
     distributed = True
     disposable_entries = (CHECKPOINTS,)
+    result_type = TrainResult
 
     target: Target
     draft: Method
@@ -131,7 +132,7 @@ class Train(Stage):
         """The number of training processes on this node."""
         return self.trainer.ranks(len(self.placement().trainer_gpus), node)
 
-    def run(self, context: Context) -> Metrics | None:
+    def run(self, context: Context) -> TrainResult | None:
         self._check_states(context.inputs["generate"])
         self._refuse_repeated_refresh(context.inputs["generate"])
         ranks, placement = self.ranks(context.node), self.placement()
@@ -153,7 +154,7 @@ class Train(Stage):
                 launch_ranks(context, ranks, addresses)
         if context.node.rank > 0:
             return None
-        return dict(read_json(context.folder / _METRICS))
+        return TrainResult(**read_json(context.folder / _METRICS))
 
     def _layers(self) -> list[int]:
         return self.draft.trained().layers(self.target)

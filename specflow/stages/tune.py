@@ -4,8 +4,8 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.evaluation.config import Evaluation
-from specflow.evaluation.tuning import Tuning, tune_draft
-from specflow.flow.stage import Context, Metrics
+from specflow.evaluation.tuning import TuneResult, Tuning, tune_draft
+from specflow.flow.stage import Context
 from specflow.stages.engine_stage import EngineStage
 
 
@@ -13,6 +13,7 @@ class Tune(EngineStage):
     """Times `tune`'s draft lengths and concurrencies, in the place of those of `eval`."""
 
     version = 2
+    result_type = TuneResult
 
     tune: Tuning
 
@@ -36,5 +37,5 @@ class Tune(EngineStage):
         }
         return self.eval.model_copy(update=largest)
 
-    def run(self, context: Context) -> Metrics:
-        return tune_draft(self.harness(context), self.tune).metrics()
+    def run(self, context: Context) -> TuneResult:
+        return tune_draft(self.harness(context), self.tune)

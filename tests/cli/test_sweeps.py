@@ -6,11 +6,11 @@ import pytest
 import yaml
 
 from specflow.base.hardware import Gpu, gpus
+from specflow.chat.row_warnings import RowWarning
 from specflow.cli import sweep_devices as devices
-from specflow.cli.objective import BUILT_IN_METRICS
-from specflow.flow.results import flatten_numbers
+from specflow.flow.results import Results
 from tests.reporting.offline_runs import OfflineRun
-from tests.support import STAGES, Run, Started, assert_all_end, cli, family
+from tests.support import Run, Started, assert_all_end, cli, family
 
 PARALLEL = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
 
@@ -74,11 +74,11 @@ def test_a_wrong_objective_is_named(run):
     run("objective=generate.perplexity", "until=generate").refused("Choose", "generate.tokens")
 
 
-def test_the_early_check_knows_every_number_of_the_built_in_stages(debug_run):
-    for stage in STAGES:
-        paths = flatten_numbers(debug_run.metrics(stage), "")
-        metrics = {path.split("/")[1] for path in paths}
-        assert metrics <= BUILT_IN_METRICS.get(stage.title(), set()), stage
+def test_each_metric_of_a_built_in_stage_is_a_field_of_its_result(debug_run):
+    for name, stage in Results.load(debug_run.folder).stages.items():
+        assert stage.result.kind == name
+        assert stage.result.other.keys() <= set(RowWarning)
+        assert stage.result.metrics() == stage.metrics
 
 
 @pytest.mark.full

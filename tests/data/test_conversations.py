@@ -11,7 +11,7 @@ from specflow.chat.template import ChatTemplate
 from specflow.data.overview import Overview, show_chat
 from specflow.data.screening import RowFilter
 from specflow.data.split import SPLITS, read_split, write_splits
-from specflow.reporting.figures import one_line_summary
+from specflow.stages.prepare import PrepareResult
 from tests.data.test_split import prepare
 from tests.support import chat, questions
 
@@ -121,7 +121,8 @@ def test_the_summary_accounts_for_every_row(tmp_path):
     metrics = prepare(tmp_path, rows).ok().metrics("prepare")
     parts = [metrics[f"{name}_rows"] for name in (*SPLITS, "duplicate", "merged")]
     assert sum(parts) == metrics["rows"] == 90
-    assert f"{parts[3]} duplicates dropped, 15 merged" in one_line_summary(metrics)
+    summary = PrepareResult.from_metrics(metrics).summary()
+    assert f"{parts[3]} duplicates dropped, 15 merged" in summary
     assert "alike: 90 rows have 4 distinct" in metrics["warnings"][0]
 
 

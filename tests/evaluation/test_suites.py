@@ -17,6 +17,7 @@ from specflow.cli.job import _resolve
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.suites import SUITES
 from specflow.flow.results import Results
+from specflow.reporting.figures import serve_command
 from tests.evaluation.suite_copies import COPIES, DEEPSPEC, REDHAT, SPEC_BENCH, question
 from tests.flow.planning import keys_of
 from tests.hub_server import Hub
@@ -261,7 +262,7 @@ def test_a_benchmark_withholds_the_suite_and_measures_a_published_draft_too(
     for metrics in (ours, theirs):
         assert f"{metrics['suite_acceptance_length']:.3f}" in mean_row
     assert "by its protocol" in (run.folder / "report.html").read_text()
-    assert str(run.path("convert")) in Results.load(run.folder).serve_command()
+    assert str(run.path("convert")) in serve_command(Results.load(run.folder))
 
     other = in_process(tmp_path, *options, "eval.temperature=0", "dry_run=true").ok()
     plan = json.loads((other.folder / "plan.json").read_text())["stages"]

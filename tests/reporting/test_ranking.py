@@ -3,8 +3,8 @@
 from specflow.base.intervals import Counts, acceptance_interval, length_of, write_counts
 from specflow.flow.results import Results
 from specflow.flow.runner import StageResult
-from specflow.reporting.figures import gate_facts
 from specflow.reporting.ranking import rank
+from tests.evaluation.results import gate_result
 
 # Prompts differ far more than the jobs do, so the jobs' own intervals all overlap.
 ACCEPTED = [10, 90, 30, 70, 20, 80, 40, 60] * 3
@@ -24,7 +24,7 @@ def save_job(
     }
     stage = StageResult(status, key or job, str(sweep / job), metrics=metrics)
     results = Results(status="ok", overrides=[f"job={job}"], stages={"evaluate": stage})
-    results.set_objective(objective, "maximize")
+    results.set_objective(objective, "maximize", ["evaluate.acceptance_length"])
     results.save(sweep / job)
 
 
@@ -64,20 +64,18 @@ def test_acceptance_at_different_draft_lengths_is_pointed_out(tmp_path):
 
 
 def test_an_inconclusive_gate_is_told_from_a_worse_one(tmp_path):
-    metrics = {"acceptance_length": 2.0, "baseline_acceptance_length": 2.1, "by_category": {}}
-    metrics |= {"difference": -0.1, "interval": [-0.3, 0.1], "baseline_acceptance_interval": None}
     by_verdict = {
-        verdict: metrics | {"verdict": verdict, "more_prompts": more_prompts}
+        verdict: gate_result(verdict=verdict, more_prompts=more_prompts)
         for verdict, more_prompts in [("inconclusive", 40), ("worse", None)]
     }
     for verdict, gate in by_verdict.items():
-        stages = {"gate": StageResult("ran", metrics=gate)}
+        stages = {"gate": StageResult("ran", metrics=gate.metrics(), kind=gate.kind)}
         Results(rejected=True, stages=stages).save(tmp_path / verdict)
     ranking = rank(tmp_path, "")
     assert ranking.winner is None
     assert [row[1:] for row in ranking.table()[1]] == [["worse", "rejected"], ["inconclusive"] * 2]
-    assert gate_facts(by_verdict["inconclusive"])[-2:] == [
+    assert by_verdict["inconclusive"].facts()[-2:] == [
         ("verdict", "inconclusive"),
         ("to decide it", "about 40 more prompts"),
     ]
-    assert gate_facts(by_verdict["worse"])[-1] == ("verdict", "worse")
+    assert by_verdict["worse"].facts()[-1] == ("verdict", "worse")
