@@ -254,7 +254,8 @@ def served_by_vllm(run, target, folder=None, method=None, **arguments):
     from specflow.engines.vllm import Vllm
 
     folder = folder or run.path("convert") / "speculators"
-    drafting = Drafting(run.metrics("train")["num_draft_tokens"])
+    stage = "train" if "train" in run.statuses else "evaluate"
+    drafting = Drafting(run.metrics(stage)["num_draft_tokens"])
     speculation = Speculation(method or Eagle3(), folder, drafting)
     with Vllm(args=arguments).open(target, speculation, EngineLoad(12, 256)) as session:
         return session.generate(held_out_requests(run, target))

@@ -87,7 +87,8 @@ def test_an_empty_address_and_a_silent_one_are_refused():
 def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
     good, weak = tmp_path / "good", tmp_path / "weak"
     options = [f"draft={algorithm}", "draft.vocab_size=48"]
-    trained = run(*options, f"publish.path={good}").ok()
+    # A target this small is often faster without a draft.
+    trained = run(*options, f"publish.path={good}", "publish.allow_slower=true").ok()
     # It was trained on other tokens, so a swap has to replace the vocabulary too.
     briefly = ["train.max_steps=1", "data.own_prompts=20", "generate.max_new_tokens=4"]
     started = run(*options, *briefly, "until=train").ok().path("train") / "draft"

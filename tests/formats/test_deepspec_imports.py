@@ -29,11 +29,11 @@ def as_deepspec(trained, folder, tiny, keys, change_tensors):
     return folder
 
 
-def assert_vllm_takes_the_same_steps(run, trained, tiny, method, folder):
+def assert_vllm_takes_the_same_steps(run, tiny, method, folder):
     options = [f"draft={method.name}", f"draft.path={folder}", "eval.max_new_tokens=24"]
     ours = run("pipeline=evaluate", *options, "eval.repeats=1").ok()
     assert ours.metrics("evaluate")["acceptance_length"] > 1
-    replies = served_by_vllm(trained, tiny, ours.path("convert") / "speculators", method)
+    replies = served_by_vllm(ours, tiny, ours.path("convert") / "speculators", method)
     assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(ours)
 
 
@@ -46,7 +46,7 @@ def test_its_eagle3_has_norms_on_queries_and_keys(run, tiny, tmp_path):
     trained = run(*TRAINING, "draft.layer_ids=[1,2,4,6,7]").ok()
     keys = {"architectures": ["Qwen3Eagle3Model"], "ttt_length": 7}
     folder = as_deepspec(trained, tmp_path / "theirs", tiny, keys, with_head_norms)
-    assert_vllm_takes_the_same_steps(run, trained, tiny, Eagle3(), folder)
+    assert_vllm_takes_the_same_steps(run, tiny, Eagle3(), folder)
 
 
 def test_its_dflash_is_a_dspark_without_heads(run, tiny, tmp_path):
@@ -61,4 +61,4 @@ def test_its_dflash_is_a_dspark_without_heads(run, tiny, tmp_path):
         "enable_confidence_head": False,
     }
     folder = as_deepspec(trained, tmp_path / "theirs", tiny, keys, without_heads)
-    assert_vllm_takes_the_same_steps(run, trained, tiny, DSpark(), folder)
+    assert_vllm_takes_the_same_steps(run, tiny, DSpark(), folder)
