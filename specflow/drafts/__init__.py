@@ -7,5 +7,6 @@ Each method has a folder with the same file names:
 
 A trained method's settings derive from `config.Algorithm`, and its network from `draft.Draft`.
 `unrolled.py` serves drafts that take a step for each guess, `parallel.py` those that make all their
-guesses in one pass, and `nn/` has the layers. `builtin.py` lists the methods by name.
+guesses in one pass, and `nn/` has the layers. `fitting.py` has what first weights are computed
+with, and `builtin.py` lists the methods by name.
 """

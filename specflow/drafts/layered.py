@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
     from specflow.drafts.draft import Draft
 
-COPYING_EXAMPLE_TOKENS = 98304  # for `copy_range`; on 16k, a fit does more harm than good
 # These are norms of a token's embedding, as multiples of the median token's.
 _ORDINARY_NORMS = (0.5, 2.0)
 _EMPTY_NORM = 0.01

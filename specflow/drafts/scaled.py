@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from specflow.drafts.draft import Draft
+from specflow.drafts.fitting import ExampleRows
 from specflow.formats.checkpoint import state_size
 from specflow.runtime.cpu.products import Linear
 from specflow.states.packing import Pack
@@ -30,9 +31,17 @@ class ScaledInputDraft(Draft):
         self.register_buffer("input_scale", torch.ones(width))
         self.fc = Linear(width, architecture["hidden_size"])
 
-    def fuse(self, aux: Tensor) -> Tensor:
-        """Project the target's states [N, layers * H] to the draft's width."""
-        return self.fc(aux * self.input_scale)
+    def fc_input(self, aux: Tensor) -> Tensor:
+        """Turn the target's states [N, layers * H] into what `fc` reads."""
+        return aux * self.input_scale
+
+    def example_rows(self, example: Pack, ahead: int) -> ExampleRows:
+        """Return the rows that have `ahead` more tokens in their document."""
+        # A document's first states are far larger than the rest.
+        is_kept = (example.positions > 1) & (example.positions.roll(-ahead) >= ahead)
+        tokens = (example.tokens.roll(-shift)[is_kept] for shift in range(3))
+        states = self.fc_input(example.aux[is_kept].float())
+        return ExampleRows(states, example.last[is_kept], *tokens)
 
     def measure_inputs(self, example: Pack) -> None:
         """Set `input_scale` from some of the training data."""

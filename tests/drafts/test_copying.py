@@ -7,8 +7,8 @@ from transformers import LlamaConfig
 from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.dspark.config import DSpark
 from specflow.drafts.eagle3.config import Eagle3
-from specflow.drafts.eagle3.matcher import ExampleRows, fit_matcher
-from specflow.drafts.nn.linear_algebra import whitened_axes
+from specflow.drafts.eagle3.copying import fitted_matcher
+from specflow.drafts.fitting import ExampleRows, whitened_axes
 from specflow.target.head import TargetHead
 from tests.drafts.support import DOCUMENTS, LAYERS, WIDTH, distillation, pack, places_read
 
@@ -16,7 +16,7 @@ HIDDEN, TOKENS = 384, 500
 
 
 def test_the_matcher_tells_uses_of_a_token_apart_by_what_came_before(monkeypatch):
-    monkeypatch.setattr("specflow.drafts.eagle3.matcher._STRETCH", 128)  # many quick steps
+    monkeypatch.setattr("specflow.drafts.eagle3.copying._STRETCH", 128)  # many quick steps
     torch.manual_seed(0)
     embedding = torch.randn(12, 48)
 
@@ -24,15 +24,15 @@ def test_the_matcher_tells_uses_of_a_token_apart_by_what_came_before(monkeypatch
         """Each stretch of 64 tokens is said twice. A later layer holds the token before."""
         tokens = torch.randint(12, (count // 128, 64)).repeat(1, 2).flatten()
         states = torch.cat([embedding[tokens], embedding[tokens.roll(1)]], dim=1)
-        return ExampleRows(states, tokens, tokens.roll(-1), tokens.roll(-2))
+        return ExampleRows(states, None, tokens, tokens.roll(-1), tokens.roll(-2))
 
     def share_copied_right(example_rows):
-        matcher = fit_matcher(rows(example_rows), embedding, whitened_axes(embedding), 24)
-        token, state = embedding[unseen.new_tokens], unseen.states
+        matcher = fitted_matcher(rows(example_rows), embedding, whitened_axes(embedding), 24)
+        token, state = embedding[unseen.next_tokens], unseen.states
         queries = token @ matcher.query_from_token.T + state @ matcher.query_from_state.T
         keys = token @ matcher.key_from_token.T + state @ matcher.key_from_state.T
         scores = queries.view(-1, 128, 24)[:, 64:126] @ keys.view(-1, 128, 24)[:, :64].mT
-        copied = unseen.new_tokens.view(-1, 128).gather(1, scores.argmax(-1))
+        copied = unseen.next_tokens.view(-1, 128).gather(1, scores.argmax(-1))
         return (copied == unseen.true_guesses.view(-1, 128)[:, 64:126]).float().mean()
 
     unseen = rows(2560)

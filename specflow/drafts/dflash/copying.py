@@ -3,8 +3,7 @@
 After the first layer, a slot holds the anchor and the rows before it (see `initialisation.py`). A
 copying head makes its query of those, finds the row of the context that followed similar text, and
 votes for that row's token. A row's key has to tell what came before the row. The target's states
-hold that only in part, so queries and keys are fitted on rows of the training data. That costs
-little beside training, as it runs neither the draft's MLPs nor its head.
+hold that only in part, so queries and keys are fitted on rows of the training data.
 
 The match uses the slowest three quarters of RoPE's frequencies, which hardly turn within the range.
 
@@ -23,19 +22,17 @@ from specflow.drafts.dflash.initialisation import (
     GUESS_WEIGHTS,
     OUTPUT_RMS,
     Codes,
-    ExampleRows,
     regression_on_first_channels,
     rms,
+    sample_rows,
 )
+from specflow.drafts.fitting import ExampleRows, copying_loss, fit_matcher
 from specflow.drafts.nn.layers import Attention
 
-_PASSES = 2.5  # over the rows
 _STRETCH = 768  # rows that attend to each other in one step
-_LEARNING_RATE = 3e-3
 _DROPOUT = 0.2  # on the states' axes; without it, the fit learns the example by heart
 _FITTED_SCORE, _SCORE = 13.0, 20.0  # of a perfect match, before the softmax
 _OWN_ROWS = 8  # from an anchor on, which hold the answer itself
-_IMPOSSIBLE = -1e4
 _RANDOM_SCALE = 0.3  # on the random weights of queries and keys, beside those that are set
 _VOTE_RMS = 1.5 * OUTPUT_RMS
 _VOTE_RIDGE = 0.01
@@ -47,10 +44,10 @@ class Matcher(NamedTuple):
     summary: Tensor  # [C, S], refined so that it holds what the queries need
 
 
-def fit_matcher(codes: Codes, rows: ExampleRows, embedding: Tensor, head_dim: int) -> Matcher:
+def fitted_matcher(codes: Codes, rows: ExampleRows, embedding: Tensor, head_dim: int) -> Matcher:
     """Fit queries and keys for heads of this size. `embedding` is the normalised table."""
     channels = 2 * max(min(3 * head_dim // 8, embedding.shape[1] // 12), 1)
-    states, sample = rows.states @ codes.state_axes.T, rows.sample()
+    states, sample = rows.states @ codes.state_axes.T, sample_rows(rows)
     token_codes = embedding[rows.tokens] @ codes.token_axes.T
 
     # 1. Start with the directions in which an anchor's token tells most about the guessed row.
@@ -63,58 +60,34 @@ def fit_matcher(codes: Codes, rows: ExampleRows, embedding: Tensor, head_dim: in
     query, key = left.T[:channels] * strengths, right[:channels] * strengths
     matcher = Matcher(query, key, codes.summary.clone())
 
-    # 2. Refine that, by how much attention goes to the right rows.
-    optimizer = torch.optim.Adam([weight.requires_grad_() for weight in matcher])
-    steps = int(_PASSES * len(states) / _STRETCH)
-    for step in range(steps):
-        start = int(torch.randint(max(len(states) - _STRETCH, 1), ()))
-        stretch = slice(start, start + _STRETCH)
-        with torch.enable_grad():
-            loss = _copying_loss(
-                matcher,
-                codes,
-                states=dropout(states[stretch], _DROPOUT),
-                token_codes=token_codes[stretch],
-                tokens=rows.tokens[stretch],
-            )
-        loss.backward()
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 - step / steps)
-        optimizer.step()
-        optimizer.zero_grad()
-    return Matcher(*(weight.detach() for weight in matcher))
+    # 2. Refine that, by how much attention goes to rows with the right token and the one before it.
+    def loss(stretch: slice) -> Tensor:
+        tokens, noisy_states = rows.tokens[stretch], dropout(states[stretch], _DROPOUT)
+        anchors = torch.arange(DISTANCES, len(tokens) - DISTANCES)
+        past_anchor = torch.arange(len(tokens)) - anchors[:, None]
+        is_hidden = (past_anchor >= 0) & (past_anchor < _OWN_ROWS)
+        keys, summaries = normalize(noisy_states @ matcher.key.T), noisy_states @ matcher.summary.T
+        query_from_heads = matcher.query @ codes.output
 
+        total = torch.zeros(())
+        for guess, weight in enumerate(GUESS_WEIGHTS):
+            previous, answers = tokens[anchors + guess, None], tokens[anchors + guess + 1, None]
+            is_right = (tokens.roll(1) == previous) & (tokens == answers) & ~is_hidden
+            can_copy = is_right.any(1)
+            outputs = codes.read(token_codes[stretch], summaries, anchors[can_copy], guess)
+            scores = _FITTED_SCORE * normalize(outputs @ query_from_heads.T) @ keys.T
+            total = total + weight * copying_loss(scores, is_right[can_copy], is_hidden[can_copy])
+        return total / len(tokens)
 
-def _copying_loss(
-    matcher: Matcher, codes: Codes, states: Tensor, token_codes: Tensor, tokens: Tensor
-) -> Tensor:
-    """Return minus the log of the attention on rows with the right token and the one before it.
-
-    Rows attend in both directions, which doubles the examples.
-    """
-    anchors = torch.arange(DISTANCES, len(tokens) - DISTANCES)
-    past_anchor = torch.arange(len(tokens)) - anchors[:, None]
-    is_hidden = (past_anchor >= 0) & (past_anchor < _OWN_ROWS)
-    keys, summaries = normalize(states @ matcher.key.T), states @ matcher.summary.T
-    query_from_heads = matcher.query @ codes.output
-
-    loss = torch.zeros(())
-    for guess, weight in enumerate(GUESS_WEIGHTS):
-        previous, answers = tokens[anchors + guess, None], tokens[anchors + guess + 1, None]
-        is_right = (tokens.roll(1) == previous) & (tokens == answers) & ~is_hidden
-        can_copy = is_right.any(1)
-        outputs = codes.read(token_codes, summaries, anchors[can_copy], guess)
-        scores = _FITTED_SCORE * normalize(outputs @ query_from_heads.T) @ keys.T
-        attention = scores.masked_fill(is_hidden[can_copy], _IMPOSSIBLE).log_softmax(-1)
-        on_right_rows = attention.masked_fill(~is_right[can_copy], _IMPOSSIBLE).logsumexp(-1)
-        loss = loss - weight * on_right_rows.sum()
-    return loss / len(tokens)
+    fit_matcher(matcher, loss, len(states), _STRETCH, passes=2.5, learning_rate=3e-3)
+    return matcher
 
 
 def context_channels(
     matcher: Matcher, codes: Codes, rows: ExampleRows, embedding: Tensor
 ) -> Tensor:
     """Return [C + K, W]: a row's token code and its key, which `fc` has to pass to the heads."""
-    sample = rows.sample()
+    sample = sample_rows(rows)
     states, token_codes = rows.states[sample], embedding[rows.tokens[sample]] @ codes.token_axes.T
     key = matcher.key @ codes.state_axes
     return torch.cat([regression_on_first_channels(states, token_codes), key / rms(states @ key.T)])

@@ -18,20 +18,20 @@ Shapes: N rows, hidden size H, W = layers * H, S axes of the states, C channels 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
-from specflow.drafts.nn.layers import Attention
-from specflow.drafts.nn.linear_algebra import (
+from specflow.drafts.fitting import (
+    ExampleRows,
     leading_whitened_axes,
     nearest_rotation,
     ridge_regression,
     whitened_axes,
     without_direction,
 )
+from specflow.drafts.nn.layers import Attention
 
 DISTANCES = 4  # the heads cycle through this many
 GUESS_WEIGHTS = (1.0, 0.8, 0.6)  # of the first guesses, for which the weights are fitted
@@ -46,17 +46,10 @@ _QUERY_GAIN = 5.0  # on the norm of the queries, which caps a score at this time
 _RANDOM_SCALE = 0.1  # on the random weights of queries and keys, beside those that are set
 
 
-class ExampleRows(NamedTuple):
-    """Consecutive rows of training data."""
-
-    states: Tensor  # [N, W], what `fc` reads
-    tokens: Tensor  # [N], at which the target had those states
-    head_inputs: Tensor  # [N, H], from which the target's head predicts the next token
-
-    def sample(self) -> Tensor:
-        """Return the indices of evenly spread rows, each with a few rows on both sides."""
-        indices = torch.arange(DISTANCES, len(self.tokens) - DISTANCES)
-        return indices[:: len(indices) // _SAMPLE_ROWS + 1]
+def sample_rows(rows: ExampleRows) -> Tensor:
+    """Return the indices of evenly spread rows, each with a few rows on both sides."""
+    indices = torch.arange(DISTANCES, len(rows.tokens) - DISTANCES)
+    return indices[:: len(indices) // _SAMPLE_ROWS + 1]
 
 
 @dataclass
@@ -81,10 +74,15 @@ class Codes:
 
 
 def choose_codes(
-    attention: Attention, rows: ExampleRows, embedding: Tensor, common_tokens: Tensor, mask: int
+    attention: Attention,
+    rows: ExampleRows,
+    head_inputs: Tensor,
+    embedding: Tensor,
+    common_tokens: Tensor,
+    mask: int,
 ) -> Codes:
     """Choose codes that tell tokens and states apart. `embedding` is the normalised table."""
-    hidden_size, sample = embedding.shape[1], rows.sample()
+    hidden_size, sample = embedding.shape[1], sample_rows(rows)
     heads = attention.q_proj.out_features // attention.head_dim
     value_size = attention.v_proj.out_features
 
@@ -113,7 +111,7 @@ def choose_codes(
         head_channels=channels.repeat_interleave(heads // len(channels), dim=0),
         output=torch.zeros_like(attention.o_proj.weight),
     )
-    summaries, predictions = states @ summary.T, rows.head_inputs - rows.head_inputs.mean(0)
+    summaries, predictions = states @ summary.T, head_inputs - head_inputs.mean(0)
     for guess, weight in enumerate(GUESS_WEIGHTS):
         outputs = codes.read(token_codes, summaries, sample, guess)
         codes.output += weight**2 * predictions[sample + guess].T @ outputs
@@ -126,7 +124,7 @@ def set_context(fc: nn.Linear, codes: Codes, rows: ExampleRows, extra_channels: 
 
     Its other spare axes stay random. Returns the axes [n, H] that give the extra channels back.
     """
-    states = rows.states[rows.sample()]
+    states = rows.states[sample_rows(rows)]
     to_one = regression_on_first_channels(states, torch.ones(len(states), 1))[0]
     random_channels = fc.weight[len(extra_channels) : len(codes.spare_axes)].clone()
     random_channels -= (random_channels @ rows.states.mean(0))[:, None] * to_one

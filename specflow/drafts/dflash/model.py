@@ -26,15 +26,10 @@ from torch.nn.functional import rms_norm
 from specflow.base.transfers import to_device
 from specflow.decoding.proposer import CacheLimits, Proposer
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
-from specflow.drafts.dflash.copying import context_channels, fit_matcher, set_copying_heads
-from specflow.drafts.dflash.initialisation import (
-    ExampleRows,
-    choose_codes,
-    set_context,
-    set_reading_heads,
-)
+from specflow.drafts.dflash.copying import context_channels, fitted_matcher, set_copying_heads
+from specflow.drafts.dflash.initialisation import choose_codes, set_context, set_reading_heads
 from specflow.drafts.draft import Guesses, ParameterGroup
-from specflow.drafts.layered import COPYING_EXAMPLE_TOKENS
+from specflow.drafts.fitting import COPYING_EXAMPLE_TOKENS, ExampleRows
 from specflow.drafts.nn.attention import Attend, attend_runs
 from specflow.drafts.nn.layers import Layer, RMSNorm
 from specflow.drafts.parallel import Parallel
@@ -82,18 +77,9 @@ class DFlashDraft(ScaledInputDraft):
         for layer in self.layers:  # each starts close to the identity
             layer.self_attn.o_proj.weight.mul_(0.1)
             layer.mlp.down_proj.weight.mul_(0.1)
-        rows = self._example_rows(example, target)
+        rows = self.example_rows(example, ahead=1)
         if len(rows.tokens) >= _MIN_EXAMPLE_ROWS:
             self._initialise_attention(rows, target, vocabulary)
-
-    def _example_rows(self, example: Pack, target: TargetHead) -> ExampleRows:
-        # A document's first states are far larger than the rest, and its last token has none.
-        is_ordinary = (example.positions > 1) & (example.positions.roll(-1) > 0)
-        return ExampleRows(
-            states=example.aux[is_ordinary].float().mul_(self.input_scale),
-            tokens=example.tokens[is_ordinary],
-            head_inputs=target.head_input(example.last[is_ordinary]),
-        )
 
     def _initialise_attention(
         self, rows: ExampleRows, target: TargetHead, vocabulary: Tensor
@@ -102,10 +88,11 @@ class DFlashDraft(ScaledInputDraft):
         embedding = rms_norm(target.embedding.float(), [self.shape.hidden_size])
         some_rows = slice(None, None, len(rows.tokens) // _SAMPLE_TOKENS + 1)
         common_tokens = torch.cat([rows.tokens[some_rows], vocabulary[:_SAMPLE_TOKENS]])
-        codes = choose_codes(reading, rows, embedding, common_tokens, mask)
+        head_inputs = target.head_input(rows.last_states)
+        codes = choose_codes(reading, rows, head_inputs, embedding, common_tokens, mask)
 
         if self.fits_copying:
-            matcher = fit_matcher(codes, rows, embedding, self.shape.head_dim)
+            matcher = fitted_matcher(codes, rows, embedding, self.shape.head_dim)
             codes.summary = matcher.summary
             channels = context_channels(matcher, codes, rows, embedding)
             context_axes = set_context(self.fc, codes, rows, extra_channels=channels)
@@ -149,7 +136,7 @@ class DFlashDraft(ScaledInputDraft):
 
     def context_key_values(self, aux: Tensor, positions: Tensor) -> list[Tensor]:
         """Return each layer's keys and values for the target's hidden states."""
-        state = self.hidden_norm(self.fuse(aux))
+        state = self.hidden_norm(self.fc(self.fc_input(aux)))
         return [layer.self_attn.key_value(state, positions) for layer in self.layers]
 
     def run_blocks(self, anchor_tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from specflow.drafts.nn.linear_algebra import ridge_regression
+from specflow.drafts.fitting import ridge_regression
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 

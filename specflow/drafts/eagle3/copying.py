@@ -11,7 +11,15 @@ frequencies can take four jobs:
 The fading is a soft window that needs nothing of an engine. Queries and keys both get a constant at
 its frequency w, so a key at distance d scores `_FADING * (cos(w * d) - 1)`. That is about -2.4 at
 the range, and -9 at twice the range.
+
+Matching only the new token finds every earlier use of it. The target's states also tell what came
+before, and what is likely to follow, so the matcher can prefer the use in a similar context. It
+learns from every row of the example, prompts included.
+
+Shapes: hidden size H, C channels in a query or key.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,20 +32,89 @@ from specflow.drafts.eagle3.initialisation import (
     match_gain,
     view_heads,
 )
-from specflow.drafts.eagle3.matcher import ExampleRows, fit_matcher
-from specflow.drafts.nn.layers import Attention
-from specflow.drafts.nn.linear_algebra import (
+from specflow.drafts.fitting import (
+    ExampleRows,
+    copying_loss,
+    fit_matcher,
     leading_half,
     random_mixes,
     ridge_regression,
     whitened_axes,
 )
+from specflow.drafts.nn.layers import Attention
 
 # Scores of a match, before the softmax. It has to stand out among thousands of keys.
 _READING_SCORE, _COPYING_SCORE = 16.0, 20.0
 _FADING = 20.0
 _VOTE_GAIN = 1.4  # on the copying heads' output, since a fitted matcher is right more often
 _SAMPLE_TOKENS = 8192
+_STRETCH = 1536  # rows that attend to each other in one step
+_MATCH_SCORE = 16.0  # of equal tokens, before the fit
+_STATE_AXES = 256  # of each of the target's layers
+_CLOSED_FORM_ROWS = 32768  # for the axes and the regression
+
+
+class Matcher(NamedTuple):
+    """Linear maps onto C channels. A query or key is the sum of its two parts."""
+
+    query_from_token: Tensor  # [C, H]
+    query_from_state: Tensor  # [C, layers * H]
+    key_from_token: Tensor
+    key_from_state: Tensor
+
+
+def fitted_matcher(
+    rows: ExampleRows, embedding: Tensor, token_axes: Tensor, channels: int
+) -> Matcher:
+    """Fit a matcher whose channels start with unit variance.
+
+    `embedding` is the whole normalised table, and `token_axes` are its whitened axes.
+    """
+    hidden_size, sample = embedding.shape[1], slice(_CLOSED_FORM_ROWS)
+    tokens = embedding @ token_axes.T
+    by_layer = rows.states[sample].split(hidden_size, dim=1)
+    state_axes = torch.block_diag(*(whitened_axes(layer)[:_STATE_AXES] for layer in by_layer))
+    states = rows.states @ state_axes.T
+
+    # 1. Start by matching the new token with the state's token, which a regression recovers from
+    # the earliest of the target's layers.
+    gain = (_MATCH_SCORE / channels) ** 0.5
+    code = random_mixes(leading_half(torch.eye(len(token_axes))), channels) * gain
+    code_from_layer = ridge_regression(by_layer[0], tokens[rows.tokens[sample]] @ code.T)
+    first_keys = rows.states[:, :hidden_size] @ code_from_layer.T
+
+    # 2. Refine that, on the whitened axes.
+    fitted = Matcher(
+        query_from_token=code,
+        query_from_state=torch.zeros(channels, len(state_axes)),
+        key_from_token=torch.zeros_like(code),
+        key_from_state=torch.zeros(channels, len(state_axes)),
+    )
+
+    def loss(stretch: slice) -> Tensor:
+        new_tokens, state = rows.next_tokens[stretch], states[stretch]
+        token, indices = tokens[new_tokens], torch.arange(len(state))
+        queries = token @ fitted.query_from_token.T + state @ fitted.query_from_state.T
+        keys = token @ fitted.key_from_token.T + state @ fitted.key_from_state.T
+        scores = queries @ (first_keys[stretch] + keys).T
+        is_next_row = indices[:, None] + 1 == indices
+        has_same_token = new_tokens[:, None] == rows.tokens[stretch]
+        is_right = has_same_token & (rows.true_guesses[stretch, None] == new_tokens) & ~is_next_row
+        can_copy = is_right.any(1)
+        total = copying_loss(scores[can_copy], is_right[can_copy], is_next_row[can_copy])
+        return total / max(int(can_copy.sum()), 1)
+
+    fit_matcher(fitted, loss, len(states), _STRETCH, passes=5, learning_rate=2e-3)
+
+    # 3. Fold the axes in.
+    key_from_state = fitted.key_from_state @ state_axes
+    key_from_state[:, :hidden_size] += code_from_layer
+    return Matcher(
+        query_from_token=fitted.query_from_token @ token_axes / gain,
+        query_from_state=fitted.query_from_state @ state_axes / gain,
+        key_from_token=fitted.key_from_token @ token_axes / gain,
+        key_from_state=key_from_state / gain,
+    )
 
 
 @torch.no_grad()
@@ -57,9 +134,9 @@ def fit_copying_heads(
 
     # 1. Fit the matcher, and a linear map that takes every token's embedding to about 1.
     embedding = rms_norm(embedding.float(), [hidden_size])
-    sample = embedding[torch.cat([rows.state_tokens[:_SAMPLE_TOKENS], vocabulary[:_SAMPLE_TOKENS]])]
+    sample = embedding[torch.cat([rows.tokens[:_SAMPLE_TOKENS], vocabulary[:_SAMPLE_TOKENS]])]
     token_axes = whitened_axes(sample)
-    matcher = fit_matcher(rows, embedding, token_axes, channels)
+    matcher = fitted_matcher(rows, embedding, token_axes, channels)
     to_one = ridge_regression(sample, torch.ones(len(sample), 1))[0]
 
     # 2. The attention sees the target's states only through `fc`. So the matcher's maps of those

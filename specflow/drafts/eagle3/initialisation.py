@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, rms_norm
 
+from specflow.drafts.fitting import random_mixes, ridge_regression, whitened_axes
 from specflow.drafts.nn.layers import Attention
-from specflow.drafts.nn.linear_algebra import random_mixes, ridge_regression, whitened_axes
 
 _READING_SCORE, _COPYING_SCORE = 6.4, 6.0  # of a match, before the softmax
 RANDOM_SCALE = 0.3  # on the random weights, beside those that are set

@@ -12,8 +12,7 @@ from specflow.drafts.draft import ParameterGroup
 from specflow.drafts.eagle3.config import Eagle3Architecture, Eagle3Network
 from specflow.drafts.eagle3.copying import fit_copying_heads
 from specflow.drafts.eagle3.initialisation import initialise_attention
-from specflow.drafts.eagle3.matcher import ExampleRows
-from specflow.drafts.layered import COPYING_EXAMPLE_TOKENS
+from specflow.drafts.fitting import COPYING_EXAMPLE_TOKENS
 from specflow.drafts.nn.attention import Attend
 from specflow.drafts.nn.layers import Layer, RMSNorm
 from specflow.drafts.scaled import ScaledInputDraft
@@ -74,15 +73,15 @@ class Eagle3Draft(ScaledInputDraft, UnrolledDraft):
         return self.shape.window(layer)
 
     def first_state(self, aux: Tensor, last: Tensor) -> Tensor:
-        return self.fuse(self._norm_inputs(aux))
+        return self.fc(self.fc_input(aux))
 
-    def _norm_inputs(self, aux: Tensor) -> Tensor:
+    def fc_input(self, aux: Tensor) -> Tensor:
         if self.input_norm is not None:
             aux = self.input_norm(aux)
         if self.fc_norm:
             by_layer = zip(self.fc_norm, aux.chunk(len(self.fc_norm), dim=-1), strict=True)
             aux = torch.cat([norm(states) for norm, states in by_layer], dim=-1)
-        return aux
+        return super().fc_input(aux)
 
     def step(
         self, tokens: Tensor, state: Tensor, positions: Tensor, attend: Attend, output_rows: Rows
@@ -113,22 +112,14 @@ class Eagle3Draft(ScaledInputDraft, UnrolledDraft):
         initialise_attention(
             self.layers[0].self_attn,
             self.fc,
-            fc_inputs=self._norm_inputs(example.aux[reply_rows].float()) * self.input_scale,
+            fc_inputs=self.fc_input(example.aux[reply_rows].float()),
             row_embeddings=target.embedding[example.tokens[reply_rows]],
             vocabulary_embeddings=target.embedding[vocabulary],
             head=head,
         )
         if self.fits_copying:
-            attention, rows = self.layers[0].self_attn, self._example_rows(example)
+            attention, rows = self.layers[0].self_attn, self.example_rows(example, ahead=2)
             fit_copying_heads(attention, self.fc, rows, target.embedding, vocabulary)
-
-    def _example_rows(self, example: Pack) -> ExampleRows:
-        # A document's first states are far larger than the rest, and its last rows have no guess.
-        is_ordinary = (example.positions > 1) & (example.positions.roll(-2) > 1)
-        return ExampleRows(
-            self._norm_inputs(example.aux[is_ordinary].float()) * self.input_scale,
-            *(example.tokens.roll(-ahead)[is_ordinary] for ahead in range(3)),
-        )
 
     def parameter_groups(self) -> list[ParameterGroup]:
         """At the full learning rate, training would wash the fitted matcher out."""

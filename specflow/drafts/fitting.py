@@ -1,10 +1,62 @@
-"""The closed-form fits that drafts' first weights are made of."""
+"""The fits that drafts' first weights are made of: closed-form ones, and that of copying heads.
+
+A copying head finds the row of the context that followed similar text, and votes for its token.
+Each algorithm's `copying.py` says how its queries and keys are made, and `fit_matcher` refines
+them. That costs little beside training, as it runs neither the draft's MLPs nor its head.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 _RIDGE = 0.01
+_IMPOSSIBLE = -1e4  # as a score
+COPYING_EXAMPLE_TOKENS = 98304  # for `copy_range`; on 16k, a fit does more harm than good
+
+
+class ExampleRows(NamedTuple):
+    """Consecutive rows of training data."""
+
+    states: Tensor  # [N, layers * H], what `fc` reads
+    last_states: Tensor  # [N, H], from which the target predicts the next token
+    tokens: Tensor  # [N], at which the target had those states
+    next_tokens: Tensor  # [N]
+    true_guesses: Tensor  # [N], the tokens after those
+
+
+def fit_matcher(
+    weights: Sequence[Tensor],
+    loss: Callable[[slice], Tensor],  # of a stretch of rows, which attend to each other
+    rows: int,
+    stretch: int,
+    passes: float,
+    learning_rate: float,
+) -> None:
+    """Refine a matcher's weights in place, on random stretches of the example's rows."""
+    optimizer = torch.optim.Adam([weight.requires_grad_() for weight in weights])
+    steps = int(passes * rows / stretch)
+    for step in range(steps):
+        start = int(torch.randint(max(rows - stretch, 1), ()))
+        with torch.enable_grad():
+            loss(slice(start, start + stretch)).backward()
+        optimizer.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
+        optimizer.step()
+        optimizer.zero_grad()
+    for weight in weights:
+        weight.requires_grad_(False)
+
+
+def copying_loss(scores: Tensor, is_right: Tensor, is_hidden: Tensor) -> Tensor:
+    """Sum, over queries, minus the log of the attention on rows that would copy the right token.
+
+    All three are [queries, rows]. Rows attend in both directions, which doubles the examples, so
+    those that hold the answer itself have to be hidden.
+    """
+    attention = scores.masked_fill(is_hidden, _IMPOSSIBLE).log_softmax(-1)
+    return -attention.masked_fill(~is_right, _IMPOSSIBLE).logsumexp(-1).sum()
 
 
 def without_direction(x: Tensor, vector: Tensor) -> Tensor:
