@@ -12,6 +12,7 @@ from specflow.base.quotes import quote_values
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
+Turns = Literal["first", "last", "all"]
 
 
 class ChatRejected(Exception):
@@ -37,6 +38,8 @@ class Chat:
     form: str = field(default="", compare=False)
     # The row is one logged request. Its response, if the log has it, is the last message.
     is_logged: bool = field(default=False, compare=False)
+    # Of a held-out or validation chat: how many of its first requests other chats have too.
+    shared_turns: int = 0
 
 
 @dataclass
@@ -76,28 +79,12 @@ def first_request(chat: Chat) -> list[Message]:
     return chat.messages[: reply_points(chat.messages)[0]]
 
 
-Turns = Literal["first", "last", "all"]
-# Gives the target's reply to each request, or None where it has none.
-Answerer = Callable[[list[Chat]], list[Message | None]]
-
-
-@dataclass
-class BranchedChat(Chat):
-    """A held-out or validation chat that opens as other chats do, which may be trained on."""
-
-    shared_turns: int = 0  # how many of its first requests they have too
-
-
-def shared_turns(chat: Chat) -> int:
-    return chat.shared_turns if isinstance(chat, BranchedChat) else 0
-
-
 def measured_points(chat: Chat, turns: Turns | None = None) -> list[int]:
     """Return those of the chat's `reply_points` that are measured, which no shared turn is.
 
     By default, that is the last for a logged request, and the first for any other chat.
     """
-    points = reply_points(chat.messages)[shared_turns(chat) :]
+    points = reply_points(chat.messages)[chat.shared_turns :]
     turns = turns or ("last" if chat.is_logged else "first")
     return {"first": points[:1], "last": points[-1:], "all": points}[turns]
 
@@ -113,17 +100,21 @@ def missing_replies(chat: Chat, end: int) -> list[int]:
     return [point for point in points if point < end and not is_reply(chat.messages[point])]
 
 
+# Gives the target's reply to each request, or None where it has none.
+Answerer = Callable[[list[Chat]], list[Message | None]]
+
+
 def fill_replies(chats: Sequence[Chat], ends: Sequence[int], answer: Answerer) -> list[Chat]:
     """Return the chats with the target's replies for those that are missing before each end."""
     filled = [replace(chat, messages=list(chat.messages)) for chat in chats]
     gaps = [missing_replies(chat, end) for chat, end in zip(chats, ends, strict=True)]
     for number in range(max(map(len, gaps), default=0)):
-        places = [
+        requests = [
             (chat, points[number])
             for chat, points in zip(filled, gaps, strict=True)
             if number < len(points)
         ]
-        replies = answer([request_at(chat, point) for chat, point in places])
-        for (chat, point), reply in zip(places, replies, strict=True):
+        replies = answer([request_at(chat, point) for chat, point in requests])
+        for (chat, point), reply in zip(requests, replies, strict=True):
             chat.messages[point] = reply or chat.messages[point]
     return filled

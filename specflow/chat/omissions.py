@@ -1,36 +1,41 @@
 """Finds what a chat template leaves out of a chat.
 
-Each piece of the chat gets a mark of its own, and the chat is rendered with the marks. A piece
-therefore cannot pass because the same words stand elsewhere in the chat.
+The chat is rendered with a placeholder of its own added to each piece. A piece therefore cannot
+pass because the same words stand elsewhere in the chat.
 """
 
+import re
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from specflow.chat.markup import mark, numbered_marks
 from specflow.chat.messages import ChatRejected, Message, Tools, reply_points
-from specflow.chat.rendering import Renderer
+from specflow.chat.rendering import Renderer, placeholder
 from specflow.chat.row_warnings import RowWarning
 
 # A row without one of these is another chat, so it is skipped. Other pieces have a `RowWarning`.
 _USER_WORDS, _REPLY, _CALLS, _RESULTS = "the user's words", "a reply", "tool calls", "tool results"
 _PIECE_BY_ROLE = {"user": _USER_WORDS, "tool": _RESULTS, "system": RowWarning.SYSTEM_LEFT_OUT}
+_NUMBERED = re.compile(placeholder(r"\d+"))
 _EXCERPT_TURNS = 4  # the turns before its own that a piece of a long chat is rendered with
 
 
 @dataclass
 class _MarkedChat:
-    """A copy of a chat with marks in it."""
+    """A copy of a chat with placeholders in it."""
 
-    mark_names: bool  # whether functions are renamed, which a template that looks them up rejects
+    renames_functions: (
+        bool  # whether functions are renamed, which a template that looks them up rejects
+    )
     messages: list[Message] = field(default_factory=list)
-    pieces: dict[str, tuple[int, str]] = field(default_factory=dict)  # mark -> (message, piece)
+    pieces: dict[str, tuple[int, str]] = field(
+        default_factory=dict
+    )  # placeholder -> (message, piece)
 
-    def new_mark(self, piece: str) -> str:
-        word = mark(len(self.pieces))
+    def new_placeholder(self, piece: str) -> str:
+        word = placeholder(len(self.pieces))
         self.pieces[word] = (len(self.messages), piece)
         return word
 
@@ -39,34 +44,36 @@ class _MarkedChat:
         text, calls = message["content"], message.get("tool_calls")
         if message["role"] != "assistant":
             piece = _PIECE_BY_ROLE[message["role"]]
-            marked["content"] = self.new_mark(piece) + text + self.new_mark(piece)
+            marked["content"] = self.new_placeholder(piece) + text + self.new_placeholder(piece)
         elif text.strip():  # only its end, since it may start with a thought
-            marked["content"] += self.new_mark(RowWarning.CALL_TEXT_LEFT_OUT if calls else _REPLY)
+            marked["content"] += self.new_placeholder(
+                RowWarning.CALL_TEXT_LEFT_OUT if calls else _REPLY
+            )
         if calls:
             marked["tool_calls"] = [self._call(call) for call in calls]
         self.messages.append(marked)
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         function = dict(call["function"])
-        if self.mark_names:
-            function["name"] += self.new_mark(_CALLS)
-        if function["arguments"] or not self.mark_names:
-            argument = {mark("key"): self.new_mark(RowWarning.ARGUMENTS_LEFT_OUT)}
+        if self.renames_functions:
+            function["name"] += self.new_placeholder(_CALLS)
+        if function["arguments"] or not self.renames_functions:
+            argument = {placeholder("key"): self.new_placeholder(RowWarning.ARGUMENTS_LEFT_OUT)}
             function["arguments"] = function["arguments"] | argument
         return call | {"function": function}
 
     def tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         function = tool["function"]
-        word = self.new_mark(RowWarning.TOOLS_LEFT_OUT)
+        word = self.new_placeholder(RowWarning.TOOLS_LEFT_OUT)
         description = f"{function.get('description') or ''}{word}"
         return tool | {"function": function | {"description": description}}
 
 
 def check_omissions(renderer: Renderer, messages: list[Message], tools: Tools) -> set[RowWarning]:
     """Return what the template leaves out, or raise `ChatRejected` if the chat needs it."""
-    missing = _missing_pieces(renderer, messages, tools, mark_names=False)
+    missing = _missing_pieces(renderer, messages, tools, renames_functions=False)
     if RowWarning.ARGUMENTS_LEFT_OUT in missing:  # and perhaps the whole call
-        missing = _missing_pieces(renderer, messages, tools, mark_names=True)
+        missing = _missing_pieces(renderer, messages, tools, renames_functions=True)
     for piece in (_USER_WORDS, _REPLY, _CALLS, _RESULTS):
         if piece in missing:
             raise ChatRejected(f"the chat template rejects it: it leaves {piece} out")
@@ -74,21 +81,21 @@ def check_omissions(renderer: Renderer, messages: list[Message], tools: Tools) -
 
 
 def _missing_pieces(
-    renderer: Renderer, messages: list[Message], tools: Tools, mark_names: bool
+    renderer: Renderer, messages: list[Message], tools: Tools, renames_functions: bool
 ) -> set[str]:
     """Name the pieces that do not show even in their own turn. Later turns may drop them."""
-    chat = _MarkedChat(mark_names)
+    chat = _MarkedChat(renames_functions)
     marked_tools = [chat.tool(tool) for tool in tools] if tools else tools
     for message in messages:
         chat.add(message)
     points = reply_points(messages)
 
     @cache
-    def marks_shown(start: int, end: int) -> set[str]:
+    def words_shown(start: int, end: int) -> set[str]:
         """Render the first request, followed by the messages from `start` to `end`."""
         excerpt = chat.messages[: points[0]] + chat.messages[start:end]
         is_request = excerpt[-1]["role"] != "assistant"
-        return numbered_marks(renderer.render(excerpt, marked_tools, prompt=is_request))
+        return set(_NUMBERED.findall(renderer.render(excerpt, marked_tools, prompt=is_request)))
 
     def shows_in_its_turn(word: str, index: int) -> bool:
         turn = bisect_right(points, index)
@@ -97,13 +104,13 @@ def _missing_pieces(
             end = index + 1
         # Rendering a long chat up to each of its turns would take quadratic time.
         with suppress(ChatRejected):
-            if word in marks_shown(points[max(turn - 1 - _EXCERPT_TURNS, 0)], end):
+            if word in words_shown(points[max(turn - 1 - _EXCERPT_TURNS, 0)], end):
                 return True
-        return word in marks_shown(points[0], end)
+        return word in words_shown(points[0], end)
 
     missing: set[str] = set()
     for word, (index, piece) in chat.pieces.items():
-        if piece in missing or word in marks_shown(points[0], len(messages)):
+        if piece in missing or word in words_shown(points[0], len(messages)):
             continue
         if not shows_in_its_turn(word, index):
             missing.add(piece)

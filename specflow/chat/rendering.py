@@ -1,20 +1,21 @@
 """Renders messages with the target's chat template, in the form that the template takes.
 
 Templates differ in the form that they want, and most drop another form silently. So the form is
-found once, by rendering small chats of marks and looking for the marks.
+found once, by rendering small chats of placeholders and looking for the placeholders.
 """
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+from os.path import commonprefix
 from typing import Any
 
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import digest
 from specflow.base.quotes import quote
-from specflow.chat.markup import mark
 from specflow.chat.messages import ChatRejected, Message, Tools
 from specflow.target.config import Target
 from specflow.target.tokenizer import TargetTokenizer
@@ -22,9 +23,39 @@ from specflow.target.tokenizer import TargetTokenizer
 SHORT_ID_LENGTH = 9  # Mistral's templates take no other length
 _TOKENS_NEAR_A_CUT = 1024  # the last tokens of a cut text, which may differ from the whole text's
 _USUAL_TOKEN_LENGTH = 6  # in characters, rounded up
-QUESTION, ANSWER, THOUGHT = mark("question"), mark("answer"), mark("thought")
-FUNCTION, KEY, VALUE, CALL_ID = mark("function"), mark("key"), mark("value"), mark("call")
+# Such as <think>, <|im_end|>, <channel|>, ◁think▷ or [/INST].
+TAG = re.compile(r"<[^<>\s]+>|◁[^◁▷\s]+▷|\[/?[A-Za-z_]+\]")
+_UNIT = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
+
+
+def placeholder(label: object) -> str:
+    """Return a word that no real text has. Rendered in a message, it shows where that goes."""
+    return f"zq{label}xvj"
+
+
+QUESTION, ANSWER, THOUGHT = map(placeholder, ("question", "answer", "thought"))
+FUNCTION, KEY, VALUE, CALL_ID = map(placeholder, ("function", "key", "value", "call"))
 ASKED: Message = {"role": "user", "content": QUESTION}
+
+
+def units(text: str) -> list[str]:
+    """Split text into tags, words and single characters."""
+    return _UNIT.findall(text)
+
+
+def shared_start(first: str, second: str) -> int:
+    """Return the length of the whole units that both texts start with."""
+    return sum(map(len, commonprefix([units(first), units(second)])))
+
+
+def shared_end(first: str, second: str) -> int:
+    """Return the length of the whole units that both texts end with."""
+    return sum(map(len, commonprefix([units(first)[::-1], units(second)[::-1]])))
+
+
+def between(text: str, start: str, end: str) -> str:
+    """Return what stands after the first `start`, up to the next `end`."""
+    return text.partition(start)[2].partition(end)[0]
 
 
 def tool_call(name: str, arguments: dict[str, Any], call_id: str = CALL_ID) -> dict[str, Any]:
@@ -49,7 +80,6 @@ class MessageForm:
 
     roles_with_parts: frozenset[str] = frozenset()  # whose content is a list of parts
     arguments_as_text: bool = False
-    null_beside_calls: bool = False  # no text beside tool calls is None, and not ""
     short_ids: bool = False
 
     def apply(self, messages: list[Message]) -> list[Message]:
@@ -65,8 +95,6 @@ class MessageForm:
             message["content"] = [{"type": "text", "text": content}]
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [self._call(call, new_ids) for call in calls]
-            if self.null_beside_calls and not content:
-                message["content"] = None
         if message.get("tool_call_id") in new_ids:
             message["tool_call_id"] = new_ids[message["tool_call_id"]]
         return message
@@ -110,15 +138,31 @@ class Renderer(TargetTokenizer):
                 "chat_template.jinja to its folder."
             )
         self.target = target
-        self.options = target.template_options
 
-    def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        tools: Tools = None,
+        prompt: bool = False,
+        form: MessageForm | None = None,
+    ) -> str:
         """Render messages as text. With `prompt`, the text ends where the assistant starts."""
-        return self._render(self.form, messages, tools, prompt)
+        messages = (form or self.form).apply(messages)
+        options = {"tools": tools, "add_generation_prompt": prompt, **self.target.template_options}
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except Exception as error:  # a template can raise anything
+            reason = first_line(error)
+            if reason not in str(self.tokenizer.chat_template):  # so it may repeat a message
+                reason = quote(reason)
+            raise ChatRejected(f"the chat template rejects it: {reason}") from None
 
-    def probe(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+    def probe(self, messages: list[Message], tools: Tools = None, **options: Any) -> str:
         """Like `render`, but the text is empty if the template rejects the messages."""
-        return self._probe(self.form, messages, tools, prompt)
+        try:
+            return self.render(messages, tools, **options)
+        except ChatRejected:
+            return ""
 
     def encode_start(self, text: str, count: int) -> list[int]:
         """Return the first `count` tokens of a text, without tokenizing all of a far longer one."""
@@ -141,60 +185,27 @@ class Renderer(TargetTokenizer):
     @cached_property
     def form(self) -> MessageForm:
         """The form that is nearest to `Chat`'s, among those of which the template shows most."""
-        form = self._with_parts_if_needed(
-            MessageForm(), "user", [{"role": "user", "content": VALUE}]
-        )
-        form = self._with_parts_if_needed(form, "assistant", [ASKED, reply_message(VALUE)])
-        system = {"role": "system", "content": VALUE}
-        form = self._with_parts_if_needed(form, "system", [system, ASKED])
+        form = self._with_parts(MessageForm(), "user", [{"role": "user", "content": VALUE}])
+        form = self._with_parts(form, "assistant", [ASKED, reply_message(VALUE)])
+        form = self._with_parts(form, "system", [{"role": "system", "content": VALUE}, ASKED])
 
         call = tool_call(FUNCTION, {KEY: ANSWER}, "call_0123456789abcdef")
         called = [ASKED, reply_message(calls=[call])]
         forms = [
-            replace(form, short_ids=short, arguments_as_text=as_text, null_beside_calls=null)
-            for short, as_text, null in product((False, True), repeat=3)
+            replace(form, short_ids=short, arguments_as_text=as_text)
+            for short, as_text in product((False, True), repeat=2)
         ]
 
-        def marks_shown(candidate: MessageForm) -> int:
-            text = self._probe(candidate, called)
+        def parts_shown(candidate: MessageForm) -> int:
+            text = self.probe(called, form=candidate)
             return (FUNCTION in text) + (ANSWER in text)
 
-        form = max(forms, key=marks_shown)
-        return self._with_parts_if_needed(form, "tool", [*called, result_message(call, VALUE)])
+        form = max(forms, key=parts_shown)
+        return self._with_parts(form, "tool", [*called, result_message(call, VALUE)])
 
-    def _with_parts_if_needed(
-        self, form: MessageForm, role: str, messages: list[Message]
-    ) -> MessageForm:
+    def _with_parts(self, form: MessageForm, role: str, messages: list[Message]) -> MessageForm:
         """Pass the role's content as parts, if only then the template shows its `VALUE`."""
-        with_parts = replace(form, roles_with_parts=form.roles_with_parts | {role})
-        for candidate in (form, with_parts):
-            is_request = messages[-1]["role"] != "assistant"
-            if VALUE in self._probe(candidate, messages, prompt=is_request):
+        for candidate in (form, replace(form, roles_with_parts=form.roles_with_parts | {role})):
+            if VALUE in self.probe(messages, prompt=role != "assistant", form=candidate):
                 return candidate
         return form
-
-    def _probe(
-        self, form: MessageForm, messages: list[Message], tools: Tools = None, prompt: bool = False
-    ) -> str:
-        try:
-            return self._render(form, messages, tools, prompt)
-        except ChatRejected:
-            return ""
-
-    def _render(
-        self, form: MessageForm, messages: list[Message], tools: Tools, prompt: bool
-    ) -> str:
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                form.apply(messages),
-                tools=tools,
-                add_generation_prompt=prompt,
-                tokenize=False,
-                **self.options,
-            )
-        except Exception as error:  # a template can raise anything
-            reason = first_line(error)
-            if reason not in str(self.tokenizer.chat_template):  # so it may repeat a message
-                reason = quote(reason)
-            raise ChatRejected(f"the chat template rejects it: {reason}") from None
-        return text

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from specflow.base.files import digest
 from specflow.base.requests import Reply, Request
 from specflow.chat.messages import (
-    Answerer,
     Chat,
     ChatRejected,
     Message,
@@ -22,6 +21,8 @@ from specflow.chat.transcript import Transcript
 if TYPE_CHECKING:
     from torch import Tensor
 
+Write = Callable[[list[Request]], list[Reply]]  # runs the target on a batch of requests
+
 
 @dataclass
 class AnsweredChat:
@@ -31,7 +32,7 @@ class AnsweredChat:
     transcript: Transcript = field(default_factory=Transcript)
     # Hidden states by the sample's index, if the backend returned them with the reply.
     states: dict[int, "Tensor"] = field(default_factory=dict)
-    fault: str | None = None  # why there is no sample
+    error: str | None = None  # why there is no sample
 
 
 def data_replies(
@@ -43,128 +44,110 @@ def data_replies(
         try:
             row.transcript = template.transcript(row.chat, max_length)
             if not row.transcript.samples:
-                row.fault = "it has no reply that fits"
+                row.error = "it has no reply that fits"
         except ChatRejected as error:
-            row.fault = str(error)
+            row.error = str(error)
     return rows
 
 
-def target_replies(
-    chats: Sequence[Chat],
-    template: ChatTemplate,
-    write: Callable[[list[Request]], list[Reply]],
-    pattern: Request,
-    max_length: int,
-    max_turns: int | None,
-) -> list[AnsweredChat]:
-    """Replace each reply with the target's, so that later turns build on what it said before.
+@dataclass
+class Replier:
+    """Has the target write the replies of chats."""
 
-    `write` runs the target on a batch of requests: first on the first turn of every chat, then on
-    the second, and so on. Each request takes its sampling settings from `pattern`.
-    """
-    points = [reply_points(chat.messages)[:max_turns] for chat in chats]
-    return _write_replies(chats, points, template, write, pattern, max_length)
+    template: ChatTemplate
+    write: Write
+    sampling: Request  # every request is a copy of this one, with its own prompt and seed
 
+    def rewrite(
+        self, chats: Sequence[Chat], max_length: int, max_turns: int | None
+    ) -> list[AnsweredChat]:
+        """Replace each reply, so that later turns build on what the target said before."""
+        points = [reply_points(chat.messages)[:max_turns] for chat in chats]
+        return self._reply_at(chats, points, max_length)
 
-def measured_replies(
-    chats: Sequence[Chat],
-    template: ChatTemplate,
-    write: Callable[[list[Request]], list[Reply]],
-    pattern: Request,
-    history_tokens: int,
-) -> list[AnsweredChat]:
-    """Have the target answer the one request of each chat that `evaluate` measures by default.
-
-    Its earlier replies stay the data's. Those that the data lacks get up to `history_tokens`.
-    """
-    points = [measured_points(chat) for chat in chats]
-    answer = answerer(template, write, replace(pattern, max_new_tokens=history_tokens))
-    chats = fill_replies(chats, [point for (point,) in points], answer)
-    return _write_replies(chats, points, template, write, pattern, template.context)
-
-
-def answerer(
-    template: ChatTemplate, write: Callable[[list[Request]], list[Reply]], pattern: Request
-) -> Answerer:
-    """Return a function that has the target reply to whole requests."""
-
-    def answer(requests: list[Chat]) -> list[Message | None]:
+    def answer(self, requests: list[Chat]) -> list[Message | None]:
+        """Return a reply to each whole request, or None where there is none."""
         ends = [[len(request.messages)] for request in requests]
-        rows = _write_replies(requests, ends, template, write, pattern, template.context)
-        return [None if row.fault else row.chat.messages[-1] for row in rows]
+        rows = self._reply_at(requests, ends, self.template.context)
+        return [None if row.error else row.chat.messages[-1] for row in rows]
 
-    return answer
+    def answer_measured(self, chats: Sequence[Chat], history_tokens: int) -> list[AnsweredChat]:
+        """Answer the one request of each chat that `evaluate` measures by default.
 
+        Its earlier replies stay the data's. Those that the data lacks get up to `history_tokens`.
+        """
+        points = [measured_points(chat) for chat in chats]
+        history = replace(self, sampling=replace(self.sampling, max_new_tokens=history_tokens))
+        chats = fill_replies(chats, [point for (point,) in points], history.answer)
+        return self._reply_at(chats, points, self.template.context)
 
-def _write_replies(
-    chats: Sequence[Chat],
-    points: list[list[int]],
-    template: ChatTemplate,
-    write: Callable[[list[Request]], list[Reply]],
-    pattern: Request,
-    max_length: int,
-) -> list[AnsweredChat]:
-    """Write a reply at each of a chat's `points`, which are consecutive `reply_points`."""
-    rows = [AnsweredChat(replace(chat, messages=[])) for chat in chats]
-    turn_counts = [len(chat_points) for chat_points in points]  # lowered when a chat has to stop
+    def _reply_at(
+        self, chats: Sequence[Chat], points: list[list[int]], max_length: int
+    ) -> list[AnsweredChat]:
+        """Write a reply at each of a chat's `points`, which are consecutive `reply_points`.
 
-    for turn in range(max(turn_counts, default=0)):
-        requests: dict[int, Request] = {}  # by the chat's index
-        for index, (chat, row) in enumerate(zip(chats, rows, strict=True)):
-            if turn >= turn_counts[index]:
-                continue
-            context, kept_data_call = _context(
-                row.chat.messages, chat.messages, points[index], turn
-            )
-            try:
-                for message in row.chat.messages[-1:]:  # its text may spell out any token
-                    template.check_tokens(str(message))
-                prompt = template.prompt(context, chat.tools, max_length)
-                requests[index] = _request(pattern, chat, prompt, max_length)
-            except ChatRejected as error:
-                if turn == 0:  # later on, the turns before this one are still good
-                    row.fault = str(error)
-                row.transcript.warnings.add(RowWarning.CUT_SHORT)
-                turn_counts[index] = turn
-                continue
-            if kept_data_call:
-                row.transcript.warnings.add(RowWarning.DATA_CALL_KEPT)
-            row.chat.messages = context
+        The first batch has the first turn of every chat, the next has the second, and so on.
+        """
+        rows = [AnsweredChat(replace(chat, messages=[])) for chat in chats]
+        going_on = list(range(len(chats)))  # the chats that have had all their turns so far
+        for turn in range(max(map(len, points), default=0)):
+            requests: dict[int, Request] = {}  # by the chat's index
+            for index in going_on:
+                if turn >= len(points[index]):
+                    continue
+                row = rows[index]
+                try:
+                    requests[index] = self._ask(row, chats[index], points[index], turn, max_length)
+                except ChatRejected as error:
+                    if turn == 0:  # later on, the turns before this one are still good
+                        row.error = str(error)
+                    row.transcript.warnings.add(RowWarning.CUT_SHORT)
 
-        replies = write(list(requests.values()))
-        for (index, request), reply in zip(requests.items(), replies, strict=True):
-            row = rows[index]
-            if reply.refusal:
-                row.fault = reply.refusal
-                row.transcript = Transcript()
-                row.states.clear()
-                turn_counts[index] = 0
-                continue
-            row.transcript.add(request.prompt, reply.tokens, request.grammar)
-            data_reply = chats[index].messages[points[index][turn] :][:1]
-            call_ids = [call["id"] for call in _calls_in(data_reply)]
-            message, is_exact = template.read_reply(
-                reply.tokens, row.chat.messages, row.chat.tools, call_ids
-            )
-            row.chat.messages.append(message)
-            if not is_exact:
-                row.transcript.warnings.add(RowWarning.INEXACT_REPLY)
-            if reply.states is not None:
-                row.states[len(row.transcript.samples) - 1] = reply.states
-    return rows
+            replies = self.write(list(requests.values()))
+            for (index, request), reply in zip(requests.items(), replies, strict=True):
+                if reply.refusal:
+                    rows[index] = AnsweredChat(rows[index].chat, error=reply.refusal)
+                else:
+                    data_reply = chats[index].messages[points[index][turn] :][:1]
+                    self._add_reply(rows[index], request, reply, data_reply)
+            going_on = [index for index in requests if not rows[index].error]
+        return rows
 
+    def _ask(
+        self, row: AnsweredChat, chat: Chat, points: list[int], turn: int, max_length: int
+    ) -> Request:
+        """Extend `row` up to this turn of the data's `chat`, and return the request for it."""
+        context, kept_data_call = _context(row.chat.messages, chat.messages, points, turn)
+        if row.chat.messages:  # the last reply's text may spell out any token
+            self.template.check_tokens(str(row.chat.messages[-1]))
+        prompt = self.template.prompt(context, chat.tools, max_length)
+        if len(prompt) >= max_length:
+            raise ChatRejected("its prompt leaves no room for a reply")
+        if kept_data_call:
+            row.transcript.warnings.add(RowWarning.DATA_CALL_KEPT)
+        row.chat.messages = context
+        return replace(
+            self.sampling,
+            prompt=prompt,
+            max_new_tokens=min(self.sampling.max_new_tokens, max_length - len(prompt)),
+            # From the row's content, so that its batch, shard and file name do not matter.
+            seed=int(digest([self.sampling.seed, chat.messages, prompt])[:7], 16),
+            grammar=chat.grammar or self.sampling.grammar,
+        )
 
-def _request(pattern: Request, chat: Chat, prompt: list[int], max_length: int) -> Request:
-    if len(prompt) >= max_length:
-        raise ChatRejected("its prompt leaves no room for a reply")
-    return replace(
-        pattern,
-        prompt=prompt,
-        max_new_tokens=min(pattern.max_new_tokens, max_length - len(prompt)),
-        # From the row's content, so that its batch, its shard and its file's name do not matter.
-        seed=int(digest([pattern.seed, chat.messages, prompt])[:7], 16),
-        grammar=chat.grammar or pattern.grammar,
-    )
+    def _add_reply(
+        self, row: AnsweredChat, request: Request, reply: Reply, data_reply: list[Message]
+    ) -> None:
+        row.transcript.add(request.prompt, reply.tokens, request.grammar)
+        call_ids = [call["id"] for call in _calls_in(data_reply)]
+        message, is_exact = self.template.read_reply(
+            reply.tokens, row.chat.messages, row.chat.tools, call_ids
+        )
+        row.chat.messages.append(message)
+        if not is_exact:
+            row.transcript.warnings.add(RowWarning.INEXACT_REPLY)
+        if reply.states is not None:
+            row.states[len(row.transcript.samples) - 1] = reply.states
 
 
 def _context(

@@ -6,7 +6,6 @@ from difflib import SequenceMatcher
 from functools import cached_property
 from typing import Any
 
-from specflow.chat.markup import between, shared_start, units
 from specflow.chat.messages import ChatRejected, Message, Tools
 from specflow.chat.rendering import (
     ANSWER,
@@ -15,9 +14,12 @@ from specflow.chat.rendering import (
     QUESTION,
     THOUGHT,
     Renderer,
+    between,
     reply_message,
     result_message,
+    shared_start,
     tool_call,
+    units,
 )
 from specflow.chat.thoughts import ThoughtMarkers, find_thought_markers
 from specflow.chat.tool_calls import Calls, CallSyntax, learn_call_syntax
@@ -125,7 +127,7 @@ class ReplyFormat:
         return {False: self._ending_of(reply_message(ANSWER), ANSWER, ASKED), True: after_calls}
 
     def _ending_of(self, reply: Message, word: str, next_message: Message) -> str:
-        """`word` is a mark in the reply, and the next message holds `QUESTION`."""
+        """`word` is a placeholder in the reply, and the next message holds `QUESTION`."""
         as_last = self._renderer.probe([ASKED, reply]).partition(word)[2]
         if ended := self._up_to_stop(as_last):
             return ended.removeprefix(self.without_stop(as_last))

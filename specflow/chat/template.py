@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import cached_property
 
 from specflow.base.files import digest
-from specflow.chat.markup import TAG
 from specflow.chat.messages import (
     Chat,
     ChatRejected,
@@ -23,13 +22,14 @@ from specflow.chat.rendering import (
     ASKED,
     QUESTION,
     SHORT_ID_LENGTH,
+    TAG,
     Renderer,
     reply_message,
     short_ids,
 )
 from specflow.chat.reply_format import ReplyFormat
 from specflow.chat.row_warnings import RowWarning
-from specflow.chat.transcript import Sample, Transcriber, Transcript
+from specflow.chat.transcript import Transcriber, Transcript
 
 
 class ChatTemplate(Renderer):
@@ -125,12 +125,8 @@ class ChatTemplate(Renderer):
             markers.append(header)
         return list(dict.fromkeys(markers))
 
-    def samples(self, chat: Chat, max_length: int) -> list[Sample]:
-        """Tokenize a chat with the data's replies, as far as it has them and they fit."""
-        return self.transcript(chat, max_length).samples
-
     def transcript(self, chat: Chat, max_length: int) -> Transcript:
-        """Return `samples`, together with what they lack."""
+        """Tokenize a chat with the data's replies, as far as it has them and they fit."""
         return Transcriber(self, self._replies, chat, max_length).transcript()
 
     def message(self, reply: list[int]) -> Message:

@@ -3,15 +3,17 @@
 import re
 from dataclasses import dataclass
 
-from specflow.chat.markup import TAG, between, shared_start
 from specflow.chat.rendering import (
     ANSWER,
     ASKED,
     FUNCTION,
     QUESTION,
+    TAG,
     THOUGHT,
     Renderer,
+    between,
     reply_message,
+    shared_start,
     tool_call,
 )
 

@@ -1,7 +1,7 @@
 """Reads tool calls out of a reply, in the syntax that the target's chat template writes them in.
 
-The syntax is learnt by rendering calls made of marks. The text around the marks becomes a regular
-expression, with a group in the place of each mark.
+The syntax is learnt by rendering calls made of placeholders. The text around them becomes a regular
+expression, with a group for each placeholder.
 """
 
 import ast
@@ -12,20 +12,31 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from specflow.chat.markup import TAG, between, mark, shared_end, shared_start, units
 from specflow.chat.messages import Tools
-from specflow.chat.rendering import CALL_ID, FUNCTION, KEY, VALUE, tool_call
+from specflow.chat.rendering import (
+    CALL_ID,
+    FUNCTION,
+    KEY,
+    TAG,
+    VALUE,
+    between,
+    placeholder,
+    shared_end,
+    shared_start,
+    tool_call,
+    units,
+)
 
 Calls = list[dict[str, Any]]
-_ARGUMENTS = mark("arguments")
-_NUMBER = 7194036  # a mark that is not a string
+_ARGUMENTS = placeholder("arguments")
+_NUMBER = 7194036  # a placeholder that is not a string
 _NAME = r"[\w.\-]+"
 _GROUPS = {
     FUNCTION: ("name", _NAME),
     CALL_ID: ("id", r"[\w.:\-]+"),
     _ARGUMENTS: ("arguments", ".*?"),
 }
-_CALL_MARK = re.compile(f"({'|'.join(_GROUPS)})")
+_CALL_PLACEHOLDER = re.compile(f"({'|'.join(_GROUPS)})")
 _NOT_A_VALUE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
@@ -148,12 +159,14 @@ def learn_call_syntax(write: Callable[[Calls], str]) -> CallSyntax | None:
         two_items = one_call({KEY: VALUE, f"{KEY}2": VALUE}).replace(f"{KEY}2", KEY)
         argument_list = _ArgumentList(written, other_item, between(two_items, written, written))
 
-    head, *middle, tail = _CALL_MARK.split(text.replace(written, _ARGUMENTS))
+    head, *middle, tail = _CALL_PLACEHOLDER.split(text.replace(written, _ARGUMENTS))
     if FUNCTION not in middle:
         return None
     second_id = CALL_ID.upper()
     two_calls = write([tool_call(FUNCTION, {KEY: VALUE}, id_) for id_ in (CALL_ID, second_id)])
-    pieces = _CALL_MARK.split(two_calls.replace(written, _ARGUMENTS).replace(second_id, CALL_ID))
+    pieces = _CALL_PLACEHOLDER.split(
+        two_calls.replace(written, _ARGUMENTS).replace(second_id, CALL_ID)
+    )
     tails, separators = [tail], []
     if len(pieces) == 2 * len(middle) + 3:
         tails, separators = [pieces[-1], tail], [_loose(pieces[len(middle) + 1])]
@@ -167,7 +180,7 @@ def learn_call_syntax(write: Callable[[Calls], str]) -> CallSyntax | None:
 
 
 def _call_pattern(pieces: list[str]) -> str:
-    """Join marks and the texts between them. A mark that comes again must have the same value."""
+    """Join placeholders and the texts between them. A repeated one must have the same value."""
     patterns = []
     for index, piece in enumerate(pieces):
         if piece not in _GROUPS:

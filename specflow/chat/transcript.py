@@ -84,15 +84,15 @@ class Transcriber:
         done = 0
         while done < len(indices):
             turn = self._turn(self._first_reply, indices[done])
-            room = self._max_length - len(turn.prompt)
-            if room <= 0 or len(turn.reply) > room:
+            tokens_left = self._max_length - len(turn.prompt)
+            if tokens_left <= 0 or len(turn.reply) > tokens_left:
                 transcript.warnings.add(RowWarning.CUT_SHORT)
-            if room <= 0:
+            if tokens_left <= 0:
                 end = indices[done]
                 break
             if turn.lost_reasoning:
                 transcript.warnings.add(RowWarning.REASONING_LEFT_OUT)
-            transcript.add(turn.prompt, turn.reply[:room])
+            transcript.add(turn.prompt, turn.reply[:tokens_left])
             if self._trusts_excerpts and len(indices) - done > _EXCERPT_TURNS:
                 done += self._add_from_excerpts(indices[done:])
             done += 1

@@ -1,12 +1,12 @@
-"""Finds the rows that repeat or extend one another, through an index on disk."""
+"""Finds the rows that repeat or extend one another, by the keys of `same_prompt.py`."""
 
 import sqlite3
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from specflow.base.files import digest
-from specflow.chat.messages import Chat, is_reply
-from specflow.data.same_prompt import extend_key, message_text, request_keys, words
+from specflow.chat.messages import Chat
+from specflow.data.same_prompt import dialogue_keys, first_question, request_keys
 
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
@@ -23,6 +23,7 @@ _GROUP = """
     CREATE TABLE conversations (key PRIMARY KEY, offset, question_rank, own_rank) WITHOUT ROWID;
     INSERT INTO conversations SELECT key, min(offset), question_rank, own_rank FROM kept
         GROUP BY key;
+    CREATE INDEX by_question ON conversations (question_rank);  -- or ranking takes quadratic time
 """
 _RANKED = """
     SELECT offset FROM conversations JOIN (
@@ -36,42 +37,6 @@ _FIRST_OFFSETS = """
     ORDER BY rows.offset
 """
 _IS_SHARED = "SELECT 1 FROM earlier JOIN conversations USING (key) WHERE hash = ? AND key != ?"
-
-
-def first_question(chat: Chat) -> list[str]:
-    """Return the words of a chat's first question, whatever their letter case and spacing."""
-    questions = (message["content"] for message in chat.messages if message["role"] == "user")
-    return words(next(filter(None, questions)))
-
-
-class ChatKeys(NamedTuple):
-    """Hashes of a chat's beginnings, which another chat has too if it begins alike."""
-
-    requests: list[bytes]  # one for each request. The last stands for the chat
-    # A system prompt may change within a conversation, as with a clock or retrieved passages. So a
-    # chat that has a reply is also known by its dialogue: every message but the system's.
-    dialogue: bytes | None
-    earlier_dialogues: list[bytes]  # after each message that a question or a tool's result follows
-
-
-def chat_keys(chat: Chat) -> ChatKeys:
-    """Hash the chat's beginnings, in time that is linear in its length."""
-    dialogue = b"dialogue"
-    dialogues: list[bytes] = []  # after each message since a reply
-    earlier_count = 0
-    for message in chat.messages:
-        role = message["role"]
-        if role in ("user", "tool"):
-            earlier_count = len(dialogues)
-        if role in ("user", "tool") or is_reply(message):
-            dialogue = extend_key(dialogue, message_text(message))
-            if dialogues or role == "assistant":
-                dialogues.append(dialogue)
-    return ChatKeys(
-        requests=[key.whole for key in request_keys(chat).values()],
-        dialogue=dialogue if dialogues else None,
-        earlier_dialogues=dialogues[:earlier_count],
-    )
 
 
 class ConversationIndex:
@@ -90,13 +55,13 @@ class ConversationIndex:
         self._database.close()
 
     def add(self, offset: int, chat: Chat) -> None:
-        keys = chat_keys(chat)
-        *earlier_requests, key = keys.requests
-        row = (offset, key, keys.dialogue, self._rank(first_question(chat)), self._rank(key.hex()))
+        *earlier_requests, key = (request.whole for request in request_keys(chat).values())
+        dialogue, earlier_dialogues = dialogue_keys(chat)
+        row = (offset, key, dialogue, self._rank(first_question(chat)), self._rank(key.hex()))
         self._database.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", row)
         self._database.executemany(
             "INSERT INTO earlier VALUES (?, ?)",
-            ((earlier, key) for earlier in earlier_requests + keys.earlier_dialogues),
+            ((earlier, key) for earlier in earlier_requests + earlier_dialogues),
         )
 
     def _rank(self, value: Any) -> str:
@@ -126,7 +91,7 @@ class ConversationIndex:
 
     def shared_turns(self, chat: Chat) -> int:
         """Count the chat's requests that another conversation has too. The last is never one."""
-        *earlier_requests, key = chat_keys(chat).requests
+        *earlier_requests, key = (request.whole for request in request_keys(chat).values())
         return sum(
             bool(self._database.execute(_IS_SHARED, (request, key)).fetchone())
             for request in earlier_requests

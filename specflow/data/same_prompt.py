@@ -18,27 +18,27 @@ import numpy
 
 from specflow.base.errors import UserError
 from specflow.base.files import digest
-from specflow.chat.messages import Chat, Message, Turns, measured_points, reply_points
+from specflow.chat.messages import Chat, Message, Turns, is_reply, measured_points, reply_points
 
 # In a folder of rows, of hidden states or of a draft: the prompts that the draft has learned.
 TRAINED_PROMPTS = "trained_prompts.bin"
 _HASH_TYPE = numpy.dtype("<u8")
 
 
-def words(text: str) -> list[str]:
+def _words(text: str) -> list[str]:
     return unicodedata.normalize("NFKC", text).casefold().split()
 
 
-def tool_calls_digest(message: Message) -> str:
+def _tool_calls_digest(message: Message) -> str:
     functions = [call["function"] for call in message.get("tool_calls", [])]
     return digest(functions) if functions else ""
 
 
 def message_text(message: Message) -> str:
-    return " ".join([message["role"], tool_calls_digest(message), *words(message["content"])])
+    return " ".join([message["role"], _tool_calls_digest(message), *_words(message["content"])])
 
 
-def extend_key(key: bytes, text: str) -> bytes:
+def _extend_key(key: bytes, text: str) -> bytes:
     return hashlib.blake2b(key + text.encode(errors="replace"), digest_size=16).digest()
 
 
@@ -61,7 +61,7 @@ class RequestKey(NamedTuple):
         return _shortened(self.whole, self.bare)
 
     def _under_any_system_prompt(self) -> bytes:
-        return extend_key(self.bare, "any system prompt")
+        return _extend_key(self.bare, "any system prompt")
 
 
 def _shortened(*keys: bytes) -> list[int]:
@@ -70,17 +70,43 @@ def _shortened(*keys: bytes) -> list[int]:
 
 def request_keys(chat: Chat) -> dict[int, RequestKey]:
     """Hash each of the chat's requests, by its reply point, in time linear in the chat's length."""
-    whole = extend_key(b"request", digest(chat.tools or None))
-    bare = extend_key(b"request", digest(None))
+    whole = _extend_key(b"request", digest(chat.tools or None))
+    bare = _extend_key(b"request", digest(None))
     keys = [RequestKey(whole, bare)]  # after each number of messages
     for message in chat.messages:
-        calls = tool_calls_digest(message)
+        calls = _tool_calls_digest(message)
         if message["role"] != "assistant" or calls:
             text = calls or message_text(message)
-            whole = extend_key(whole, text)
-            bare = bare if message["role"] == "system" else extend_key(bare, text)
+            whole = _extend_key(whole, text)
+            bare = bare if message["role"] == "system" else _extend_key(bare, text)
         keys.append(RequestKey(whole, bare))
     return {point: keys[point] for point in reply_points(chat.messages)}
+
+
+def dialogue_keys(chat: Chat) -> tuple[bytes | None, list[bytes]]:
+    """Hash every message but the system's, replies included. A chat without a reply has no key.
+
+    That finds the rows of a conversation whose system prompt changes, as with a clock or retrieved
+    passages. Returns the whole chat's key, and those of its beginnings up to the last question.
+    """
+    dialogue = b"dialogue"
+    keys: list[bytes] = []  # after each message since a reply
+    earlier_count = 0
+    for message in chat.messages:
+        role = message["role"]
+        if role in ("user", "tool"):
+            earlier_count = len(keys)
+        if role in ("user", "tool") or is_reply(message):
+            dialogue = _extend_key(dialogue, message_text(message))
+            if keys or role == "assistant":
+                keys.append(dialogue)
+    return dialogue if keys else None, keys[:earlier_count]
+
+
+def first_question(chat: Chat) -> list[str]:
+    """Return the words of a chat's first question, whatever their letter case and spacing."""
+    questions = (message["content"] for message in chat.messages if message["role"] == "user")
+    return _words(next(filter(None, questions)))
 
 
 def measured_keys(chats: Iterable[Chat], turns: Turns | None) -> Iterator[RequestKey]:

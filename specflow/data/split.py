@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from specflow.base.errors import UserError
 from specflow.base.files import json_line, read_jsonl
-from specflow.chat.messages import BranchedChat, Chat
+from specflow.chat.messages import Chat
 from specflow.data.overlaps import ConversationIndex
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts, request_keys
 
@@ -31,12 +31,8 @@ def chat_to_row(chat: Chat) -> dict[str, Any]:
     return {name: value for name, value in vars(chat).items() if value and name != "form"}
 
 
-def chat_from_row(row: dict[str, Any]) -> Chat:
-    return BranchedChat(**row) if "shared_turns" in row else Chat(**row)
-
-
 def read_split(folder: Path, split: str) -> Iterator[Chat]:
-    return map(chat_from_row, read_jsonl(folder / f"{split}.jsonl"))
+    return (Chat(**row) for row in read_jsonl(folder / f"{split}.jsonl"))
 
 
 def trained_prompts(folder: Path) -> Prompts:
@@ -95,8 +91,8 @@ def write_splits(
         )
         candidates = islice(measurable, held_out + validation)
         set_aside = {
-            offset: ("held_out" if place < held_out else "validation", chat)
-            for place, (offset, chat) in enumerate(candidates)
+            offset: ("held_out" if rank < held_out else "validation", chat)
+            for rank, (offset, chat) in enumerate(candidates)
         }
         if trained and not set_aside:
             raise UserError(
@@ -117,15 +113,12 @@ def _candidates(
     """Yield the chats that end in a new prompt, each after its offset, the lowest rank first."""
     for offset in index.ranked():
         all_rows.seek(offset)
-        chat = chat_from_row(json.loads(all_rows.readline()))
+        chat = Chat(**json.loads(all_rows.readline()))
         is_trained = [trained.has_same(key) for key in request_keys(chat).values()]
         if is_trained[-1]:
             continue
-        shared_turns = max(index.shared_turns(chat), sum(is_trained))
-        yield (
-            offset,
-            BranchedChat(**vars(chat), shared_turns=shared_turns) if shared_turns else chat,
-        )
+        chat.shared_turns = max(index.shared_turns(chat), sum(is_trained))
+        yield offset, chat
 
 
 def _write_rows(
@@ -156,7 +149,7 @@ def _write_rows(
             else:
                 split = "train"
             is_learned = split in ("train", "validation")  # the second chooses the checkpoint
-            if withheld and is_learned and withheld.has_part_of(chat_from_row(json.loads(line))):
+            if withheld and is_learned and withheld.has_part_of(Chat(**json.loads(line))):
                 split = "withheld"
             counts[split] += 1
             if split in files:

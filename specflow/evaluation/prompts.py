@@ -22,9 +22,8 @@ from specflow.chat.messages import (
     measured_points,
     reply_points,
     request_at,
-    shared_turns,
 )
-from specflow.chat.replies import answerer
+from specflow.chat.replies import Replier
 from specflow.chat.row_warnings import warning_metrics
 from specflow.chat.template import ChatTemplate
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts, measured_keys
@@ -131,7 +130,7 @@ def make_prompt_set(harness: Harness, template: ChatTemplate) -> PromptSet:
 
         context.note(f"The target writes {len(unanswered)} earlier replies that the rows lack.")
         greedy = Request([], limit, template.stop_ids, grammar=grammar)
-        return answerer(template, write, greedy)(unanswered)
+        return Replier(template, write, greedy).answer(unanswered)
 
     selection = select_requests(rows, settings.turns, settings.max_prompts, answer)
     chats: list[Chat] = []
@@ -226,7 +225,7 @@ def select_requests(
             later = [point for point in reply_points(chat.messages) if point > points[-1]]
             selection.ignored_turns += len(later)
         wants_first = turns in ("first", "all") or not (turns or chat.is_logged)
-        if points and wants_first and shared_turns(chat):
+        if points and wants_first and chat.shared_turns:
             selection.branched_chats += 1
     chats = fill_replies(chats, ends, answer)
     selection.requests = [request_at(chats[index], point) for index, point in chosen]

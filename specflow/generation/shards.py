@@ -17,11 +17,11 @@ from specflow.base.checksums import is_intact, with_checksum
 from specflow.base.files import copy_file, digest, file_size, read_json, write_json, write_jsonl
 from specflow.base.requests import Reply, Request
 from specflow.chat.messages import Chat
-from specflow.chat.replies import AnsweredChat, data_replies, measured_replies, target_replies
+from specflow.chat.replies import AnsweredChat, Replier, data_replies
 from specflow.chat.template import ChatTemplate
 from specflow.chat.transcript import Sample
 from specflow.data.config import Data
-from specflow.data.split import SPLITS, chat_from_row, chat_to_row
+from specflow.data.split import SPLITS, chat_to_row
 from specflow.generation.backends import HiddenStateExtractor, ReplyWriter
 from specflow.generation.config import Generation
 from specflow.grammars.source import read_grammar
@@ -68,7 +68,7 @@ class Shard:
         """Read the shard's rows as the `prepare` stage wrote them."""
         with self.source.open("rb") as file:
             file.seek(self.offset)
-            return [chat_from_row(json.loads(line)) for line in islice(file, self.rows)]
+            return [Chat(**json.loads(line)) for line in islice(file, self.rows)]
 
     def is_finished(self, folder: Path) -> bool:
         """Return whether `folder` has the shard's record, and each file at its recorded size."""
@@ -138,9 +138,9 @@ class ShardMaker:
         tokens_path = self.replies_folder / shard.tokens_file
         tokens_path.unlink(missing_ok=True)  # it marks the shard as done, so it must come last
         with with_checksum(chats_path):
-            write_jsonl(chats_path, (chat_to_row(row.chat) for row in rows if not row.fault))
-        skipped = [[row.chat.origin, row.fault] for row in rows if row.fault]
-        notices = Counter(name for row in rows if not row.fault for name in row.transcript.warnings)
+            write_jsonl(chats_path, (chat_to_row(row.chat) for row in rows if not row.error))
+        skipped = [[row.chat.origin, row.error] for row in rows if row.error]
+        notices = Counter(name for row in rows if not row.error for name in row.transcript.warnings)
         metadata = {"chat_bytes": file_size(chats_path), "skipped": skipped, "notices": notices}
         with with_checksum(tokens_path):
             save_samples(tokens_path, samples, metadata)
@@ -187,7 +187,7 @@ class ShardMaker:
             # One greedy reply, which is what an engine will write when the draft is measured.
             greedy = Request([], settings.held_out_length(), template.stop_ids, grammar=grammar)
             history_tokens = settings.measured_tokens()
-            return measured_replies(shard.chats(), template, write, greedy, history_tokens)
+            return Replier(template, write, greedy).answer_measured(shard.chats(), history_tokens)
         pattern = Request(
             prompt=[],
             max_new_tokens=settings.max_new_tokens,
@@ -198,9 +198,8 @@ class ShardMaker:
             seed=self.data.seed,
             grammar=grammar,
         )
-        return target_replies(
-            shard.chats(), template, write, pattern, max_length, settings.max_turns
-        )
+        replier = Replier(template, write, pattern)
+        return replier.rewrite(shard.chats(), max_length, settings.max_turns)
 
     def _write_states(
         self,

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from specflow.base.hardware import gpus
 from specflow.chat.messages import measured_points
-from specflow.data.own_documents import MAX_DOCUMENT_TOKENS
-from specflow.data.own_prompts import MAX_PROMPT_TOKENS
+from specflow.data.own_prompts import MAX_DOCUMENT_TOKENS, MAX_PROMPT_TOKENS
 from specflow.engines.vllm import Vllm
 from specflow.evaluation.speedup import DEFAULT_REPEATS, can_share
 from specflow.flow.nodes import this_node

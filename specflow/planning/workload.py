@@ -14,8 +14,7 @@ from typing import NamedTuple
 from specflow.base.files import json_line
 from specflow.chat.messages import Chat, Message, is_reply, reply_points
 from specflow.data.config import Data
-from specflow.data.own_documents import MAX_DOCUMENT_TOKENS
-from specflow.data.own_prompts import MAX_PROMPT_TOKENS
+from specflow.data.own_prompts import MAX_DOCUMENT_TOKENS, MAX_PROMPT_TOKENS
 from specflow.data.readers import read_chats
 from specflow.data.split import SPLITS, chat_to_row, read_split, rows_set_aside
 from specflow.generation.config import Generation

@@ -15,8 +15,7 @@ from specflow.chat.row_warnings import RowWarning, warning_metrics
 from specflow.chat.template import ChatTemplate
 from specflow.data.config import Data
 from specflow.data.overview import Overview, show_chat
-from specflow.data.own_documents import MAX_DOCUMENT_TOKENS, document_prompts
-from specflow.data.own_prompts import own_prompts
+from specflow.data.own_prompts import MAX_DOCUMENT_TOKENS, document_prompts, own_prompts
 from specflow.data.readers import read_chats
 from specflow.data.same_prompt import Prompts, measured_keys
 from specflow.data.screening import RowFilter, check_first_rows, check_stored_skipped

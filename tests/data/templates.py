@@ -48,7 +48,7 @@ def target_with(tiny, folder, text, stops=("<|im_end|>",), special=(), **options
 def supervised(template, conversation, max_length=10**6):
     return [
         template.decode([token for token, _ in run])
-        for sample in template.samples(conversation, max_length)
+        for sample in template.transcript(conversation, max_length).samples
         for on, run in groupby(zip(sample.tokens, sample.mask, strict=True), lambda pair: pair[1])
         if on
     ]

@@ -24,7 +24,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1/cat.png"}}
 
 def masked(template, *messages):
     """The chat's samples as text, with the supervised parts in brackets."""
-    text = preview(template.samples(Chat(list(messages)), 9999), template)
+    text = preview(template.transcript(Chat(list(messages)), 9999).samples, template)
     return text.partition("tokens -----\n")[2].removesuffix("\n")
 
 

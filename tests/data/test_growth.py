@@ -29,10 +29,10 @@ def template_text(body):
 @pytest.fixture
 def work(monkeypatch):
     """Counts the characters that are rendered, and those that are tokenized."""
-    counts, render, encode = Counter(), ChatTemplate._render, TargetTokenizer.encode
+    counts, render, encode = Counter(), ChatTemplate.render, TargetTokenizer.encode
 
-    def counted_render(self, *arguments):
-        text = render(self, *arguments)
+    def counted_render(self, *arguments, **options):
+        text = render(self, *arguments, **options)
         counts["rendered"] += len(text)
         return text
 
@@ -40,7 +40,7 @@ def work(monkeypatch):
         counts["tokenized"] += len(text)
         return encode(self, text)
 
-    monkeypatch.setattr(ChatTemplate, "_render", counted_render)
+    monkeypatch.setattr(ChatTemplate, "render", counted_render)
     monkeypatch.setattr(TargetTokenizer, "encode", counted_encode)
     return counts
 

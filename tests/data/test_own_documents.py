@@ -2,7 +2,7 @@
 
 from specflow.base.requests import Reply
 from specflow.chat.template import ChatTemplate
-from specflow.data.own_documents import document_prompts
+from specflow.data.own_prompts import document_prompts
 
 
 def test_that_share_of_the_prompts_holds_a_document(run):

@@ -6,7 +6,7 @@ import pytest
 
 from specflow.base.requests import Reply, Request
 from specflow.chat.messages import Chat
-from specflow.chat.replies import target_replies
+from specflow.chat.replies import Replier
 from specflow.chat.row_warnings import RowWarning
 from specflow.data.readers.conversations import chat_from_fields
 from specflow.data.split import chat_to_row
@@ -50,10 +50,8 @@ def result(call_id="abcdefghi"):
 
 def regenerate(template, conversation, *texts, stop="<|im_end|>"):
     replies = [Reply(template.encode(text + stop)) for text in texts]
-    pattern = Request([], 999)
-    (row,) = target_replies(
-        [conversation], template, lambda _: [replies.pop(0)], pattern, 9999, None
-    )
+    replier = Replier(template, lambda _: [replies.pop(0)], Request([], 999))
+    (row,) = replier.rewrite([conversation], 9999, None)
     return row
 
 
@@ -92,14 +90,12 @@ def test_a_served_chat_has_the_contexts_that_transformers_renders(real, name):
 
     with scripted(complete) as url:
         server = ServerWriter(ServerSettings(url=url), template.target)
-        (row,) = target_replies(
-            [Chat(data, TOOLS)],
+        replier = Replier(
             template,
             lambda requests: server.write(requests, lambda: None),
             Request([], 999, template.stop_ids),
-            max_length=9999,
-            max_turns=None,
         )
+        (row,) = replier.rewrite([Chat(data, TOOLS)], max_length=9999, max_turns=None)
 
     messages = [as_transformers_takes(message) for message in expected]
     assert prompts == [
@@ -110,7 +106,7 @@ def test_a_served_chat_has_the_contexts_that_transformers_renders(real, name):
     ]
     saved = reread(row)
     assert saved.messages == expected
-    assert template.samples(saved, 9999) == row.transcript.samples
+    assert template.transcript(saved, 9999).samples == row.transcript.samples
     assert not row.transcript.warnings
 
 
@@ -149,7 +145,7 @@ def test_a_thought_stays_out_of_later_turns_and_in_the_saved_chat(made_up, body,
         f"<|assistant|>{prefill}{text}<|im_end|>"
     )
     assert row.chat.messages[1] == assistant("Hi", reasoning_content="Hm.")
-    assert template.samples(reread(row), 9999) == row.transcript.samples
+    assert template.transcript(reread(row), 9999).samples == row.transcript.samples
     assert not row.transcript.warnings
 
     cut_off = regenerate(template, Chat([user("1?")]), text.partition(".")[0], stop="")
@@ -204,7 +200,7 @@ def test_calls_are_read_in_the_templates_syntax(made_up, syntax, text):
         {"name": "now", "arguments": {}},
         {"name": "find", "arguments": {"q": "7", "n": 7, "o": {"a": "x,b:y", "b": True}}},
     ]
-    assert template.samples(reread(row), 9999) == row.transcript.samples
+    assert template.transcript(reread(row), 9999).samples == row.transcript.samples
 
     broken = regenerate(template, Chat([user("1?")], tools), text[:-9])
     assert "tool_calls" not in broken.chat.messages[1]

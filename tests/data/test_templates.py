@@ -7,7 +7,7 @@ import pytest
 
 from specflow.base.requests import Reply, Request
 from specflow.chat.messages import Chat, ChatRejected
-from specflow.chat.replies import target_replies
+from specflow.chat.replies import Replier
 from specflow.chat.template import ChatTemplate
 from specflow.data.readers import Source, read_chats
 from tests.data.templates import CALL, REAL, TOOLS, supervised, target_with
@@ -44,7 +44,7 @@ def test_masks_decode_to_exactly_the_replies(real, name, system):
             supervised(template, conversation)
         return
     assert supervised(template, conversation) == [opener + text + stops[0] for text in replies]
-    last = template.samples(conversation, 10**6)[-1]
+    last = template.transcript(conversation, 10**6).samples[-1]
     served = template.prompt(conversation.messages[:-1])
     assert last.tokens[: len(served)] == served
 
@@ -80,7 +80,9 @@ def test_reasoning_is_trained_in_its_turn_and_dropped_from_later_ones(real, name
     conversation.messages[3]["reasoning_content"] = "SECOND"
     wanted = [expected.format("FIRST", "One"), expected.format("SECOND", "Two")]
     assert supervised(template, conversation) == wanted
-    assert "FIRST" not in template.decode(template.samples(conversation, 10**6)[1].tokens)
+    assert "FIRST" not in template.decode(
+        template.transcript(conversation, 10**6).samples[1].tokens
+    )
     message = template.message(template.encode(wanted[0]))
     assert "FIRST" not in template.render(
         [*conversation.messages[:1], message, conversation.messages[2]]
@@ -118,7 +120,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_sample_for_each(tiny, tm
     conversation = Chat(**chat("1?", "<think>a</think>One", "2?", "Two", "3?", "Three"))
     expected = ["<think>a</think>One<|im_end|>", "Two<|im_end|>", "Three<|im_end|>"]
     assert supervised(template, conversation) == expected
-    first, second = template.samples(conversation, 10**6)
+    first, second = template.transcript(conversation, 10**6).samples
     assert "think" not in template.decode(second.tokens)
     assert supervised(template, conversation, len(first.tokens) - 2) == ["<think>a</think>On"]
 
@@ -130,7 +132,7 @@ def test_later_turns_build_on_the_targets_own_replies(tiny):
         return [Reply(template.encode(f"len {len(r.prompt)}<|im_end|>")) for r in requests]
 
     chats = [Chat(**chat("1?", "OLD", "2?", "OLD")), Chat(WITH_TOOLS), Chat(**chat("alone"))]
-    plain, tools, alone = target_replies(chats, template, write, Request([], 9), 999, None)
+    plain, tools, alone = Replier(template, write, Request([], 9)).rewrite(chats, 999, None)
     assert [m["content"] for m in plain.chat.messages] == ["1?", "len 21", "2?", "len 50"]
     assert len(plain.transcript.samples) == 1
     assert tools.chat.messages[:3] == WITH_TOOLS[:3]  # the result stays with the call it answers
