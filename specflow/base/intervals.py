@@ -6,7 +6,7 @@ because the bootstrap's own percentiles are too narrow when there are few prompt
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,10 +52,10 @@ def length_of(prompt_counts: PromptCounts) -> float:
 
 def acceptance_interval(prompt_counts: PromptCounts, draft_tokens: int) -> Interval:
     """The 95% interval of the acceptance length. One prompt says nothing, and gets the widest."""
-    length = length_of(prompt_counts)
-    margin = _margin(_accepted_per_step, list(prompt_counts.values()), CONFIDENCE)
-    longest = max(1.0 + draft_tokens, length)  # tokens that a grammar forces can exceed the draft
-    return [max(length - margin, 1.0), min(length + margin, longest)]
+    low, high = difference_interval(prompt_counts, dict.fromkeys(prompt_counts, Counts(0, 0)))
+    # Tokens that a grammar forces can exceed the draft.
+    longest = max(1.0 + draft_tokens, length_of(prompt_counts))
+    return [max(1 + low, 1.0), min(1 + high, longest)]
 
 
 def difference_interval(
@@ -65,40 +65,22 @@ def difference_interval(
 
     A prompt is resampled for both at once, so what is easy or hard for both cancels out.
     """
-
-    def difference(*columns: Any, axis: int) -> Any:
-        accepted, steps, baseline_accepted, baseline_steps = columns
-        baseline_rate = _accepted_per_step(baseline_accepted, baseline_steps, axis)
-        return _accepted_per_step(accepted, steps, axis) - baseline_rate
-
-    estimate = length_of(prompt_counts) - length_of(baseline)
-    pairs = [(*prompt_counts[key], *baseline[key]) for key in prompt_counts]
-    margin = _margin(difference, pairs, confidence)
-    return [estimate - margin, estimate + margin]
-
-
-def margin_of_mean(deviation: float, prompts: int, confidence: float = CONFIDENCE) -> float:
-    """Half the width of the interval of a mean, if the prompts have this standard deviation."""
-    from scipy import stats
-
-    return float(stats.t.ppf((1 + confidence) / 2, df=prompts - 1) * deviation / math.sqrt(prompts))
-
-
-def _accepted_per_step(accepted: Any, steps: Any, axis: int) -> Any:
-    return accepted.sum(axis) / steps.sum(axis).clip(min=1e-9)
-
-
-def _margin(statistic: Callable[..., Any], rows: Sequence[tuple], confidence: float) -> float:
-    """Half the width of the statistic's interval. It gets a column for each entry of a row."""
     import numpy
     from scipy import stats
 
-    count = len(rows)
+    def difference(
+        accepted: Any, steps: Any, their_accepted: Any, their_steps: Any, axis: int
+    ) -> Any:
+        ours = accepted.sum(axis) / steps.sum(axis).clip(min=1e-9)
+        return ours - their_accepted.sum(axis) / their_steps.sum(axis).clip(min=1e-9)
+
+    count = len(prompt_counts)
     if count < 2:
-        return math.inf
+        return [-math.inf, math.inf]
+    pairs = [(*prompt_counts[key], *baseline[key]) for key in prompt_counts]
     result = stats.bootstrap(
-        tuple(numpy.array(sorted(rows), dtype=float).T),  # sorted: any order gives one result
-        statistic,
+        tuple(numpy.array(sorted(pairs), dtype=float).T),  # sorted: any order gives one result
+        difference,
         paired=True,
         n_resamples=_RESAMPLES,
         batch=_RESAMPLES_AT_ONCE,
@@ -107,7 +89,16 @@ def _margin(statistic: Callable[..., Any], rows: Sequence[tuple], confidence: fl
     )
     # The bootstrap's variance divides by n, where an unbiased one divides by n - 1.
     standard_error = result.standard_error * math.sqrt(count / (count - 1))
-    return margin_of_mean(standard_error * math.sqrt(count), count, confidence)
+    margin = margin_of_mean(standard_error * math.sqrt(count), count, confidence)
+    estimate = length_of(prompt_counts) - length_of(baseline)
+    return [estimate - margin, estimate + margin]
+
+
+def margin_of_mean(deviation: float, prompts: int, confidence: float = CONFIDENCE) -> float:
+    """Half the width of the interval of a mean, if the prompts have this standard deviation."""
+    from scipy import stats
+
+    return float(stats.t.ppf((1 + confidence) / 2, df=prompts - 1) * deviation / math.sqrt(prompts))
 
 
 def with_interval(value: float, interval: Interval | None, signed: bool = False) -> str:

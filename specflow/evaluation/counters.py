@@ -1,4 +1,4 @@
-"""Reads the Prometheus counters of speculative decoding from a running vLLM server."""
+"""Reads the counters of speculation from a running vLLM server, once or over some traffic."""
 
 import time
 from collections import Counter

@@ -158,12 +158,10 @@ def _save_outputs(
     )
     write_jsonl(folder / "outputs.jsonl", outputs)
     stride = max(len(rows) // _SAMPLE_COUNT, 1)
-    samples = [
-        {"prompt": _shorten(chat.messages[-1]["content"]), "pieces": pieces(reply, template)}
-        for chat, _, reply in rows[::stride][:_SAMPLE_COUNT]
-    ]
+    samples = []
+    for chat, _, reply in rows[::stride][:_SAMPLE_COUNT]:
+        prompt = chat.messages[-1]["content"]
+        if len(prompt) > _MAX_SAMPLE_PROMPT:
+            prompt = f"{prompt[:_MAX_SAMPLE_PROMPT]}…"
+        samples.append({"prompt": prompt, "pieces": pieces(reply, template)})
     write_json(folder / SAMPLES, samples)
-
-
-def _shorten(text: str) -> str:
-    return text if len(text) <= _MAX_SAMPLE_PROMPT else f"{text[:_MAX_SAMPLE_PROMPT]}…"

@@ -171,8 +171,8 @@ def _predict(sides: dict[str, Harness], requests: list[Request]) -> Iterator[lis
             side.draft.trained(),
             folder,
             requests,
+            replies,
             tokens,
-            replies=replies,
             generation=side.generation,
             progress=partial(side.context.progress, label, total=len(requests)),
         )

@@ -65,9 +65,8 @@ def predict_acceptance(
     algorithm: Algorithm,
     folder: Path | None,
     requests: Sequence[Request],
+    replies: Sequence[list[int]],
     draft_tokens: int = DRAFT_TOKENS,
-    *,
-    replies: Sequence[list[int]] | None = None,
     cut: bool = False,
     generation: Generation | None = None,
     progress: Callable[[int], None] = lambda done: None,
@@ -80,14 +79,12 @@ def predict_acceptance(
         folder: The draft's checkpoint. None means the one at `algorithm.path`.
         requests: The prompts, each with its sampling settings, length limit and any grammar. The
             draft does not see the grammar.
+        replies: As from `write_replies`.
         draft_tokens: The length of the chain that it drafts in each step.
-        replies: As from `write_replies`, which is called if they are not given.
         cut: Whether a last step counts only the tokens that fit into the length limit.
         generation: Its `backend` and `batch_size` say how to run the target.
         progress: Called with the number of requests that are done.
     """
-    if replies is None:
-        replies = write_replies(target, requests, draft_tokens, generation)
     scorer = _GuessScorer(target, algorithm, folder, draft_tokens)
     pairs = list(zip(requests, replies, strict=True))
     sequences = [request.prompt + reply for request, reply in pairs]
@@ -182,12 +179,12 @@ class _GuessScorer:
                     self.draft.lm_head(features), features, pack.tokens[guessed - 1]
                 ).float()
                 true_ids = self.draft.draft_ids(pack.tokens[guessed])
-                places = (guessed - 1 - guesses.depth[rows], guesses.depth[rows])
-                is_likeliest[places] = (logits.argmax(-1) == true_ids).float().cpu()
+                cells = (guessed - 1 - guesses.depth[rows], guesses.depth[rows])
+                is_likeliest[cells] = (logits.argmax(-1) == true_ids).float().cpu()
                 if temperature:
                     probs = (logits / temperature).softmax(-1)
                     true_probs = probs.gather(1, true_ids.clamp(min=0)[:, None])[:, 0]
-                    draft_probs[places] = true_probs.where(true_ids >= 0, 0).cpu()
+                    draft_probs[cells] = true_probs.where(true_ids >= 0, 0).cpu()
         return is_likeliest, draft_probs
 
     def _target_probs(self, request: Request, reply: list[int], pack: Pack) -> Tensor:

@@ -54,7 +54,8 @@ class RankedJob:
 
     @property
     def label(self) -> str:
-        return " ".join(f"{key}={shorten(value)}" for key, value in self.settings.items())
+        settings = " ".join(f"{key}={shorten(value)}" for key, value in self.settings.items())
+        return f"{self.job}: {settings}"
 
 
 @dataclass
@@ -90,7 +91,7 @@ class Ranking:
         )
 
     def notes(self) -> list[str]:
-        """Explain the marks that the table has, and what else could mislead."""
+        """Explain the signs that the table has, and what else could mislead."""
         notes = []
         stage, _, metric = self.objective.partition(".")
         lengths = {entry.results.metric(f"{stage}.num_draft_tokens") for entry in self.entries}

@@ -85,10 +85,6 @@ def write_sweep_report(folder: Path, ranking: Ranking) -> Path:
     )
 
 
-def _job_label(entry: RankedJob) -> str:
-    return f"{entry.job}: {entry.label}"
-
-
 def _score_charts(objective: str, entries: list[RankedJob]) -> dict[str, str]:
     """Compare a sweep's jobs by their objective, and by how well training predicted each."""
     if len(entries) < 2:
@@ -96,7 +92,7 @@ def _score_charts(objective: str, entries: list[RankedJob]) -> dict[str, str]:
     best = entries[:_MAX_BARS]
     scores = [entry.score or 0.0 for entry in best]
     intervals = [error_bars(entry.results, objective) for entry in best]
-    labels = list(map(_job_label, best))
+    labels = [entry.label for entry in best]
     pictures = {objective: charts.estimates(objective, labels, scores, intervals)}
     points: dict[str, Any] = {
         entry.job: (
@@ -116,7 +112,7 @@ def _training_charts(entries: list[RankedJob]) -> dict[str, str]:
     trainings: dict[str | None, tuple[str, StageResult]] = {}  # by key
     for entry in entries:
         if stage := entry.results.stages.get("train"):
-            trainings.setdefault(stage.key, (_job_label(entry), stage))
+            trainings.setdefault(stage.key, (entry.label, stage))
     best = list(trainings.values())[:_MAX_CURVES]
     curves_by_job = {label: _read_curves(stage) for label, stage in best}
 

@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Iterable, Sequence
-from typing import Self
 
 from rich import box
 from rich.console import Console
@@ -34,55 +33,46 @@ def say(text: object, style: str = "", stderr: bool = False) -> None:
     Console(stderr=stderr).print(plain(text, style), soft_wrap=True)
 
 
-class ProgressBars:
+class ProgressBars(Progress):
     """Shows the running stage's events: as a bar if `live` and on a terminal, else as lines."""
 
     def __init__(self, live: bool) -> None:
-        self._console = Console()
-        self._live = live and self._console.is_terminal
-        self._bars = Progress(
+        console = Console()
+        super().__init__(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
-            console=self._console,
+            console=console,
             transient=True,
             refresh_per_second=2,
+            disable=not (live and console.is_terminal),
         )
         self._printed_at = time.monotonic()
 
-    def __enter__(self) -> Self:
-        if self._live:
-            self._bars.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._live:
-            self._bars.stop()
-
     def observe(self, stage: str, event: Event) -> None:
         if event["kind"] == "start":
-            self._task = self._bars.add_task(stage, total=None)
+            self._task = self.add_task(stage, total=None)
         elif event["kind"] == "progress":
             label = f"{stage}: {event['label']}"
-            self._bars.update(
+            self.update(
                 self._task, description=label, completed=event["done"], total=event["total"]
             )
             overdue = time.monotonic() - self._printed_at > _PROGRESS_LINE_SECONDS
-            if overdue and not self._live:
+            if overdue and self.disable:
                 self._print(f"{label} {event['done']}/{event['total'] or '?'}")
         elif event["kind"] == "note":
             self._print(f"{stage}: {event['text']}")
             if event.get("quote") and may_show_text(printed=True):
                 self._print(event["quote"])
         elif event["kind"] == "finish":
-            self._bars.remove_task(self._task)
+            self.remove_task(self._task)
             if event["result"].status == "ran":
                 self._print(f"{stage}: done in {event['result'].seconds:.0f} s")
 
     def _print(self, line: str) -> None:
         self._printed_at = time.monotonic()
-        self._console.print(plain(line), soft_wrap=True)
+        self.console.print(plain(line), soft_wrap=True)
 
 
 def print_table(header: list[str], rows: Iterable[Sequence[str | Text]]) -> None:

@@ -21,7 +21,7 @@ from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.stage import Context, Stage
 from specflow.formats import FORMATS, Export, find_format
 from specflow.formats.card import model_card
-from specflow.formats.checkpoint import DraftHeader, target_ids
+from specflow.formats.checkpoint import target_ids
 from specflow.formats.format import Conversion
 from specflow.formats.openvino import target_identity
 from specflow.stages.train import DRAFT
@@ -34,7 +34,7 @@ VOCABULARY = "vocabulary.json"  # the target's ids of the draft's tokens, for th
 @dataclass(kw_only=True)
 class ConvertResult(Result):
     formats: list[str]
-    serve_command: str | None = ABSENT
+    serve_command: list[str] | None = ABSENT
 
     def summary(self) -> str:
         return f"formats {' '.join(self.formats)}"
@@ -115,8 +115,8 @@ class Convert(Stage):
 
     def cautions(self) -> list[str]:
         algorithm = self.draft.trained()
-        about_vllm = export_warnings(self.target, algorithm, self._writes_served_format())
-        return [*algorithm.warnings(self.target), *about_vllm]
+        from_vllm = export_warnings(self.target, algorithm, self._writes_served_format())
+        return [*algorithm.warnings(self.target), *from_vllm]
 
     def run(self, context: Context) -> ConvertResult:
         algorithm = self.draft.trained()
@@ -149,18 +149,12 @@ class Convert(Stage):
         if "d2t" in weights:
             write_json(context.folder / VOCABULARY, target_ids(weights["d2t"]).tolist())
         result = ConvertResult(formats=self.formats(), warnings=header.warnings or ABSENT)
-        if command := self._vllm_command(context, header):
+        if self._writes_served_format():
             served = algorithm.served_format
+            drafting = Drafting(algorithm.draft_tokens(self.target))
+            speculation = Speculation(algorithm, context.destination / served, drafting)
+            command = serve_command(self.target, speculation, grammars="grammar" in header.about)
             card = model_card(header, served, shlex.join(command), release_warning(algorithm.name))
             (context.folder / served / "README.md").write_text(card, encoding="utf-8")
             result.serve_command = command
         return result
-
-    def _vllm_command(self, context: Context, header: DraftHeader) -> list[str] | None:
-        """The command that serves the export, if a format was written that vLLM can run."""
-        if not self._writes_served_format():
-            return None
-        algorithm = self.draft.trained()
-        folder = context.destination / algorithm.served_format
-        speculation = Speculation(algorithm, folder, Drafting(algorithm.draft_tokens(self.target)))
-        return serve_command(self.target, speculation, grammars="grammar" in header.about)

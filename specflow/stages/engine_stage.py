@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, ClassVar
 
+from specflow.base.errors import UserError
 from specflow.base.files import read_json
 from specflow.base.hardware import describe_hardware
 from specflow.drafts.config import Method
@@ -36,6 +37,9 @@ class EngineStage(Stage):
     _engine_warning: str | None = None  # why engine=auto passed over vLLM
 
     def resolve(self) -> Any:
+        if self.eval.url:
+            name = type(self).__name__.lower()
+            raise UserError(f"{name} starts its own engines, and cannot use eval.url. Remove that.")
         stage = super().resolve()
         stage = stage.model_copy(update={"eval": stage.eval.for_draft(stage.draft, stage.target)})
         if not isinstance(self.engine, Auto):

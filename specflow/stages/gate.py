@@ -55,10 +55,6 @@ class Gate(EngineStage):
 
     def resolve(self) -> Any:
         self.eval.refuse_suite("A gate")
-        if self.eval.url:
-            raise UserError(
-                "A gate loads both drafts itself, and cannot use eval.url. Remove that."
-            )
         if self.on_earlier_data and self.eval.prompts:
             held_out = self.eval.model_copy(update={"prompts": None})
             return self.model_copy(update={"eval": held_out}).resolve()

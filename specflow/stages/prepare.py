@@ -140,7 +140,7 @@ class Prepare(Stage):
             )
         if data.sources() and row_filter.rows == data.max_samples:
             context.note(f"Took the first {row_filter.rows} usable rows (data.max_samples).")
-        row_counts = {RowWarning.IMAGES.value: 0} | warning_metrics(row_filter.warnings)
+        row_counts: Metrics = {RowWarning.IMAGES.value: 0} | warning_metrics(row_filter.warnings)
         split_rows: Metrics = {f"{split}_rows": rows for split, rows in rows_by_split.items()}
         return PrepareResult(
             rows=row_filter.rows,

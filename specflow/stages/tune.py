@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from specflow.base.errors import UserError
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.tuning import TuneResult, Tuning, tune_draft
 from specflow.flow.stage import Context
@@ -22,8 +21,6 @@ class Tune(EngineStage):
         return super().resolve()
 
     def identity(self) -> dict[str, Any]:
-        if self.eval.url:
-            raise UserError("tune starts its own engines, and cannot use eval.url. Remove that.")
         identity = super().identity()
         for swept in ("num_draft_tokens", "concurrency"):
             del identity["eval"][swept]

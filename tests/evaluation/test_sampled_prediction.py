@@ -28,7 +28,7 @@ from specflow.engines.vllm import Vllm
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.evaluating import method_to_serve
 from specflow.evaluation.measurement import acceptance_length
-from specflow.evaluation.prediction import predict_acceptance
+from specflow.evaluation.prediction import predict_acceptance, write_replies
 from specflow.evaluation.verdict import continue_replies
 from tests.evaluation.results import evaluate_result
 from tests.support import held_out_requests, in_process, questions, sample_of, write_lines
@@ -85,7 +85,8 @@ def assert_greedy_drafting_is_predicted_exactly(target, algorithm, folder, reque
     with Torch().open(target, speculation, EngineLoad(12, 256)) as session:
         counts = [reply.accepted for reply in session.generate(requests)]
     assert sum(map(sum, counts)) > len(requests)
-    predicted = predict_acceptance(target, algorithm, folder, requests)["greedy"]
+    replies = write_replies(target, requests)
+    predicted = predict_acceptance(target, algorithm, folder, requests, replies)["greedy"]
     assert [reply.counts for reply in predicted] == [(sum(row), len(row)) for row in counts]
 
 
