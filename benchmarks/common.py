@@ -30,7 +30,7 @@ from specflow.chat.template import ChatTemplate
 from specflow.data.config import sources_of
 from specflow.data.readers import read_chats
 from specflow.evaluation.measurement import acceptance_metrics
-from specflow.runtime.cpu.packed import HalfLinear, PackedLinear
+from specflow.runtime.cpu.linear import HalfLinear, PackedLinear
 from specflow.target.config import Target
 
 SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))

@@ -64,12 +64,12 @@ class Method(Plugin):
         """Return the smallest and largest n-gram size, if the method is n-gram lookup."""
         return None
 
-    @abstractmethod
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer | None":
         """Load the draft for the built-in decoder. Return None if it needs no model.
 
         `folder` has the converted draft, if there is one.
         """
+        return None
 
     def checkpoint(self) -> Repository | None:
         """Return the folder or hub repository that `path` names, if it is set."""
@@ -213,7 +213,7 @@ class Algorithm(Method):
         return self.checked_header(target).warnings if self.source(target) else []
 
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer":
-        from specflow.runtime.cpu.packed import pack_linears
+        from specflow.runtime.cpu.linear import pack_linears
 
         header, weights = self.read(runner.target, Repository(str(folder)) if folder else None)
         draft = self.build(header.architecture)

@@ -8,7 +8,7 @@ from torch import Tensor
 from specflow.drafts.draft import Draft
 from specflow.drafts.fitting import ExampleRows
 from specflow.formats.checkpoint import state_size
-from specflow.runtime.cpu.products import Linear
+from specflow.runtime.cpu.linear import Linear
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 

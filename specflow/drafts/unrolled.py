@@ -28,6 +28,7 @@ from specflow.decoding.tree import Tree
 from specflow.drafts.draft import Draft, Guesses, adjusts_logits
 from specflow.drafts.nn.attention import Attend, attend_runs
 from specflow.drafts.parallel import previous_tokens
+from specflow.runtime.attention import AttentionOptions
 from specflow.runtime.cache import KVCache, PassLayout
 from specflow.states.packing import Pack
 
@@ -133,7 +134,9 @@ class UnrolledDraft(Draft):
         def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
             cache.store(layer, cache_pass, *key_value)
             query_pass = cache_pass if len(query) == len(tokens) else output_pass
-            return cache.attend(layer, query_pass, query, window=self.window(layer))
+            return cache.attend(
+                layer, query_pass, query, AttentionOptions(window=self.window(layer))
+            )
 
         return self.step(tokens, state, cache_pass.positions, attend, output_rows)
 

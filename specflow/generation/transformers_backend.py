@@ -13,7 +13,6 @@ from specflow.decoding.sampling import Sampler
 from specflow.generation.config import Generation
 from specflow.grammars.state import Grammars
 from specflow.runtime import checks
-from specflow.runtime.fallback import decode_batch
 from specflow.runtime.runner import TargetRunner
 from specflow.states.files import StoredTensors, encode_states
 from specflow.target.config import Target
@@ -86,7 +85,7 @@ class TransformersBackend:
 
         max_new_tokens = max(request.max_new_tokens for request in requests)
         prompts = [request.prompt for request in requests]
-        decode_batch(self._runner.model, prompts, max_new_tokens, sample)
+        self._runner.decode_with_own_cache(prompts, max_new_tokens, sample)
         return [running.reply for running in batch]
 
     def _batch_size(self, requests: Sequence[Request]) -> int:

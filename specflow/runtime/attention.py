@@ -15,13 +15,19 @@ BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """What a layer of the target asks of its attention."""
+    """What a layer asks of its attention."""
 
     scale: float | None = None  # of the scores; by default 1 / sqrt(D)
     window: int | None = None  # a token attends to this many positions, its own included
     chunk: int | None = None  # the text is cut into chunks this long, and it attends within its own
     sinks: Tensor | None = None  # [heads], a score that joins the softmax and has no value
     softcap: float | None = None  # tanh squeezes the scores to within this bound
+    causal: bool = True  # if not, a token also sees the later new tokens; only over a `KVCache`
+
+    @property
+    def mask_key(self) -> tuple[int | None, int | None, bool]:
+        """Layers that agree in this can share a mask."""
+        return self.window, self.chunk, self.causal
 
 
 def attend_by_scores(
@@ -51,27 +57,23 @@ def attend_documents(
     lengths: Sequence[int], query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
 ) -> Tensor:
     """Causal attention within each document. Inputs and output are [tokens, (kv) heads, D]."""
-    if chunk := options.chunk:  # each is then like a document
+    chunk = options.chunk
+    if chunk:  # each is then like a document
         lengths = [
             min(chunk, length - start) for length in lengths for start in range(0, length, chunk)
         ]
     by_document = (part.transpose(0, 1).split(list(lengths), dim=1) for part in (query, key, value))
-    outputs = [
-        _attend_document(queries, keys, values, options).transpose(0, 1)
-        for queries, keys, values in zip(*by_document, strict=True)
-    ]
+    has_plain_softmax = options.sinks is None and options.softcap is None
+    outputs = []
+    for queries, keys, values in zip(*by_document, strict=True):  # [(kv) heads, tokens, D]
+        length = queries.shape[1]
+        window = min(options.window or length, length)
+        if has_plain_softmax and window == length:
+            output = _attend_fused(queries, keys, values, options.scale)
+        else:
+            output = _attend_in_blocks(queries, keys, values, window, options)
+        outputs.append(output.transpose(0, 1))
     return torch.cat(outputs)
-
-
-def _attend_document(
-    queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions
-) -> Tensor:
-    """Causal attention over one document. Inputs and output are [(kv) heads, tokens, D]."""
-    length = queries.shape[1]
-    window = min(options.window or length, length)
-    if options.sinks is None and options.softcap is None and window == length:
-        return _attend_fused(queries, keys, values, options.scale)
-    return _attend_in_blocks(queries, keys, values, window, options)
 
 
 def _attend_fused(queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:

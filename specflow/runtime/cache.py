@@ -15,7 +15,7 @@ Here a slot holds the text "a b c", and a draft offers "x y", "x z" and "w" to f
 
     step = cache.begin_pass([slot], [4], parents=[2, 3, 3, 2])  # once per forward pass
     cache.store(layer, step, key, value)                     # in each layer
-    output = cache.attend(layer, step, query)                # in each layer
+    output = cache.attend(layer, step, query, options)       # in each layer
     cache.roll_back(slot, 3, path=[3, 5])                     # the target accepted "x z"
 
 `roll_back` moves z from place 5 to place 4, which leaves the plain sequence "a b c x z".
@@ -27,7 +27,6 @@ sequence. D is the head size.
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,8 +35,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from specflow.base.transfers import lists_to_device, to_device
 from specflow.runtime.attention import BACKENDS, AttentionOptions, attend_by_scores
-from specflow.runtime.cpu.prefill import attend_prompt
-from specflow.runtime.cpu.ragged import RaggedAttention
+from specflow.runtime.cpu.attention import RaggedAttention, attend_prompt
 
 _MIN_RAGGED_BATCH = 8  # the fewest sequences in a pass for which the sparse CPU kernel is used
 _MIN_PROMPT_TOKENS = 256  # the fewest new tokens of a sequence for which a CPU builds no mask
@@ -45,14 +43,6 @@ _MIN_PROMPT_TOKENS = 256  # the fewest new tokens of a sequence for which a CPU 
 # What a token off the trunk attends to: so many places from the start, and then these places, of
 # which the last is its own. For z above, that is (4, (5,)).
 Branch = tuple[int, tuple[int, ...]]
-
-
-class Reach(NamedTuple):
-    """Which places a token attends to. `AttentionOptions` explains the first two fields."""
-
-    window: int | None
-    chunk: int | None
-    causal: bool  # if not, it also sees the later new tokens
 
 
 @dataclass
@@ -99,35 +89,35 @@ class PassLayout:
         for first, last in self.padded_tokens[:, [0, -1]].tolist():
             yield int(self.token_slots[last]), slice(first, last + 1), int(self.places[last]) + 1
 
-    def mask(self, reach: Reach, groups: int, device: torch.device) -> Tensor:
+    def mask(self, options: AttentionOptions, groups: int, device: torch.device) -> Tensor:
         """[B, 1, groups * Q, length], true for the places that each query attends to.
 
         `groups` query heads share each key head.
         """
-        key = (reach, groups, device)
+        key = (options.mask_key, groups, device)
         if key not in self._masks:
             tokens = self.padded_tokens.to(device)
             distance = self._distances().to(device)[tokens]  # [B, Q, length]
-            in_sight = (distance if reach.causal else distance[:, -1:]) >= 0
-            visible = in_sight & (distance.abs() < (reach.window or self.length))
-            if reach.chunk:
-                visible &= distance <= self.positions.to(device)[tokens, None] % reach.chunk
+            in_sight = (distance if options.causal else distance[:, -1:]) >= 0
+            visible = in_sight & (distance.abs() < (options.window or self.length))
+            if options.chunk:
+                visible &= distance <= self.positions.to(device)[tokens, None] % options.chunk
             self._masks[key] = visible.repeat(1, groups, 1)[:, None]
         return self._masks[key]
 
-    def bias(self, reach: Reach, groups: int, keys: Tensor) -> Tensor:
+    def bias(self, options: AttentionOptions, groups: int, keys: Tensor) -> Tensor:
         """`mask` as 0 and -inf, a conversion that torch would otherwise repeat in every layer."""
-        key = (reach, groups, keys.device, keys.dtype)
+        key = (options.mask_key, groups, keys.device, keys.dtype)
         if key not in self._masks:
-            visible = self.mask(reach, groups, keys.device)
+            visible = self.mask(options, groups, keys.device)
             self._masks[key] = keys.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
         return self._masks[key]
 
-    def ragged(self, reach: Reach, heads: int, keys: Tensor) -> RaggedAttention:
+    def ragged(self, options: AttentionOptions, heads: int, keys: Tensor) -> RaggedAttention:
         """`mask` as a sparse kernel, for a pass with one token in each sequence."""
-        key = (reach, heads, keys.shape)
+        key = (options.mask_key, heads, keys.shape)
         if key not in self._ragged:
-            visible = self.mask(reach, groups=1, device=keys.device)[:, 0, 0]
+            visible = self.mask(options, groups=1, device=keys.device)[:, 0, 0]
             self._ragged[key] = RaggedAttention(visible, self.token_slots, heads, keys.shape)
         return self._ragged[key]
 
@@ -274,34 +264,24 @@ class KVCache:
             values[slots, :, places] = value
 
     def attend(
-        self,
-        layer: int,
-        step: PassLayout,
-        query: Tensor,  # [N, heads, D]
-        scale: float | None = None,
-        window: int | None = None,
-        chunk: int | None = None,
-        sinks: Tensor | None = None,  # [heads]
-        softcap: float | None = None,
-        causal: bool = True,
+        self, layer: int, step: PassLayout, query: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """[N, heads, D]: the new tokens' attention over one layer. Call `store` first."""
+        """Attend to one layer with the new tokens' queries [N, heads, D]. Call `store` first."""
         device = query.device  # a target's layers may be on several
         keys, values = self._layers[layer]
         _, kv_heads, _, head_size = keys.shape
         batch, width = step.padded_tokens.shape
-        scale = scale or head_size**-0.5
-        reach = Reach(window, chunk, causal)
-        plain_softmax = sinks is None and softcap is None
+        scale, window = options.scale or head_size**-0.5, options.window
+        plain_softmax = options.sinks is None and options.softcap is None
 
         # Many single tokens on a CPU have a kernel that needs no padding.
         cpu_float32 = self.device.type == "cpu" and keys.dtype == torch.float32
         if plain_softmax and cpu_float32 and width == 1 and batch >= _MIN_RAGGED_BATCH:
-            return step.ragged(reach, query.shape[1], keys).attend(query, keys, values, scale)
+            return step.ragged(options, query.shape[1], keys).attend(query, keys, values, scale)
 
         # So do long pieces of prompts, whose masks would cost more than their attention.
-        is_prompt = width >= _MIN_PROMPT_TOKENS and causal and not (chunk or step.branches)
-        if plain_softmax and is_prompt and device.type == "cpu":
+        is_prompt = width >= _MIN_PROMPT_TOKENS and not (options.chunk or step.branches)
+        if plain_softmax and options.causal and is_prompt and device.type == "cpu":
             outputs = [
                 attend_prompt(query[new], keys[slot, :, :end], values[slot, :, :end], scale, window)
                 for slot, new, end in step.sequences()
@@ -324,12 +304,11 @@ class KVCache:
 
         # 3. Attend.
         if plain_softmax:
-            bias = step.bias(reach, groups, keys)
+            bias = step.bias(options, groups, keys)
             with sdpa_kernel(BACKENDS) if keys.is_cuda else nullcontext():
                 output = scaled_dot_product_attention(queries, keys, values, bias, scale=scale)
         else:
-            visible = step.mask(reach, groups, device)
-            options = AttentionOptions(scale=scale, window=window, sinks=sinks, softcap=softcap)
+            visible = step.mask(options, groups, device)
             output = attend_by_scores(queries, keys, values, visible, options)
 
         # 4. Go back to [B * Q, heads, D], and drop the padding.

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from specflow.base.errors import UserError, first_line
-from specflow.runtime.fallback import decode_batch
 from specflow.target.head import load_head
 from specflow.target.verification import mismatch
 
@@ -60,7 +59,7 @@ def can_pad_batches(runner: "TargetRunner") -> bool:
 
         prompts = [tokens[:_SHORT_PROMPT], *other_prompts]
         try:
-            decode_batch(runner.model, prompts, _DECODED, follow_probe)
+            runner.decode_with_own_cache(prompts, _DECODED, follow_probe)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -70,10 +69,11 @@ def can_pad_batches(runner: "TargetRunner") -> bool:
 
     if cached_mismatch([tokens]) is None:
         return True
-    if problem := cached_mismatch([]):
+    reason = cached_mismatch([])
+    if reason:
         raise UserError(
             f"In Transformers, {runner.target.path} does not decode with a cache as it does "
-            f"without ({problem}). Use generate.backend=vllm."
+            f"without ({reason}). Use generate.backend=vllm."
         )
     return False
 
@@ -82,8 +82,9 @@ def check_teacher(runner: "TargetRunner") -> None:
     """Stop unless the logits that training rebuilds from the last hidden state are the target's."""
     target = runner.target
     rebuilt = load_head(target).logits(runner.probe.last_state)
-    if problem := mismatch(rebuilt, runner.probe.logits, runner.embedding.dtype):
+    error = mismatch(rebuilt, runner.probe.logits, runner.embedding.dtype)
+    if error:
         raise UserError(
             f"specflow cannot rebuild {target.path}'s logits from its last hidden state: "
-            f"{problem}. A draft would learn the wrong thing. Use another target, or report this."
+            f"{error}. A draft would learn the wrong thing. Use another target, or report this."
         )

@@ -14,13 +14,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig
 
 from specflow.base.compiling import compile_for_any_rows
 from specflow.base.transfers import to_device
 from specflow.runtime.attention import AttentionOptions, attend_documents
 from specflow.runtime.cache import KVCache
 from specflow.runtime.checks import Probe, fast_path_mismatch
-from specflow.runtime.cpu.packed import pack_linears
+from specflow.runtime.cpu.linear import pack_linears
 from specflow.runtime.delegation import IMPLEMENTATION, Attend, attending_with
 from specflow.runtime.loading import load_model
 from specflow.target.anatomy import cap_logits, examine
@@ -28,6 +29,8 @@ from specflow.target.checks import rollback_error, why_it_needs_own_cache
 from specflow.target.config import Target
 from specflow.target.verification import probe_tokens
 
+# From the next token's logits, [B, V], to a token for each row, and whether to stop after it.
+ChooseTokens = Callable[[Tensor], tuple[list[int], bool]]
 PASS_TOKENS = 1024  # the most new tokens in one forward pass; bounds its activations
 _CACHE_SHARE = 0.7  # of a GPU's free memory; the rest is for activations, logits and drafts
 
@@ -71,9 +74,10 @@ class TargetRunner:
         config._attn_implementation = "eager"  # as the fused kernels leave out a cap on the scores
         self.probe = self._run_probe()
         config._attn_implementation = IMPLEMENTATION
-        if problem := fast_path_mismatch(self):
+        error = fast_path_mismatch(self)
+        if error:
             config._attn_implementation = default
-            self.own_cache_reason = f"an attention that specflow's does not match ({problem})"
+            self.own_cache_reason = f"an attention that specflow's does not match ({error})"
         else:
             pack_linears(self.model)
 
@@ -156,7 +160,7 @@ class TargetRunner:
             layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
         ) -> Tensor:
             cache.store(layer, step, key, value)
-            return cache.attend(layer, step, query, **vars(options))
+            return cache.attend(layer, step, query, options)
 
         ids = to_device(torch.tensor(list(chain(*tokens))), self.device)
         return self._forward_with(attend, ids, step.positions)
@@ -195,6 +199,40 @@ class TargetRunner:
                     last_outputs[row] = row_output[-1].clone()  # a view would keep all of it alive
         states_by_row = [torch.cat(row_chunks) for row_chunks in state_chunks]
         return states_by_row, torch.stack([last_outputs[row] for row in sorted(last_outputs)])
+
+    @torch.no_grad()
+    def decode_with_own_cache(
+        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, choose: ChooseTokens
+    ) -> None:
+        """Continue the prompts as one batch, padded on the left, with `choose`'s tokens.
+
+        It goes through `generate`, which alone knows every family's cache and positions.
+        """
+        longest = max(map(len, prompts))
+        # No mask hides a NaN, so a row is padded with a token that it has to read anyway.
+        padded = [[prompt[0]] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
+        mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        is_done = False
+
+        def force_chosen_tokens(_: Tensor, logits: Tensor) -> Tensor:
+            nonlocal is_done
+            tokens, is_done = choose(logits)
+            chosen = torch.tensor(tokens, device=logits.device)[:, None]
+            return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
+
+        def stop_when_done(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.full((len(tokens),), is_done, device=tokens.device)
+
+        self.model.generation_config = (
+            GenerationConfig()
+        )  # without the checkpoint's penalties and stops
+        self.model.generate(
+            input_ids=torch.tensor(padded, device=self.device),
+            attention_mask=torch.tensor(mask, device=self.device),
+            max_new_tokens=max_new_tokens,
+            logits_processor=[force_chosen_tokens],
+            stopping_criteria=[stop_when_done],
+        )
 
     @torch.inference_mode()
     def logits(self, output: Tensor) -> Tensor:

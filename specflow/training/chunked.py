@@ -26,7 +26,7 @@ from torch import Tensor
 from specflow.base.compiling import compile_for_any_rows
 from specflow.base.transfers import to_device
 from specflow.drafts.draft import Draft, Guesses, ScoredGuesses, has_extra_loss
-from specflow.runtime.cpu.products import product
+from specflow.runtime.cpu.linear import matmul
 from specflow.training.losses import RowLoss, ce, kl
 
 # Maps indices of tokens in the pack to the target's log-probabilities [tokens, D] for them.
@@ -94,7 +94,7 @@ def _chunks(guesses: Guesses, head: Tensor, teacher: Teacher) -> Iterator[_Chunk
         yield _Chunk(
             rows=rows,
             features=features,
-            logits=product(features.to(head.dtype), head.T),
+            logits=matmul(features.to(head.dtype), head.T),
             teacher=teacher(to_device(indices, device)),
             teacher_rows=to_device(teacher_rows, device),
         )
@@ -180,11 +180,11 @@ class _Gradients:
         """
         if not self.needed:
             return
-        feature_gradient = product(logit_gradient, self.cast_head) * weights
+        feature_gradient = matmul(logit_gradient, self.cast_head) * weights
         self.of_features[chunk.rows] = feature_gradient.to(self.features.dtype)
         if self.head.requires_grad:
             weighted_features = (chunk.features * weights).to(self.cast_head.dtype)
-            self.add(self.head, product(logit_gradient.T, weighted_features))
+            self.add(self.head, matmul(logit_gradient.T, weighted_features))
 
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
         if parameter not in self.of_parameters:

@@ -10,7 +10,7 @@ from specflow.base.compiling import compile_for_any_rows
 from specflow.base.transfers import to_device
 from specflow.drafts.draft import Draft, adjusts_logits, has_extra_loss
 from specflow.drafts.nn.layers import compile_layers
-from specflow.runtime.cpu.products import product
+from specflow.runtime.cpu.linear import matmul
 from specflow.states.packing import Pack
 from specflow.target.anatomy import cap_logits
 from specflow.target.head import TargetHead, normalise
@@ -114,7 +114,7 @@ class Distillation(nn.Module):
     def _teacher(self, pack: Pack, indices: Tensor) -> Tensor:
         """Return the target's log-probabilities [n, D] for the tokens at these indices."""
         normed = normalise(pack.last[indices - 1], self.teacher_norm, self.eps, self.subtracts_mean)
-        logits = product(normed.to(self.teacher_head.dtype), self.teacher_head.T)
+        logits = matmul(normed.to(self.teacher_head.dtype), self.teacher_head.T)
         if self.teacher_bias is not None:
             logits = logits + self.teacher_bias
         allowed = None

@@ -21,7 +21,7 @@ from specflow.drafts.config import Algorithm
 from specflow.flow.stage import Context
 from specflow.formats.checkpoint import Weights
 from specflow.grammars.state import Grammars
-from specflow.runtime.cpu.products import limit_kernel_caches
+from specflow.runtime.cpu.linear import limit_kernel_caches
 from specflow.target.config import Target
 from specflow.target.head import load_head
 from specflow.training import checkpoints

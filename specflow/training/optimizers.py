@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from specflow.drafts.draft import Draft, ParameterGroup
-from specflow.runtime.cpu.products import product
+from specflow.runtime.cpu.linear import matmul
 from specflow.training.config import Training
 from specflow.training.distributed import full_tensor, shard_like
 
@@ -144,9 +144,9 @@ def newton_schulz_by_matmul(x: Tensor) -> Tensor:
 
 def newton_schulz_by_eigenvalues(x: Tensor) -> Tensor:
     """Take the same steps on the squared singular values alone, which is less work for a CPU."""
-    squares, axes = torch.linalg.eigh(product(x, x.T).nan_to_num())  # divergence is reported later
+    squares, axes = torch.linalg.eigh(matmul(x, x.T).nan_to_num())  # divergence is reported later
     squares, gain = squares.clamp(min=0), torch.ones_like(squares)
     for _ in range(_NEWTON_SCHULZ_STEPS):
         factor = _A + _B * squares + _C * squares**2
         squares, gain = squares * factor**2, gain * factor
-    return product(product(axes * gain, axes.T), x)
+    return matmul(matmul(axes * gain, axes.T), x)

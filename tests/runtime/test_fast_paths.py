@@ -18,7 +18,8 @@ from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.nn import attention, flex
 from specflow.drafts.peagle.config import PEagle
 from specflow.runtime import cache
-from specflow.runtime.cpu import packed, products
+from specflow.runtime.attention import AttentionOptions
+from specflow.runtime.cpu import linear
 from specflow.training import chunked, losses, optimizers
 from tests.drafts.attention_reference import run_by_run, runs
 from tests.drafts.support import DOCUMENTS, WIDTH, distillation, pack
@@ -128,13 +129,13 @@ def test_the_example_in_the_caches_docstring():
     step = kv_cache.begin_pass([0], [4], parents=[2, 3, 3, 2])
     kv_cache.store(0, step, keys[3:], keys[3:])
     assert step.positions.tolist() == [3, 4, 4, 3]
-    visible = step.mask(cache.Reach(window=None, chunk=None, causal=True), 1, kv_cache.device)[0, 0]
+    visible = step.mask(AttentionOptions(), 1, kv_cache.device)[0, 0]
     assert [row.nonzero()[:, 0].tolist() for row in visible[2:]] == [[0, 1, 2, 3, 5], [0, 1, 2, 6]]
 
     kv_cache.roll_back(0, 3, path=[3, 5])
     step = kv_cache.begin_pass([0], [1])
     kv_cache.store(0, step, keys[:1], keys[:1])
-    mean_value = kv_cache.attend(0, step, query=torch.zeros(1, 1, 1))
+    mean_value = kv_cache.attend(0, step, torch.zeros(1, 1, 1), AttentionOptions())
     assert mean_value.item() == pytest.approx((0 + 1 + 2 + 3 + 5 + 0) / 6)
 
 
@@ -145,10 +146,10 @@ def test_ragged_attention(monkeypatch, window):
     kept.store(0, kept.begin_pass(slots, [20, 1, 9]), *torch.randn(2, 30, 2, 8))
     step, query = kept.begin_pass(slots, [1, 1, 1]), 30 * torch.randn(3, 6, 8)
     kept.store(0, step, *torch.randn(2, 3, 2, 8))
-    padded = kept.attend(0, step, query, window=window)
+    padded = kept.attend(0, step, query, AttentionOptions(window=window))
     monkeypatch.setattr(cache, "_MIN_RAGGED_BATCH", 1)
     monkeypatch.setattr(cache, "scaled_dot_product_attention", None)
-    torch.testing.assert_close(kept.attend(0, step, query, window=window), padded)
+    torch.testing.assert_close(kept.attend(0, step, query, AttentionOptions(window=window)), padded)
 
 
 @pytest.mark.parametrize("window", [None, 1, 5, 100])
@@ -158,10 +159,12 @@ def test_prompt_attention(monkeypatch, window):
     kept.store(0, kept.begin_pass([4, 2], [20, 3]), *torch.randn(2, 23, 2, 8))
     step, query = kept.begin_pass(slots, [7, 9, 1]), 3 * torch.randn(17, 6, 8)
     kept.store(0, step, *torch.randn(2, 17, 2, 8))
-    masked = kept.attend(0, step, query, scale=0.2, window=window)
+    masked = kept.attend(0, step, query, AttentionOptions(scale=0.2, window=window))
     monkeypatch.setattr(cache, "_MIN_PROMPT_TOKENS", 9)
     monkeypatch.setattr(cache, "scaled_dot_product_attention", None)
-    torch.testing.assert_close(kept.attend(0, step, query, scale=0.2, window=window), masked)
+    torch.testing.assert_close(
+        kept.attend(0, step, query, AttentionOptions(scale=0.2, window=window)), masked
+    )
 
 
 @pytest.mark.parametrize(
@@ -173,10 +176,10 @@ def test_packed_layers(saved_as, scale, halved):
     plain = torch.nn.Sequential(torch.nn.Linear(64, 48)).to(saved_as).float().requires_grad_(False)
     plain[0].weight *= scale
     fast, x = copy.deepcopy(plain), torch.randn(1, 3, 64)
-    packed.pack_linears(fast)
+    linear.pack_linears(fast)
     torch.testing.assert_close(fast(x) / scale, plain(x) / scale, atol=2e-6, rtol=0)
     if torch.backends.quantized.engine == "x86":
-        assert isinstance(fast[0], packed.HalfLinear) == halved
+        assert isinstance(fast[0], linear.HalfLinear) == halved
 
 
 @pytest.fixture
@@ -184,15 +187,15 @@ def onednn_calls(monkeypatch):
     """Send products of any size to oneDNN on any CPU, and list their shapes."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("This build of torch has no oneDNN.")
-    calls, multiply = [], products._OneDnnProduct.apply
+    calls, multiply = [], linear._OneDnnMatmul.apply
 
     def recorded(left, right):
         calls.append((left.shape, right.shape))
         return multiply(left, right)
 
-    monkeypatch.setattr(products, "_MIN_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: True)
-    monkeypatch.setattr(products._OneDnnProduct, "apply", recorded)
+    monkeypatch.setattr(linear, "_MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(linear, "_is_amd_with_avx512", lambda: True)
+    monkeypatch.setattr(linear._OneDnnMatmul, "apply", recorded)
     return calls
 
 
@@ -212,21 +215,21 @@ def test_a_training_pass_with_onednn_products(tiny, algorithm, onednn_calls):
 
 
 def test_onednn_products_leave_mixed_precision_to_autocast(onednn_calls):
-    linear, x = products.Linear(8, 4), torch.ones(2, 3, 8)
+    layer, x = linear.Linear(8, 4), torch.ones(2, 3, 8)
     with torch.autocast("cpu"):
-        assert linear(x).dtype == torch.bfloat16
+        assert layer(x).dtype == torch.bfloat16
     assert not onednn_calls
-    torch.testing.assert_close(linear(x), x @ linear.weight.T)
+    torch.testing.assert_close(layer(x), x @ layer.weight.T)
     assert onednn_calls == [((6, 8), (8, 4))]
 
 
 MANY_SHAPES = """
 import psutil, torch
-from specflow.runtime.cpu import products
+from specflow.runtime.cpu import linear
 
-products.limit_kernel_caches()
+linear.limit_kernel_caches()
 for rows in range(1000, 400, -1):
-    products._OneDnnProduct.apply(torch.ones(rows, 256), torch.ones(256, 256))
+    linear._OneDnnMatmul.apply(torch.ones(rows, 256), torch.ones(256, 256))
     if rows in (900, 401):
         print(psutil.Process().memory_info().rss)
 """
@@ -241,6 +244,6 @@ def test_products_of_ever_new_shapes_do_not_grow_the_memory():
 
 
 def test_a_drafts_layers_are_packed_for_decoding():
-    model = torch.nn.Sequential(products.Linear(64, 48)).requires_grad_(False)
-    packed.pack_linears(model)
-    assert isinstance(model[0], packed.PackedLinear | packed.HalfLinear)
+    model = torch.nn.Sequential(linear.Linear(64, 48)).requires_grad_(False)
+    linear.pack_linears(model)
+    assert isinstance(model[0], linear.PackedLinear | linear.HalfLinear)

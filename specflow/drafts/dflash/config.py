@@ -1,10 +1,10 @@
 """DFlash's settings, and the sizes that its checkpoints record. Imports no torch."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
-from specflow.drafts.config import Architecture, DraftWork
+from specflow.drafts.config import DraftWork
 from specflow.drafts.layered import Layers, Masked, MaskTokenAlgorithm
 from specflow.target.config import Target
 
@@ -44,7 +44,7 @@ class DFlash(MaskTokenAlgorithm):
     """
 
     name = "dflash"
-    shape: ClassVar[type[Architecture]] = DFlashArchitecture
+    shape = DFlashArchitecture
     network = "specflow.drafts.dflash.model.DFlashDraft"
 
     num_layers: int = Field(default=2, ge=1, le=16)

@@ -34,6 +34,7 @@ from specflow.drafts.nn.attention import Attend, attend_runs
 from specflow.drafts.nn.layers import Layer, RMSNorm
 from specflow.drafts.parallel import Parallel
 from specflow.drafts.scaled import ScaledInputDraft
+from specflow.runtime.attention import AttentionOptions
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 
@@ -251,7 +252,9 @@ class _DFlashProposer(Parallel):
         def attend(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
             cache.store(layer, block_pass, *key_value)
             window, causal = draft.shape.window(layer), draft.shape.is_causal(layer)
-            return cache.attend(layer, block_pass, query, window=window, causal=causal)
+            return cache.attend(
+                layer, block_pass, query, AttentionOptions(window=window, causal=causal)
+            )
 
         anchor_tokens = self.vocabulary.new_tensor([sequence[-1] for sequence in tokens])
         return draft.run_blocks(anchor_tokens, block_pass.positions.view(len(slots), -1), attend)

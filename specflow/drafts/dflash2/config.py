@@ -1,10 +1,10 @@
 """DFlash2's settings, and the sizes that its checkpoints record. Imports no torch."""
 
-from typing import ClassVar, Self
+from typing import Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from specflow.drafts.config import Architecture, DraftWork
+from specflow.drafts.config import DraftWork
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
 from specflow.target.config import Target
 
@@ -37,7 +37,7 @@ class DFlash2(DFlash):
     """The settings of `draft=dflash2`. Engines run it only over the target's whole vocabulary."""
 
     name = "dflash2"
-    shape: ClassVar[type[Architecture]] = DFlash2Architecture
+    shape = DFlash2Architecture
     network = "specflow.drafts.dflash2.model.DFlash2Draft"
 
     conv_kernel_size: PositiveInt = 2  # slots that a convolution sees, its own included

@@ -18,7 +18,7 @@ from specflow.drafts.dflash2.config import DFlash2, DFlash2Architecture
 from specflow.drafts.draft import ParameterGroup, ScoredGuesses
 from specflow.drafts.nn.attention import Attend
 from specflow.drafts.nn.layers import look_up
-from specflow.runtime.cpu.products import Linear
+from specflow.runtime.cpu.linear import Linear
 
 _SELECTOR_STD = 0.02
 _BEFORE, _AFTER = 0, 1  # the two convolutions around a sublayer

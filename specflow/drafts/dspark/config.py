@@ -1,10 +1,10 @@
 """DSpark's settings, and the sizes that its checkpoints record. Imports no torch."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from specflow.drafts.config import Architecture, DraftWork
+from specflow.drafts.config import DraftWork
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture
 
 
@@ -21,7 +21,7 @@ class DSpark(DFlash):
     """The settings of `draft=dspark`."""
 
     name = "dspark"
-    shape: ClassVar[type[Architecture]] = DSparkArchitecture
+    shape = DSparkArchitecture
     network = "specflow.drafts.dspark.model.DSparkDraft"
 
     markov_rank: PositiveInt = 256

@@ -19,7 +19,7 @@ from specflow.drafts.draft import ParameterGroup, ScoredGuesses
 from specflow.drafts.dspark.config import DSpark, DSparkArchitecture
 from specflow.drafts.dspark.initialisation import bigram_factors
 from specflow.drafts.nn.layers import look_up
-from specflow.runtime.cpu.products import Linear
+from specflow.runtime.cpu.linear import Linear
 from specflow.states.packing import Pack
 from specflow.target.head import TargetHead
 

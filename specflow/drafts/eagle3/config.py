@@ -1,11 +1,11 @@
 """EAGLE-3's settings, and the sizes that its checkpoints record. Imports no torch."""
 
 from abc import abstractmethod
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from specflow.drafts.config import Architecture, DraftWork
+from specflow.drafts.config import DraftWork
 from specflow.drafts.layered import LayeredAlgorithm, Layers
 
 
@@ -48,7 +48,7 @@ class Eagle3(Eagle3Network):
     """The settings of `draft=eagle3`."""
 
     name = "eagle3"
-    shape: ClassVar[type[Architecture]] = Eagle3Architecture
+    shape = Eagle3Architecture
     network = "specflow.drafts.eagle3.model.Eagle3Draft"
 
     ttt_steps: int = Field(default=3, ge=1, le=16)  # steps of training-time test

@@ -14,10 +14,10 @@ class ModelProposer(StepwiseProposer):
 
     recurrent = False
 
-    def __init__(self, runner: TargetRunner, target_vocab_size: int, room: CacheLimits) -> None:
+    def __init__(self, runner: TargetRunner, target_vocab_size: int, limits: CacheLimits) -> None:
         self.runner = runner
         self.vocabulary = torch.arange(min(len(runner.embedding), target_vocab_size))
-        self.cache = runner.new_cache(room.slots, room.capacity)
+        self.cache = runner.new_cache(limits.slots, limits.capacity)
 
     def catch_up(
         self, tokens: Sequence[list[int]], states: Sequence[Tensor]

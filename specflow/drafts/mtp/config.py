@@ -1,6 +1,6 @@
 """The settings of MTP fine-tuning. Imports no torch."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
@@ -22,7 +22,7 @@ class Mtp(Algorithm):
     """The settings of `draft=mtp`. It always starts from a head that exists already."""
 
     name = "mtp"
-    shape: ClassVar[type[Architecture]] = MtpArchitecture  # what its checkpoints record
+    shape = MtpArchitecture  # what its checkpoints record
     served_format = "stitched"  # a copy of the target, with the head inserted
     in_target = True  # engines load that copy as the target, and no separate draft
 

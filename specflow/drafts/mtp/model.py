@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 from specflow.base.transfers import to_device
 from specflow.drafts.nn.attention import Attend
 from specflow.drafts.unrolled import Rows, UnrolledDraft
-from specflow.runtime.cpu.products import Linear
+from specflow.runtime.cpu.linear import Linear
 from specflow.target.config_json import transformers_config
 from specflow.target.families import family_of
 

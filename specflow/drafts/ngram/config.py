@@ -1,14 +1,10 @@
 """The settings of n-gram lookup. The lookup itself is in `decoding/lookup.py`."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
 from specflow.drafts.config import Method
-
-if TYPE_CHECKING:
-    from specflow.runtime.runner import TargetRunner
 
 
 class Ngram(Method):
@@ -29,6 +25,3 @@ class Ngram(Method):
 
     def lookup(self) -> tuple[int, int]:
         return self.min_size, self.max_size
-
-    def proposer(self, folder: Path | None, runner: "TargetRunner") -> None:
-        return None

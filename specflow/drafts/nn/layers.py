@@ -14,7 +14,7 @@ from torch.nn import functional
 from specflow.base.compiling import compile_for_any_rows
 from specflow.base.transfers import to_device
 from specflow.drafts.layered import Layers
-from specflow.runtime.cpu.products import Linear
+from specflow.runtime.cpu.linear import Linear
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

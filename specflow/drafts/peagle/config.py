@@ -1,10 +1,9 @@
 """P-EAGLE's settings, and the sizes that its checkpoints record. Imports no torch."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from specflow.drafts.config import Architecture
 from specflow.drafts.eagle3.config import Eagle3Architecture, Eagle3Network
 from specflow.drafts.layered import Masked, MaskTokenAlgorithm
 
@@ -18,7 +17,7 @@ class PEagle(MaskTokenAlgorithm, Eagle3Network):
     """The settings of `draft=peagle`."""
 
     name = "peagle"
-    shape: ClassVar[type[Architecture]] = PEagleArchitecture
+    shape = PEagleArchitecture
     network = "specflow.drafts.peagle.model.PEagleDraft"
 
     depths: int = Field(default=8, ge=2, le=32)  # the most guesses in a run

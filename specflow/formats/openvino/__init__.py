@@ -1,7 +1,6 @@
 """Exports a target and its draft as OpenVINO IR, for OpenVINO GenAI. Imports no torch.
 
-`models.py` builds torch modules of the target and of EAGLE-3, and `dflash.py` one of DFlash.
-`tracing.py` turns each into a stateful model.
+`models.py` builds torch modules of both, and `tracing.py` turns each into a stateful model.
 """
 
 import os
@@ -121,12 +120,10 @@ class OpenVinoFormat(Format):
 
     def write(self, folder: Path, export: Export) -> None:
         os.environ.update(NO_TELEMETRY)
-        from specflow.formats.openvino.dflash import write_block_draft
         from specflow.formats.openvino.models import write_draft
 
-        write = write_block_draft if export.header.algorithm == "dflash" else write_draft
         with exported(export.target, export.settings.openvino_weights, export.store) as target_ir:
-            write(folder / DRAFT, export)
+            write_draft(folder / DRAFT, export)
             for file in target_ir.iterdir():
                 if file.name in [*_TOKENIZER_FILES, "generation_config.json"]:
                     link_file(file, folder / DRAFT / file.name)

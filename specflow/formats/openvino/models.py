@@ -1,8 +1,8 @@
 """Wraps the target and the draft as modules that trace into the graphs that GenAI recognises.
 
 GenAI finds hidden states by the names of nodes: the MLP's residual addition under `layers.N` in the
-target, and under `midlayer` in the draft. So the attribute names here matter. It also moves `fc`
-into the target, so no operation may come before `fc`.
+target, and under `midlayer` in EAGLE-3. So the attribute names here matter. It also moves that
+draft's `fc` into the target, so no operation may come before it.
 """
 
 import copy
@@ -20,12 +20,14 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotary
 
 from specflow.base.files import write_json
 from specflow.chat.template import ChatTemplate
+from specflow.formats.checkpoint import state_size
 from specflow.formats.format import Export, OpenVinoWeights
 from specflow.formats.layers import layer_config, with_target_context
-from specflow.formats.openvino.tracing import ATTENTION, TracedCache, save, trace
+from specflow.formats.openvino.tracing import ATTENTION, TracedCache, attend, save, trace
 from specflow.target.config import Target
 from specflow.target.config_json import for_transformers_4
-from specflow.target.head import load_embedding
+
+_OUTSIDE_VOCABULARY = -1e4  # as a logit
 
 
 class _Target(nn.Module):
@@ -76,6 +78,47 @@ class _Draft(nn.Module):
         return self.lm_head(self.norm(state)), *past.present
 
 
+class _BlockDraft(nn.Module):
+    """A DFlash draft, as the graph that GenAI runs once for each step.
+
+    With n newly accepted rows and N guesses, it gets the n rows' hidden states, the block's N + 1
+    tokens, and the positions of both. GenAI never trims its cache, so only the context goes there.
+    """
+
+    def __init__(self, draft: Any, embedding: Tensor) -> None:
+        super().__init__()
+        self.draft = draft
+        self.embed_tokens = nn.Embedding.from_pretrained(embedding.float())
+        # GenAI has no vocabulary map for DFlash, so each of the target's tokens picks its logit.
+        ids = draft.draft_ids(torch.arange(len(embedding)))
+        self.register_buffer("draft_ids", ids.clamp(min=0))
+        self.register_buffer("penalty", (ids < 0) * _OUTSIDE_VOCABULARY)
+
+    def forward(
+        self, ids: Tensor, mask: Tensor, positions: Tensor, states: Tensor, *cached: Tensor
+    ) -> Any:
+        draft, new_rows, past = self.draft, states.shape[1], TracedCache(cached, mask, ids)
+        context = draft.context_key_values(states.flatten(0, 1), positions[:, :new_rows].flatten())
+        padding = (mask[:, None, None, :] == 0).float() * torch.finfo(torch.float16).min
+        groups = draft.shape.num_attention_heads // draft.shape.num_key_value_heads
+
+        def batched(x: Tensor) -> Tensor:
+            """[batch * rows, heads, head_dim] -> [batch, heads, rows, head_dim]"""
+            return x.reshape(ids.shape[0], -1, *map(int, x.shape[1:])).transpose(1, 2)
+
+        def attend_block(layer: int, query: Tensor, key_value: Tensor) -> Tensor:
+            kept = past.update(batched(context[layer][0]), batched(context[layer][1]))
+            key, value = (torch.cat([kept[part], batched(key_value[part])], 2) for part in (0, 1))
+            return attend(batched(query), key, value, padding, groups).flatten(0, 1)
+
+        state = self.embed_tokens(ids).flatten(0, 1)
+        for layer in range(len(draft.layers)):
+            state = draft.run_layer(layer, state, positions[:, new_rows:], attend_block)
+        state = state.reshape(*ids.shape, draft.shape.hidden_size)
+        logits = draft.lm_head(draft.norm(state[:, 1:]))  # the anchor's row makes no guess
+        return logits.index_select(-1, self.draft_ids) + self.penalty, *past.present
+
+
 def write_target(folder: Path, target: Target, weights: OpenVinoWeights) -> None:
     """Export an LLM with its tokenizer, under the file names that optimum-intel uses."""
     options = {"dtype": "float32", "attn_implementation": ATTENTION, **target.loading_options()}
@@ -92,20 +135,33 @@ def write_target(folder: Path, target: Target, weights: OpenVinoWeights) -> None
 
 
 def write_draft(folder: Path, export: Export) -> None:
-    """Export the draft, with the marks by which GenAI knows it for EAGLE-3."""
+    """Export the draft, with the `rt_info` by which GenAI knows it for DFlash or EAGLE-3."""
     architecture = with_target_context(export.header.architecture, export.target)
     draft = export.algorithm.build(architecture)
     draft.restore(export.weights)
-    config = LlamaConfig(**layer_config(architecture) | {"attn_implementation": ATTENTION})
-    states = {"hidden_states": torch.zeros(2, 3, 3 * architecture["hidden_size"])}
-    model = trace(_Draft(draft, load_embedding(export.target), config), config, states)
-    # GenAI reads the vocabulary map from a constant output.
-    offsets = ops.constant(export.weights["d2t"].numpy().astype(np.int64), name="d2t")
-    offsets.output(0).set_names({"d2t"})
-    model.add_results([ops.result(offsets)])
-    model.set_rt_info("True", "eagle3_mode")
-    # It names a state by the layer whose output it is.
-    output_ids = [layer_id - 1 for layer_id in architecture["layer_ids"]]
-    model.set_rt_info(" ".join(map(str, output_ids)), "hidden_layers_list")
+    layers = layer_config(architecture)
+    config = LlamaConfig(**layers | {"model_type": "llama", "attn_implementation": ATTENTION})
+    width = state_size(architecture) * len(architecture["layer_ids"])
+    # GenAI names a state by the layer whose output it is.
+    output_ids = [str(layer_id - 1) for layer_id in architecture["layer_ids"]]
+    if export.header.algorithm == "dflash":
+        inputs = {  # an example with 5 cached rows, 4 new ones and a block of 3
+            "attention_mask": torch.ones(2, 12, dtype=torch.long),
+            "position_ids": torch.arange(5, 12).repeat(2, 1),
+            "hidden_states": torch.zeros(2, 4, width),
+        }
+        model = trace(_BlockDraft(draft, export.embedding()), config, inputs)
+        model.set_rt_info("True", "dflash_mode")
+        model.set_rt_info(str(architecture["mask_token_id"]), ["dflash", "mask_token_id"])
+        model.set_rt_info(",".join(output_ids), ["dflash", "target_layer_ids"])
+    else:
+        inputs = {"hidden_states": torch.zeros(2, 3, width)}
+        model = trace(_Draft(draft, export.embedding(), config), config, inputs)
+        # GenAI reads the vocabulary map from a constant output.
+        offsets = ops.constant(export.weights["d2t"].numpy().astype(np.int64), name="d2t")
+        offsets.output(0).set_names({"d2t"})
+        model.add_results([ops.result(offsets)])
+        model.set_rt_info("True", "eagle3_mode")
+        model.set_rt_info(" ".join(output_ids), "hidden_layers_list")
     save(model, folder, export.settings.openvino_weights)
-    write_json(folder / "config.json", layer_config(architecture))
+    write_json(folder / "config.json", layers)

@@ -50,21 +50,17 @@ class TracedCache:
         return key, value
 
 
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, groups: int) -> Tensor:
+    """Return [batch, queries, heads, head_dim]. `groups` query heads share each key head."""
+    key, value = repeat_kv(key, groups), repeat_kv(value, groups)
+    return nn.functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
+
+
 def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    _mask: None,
-    *,
-    past: TracedCache,
-    **unused: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _: None, *, past: TracedCache, **__: Any
 ) -> tuple[Tensor, None]:
     key, value = past.update(key, value)
-    key = repeat_kv(key, module.num_key_value_groups)
-    value = repeat_kv(value, module.num_key_value_groups)
-    output = nn.functional.scaled_dot_product_attention(query, key, value, past.mask)
-    return output.transpose(1, 2), None
+    return attend(query, key, value, past.mask, module.num_key_value_groups), None
 
 
 AttentionInterface.register(ATTENTION, _attention)
