@@ -57,7 +57,7 @@ def run_step(step: str, template: ChatTemplate, folder: Path, limit: int) -> Non
         write_splits(row_filter.usable(rows), folder, held_out=1, validation=0, seed=0)
     else:
         chats = [chat for split in SPLITS for chat in read_split(folder, split)]
-        assert not any(row.fault for row in data_replies(chats, template, limit))
+        assert not any(row.error for row in data_replies(chats, template, limit))
 
 
 def measure(work: Callable[[], object]) -> tuple[float, float]:

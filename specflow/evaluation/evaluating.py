@@ -116,9 +116,9 @@ def _template(harness: Harness) -> ChatTemplate:
     source = str(template.tokenizer.chat_template)
     wanted = suite.template_options if suite else {}
     options = {name: value for name, value in wanted.items() if name in source}
-    if options.keys() <= template.options.keys():
+    if options.keys() <= template.target.template_options.keys():
         return template
-    options |= template.options
+    options |= template.target.template_options
     return ChatTemplate(harness.target.model_copy(update={"template_options": options}))
 
 
