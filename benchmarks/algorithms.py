@@ -20,7 +20,7 @@ from specflow.base.hub import Repository
 from specflow.base.intervals import acceptance_interval, counts_by_prompt, length_of
 from specflow.drafts.builtin import METHODS
 from specflow.formats import read_header
-from specflow.stages.generate import DESCRIPTION
+from specflow.states.config import DESCRIPTION
 from specflow.states.corpus import Corpus
 from specflow.states.packing import Pack
 from specflow.states.sources import StoredStates

@@ -20,7 +20,7 @@ from common import LARGE, results
 from specflow.base.acceptance import expected_acceptance, greedy_steps
 from specflow.base.files import read_jsonl
 from specflow.base.hardware import cores
-from specflow.stages.train import PREDICTIONS
+from specflow.training.config import PREDICTIONS
 
 SWEEPS = [
     "seed=0,1",

@@ -118,12 +118,12 @@ class ShardScheduler:
 def count_shards(shards: Sequence[Shard], context: Context, max_skipped: float) -> dict[str, Any]:
     """Add up the shards' records, and refuse a result that has too little to train on."""
     totals: Counter[str] = Counter()
-    notices: Counter[str] = Counter()
+    warnings: Counter[str] = Counter()
     skipped: list[BadRow] = []
     for shard in shards:
         record = read_json(context.folder / shard.record_file)
         skipped += [BadRow(*row) for row in record["skipped"]]
-        notices.update(record.get("notices"))
+        warnings.update(record.get("notices"))
         totals.update({name: record[name] for name in ("rows", "samples", "tokens")})
         totals["bytes"] += sum(record["files"][name] for name, _ in record["states"])
         totals["reply_tokens"] += record["reply_tokens"] if shard.split == "train" else 0
@@ -135,4 +135,4 @@ def count_shards(shards: Sequence[Shard], context: Context, max_skipped: float) 
     check_skipped(totals["rows"], len(skipped), max_skipped, skipped, report)
     if skipped:
         context.note(f"Skipped {len(skipped)} rows: see {context.destination / report.name}")
-    return {**totals, "skipped_rows": len(skipped), **warning_metrics(notices)}
+    return {**totals, "skipped_rows": len(skipped), **warning_metrics(warnings)}

@@ -140,8 +140,10 @@ class ShardMaker:
         with with_checksum(chats_path):
             write_jsonl(chats_path, (chat_to_row(row.chat) for row in rows if not row.error))
         skipped = [[row.chat.origin, row.error] for row in rows if row.error]
-        notices = Counter(name for row in rows if not row.error for name in row.transcript.warnings)
-        metadata = {"chat_bytes": file_size(chats_path), "skipped": skipped, "notices": notices}
+        warnings = Counter(
+            name for row in rows if not row.error for name in row.transcript.warnings
+        )
+        metadata = {"chat_bytes": file_size(chats_path), "skipped": skipped, "notices": warnings}
         with with_checksum(tokens_path):
             save_samples(tokens_path, samples, metadata)
 

@@ -24,8 +24,8 @@ from specflow.formats.card import model_card
 from specflow.formats.checkpoint import target_ids
 from specflow.formats.format import Conversion
 from specflow.formats.openvino import target_identity
-from specflow.stages.train import DRAFT
 from specflow.target.config import Target
+from specflow.training.config import DRAFT
 
 ABOUT = "about.json"  # the draft's metadata, for the stages that measure it
 VOCABULARY = "vocabulary.json"  # the target's ids of the draft's tokens, for the same stages

@@ -14,7 +14,7 @@ from specflow.evaluation.suite_scores import departures
 from specflow.flow.stage import Context, Stage
 from specflow.stages.convert import VOCABULARY
 from specflow.stages.engine_stage import EngineStage
-from specflow.stages.train import DRAFT, PREDICTIONS
+from specflow.training.config import DRAFT, PREDICTIONS
 
 
 class Evaluate(EngineStage):

@@ -23,10 +23,10 @@ from specflow.generation.identity import extractor_identity, replies_identity, w
 from specflow.generation.placement import generating_copies, should_colocate
 from specflow.generation.server import ServerWriter
 from specflow.grammars.source import check_grammar
+from specflow.states.config import DESCRIPTION
 from specflow.target.checks import check_machine, transformers_warnings
 from specflow.target.config import Target
 
-DESCRIPTION = "states.json"  # says which target, layers and mode the hidden states are for
 _PREVIEW_SAMPLES = 20
 
 
@@ -131,7 +131,7 @@ class Generate(Stage):
         text = preview(samples, ChatTemplate(self.target))
         (context.folder / "preview.txt").write_text(text, encoding="utf-8")
         context.note(f"The loss masks, to check by eye: {context.destination / 'preview.txt'}")
-        description = describe_states(self.target, self._layers(), self.generate)
+        description = self.generate.description(self.target, self._layers())
         description |= {"format": FORMAT, "held_out_tokens": self.generate.measured_tokens()}
         write_json(context.folder / DESCRIPTION, description)
         trained_prompts(context.inputs["prepare"]).write(context.folder)
@@ -156,8 +156,3 @@ class Generate(Stage):
                 context.folder, replies_folder, settings, self.data, template, context.check_inputs
             )
             ShardScheduler(maker, context).run(backends, self._layers(), verifies)
-
-
-def describe_states(target: Target, layers: list[int], settings: Generation) -> dict[str, Any]:
-    """Return the part of states.json that has to be the same for `generate` and for `train`."""
-    return {"target": target.identity()["model"], "layers": layers, "mode": settings.mode}

@@ -11,37 +11,28 @@ from pydantic import Field
 
 from specflow.base.acceptance import PREDICTED_DEPTH
 from specflow.base.errors import UserError
-from specflow.base.files import digest, read_json, write_json, write_jsonl
-from specflow.base.intervals import Interval, with_interval, write_counts
+from specflow.base.files import read_json
+from specflow.base.intervals import Interval, with_interval
 from specflow.base.processes import environment
 from specflow.data.config import Data
-from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts
-from specflow.drafts.checkpoints import token_ids_record
 from specflow.drafts.config import Method
 from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.nodes import Node, this_node
-from specflow.flow.stage import Context, Metrics, Stage
-from specflow.formats.checkpoint import DraftHeader
-from specflow.formats.format import Export
-from specflow.formats.native import NativeFormat
+from specflow.flow.stage import Context, Stage
 from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation
 from specflow.generation.placement import Placement, place_target
-from specflow.grammars.source import read_grammar
 from specflow.publishing.config import Publishing
-from specflow.stages.generate import DESCRIPTION, describe_states
+from specflow.states.config import DESCRIPTION
 from specflow.target.checks import check_machine
 from specflow.target.config import Target
-from specflow.training.config import CHECKPOINTS, TrainerSettings, Training
-from specflow.training.fine_tuning import earlier_trainings
+from specflow.training.config import CHECKPOINTS, METRICS, TrainerSettings, Training
 from specflow.training.launch import launch_ranks
+from specflow.training.record import earlier_trainings, fingerprint
 
 if TYPE_CHECKING:
     from specflow.states.corpus import Corpus
 
-DRAFT = "draft"  # the folder with the trained checkpoint
-PREDICTIONS = "predictions.jsonl"  # for the held-out rows, which `evaluate` compares with
-_METRICS = "metrics.json"  # carries the metrics from rank 0 to the process that launched it
 _SPLITS = ("validation", "train", "held_out")  # in the order in which they are worth caching
 
 
@@ -154,7 +145,7 @@ class Train(Stage):
                 launch_ranks(context, ranks, addresses)
         if context.node.rank > 0:
             return None
-        return TrainResult(**read_json(context.folder / _METRICS))
+        return TrainResult(**read_json(context.folder / METRICS))
 
     def _layers(self) -> list[int]:
         return self.draft.trained().layers(self.target)
@@ -170,7 +161,7 @@ class Train(Stage):
     def _check_states(self, folder: Path) -> None:
         """Refuse hidden states that a pipeline generated with other settings."""
         stored = read_json(folder / DESCRIPTION)
-        for name, value in describe_states(self.target, self._layers(), self.generate).items():
+        for name, value in self.generate.description(self.target, self._layers()).items():
             if stored[name] != value:
                 raise UserError(
                     f"The hidden states are for {name} {stored[name]}, and training is for "
@@ -183,7 +174,7 @@ class Train(Stage):
         if not self.draft.path or self.draft.path not in (str(publish.folder()), publish.repo):
             return
         refreshes = earlier_trainings(self.draft.trained(), self.target)[1:]
-        if refreshes and refreshes[-1].get("fingerprint") == _fingerprint(states):
+        if refreshes and refreshes[-1].get("fingerprint") == fingerprint(states):
             raise UserError(
                 f"{self.draft.path} has already been refreshed on these rows, and stays as it is. "
                 "Set data.path to newer data or, to train on them again, publish elsewhere."
@@ -206,9 +197,8 @@ class Train(Stage):
             serve(extractor.states, listener)
 
     def work(self, context: Context, addresses: Sequence[str] = ()) -> None:
-        """Be one training rank. Rank 0 then writes the draft, its predictions and the metrics."""
+        """Be one training rank. `addresses` are those of this node's state servers."""
         from specflow.states.sources import open_sources
-        from specflow.training.checkpoints import keep_latest
         from specflow.training.data_module import Split
         from specflow.training.distributed import join_ranks
         from specflow.training.fit import fit
@@ -223,62 +213,4 @@ class Train(Stage):
             corpora, self.generate, self.target, layers, rank.device, compiles, addresses, context
         ) as states:
             splits = {name: Split(corpora[name], states[name], state_shape) for name in corpora}
-            trained = fit(
-                target=self.target,
-                algorithm=self.draft.trained(),
-                settings=self.train,
-                trainer_settings=self.trainer,
-                seed=self.seed,
-                rank=rank,
-                splits=splits,
-                measured_tokens=held_out_tokens,
-                context=context,
-                new_tokens=self.new_tokens,
-            )
-        if trained is None:  # on every rank but 0
-            return
-
-        states_folder, source = context.inputs["generate"], self.draft.checkpoint()
-        about = self._about_draft(corpora["train"], trained.metrics, held_out_tokens, states_folder)
-        header = DraftHeader(self.draft.name, trained.architecture, about)
-        export = Export(self.draft.trained(), header, trained.weights, self.target)
-        NativeFormat().write(context.folder / DRAFT, export)
-        learned_before = source.file(TRAINED_PROMPTS) if source else None
-        Prompts.read(learned_before, states_folder / TRAINED_PROMPTS).write(context.folder / DRAFT)
-        write_jsonl(context.folder / PREDICTIONS, map(vars, trained.predictions))
-        write_counts(context.folder, trained.prompt_counts)
-        write_json(context.folder / _METRICS, trained.metrics)
-        keep_latest(context.folder / CHECKPOINTS, 1)
-
-    def _about_draft(
-        self, train_corpus: "Corpus", metrics: Metrics, held_out_tokens: int, states: Path
-    ) -> dict[str, Any]:
-        """What the checkpoint records about its training, for whoever loads it later."""
-        this_training = {
-            "prompts": self.data and self.data.public_description(),
-            "replies": self.generate.replies,
-            "samples": len(train_corpus),
-            "tokens": int(train_corpus.lengths.sum()),
-            "tokens_seen": metrics["tokens_seen"],
-            "fingerprint": _fingerprint(states),
-        }
-        about = {
-            "target": self.target.path,
-            "target_revision": self.target.revision,
-            "architectures": [self.target.shape().architecture],
-            "template_options": self.target.template_options,
-            "trained_length": int(train_corpus.lengths.max()),
-            "acceptance_length": round(metrics["acceptance_length"], 3),
-            "num_draft_tokens": metrics["num_draft_tokens"],
-            "held_out_tokens": held_out_tokens,
-            "trainings": [*earlier_trainings(self.draft.trained(), self.target), this_training],
-            **token_ids_record(self.target),
-        }
-        grammar = read_grammar(self.generate.grammar, "generate.grammar")
-        return about | ({"grammar": grammar} if grammar else {})
-
-
-def _fingerprint(states: Path) -> str:
-    """A hash of the prompts and the target that these hidden states are for."""
-    prompts = Prompts.read(states / TRAINED_PROMPTS).hashes.tobytes().hex()
-    return digest([prompts, read_json(states / DESCRIPTION)["target"]])[:16]
+            fit(self, rank, splits, held_out_tokens, context)

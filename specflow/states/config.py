@@ -1,11 +1,13 @@
 """The `generate` settings that say where hidden states are kept, and in what form. No torch."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from specflow.base.settings import Settings
 from specflow.target.config import Target
+
+DESCRIPTION = "states.json"  # says which target, layers and mode the hidden states are for
 
 
 class StateSettings(Settings):
@@ -32,3 +34,7 @@ class StateSettings(Settings):
     def on_disk(self, size: float) -> float:
         """Return how many of `size` bytes of states this mode keeps on disk."""
         return {"stored": size, "online": 0, "hybrid": min(size, self.cache_gb * 1e9)}[self.mode]
+
+    def description(self, target: Target, layers: list[int]) -> dict[str, Any]:
+        """Return the part of states.json that has to be the same for `generate` and `train`."""
+        return {"target": target.identity()["model"], "layers": layers, "mode": self.mode}

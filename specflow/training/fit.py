@@ -5,7 +5,7 @@ It then restores the weights that validated best, and scores them on the held-ou
 """
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,24 +16,25 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 
 from specflow.base.acceptance import DRAFT_TOKENS, PREDICTED_DEPTH
 from specflow.base.errors import UserError
-from specflow.base.intervals import PromptCounts, acceptance_interval
-from specflow.drafts.config import Algorithm
+from specflow.base.files import write_json, write_jsonl
+from specflow.base.intervals import (
+    acceptance_interval,
+    write_counts,
+)
 from specflow.flow.stage import Context
-from specflow.formats.checkpoint import Weights
 from specflow.grammars.state import Grammars
 from specflow.runtime.cpu.linear import limit_kernel_caches
-from specflow.target.config import Target
 from specflow.target.head import load_head
 from specflow.training import checkpoints
 from specflow.training.callback import TrainingCallback
-from specflow.training.config import CHECKPOINTS, TrainerSettings, Training
+from specflow.training.config import CHECKPOINTS, METRICS, PREDICTIONS, TrainerSettings, Training
 from specflow.training.data_module import Constraints, DraftDataModule, Split
 from specflow.training.distillation import Distillation
 from specflow.training.distributed import Rank
-from specflow.training.fine_tuning import earlier_trainings, rate_share
 from specflow.training.initialisation import starting_draft
 from specflow.training.losses import at_temperature, mixed
 from specflow.training.module import DraftModule
+from specflow.training.record import TrainingJob, earlier_trainings, rate_share, save_draft
 from specflow.training.validation import (
     Prediction,
     predict,
@@ -42,46 +43,26 @@ from specflow.training.validation import (
 )
 
 
-@dataclass
-class Trained:
-    """The result of a run: its best draft, and what the `train` stage reports about it."""
-
-    architecture: dict[str, Any]
-    weights: Weights
-    predictions: list[Prediction]  # for the held-out rows
-    prompt_counts: PromptCounts  # of the same rows, with the draft's own number of draft tokens
-    metrics: dict[str, Any]
-
-
 def fit(
-    *,
-    target: Target,
-    algorithm: Algorithm,
-    settings: Training,
-    trainer_settings: TrainerSettings,
-    seed: int,
-    rank: Rank,
-    splits: dict[str, Split],
-    measured_tokens: int,
-    context: Context,
-    new_tokens: float | None = None,
-) -> Trained | None:
-    """Train a draft, or resume training it. Every rank calls this; all but the first get None.
+    job: TrainingJob, rank: Rank, splits: dict[str, Split], measured_tokens: int, context: Context
+) -> None:
+    """Train a draft, or resume training it. Every rank calls this, and the first writes the files.
 
     `measured_tokens` is how many tokens of each held-out reply an engine will be asked for.
-    `new_tokens` is as in `starting_draft`.
     """
-    torch.manual_seed(seed)
+    target, algorithm = job.target, job.draft.trained()
+    settings, trainer_settings = job.train, job.trainer
+    torch.manual_seed(job.seed)
     limit_kernel_caches()
     passes = trainer_settings.passes(settings.batch_tokens, rank.world_size)
-    data_module = DraftDataModule(splits, settings, seed, rank, passes)
+    data_module = DraftDataModule(splits, settings, job.seed, rank, passes)
     bf16 = _use_bf16(settings, trainer_settings)
     use_fsdp = rank.has_process_group and trainer_settings.strategy == "fsdp"
 
     head = load_head(target)
     checkpoint, _ = checkpoints.latest_checkpoint(context.folder / CHECKPOINTS)
     draft, replaced_tokens = starting_draft(
-        algorithm, target, head, data_module, checkpoint, new_tokens
+        algorithm, target, head, data_module, checkpoint, job.new_tokens
     )
     draft.lm_head.requires_grad_(settings.train_head)
     constraints = Constraints(Grammars(target), draft.vocabulary.numpy())
@@ -92,7 +73,8 @@ def fit(
         temperature = settings.serving_temperature
         loss = at_temperature(loss, temperature)
     distillation = Distillation(draft, head, loss, temperature, bf16)
-    corpus_tokens = int(splits["train"].corpus.lengths.sum())
+    lengths = splits["train"].corpus.lengths
+    corpus_tokens = int(lengths.sum())
     tokens_seen = min(corpus_tokens * settings.epochs, data_module.steps * settings.batch_tokens)
     share = rate_share(earlier_trainings(algorithm, target), tokens_seen)
     peak_lr = settings.peak_lr(head.config.hidden_size, share)
@@ -117,7 +99,7 @@ def fit(
     )
     trainer.strategy.barrier()
     if not rank.is_first:
-        return None
+        return
     as_served = [row for row in predictions if row.draft_tokens in (None, draft_tokens)]
     if not as_served:
         raise UserError("No held-out row has finite hidden states. Set target.dtype=float32.")
@@ -142,7 +124,11 @@ def fit(
         metrics["replaced_tokens"] = replaced_tokens
     weights = {name.removeprefix("draft/"): tensor for name, tensor in state.items()}
     weights = unsharded.draft.export(weights)
-    return Trained(draft.architecture, weights, predictions, prompt_counts, metrics)
+    save_draft(job, draft.architecture, weights, lengths, metrics, measured_tokens, context)
+    write_jsonl(context.folder / PREDICTIONS, map(vars, predictions))
+    write_counts(context.folder, prompt_counts)
+    write_json(context.folder / METRICS, metrics)
+    checkpoints.keep_latest(context.folder / CHECKPOINTS, 1)
 
 
 def _predict_held_out(
