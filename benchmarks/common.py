@@ -25,7 +25,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from specflow.base.processes import ALLOCATOR_ENV
 from specflow.base.requests import Reply, Request
-from specflow.chat.messages import first_request
+from specflow.chat.messages import Chat, Message, reply_points
 from specflow.chat.template import ChatTemplate
 from specflow.data.config import sources_of
 from specflow.data.readers import read_chats
@@ -99,6 +99,11 @@ def time_shares(work: Callable[[], object]) -> str:
     }
     shares["the rest"] = 1 - sum(shares.values())
     return ", ".join(f"{part} {share:.0%}" for part, share in shares.items())
+
+
+def first_request(chat: Chat) -> list[Message]:
+    """Return the messages before the first reply."""
+    return chat.messages[: reply_points(chat.messages)[0]]
 
 
 def prompts(path: str, target: Target, count: int | None, tokens: int) -> list[Request]:

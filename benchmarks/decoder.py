@@ -7,10 +7,9 @@ It first makes, or finds in the store, the drafts of smollm2_chat.
 
 import argparse
 
-from common import SMALL, allocate_as_stages_do, compare, stage_paths
+from common import SMALL, allocate_as_stages_do, compare, first_request, stage_paths
 
 from specflow.base.requests import Drafting, Request
-from specflow.chat.messages import first_request
 from specflow.chat.template import ChatTemplate
 from specflow.data.split import read_split
 from specflow.decoding.loop import Decoder

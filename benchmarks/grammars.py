@@ -11,10 +11,9 @@ import argparse
 import json
 from pathlib import Path
 
-from common import allocate_as_stages_do, compare, stage_paths
+from common import allocate_as_stages_do, compare, first_request, stage_paths
 
 from specflow.base.requests import Drafting, Request
-from specflow.chat.messages import first_request
 from specflow.chat.template import ChatTemplate
 from specflow.data.split import read_split
 from specflow.decoding.loop import Decoder

@@ -12,12 +12,11 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from common import SMALL, allocate_as_stages_do, stage_paths
+from common import SMALL, allocate_as_stages_do, first_request, stage_paths
 
 from specflow.base.acceptance import DRAFT_TOKENS
 from specflow.base.hub import Repository
 from specflow.base.requests import Drafting, Reply, Request
-from specflow.chat.messages import first_request
 from specflow.chat.template import ChatTemplate
 from specflow.data.config import sources_of
 from specflow.data.readers import read_chats

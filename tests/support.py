@@ -238,12 +238,13 @@ def assert_same_training(run, reference):
 
 def held_out_requests(run, target):
     from specflow.base.requests import Request
-    from specflow.chat.messages import first_request
+    from specflow.chat.messages import reply_points
     from specflow.chat.template import ChatTemplate
     from specflow.data.split import read_split
 
     template, chats = ChatTemplate(target), read_split(run.path("prepare"), "held_out")
-    return [Request(template.prompt(first_request(chat)), 24, template.stop_ids) for chat in chats]
+    firsts = [chat.messages[: reply_points(chat.messages)[0]] for chat in chats]
+    return [Request(template.prompt(messages), 24, template.stop_ids) for messages in firsts]
 
 
 def served_by_vllm(run, target, folder=None, method=None, **arguments):

@@ -1,12 +1,8 @@
 # @package _global_
-# DSpark for Qwen3-8B, with qwen3_eagle3's data and devices.
+# DSpark for Qwen3-8B, with qwen3_dflash's data, layers and devices.
 defaults:
-  - qwen3_eagle3
+  - qwen3_dflash
   - override /draft: dspark_large
 
-draft:
-  layer_ids: [2, 10, 18, 26, 34]
-train:
-  epochs: 6
 eval:
   num_draft_tokens: 7

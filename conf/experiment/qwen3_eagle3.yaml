@@ -1,23 +1,5 @@
 # @package _global_
-# Qwen3-8B for one or more GPUs of 40 GB, each of which runs the target too.
+# Qwen3-8B, with llama3_eagle3's data, recipe and devices.
 defaults:
+  - llama3_eagle3
   - override /target: qwen3_8b
-  - override /data: chat_code_maths
-  - override /draft: eagle3_1
-  - override /trainer: fsdp
-  - override /engine: vllm
-
-data:
-  max_samples: 200000
-generate:
-  backend: vllm
-  mode: online
-  max_turns: 2
-  held_out_tokens: 512
-  batch_size: 256
-  shard_rows: 2048
-train:
-  epochs: 4
-  batch_tokens: 65536  # about 50 samples, which eight ranks can share evenly
-  momentum: 0.95
-  weight_decay: 0.1

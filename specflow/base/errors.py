@@ -71,7 +71,8 @@ def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     `prefix` is shown before each choice. It is not compared, as it would make them all look near.
     """
     sorted_choices = sorted(choices)
-    if choice := closest(word, sorted_choices):
+    choice = closest(word, sorted_choices)
+    if choice:
         return f"Did you mean '{prefix}{choice}'?"
     return f"Choose from: {', '.join(prefix + name for name in sorted_choices)}."
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -42,16 +41,6 @@ class Settings(BaseModel):
         """
         pinned = {name: value.resolve() for name, value in self if isinstance(value, Settings)}
         return self.model_copy(update=pinned)
-
-    def materialise(self, store: Path, claims: ExitStack, note: Callable[[str], None]) -> Self:
-        """Return a copy that points to whatever had to be built for it, such as a merged adapter.
-
-        This runs just before a stage does, and never for a plan. What it builds in `store` is kept
-        from being pruned until `claims` closes. `note` tells the user of long work.
-        """
-        parts = {name: value for name, value in self if isinstance(value, Settings)}
-        built = {name: part.materialise(store, claims, note) for name, part in parts.items()}
-        return self.model_copy(update=built)
 
     def identity(self) -> dict[str, Any]:
         """Return what decides the result, as plain data to be hashed into a cache key.
@@ -165,7 +154,8 @@ def _dotted_key(values: Any, location: tuple[int | str, ...], is_missing: bool) 
 
 def _describe_problem(key: str, problem: Any, guess_key: Callable[[str], str | None]) -> str:
     if problem["type"] == "extra_forbidden":
-        if guess := guess_key(key):
+        guess = guess_key(key)
+        if guess:
             return f"Unknown setting '{key}'. Did you mean '{guess}'?"
         return f"Unknown setting '{key}'. Remove it; --cfg job lists the settings."
     if problem["type"] == "missing":

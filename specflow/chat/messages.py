@@ -74,11 +74,6 @@ def reply_points(messages: list[Message]) -> list[int]:
     return points
 
 
-def first_request(chat: Chat) -> list[Message]:
-    """Return the messages before the first reply."""
-    return chat.messages[: reply_points(chat.messages)[0]]
-
-
 def measured_points(chat: Chat, turns: Turns | None = None) -> list[int]:
     """Return those of the chat's `reply_points` that are measured, which no shared turn is.
 

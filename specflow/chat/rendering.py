@@ -89,11 +89,13 @@ class MessageForm:
     def _message(self, message: Message, new_ids: dict[str, str]) -> Message:
         message = dict(message)
         content = message.get("content")
-        if reasoning := message.get("reasoning_content"):
+        reasoning = message.get("reasoning_content")
+        if reasoning:
             message |= {"reasoning": reasoning, "thinking": reasoning}
         if message.get("role") in self.roles_with_parts and isinstance(content, str):
             message["content"] = [{"type": "text", "text": content}]
-        if calls := message.get("tool_calls"):
+        calls = message.get("tool_calls")
+        if calls:
             message["tool_calls"] = [self._call(call, new_ids) for call in calls]
         if message.get("tool_call_id") in new_ids:
             message["tool_call_id"] = new_ids[message["tool_call_id"]]

@@ -129,7 +129,8 @@ class ReplyFormat:
     def _ending_of(self, reply: Message, word: str, next_message: Message) -> str:
         """`word` is a placeholder in the reply, and the next message holds `QUESTION`."""
         as_last = self._renderer.probe([ASKED, reply]).partition(word)[2]
-        if ended := self._up_to_stop(as_last):
+        ended = self._up_to_stop(as_last)
+        if ended:
             return ended.removeprefix(self.without_stop(as_last))
         followed = self._renderer.probe([ASKED, reply, next_message], prompt=True)
         gap = between(followed, word, QUESTION)
@@ -160,7 +161,8 @@ class ReplyFormat:
         return rest.lstrip() if thought is not None and not thought.strip() else text
 
     def _split_reasoning(self, text: str, prompt: str, is_finished: bool) -> tuple[str, str]:
-        if not (thoughts := self.thoughts):
+        thoughts = self.thoughts
+        if not thoughts:
             return "", text
         opener = thoughts.opener.strip()
         is_open = thoughts.is_open_after(prompt)

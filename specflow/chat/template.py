@@ -72,7 +72,8 @@ class ChatTemplate(Renderer):
         """Reject text with a token that the tokenizer knows and the model does not."""
         if not any(spelling in text for spelling in self._tokens_past_embedding.values()):
             return
-        if unknown := self._tokens_past_embedding.keys() & self.encode(text):
+        unknown = self._tokens_past_embedding.keys() & self.encode(text)
+        if unknown:
             token = min(unknown)
             raise ChatRejected(
                 f"its token {self.decode([token])!r} has id {token}, which is past the target's "
@@ -95,7 +96,8 @@ class ChatTemplate(Renderer):
         warnings = set()
         for message in messages:
             text = message["content"].lstrip()
-            if not (markers := [marker for marker in self._turn_markers if marker in text]):
+            markers = [marker for marker in self._turn_markers if marker in text]
+            if not markers:
                 continue
             header = self._replies.header.strip()
             has_turn = len(TAG.findall(header)) > 1 and header in text
@@ -111,7 +113,8 @@ class ChatTemplate(Renderer):
     def _turn_markers(self) -> list[str]:
         """The tags that the template puts around turns, and the stop tokens."""
         text = self.probe([ASKED, reply_message(ANSWER), ASKED], prompt=True)
-        if thoughts := self._replies.thoughts:
+        thoughts = self._replies.thoughts
+        if thoughts:
             text = text.replace(thoughts.opener.strip(), "")
             if TAG.fullmatch(thoughts.closer.strip()):
                 text = text.replace(thoughts.closer.strip(), "")

@@ -54,7 +54,8 @@ def find_thought_markers(renderer: Renderer) -> ThoughtMarkers | None:
     """Return the markers that the template writes, strips from old turns, or prefills."""
     prompt = renderer.probe([ASKED], prompt=True).partition(QUESTION)[2]
     for find in (_written, _stripped, _prefilled, _among_special_tokens):
-        if markers := find(renderer, prompt):
+        markers = find(renderer, prompt)
+        if markers:
             return markers
     return None
 
@@ -87,7 +88,7 @@ def _written(renderer: Renderer, prompt: str) -> ThoughtMarkers | None:
 
 def _stripped(renderer: Renderer, prompt: str) -> ThoughtMarkers | None:
     """Look for two tags whose inside the template drops from an earlier reply."""
-    tags = list(dict.fromkeys(TAG.findall(_source(renderer))))
+    tags = list(dict.fromkeys(TAG.findall(str(renderer.tokenizer.chat_template))))
 
     def is_dropped(content: str) -> bool:
         text = renderer.probe([ASKED, reply_message(content + ANSWER), ASKED], prompt=True)
@@ -110,11 +111,12 @@ def _prefilled(renderer: Renderer, prompt: str) -> ThoughtMarkers | None:
     """Look for a tag such as <think> that prompts have and answered turns lack."""
     answered = renderer.probe([ASKED, reply_message(ANSWER), ASKED], prompt=True)
     prefill = prompt[shared_start(prompt, between(answered, QUESTION, ANSWER)) :]
-    if tag := re.fullmatch(r"\s*<(\w+)>\s*(</\1>\s*)?", prefill):
+    tag = re.fullmatch(r"\s*<(\w+)>\s*(</\1>\s*)?", prefill)
+    if tag:
         return _spaced_as_in(prompt, f"<{tag[1]}>", f"</{tag[1]}>")
     # With thinking off, a prompt may close a thought that it never opened.
-    tag = re.search(r"</(\w+)>\s*\Z", prompt)
-    if tag and f"<{tag[1]}>" in _source(renderer) and f"<{tag[1]}>" not in answered:
+    tag, source = re.search(r"</(\w+)>\s*\Z", prompt), str(renderer.tokenizer.chat_template)
+    if tag and f"<{tag[1]}>" in source and f"<{tag[1]}>" not in answered:
         return ThoughtMarkers(f"<{tag[1]}>", f"</{tag[1]}>")
     return None
 
@@ -130,10 +132,6 @@ def _among_special_tokens(renderer: Renderer, prompt: str) -> ThoughtMarkers | N
         if is_pair and re.search("think|thought|reason", closer, re.IGNORECASE):
             return _spaced_as_in(prompt, opener, closer)
     return None
-
-
-def _source(renderer: Renderer) -> str:
-    return str(renderer.tokenizer.chat_template)
 
 
 def _spaced_as_in(prompt: str, opener: str, closer: str) -> ThoughtMarkers:

@@ -59,7 +59,8 @@ class _ArgumentList:
         items = [(self.string_item, True), (self.other_item, False)]
         starts = "|".join(_item_start(item, _NAME) for item, _ in items)
         for item, is_string in items:
-            if not (start := re.match(_item_start(item, f"({_NAME})"), text)):
+            start = re.match(_item_start(item, f"({_NAME})"), text)
+            if not start:
                 continue
             key, rest = start[1], text[start.end() :]
             after_value = _exact(item.partition(VALUE)[2].rstrip())
@@ -147,7 +148,8 @@ def learn_call_syntax(write: Callable[[Calls], str]) -> CallSyntax | None:
     if not all(word in text for word in (FUNCTION, KEY, VALUE)):
         return None
     argument_list = None
-    if as_json := re.search(rf'\{{\s*"{KEY}"\s*:\s*"{VALUE}"\s*\}}', text):
+    as_json = re.search(rf'\{{\s*"{KEY}"\s*:\s*"{VALUE}"\s*\}}', text)
+    if as_json:
         written = as_json.group()
     else:
         empty = one_call({})

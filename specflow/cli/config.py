@@ -98,3 +98,7 @@ def register_defaults() -> None:
     plugins: list[Any] = [*METHODS.values(), Auto, Torch, Vllm, OpenVino, LlamaCpp, Csv, Wandb]
     for plugin in plugins:
         config_store.store(group="defaults", name=plugin.__name__.lower(), node=unparse(plugin()))
+    # The benchmarks' experiments also go by their names alone, as in +experiment=smollm2_search.
+    for path in packaged_folder("conf").glob("experiment/benchmarks/*.yaml"):
+        alias = {"defaults": [f"benchmarks/{path.stem}"]}
+        config_store.store(group="experiment", name=path.stem, node=alias, package="_global_")

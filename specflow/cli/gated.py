@@ -18,7 +18,7 @@ from specflow.drafts.builtin import identify_draft
 from specflow.drafts.config import Method
 from specflow.target.config import TINY
 
-About = dict[str, Any]  # what a checkpoint records about its training
+Metadata = dict[str, Any]  # what a checkpoint records about its training
 
 
 def has_stage(pipeline: dict[str, Any], class_name: str) -> bool:
@@ -41,14 +41,16 @@ def with_checkpoint_settings(
             "pipeline=gate or pipeline=refresh."
         )
     completed, draft = deepcopy(raw_config), config.draft
-    recorded: dict[str, About] = {}  # by the draft's path
+    recorded: dict[str, Metadata] = {}  # by the draft's path
     with open_dict(completed):
         if draft.path and (has_gate or draft.is_trained):
-            found, about = identify_draft(draft.path, "draft.path", draft.revision, type(draft))
-            recorded[draft.path] = about
+            found, metadata = identify_draft(draft.path, "draft.path", draft.revision, type(draft))
+            recorded[draft.path] = metadata
             if has_gate and config.target.path is None:
-                completed.target.path = _recorded_target(draft.path, about)
-                completed.target.revision = config.target.revision or about.get("target_revision")
+                completed.target.path = _recorded_target(draft.path, metadata)
+                completed.target.revision = config.target.revision or metadata.get(
+                    "target_revision"
+                )
             if has_gate and found.name != draft.name:
                 draft = found
                 completed.draft = unparse(found)
@@ -67,10 +69,10 @@ def with_checkpoint_settings(
     return completed
 
 
-def _recorded_target(path: str, about: About) -> str | None:
+def _recorded_target(path: str, metadata: Metadata) -> str | None:
     """A published draft has only the last part of a local target's path, which is no hub name."""
-    name = about.get("target")
-    if name in (None, TINY) or about.get("target_revision") or Path(str(name)).is_dir():
+    name = metadata.get("target")
+    if name in (None, TINY) or metadata.get("target_revision") or Path(str(name)).is_dir():
         return name
     if Path(str(name)).is_absolute() or "/" not in str(name):
         raise UserError(
@@ -80,11 +82,11 @@ def _recorded_target(path: str, about: About) -> str | None:
     return str(name)
 
 
-def _inherited_options(recorded: dict[str, About], named: dict[str, Any]) -> dict[str, Any]:
+def _inherited_options(recorded: dict[str, Metadata], named: dict[str, Any]) -> dict[str, Any]:
     """The template options that the drafts were trained with, but for those that the user named."""
     inherited: dict[str, Any] = {}
-    for path, about in recorded.items():
-        options = about.get("template_options", {})
+    for path, metadata in recorded.items():
+        options = metadata.get("template_options", {})
         if not isinstance(options, dict) or "${" in str(options):  # Hydra would evaluate that
             raise UserError(f"{path} records template options that are malformed. Export it again.")
         for name, value in options.items():

@@ -4,10 +4,10 @@ import json
 import time
 from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from specflow.base.checksums import changed_files
 from specflow.base.errors import UserError
@@ -43,6 +43,15 @@ class Stage(Plugin):
     def uses(self, role: str) -> bool:
         """Return whether these settings call for the input that the pipeline offers as `role`."""
         return True
+
+    def materialise(self, store: Path, claims: ExitStack, note: Callable[[str], None]) -> Self:
+        """Return a copy in which each setting that has this method is what the method returns.
+
+        A LoRA target builds its merged model in `store` that way, just before the stage runs.
+        """
+        parts = {name: value for name, value in self if hasattr(value, "materialise")}
+        built = {name: part.materialise(store, claims, note) for name, part in parts.items()}
+        return self.model_copy(update=built)
 
     def check(self, store: Path) -> None:
         """Raise `UserError` if the stage cannot succeed. Runs before any stage does."""

@@ -100,7 +100,8 @@ def check_loaded(name: str | None, model: Any, report: dict[str, Any]) -> None:
             "Check that config.json belongs to these weights, and names their quantisation if "
             "they have one."
         )
-    if missing := report["missing_keys"]:
+    missing = report["missing_keys"]
+    if missing:
         raise UserError(
             f"{name} lacks {len(missing)} tensors, such as {min(missing)}. "
             "Download or copy the target again."

@@ -55,7 +55,8 @@ def merge(base: Target, adapter: Adapter, folder: Path) -> None:
     expected = adapted(input_ids=tokens).logits[0]
     _untie_head(model)
     model = adapted.merge_and_unload()
-    if difference := mismatch(model(input_ids=tokens).logits[0], expected, model.dtype):
+    difference = mismatch(model(input_ids=tokens).logits[0], expected, model.dtype)
+    if difference:
         raise UserError(
             f"Merging {name} changes what it computes: {difference}. Merge it with the code "
             "that trained it, and give that folder."
@@ -97,7 +98,8 @@ def _attach(model: Any, adapter_folder: Path) -> Any:
     config.inference_mode = True
     adapted = PeftModel(model, config)
     report = adapted.load_adapter(str(adapter_folder), "default", torch_device="cpu")
-    if unexpected := [key for key in report.unexpected_keys if not _SPARE_COPY.search(key)]:
+    unexpected = [key for key in report.unexpected_keys if not _SPARE_COPY.search(key)]
+    if unexpected:
         raise ValueError(f"the model has no place for {min(unexpected)}.")
     if report.missing_keys:
         raise ValueError(f"it lacks {min(report.missing_keys)}.")

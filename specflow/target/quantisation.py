@@ -84,6 +84,7 @@ def read_quantisation(repository: Repository) -> Quantisation | None:
         method = settings.get("quant_method") or (settings.get("producer") or {}).get("name")
         return Quantisation(str(method or "an unnamed method").lower(), settings)
     for name, method in _OWN_FILES.items():
-        if settings := repository.read(name):
+        settings = repository.read(name)
+        if settings:
             return Quantisation(method, settings)
     return None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from specflow.base.errors import UserError
 from specflow.base.hub import Repository
+from specflow.target.model_files import WEIGHTS_INDEX
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,7 +42,8 @@ def open_weights(path: Path, framework: str) -> Iterator[Any]:
 
 def tensor_names(repository: Repository) -> list[str]:
     """The names of all of a model's tensors, as they are saved."""
-    if file_by_tensor := repository.read("model.safetensors.index.json").get("weight_map"):
+    file_by_tensor = repository.read(WEIGHTS_INDEX).get("weight_map")
+    if file_by_tensor:
         return list(file_by_tensor)
     (path,) = weight_files(repository, re.compile(".*"))
     with open_weights(path, "numpy") as file:
@@ -50,7 +52,7 @@ def tensor_names(repository: Repository) -> list[str]:
 
 def weight_files(repository: Repository, pattern: re.Pattern[str]) -> list[Path]:
     """The weight files that hold a tensor whose name matches `pattern`."""
-    file_by_tensor = repository.read("model.safetensors.index.json").get("weight_map")
+    file_by_tensor = repository.read(WEIGHTS_INDEX).get("weight_map")
     if file_by_tensor:
         matches = filter(pattern.fullmatch, file_by_tensor)
         file_names = sorted({file_by_tensor[name] for name in matches})

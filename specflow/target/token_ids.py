@@ -71,7 +71,8 @@ def read_vocabulary(path: Path) -> Vocabulary:
 def target_vocabulary(target: Target) -> Vocabulary | None:
     """Return None for a target without a tokenizer, for which a draft can only be converted."""
     repository = target.repository()
-    if path := repository.file(TOKENIZER_FILE):
+    path = repository.file(TOKENIZER_FILE)
+    if path:
         return read_vocabulary(path)
     if not (repository.has("tokenizer_config.json") or repository.has(TEKKEN)):
         return None

@@ -89,7 +89,8 @@ def _from_tekken(path: Path, template: str | None) -> Any:
 
 def _tokenizer_template(repository: Repository) -> Any:
     """The template that Transformers' tokenizers find by themselves, or a list of named ones."""
-    if path := repository.file("chat_template.jinja"):
+    path = repository.file("chat_template.jinja")
+    if path:
         return path.read_text(encoding="utf-8")
     return repository.read("tokenizer_config.json").get("chat_template")
 

@@ -128,7 +128,7 @@ def test_a_failed_run_writes_its_results(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path", sorted((ROOT / "conf" / "experiment").iterdir()), ids=lambda p: p.stem
+    "path", sorted((ROOT / "conf" / "experiment").rglob("*.yaml")), ids=lambda p: p.stem
 )
 def test_every_experiment_is_valid(path):
     from omegaconf import OmegaConf

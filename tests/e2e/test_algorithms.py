@@ -87,7 +87,7 @@ def test_vllm_takes_the_built_in_decoders_steps(run, tiny, options, request):
 
 
 @pytest.mark.parametrize(
-    "experiment", sorted((ROOT / "conf/experiment").glob("*.yaml")), ids=lambda f: f.stem
+    "experiment", sorted((ROOT / "conf/experiment").rglob("*.yaml")), ids=lambda f: f.stem
 )
 @pytest.mark.full
 def test_the_drafts_fit_on_every_experiment(experiment):

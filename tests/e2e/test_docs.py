@@ -27,7 +27,7 @@ from tests.target.test_adapters import make_adapter
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-EXPERIMENTS = "|".join(file.stem for file in (ROOT / "conf" / "experiment").glob("*.yaml"))
+EXPERIMENTS = "|".join(file.stem for file in (ROOT / "conf" / "experiment").rglob("*.yaml"))
 SUBCOMMANDS = ("store", "stream", "swap", "dashboard")
 RELEASE_GUIDE = ROOT / "docs/guides/releasing.md"  # test_release_guide.py runs it from end to end
 

@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from specflow.base.errors import UserError
+from specflow.base.hub import Repository
 from specflow.runtime.loading import load_model
-from specflow.target.checks import check_transformers, transformers_warnings
+from specflow.target.checks import check_machine, check_transformers, transformers_warnings
 from specflow.target.config import Target
 from tests.support import in_process, questions, write_lines
 from tests.target.families import make_target
@@ -197,3 +198,34 @@ def test_tensors_that_the_text_model_does_not_use_are_let_through(folders, tmp_p
     folder = changed(folders["qwen3"], tmp_path, {name: torch.ones(2) for name in harmless})
     edit_config(folder, num_nextn_predict_layers=1)
     assert torch.equal(load(folder)(TOKENS).logits, load(folders["qwen3"])(TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    ("is_quantised", "total_size", "needed"),
+    [(True, 40e9, None), (True, None, None), (True, 72e9, "72"), (False, None, r"1\d\d")],
+)
+def test_a_hub_model_needs_the_disk_of_its_files(
+    tmp_path, monkeypatch, is_quantised, total_size, needed
+):
+    """A model of 70B parameters, on a disk with 50 GB free."""
+    config = {"model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192}
+    config |= {"intermediate_size": 28672, "num_key_value_heads": 8, "vocab_size": 128256}
+    if is_quantised:
+        config["quantization_config"] = {"quant_method": "awq", "bits": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    if total_size:
+        index = {"metadata": {"total_size": total_size}}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    class OnTheHub(Repository):
+        def file(self, name):
+            return Repository(str(tmp_path)).file(name)
+
+    monkeypatch.setattr(Target, "repository", lambda _: OnTheHub("org/model", "0" * 40))
+    monkeypatch.setattr("specflow.target.checks.free_bytes", lambda _: 50e9)
+    target = Target(path="org/model", device="cpu")
+    if needed:
+        with pytest.raises(UserError, match=rf"needs about {needed}\S* GB"):
+            check_machine(target)
+    else:
+        check_machine(target)

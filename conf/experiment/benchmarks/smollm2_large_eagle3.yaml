@@ -2,7 +2,7 @@
 # SmolLM2-1.7B, end to end in under an hour on two CPU cores. Give it 200 prompts, with
 # data.path=FILE. That is far too few for a good draft, and enough to try a target of this width.
 defaults:
-  - override /draft: eagle3_copying
+  - override /draft: eagle3_copying_narrow
 
 target:
   path: HuggingFaceTB/SmolLM2-1.7B-Instruct
@@ -18,7 +18,6 @@ generate:
   batch_size: 48
 draft:
   vocab_size: 4096
-  intermediate_size: 1024
 train:
   epochs: 2
   batch_tokens: 1536
