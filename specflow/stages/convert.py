@@ -149,11 +149,12 @@ class Convert(Stage):
         if "d2t" in weights:
             write_json(context.folder / VOCABULARY, target_ids(weights["d2t"]).tolist())
         result = ConvertResult(formats=self.formats(), warnings=header.warnings or ABSENT)
-        if self._writes_served_format():
-            served = algorithm.served_format
-            drafting = Drafting(algorithm.draft_tokens(self.target))
-            speculation = Speculation(algorithm, context.destination / served, drafting)
-            command = serve_command(self.target, speculation, grammars="grammar" in header.about)
+        if not self._writes_served_format():
+            return result
+        served, drafting = algorithm.served_format, Drafting(algorithm.draft_tokens(self.target))
+        speculation = Speculation(algorithm, context.destination / served, drafting)
+        command = serve_command(self.target, speculation, grammars="grammar" in header.about)
+        if command:  # vLLM cannot run every draft
             card = model_card(header, served, shlex.join(command), release_warning(algorithm.name))
             (context.folder / served / "README.md").write_text(card, encoding="utf-8")
             result.serve_command = command
