@@ -120,7 +120,8 @@ class Drafter:
             # Where nothing is allowed, the log-probabilities are NaN, and this is false.
             if not log_probs[0] - runner_up >= min_log_lead:
                 continue
-            if drawn := drawn_by_row.get(row):
+            drawn = drawn_by_row.get(row)
+            if drawn:
                 tree = builders[slot].tree
                 tree.drawn[len(tree.path(node))] = drawn
                 tokens = [drawn.token]  # a chain has no use for its log-probability

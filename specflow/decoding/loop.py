@@ -129,7 +129,8 @@ class _Batch:
 
         capacity = max(len(request.prompt) + request.max_new_tokens for request in requests)
         self.drafter = None
-        if drafting := decoder.drafting:
+        drafting = decoder.drafting
+        if drafting:
             capacity += draft_cache_tokens(drafting)
             limits = CacheLimits(slots=self.slots, capacity=capacity, depth=drafting.tokens)
             self.drafter = Drafter(drafting, decoder.proposer, limits)

@@ -49,7 +49,8 @@ class Parallel(Proposer):
             previous = previous_tokens(self._last_tokens, trees, asked, logits.device)
             logits = self.draft.adjust_logits(logits, self._features[slots, depths], previous)
         # Tokens that a grammar forces can take a node past the last guess.
-        if too_deep := [row for row, depth in enumerate(node_depths) if depth > deepest]:
+        too_deep = [row for row, depth in enumerate(node_depths) if depth > deepest]
+        if too_deep:
             logits[too_deep] = -torch.inf
         return logits
 

@@ -28,12 +28,15 @@ ABOUT_FILE = "specflow.json"
 def load_weights(repository: Repository) -> Weights:
     """Load a checkpoint's tensors, from one file or from shards, preferring safetensors."""
     for name in (WEIGHTS_FILE, "pytorch_model.bin"):
-        if path := repository.file(name):
+        path = repository.file(name)
+        if path:
             return _load_file(path)
-        if index := repository.file(f"{name}.index.json"):
+        index = repository.file(f"{name}.index.json")
+        if index:
             weights: Weights = {}
             for shard in sorted(set(read_json(index)["weight_map"].values())):
-                if not (path := repository.file(Path(shard).name)):
+                path = repository.file(Path(shard).name)
+                if path is None:
                     raise UserError(f"{repository.name} lacks {shard}. Copy it again.")
                 weights |= _load_file(path)
             return weights

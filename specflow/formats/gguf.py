@@ -151,7 +151,8 @@ def _add_block_keys(writer: Any, architecture: dict[str, Any]) -> None:
     for key in ("block_size", *DFLASH2_KEYS):
         if key in architecture:
             writer.add_uint32(f"dflash.{key}", architecture[key])
-    if windows := architecture["windows"]:
+    windows = architecture["windows"]
+    if windows:
         writer.add_sliding_window(max(filter(None, windows)))
         writer.add_sliding_window_pattern(list(map(bool, windows)))
     if "markov_rank" in architecture:

@@ -84,7 +84,8 @@ def llama_sizes(target_config: Any) -> dict[str, Any]:
 def window_of_all_layers(config: dict[str, Any]) -> int | None:
     """Return the window of a target whose layers all slide, if a sequence can outgrow it."""
     config = text_section(config)
-    if layer_types := config.get("layer_types"):
+    layer_types = config.get("layer_types")
+    if layer_types:
         all_slide = set(layer_types) == {"sliding_attention"}
     else:
         all_slide = config.get("model_type") in _ALL_SLIDING
@@ -167,7 +168,8 @@ def layer_config(architecture: dict[str, Any]) -> dict[str, Any]:
     config = {"hidden_act": "silu", "attention_bias": False, "tie_word_embeddings": False}
     config |= {name: architecture[name] for name in _SHARED_KEYS}
     config = for_transformers_4(config)
-    if windows := architecture["windows"]:
+    windows = architecture["windows"]
+    if windows:
         layer_types = ["sliding_attention" if window else "full_attention" for window in windows]
         config |= {"layer_types": layer_types, "use_sliding_window": True}
         config["sliding_window"] = max(filter(None, windows))

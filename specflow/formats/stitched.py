@@ -44,7 +44,7 @@ def _stack_experts(weights: Weights) -> None:
     """
     import torch
 
-    experts = [match for name in weights if (match := _EXPERT.fullmatch(name))]
+    experts = list(filter(None, map(_EXPERT.fullmatch, weights)))
     count = 1 + max((int(expert["index"]) for expert in experts), default=-1)
     for group in {expert["group"] for expert in experts}:
         stacked = {}

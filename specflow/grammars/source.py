@@ -54,7 +54,8 @@ def read_grammar(value: GrammarSetting | None, setting: str) -> str | None:
 def check_grammar(value: GrammarSetting | None, setting: str) -> str | None:
     """Read a grammar as `read_grammar` does, and raise a `UserError` if it does not compile."""
     text = read_grammar(value, setting)
-    if text is not None and (reason := grammar_error(text)):
+    reason = None if text is None else grammar_error(text)
+    if reason:
         name = f"'{value}'" if isinstance(value, str) else "the schema"
         raise UserError(f"{setting}: {name} cannot be used: {reason}. See docs/grammars.md.")
     return text
@@ -72,7 +73,8 @@ def grammar_error(text: str) -> str | None:
     if not failed:
         return None
     reason = shorten_error(messages[0])
-    if is_schema(text) and (ignored := _ignored_if_lenient(text)):
+    ignored = _ignored_if_lenient(text) if is_schema(text) else []
+    if ignored:
         reason += (
             '. Add "x-guidance": {"lenient": true} to the schema to use it all the same, with '
             f"this unenforced: {'; '.join(ignored)}"

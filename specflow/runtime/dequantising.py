@@ -138,7 +138,8 @@ def _decompress(parts: Parts, scheme: QuantizationScheme) -> Tensor:
         parts["weight_scale"] = parts["weight_scale"].float()
     # With activation ordering a group's columns are scattered. Newer releases of the library
     # ignore that, so every column gets its group's scale and zero point.
-    if (groups := parts.pop("weight_g_idx", None)) is not None and groups.min() >= 0:
+    groups = parts.pop("weight_g_idx", None)
+    if groups is not None and groups.min() >= 0:
         for name in {"weight_scale", "weight_zero_point"} & parts.keys():
             parts[name] = parts[name][:, groups.long()]
     if "weight_shape" in parts and scheme.weights.strategy == "group":

@@ -164,3 +164,7 @@ def test_first_weights_have_the_first_guess_attend_to_the_anchor(tiny):
         return float((keys @ query / len(query) ** 0.5).softmax(0)[-2].detach())
 
     assert share_on_anchor(None) < 0.3 < 0.6 < share_on_anchor(True)
+
+
+def test_the_class_starts_from_the_target_as_the_config_does():
+    assert DFlash().init_from_target is True

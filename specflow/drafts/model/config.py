@@ -64,6 +64,7 @@ def _vocabulary(model: Target) -> dict[str, int]:
     Added tokens are left out: they differ within a family, and only cost the draft a guess.
     """
     tokenizer = load_tokenizer(model)
-    if backend := getattr(tokenizer, "backend_tokenizer", None):
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend:
         return dict(backend.get_vocab(with_added_tokens=False))
     return dict(tokenizer.get_vocab())

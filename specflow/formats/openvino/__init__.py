@@ -58,7 +58,8 @@ def target_identity(target: Target) -> str | None:
 def check_target(target: Target) -> None:
     """Raise `UserError` unless the user's export is of this target, or specflow can export it."""
     shape, config = target.shape(), target.read_file("config.json")
-    if folder := _users_export(target):
+    folder = _users_export(target)
+    if folder:
         config_file = folder / "config.json"
         ir_config = read_json(config_file) if config_file.is_file() else {}
         for name in ("hidden_size", "num_hidden_layers", "vocab_size"):
@@ -95,7 +96,8 @@ def exported(target: Target, weights: OpenVinoWeights, store: Path) -> Iterator[
 
         write_target(folder, target, weights)
 
-    if folder := _users_export(target):
+    folder = _users_export(target)
+    if folder:
         yield folder
     else:
         key: Any = ["openvino", _TARGET_EXPORT_VERSION, target.repository().identity(), weights]
