@@ -140,7 +140,7 @@ def in_process(cwd, *overrides):
     return Run(int(job.results.status != "ok"), job.results.error or "", folder)
 
 
-def sample_of(cases, in_full, by_default=()):
+def sample_of(cases, in_full=(), by_default=()):
     """Parameters for a matrix. A case that is in neither list is left to `make test-exhaustive`."""
     assert all(case in cases for case in [*in_full, *by_default])
     parameters = []

@@ -36,7 +36,10 @@ def simulate(rng, prompts, gain=GAIN, share=1):
 
 @pytest.mark.parametrize(
     ("prompts", "trials"),
-    [(30, 400), *(pytest.param(count, 2000, marks=pytest.mark.full) for count in (8, 64, 250))],
+    [
+        (30, 400),
+        *(pytest.param(count, 2000, marks=pytest.mark.exhaustive) for count in (8, 64, 250)),
+    ],
 )
 def test_the_intervals_cover_the_truth_95_times_in_100(prompts, trials):
     rng = numpy.random.default_rng(0)

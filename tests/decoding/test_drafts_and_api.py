@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import specflow
-from tests.support import ROOT, read_lines, steps_of
+from tests.support import ROOT, read_lines, sample_of, steps_of
 
 
 def test_lookup_needs_no_training(run):
@@ -28,8 +28,7 @@ def test_a_baseline_is_measured_on_the_replies_that_a_trained_draft_would_be(run
     assert (metrics["max_new_tokens"], metrics["constrained_prompts"]) == (9, 12)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("draft", ["ngram", "model"])
+@pytest.mark.parametrize("draft", sample_of(["ngram", "model"], in_full=["model"]))
 def test_untrained_drafts_accept_the_same_in_vllm(run, tiny, tmp_path, draft):
     from transformers import AutoModelForCausalLM
 

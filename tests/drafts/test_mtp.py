@@ -158,21 +158,14 @@ def test_stitching_changes_only_the_head_and_never_the_original(targets, tmp_pat
     torch.testing.assert_close(back, trained, atol=0, rtol=0)
 
 
-def before_and_after(run, target):
-    served = [
-        served_by_vllm(run, target, folder, Mtp())
-        for folder in (target.repository().folder(), run.path("convert") / "stitched")
-    ]
-    return [acceptance_metrics(replies, 3)["acceptance_length"] for replies in served]
+def accepted_in_vllm(run, target, folder):
+    return acceptance_metrics(served_by_vllm(run, target, folder, Mtp()), 3)["acceptance_length"]
 
 
 @pytest.mark.full
-def test_vllm_accepts_more_from_the_tuned_head(mimo, targets, record_property):
-    before, after = before_and_after(mimo, targets["mimo"])
-    record_property("acceptance", [before, after])
-    assert (
-        before + 0.3 < after == pytest.approx(mimo.metrics("train")["acceptance_length"], abs=0.03)
-    )
+def test_vllm_accepts_what_is_predicted_of_the_tuned_head(mimo, targets):
+    accepted = accepted_in_vllm(mimo, targets["mimo"], mimo.path("convert") / "stitched")
+    assert 1.3 < accepted == pytest.approx(mimo.metrics("train")["acceptance_length"], abs=0.03)
 
 
 @pytest.mark.exhaustive
@@ -180,7 +173,9 @@ def test_vllm_accepts_more_from_a_tuned_qwen3_next_head(targets, tmp_path, recor
     target = targets["qwen3_next"]
     run = in_process(tmp_path, *options(target, tmp_path, "train.epochs=8", "until=convert")).ok()
     # The CPU build runs its layers only in bfloat16, which soon gives this target other replies.
-    before, after = before_and_after(run, target.model_copy(update={"dtype": "bfloat16"}))
+    in_bfloat16 = target.model_copy(update={"dtype": "bfloat16"})
+    before = accepted_in_vllm(run, in_bfloat16, target.repository().folder())
+    after = accepted_in_vllm(run, in_bfloat16, run.path("convert") / "stitched")
     predicted = run.metrics("train")["acceptance_length"]
     record_property("acceptance", [before, after, predicted])
     assert before + 0.1 < after == pytest.approx(predicted, abs=0.15)

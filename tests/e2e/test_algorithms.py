@@ -60,7 +60,7 @@ def assert_as_predicted(metrics):
 @pytest.mark.parametrize(
     "options",
     drafts(
-        ["peagle", "eagle3_window"],
+        ["peagle", "eagle3_window", "dflash2"],
         ["dflash_window", "dspark_copying", "dspark_both_ways", "peagle_window"],
     ),
 )
@@ -74,9 +74,10 @@ def test_the_built_in_decoder_measures_what_training_predicted(run, options):
 
 
 @pytest.mark.parametrize(
-    "options", drafts(["dflash", "dflash2", "dspark"], ["peagle", "eagle3_1", "dflash_both_ways"])
+    "options", drafts(["dflash", "dspark"], ["peagle", "eagle3_1", "dflash_both_ways"])
 )
 def test_vllm_takes_the_built_in_decoders_steps(run, tiny, options, request):
+    """tests/formats/test_block_options.py serves DFlash2."""
     if options[0] == "draft=peagle":
         request.getfixturevalue("vllm_v1")
     done = run(*options, "eval.repeats=1", "eval.concurrency=12").ok()
@@ -166,7 +167,7 @@ def on_two_ranks_and_one(run, store, tmp_path):
 
 @pytest.mark.full
 def test_two_ranks_train_as_one_device_does(on_two_ranks_and_one):
-    assert_same_training(*on_two_ranks_and_one("fsdp", *DRAFTS["dflash2"], "train.max_steps=8"))
+    assert_same_training(*on_two_ranks_and_one("ddp", *DRAFTS["dflash2"], "train.max_steps=8"))
 
 
 @pytest.mark.full

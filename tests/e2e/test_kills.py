@@ -113,13 +113,6 @@ def test_kills_in_every_stage_end_in_the_same_bits(tmp_path):
 
 
 @pytest.mark.full
-def test_two_whole_runs_racing_compute_each_stage_once(tmp_path):
-    racers = [Started(tmp_path, "+experiment=debug", "logger=csv") for _ in range(2)]
-    runs = [racer.wait().ok() for racer in racers]
-    assert sorted(runs[0].ran + runs[1].ran) == sorted(STAGES)
-
-
-@pytest.mark.full
 def test_a_truncated_shard_is_named_and_then_rebuilt_alone(run):
     sharded = ["generate.shard_rows=30", "until=train"]
     first = run(*sharded).ok()

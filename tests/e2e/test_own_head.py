@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load
 
 import specflow
-from tests.support import ROOT, assert_same_training, cli
+from tests.support import ROOT, assert_same_training, cli, sample_of
 
 EXAMPLE = ROOT / "examples/own_head"
 TWO_RANKS = ["trainer.accelerator=cpu", "trainer.devices=2", "trainer.accumulate=2"]
@@ -41,8 +41,7 @@ def test_it_trains_and_decodes_as_predicted(markov):
     markov("engine=vllm").refused("vLLM cannot run draft=markov")
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("strategy", ["fsdp", "ddp"])
+@pytest.mark.parametrize("strategy", sample_of(["fsdp", "ddp"], in_full=["fsdp"]))
 def test_two_ranks_train_it_as_one_device_does(markov, store, tmp_path, strategy):
     """It starts from random weights, because those fitted to the target magnify rounding.
 

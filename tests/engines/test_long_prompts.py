@@ -120,7 +120,9 @@ def test_vllm_takes_the_built_in_decoders_steps(name, trained, decode, tmp_path)
     expected = decode(Torch(), method, folder)
     # The steps would show an engine that took the target's theta, or ignored the window.
     rope = {"rope_type": "default", "rope_theta": 50000.0}
-    plain = with_layers(folder, tmp_path / "plain", rope_parameters=rope, layer_types=None)
+    plain = with_layers(
+        folder, tmp_path / "plain", rope_parameters=rope, rope_theta=50000.0, layer_types=None
+    )
     assert differing(decode(Torch(), method, plain), expected) >= 2
     assert differing(decode(Vllm(), method, folder), expected) == 0
 

@@ -47,21 +47,23 @@ def test_a_trained_draft_clears_the_floor_as_predicted(debug_run, tmp_path):
 
 
 @pytest.mark.full
-def test_asynchronous_scheduling_takes_the_same_steps(debug_run, tiny, monkeypatch, capfd):
-    monkeypatch.setenv("SPECFLOW_TEST_ASYNC_SCHEDULING", "1")
-    replies = served_by_vllm(debug_run, tiny, async_scheduling=True)
-    assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(debug_run)
-    assert "Scheduler: AsyncScheduler" in capfd.readouterr().out or not is_cpu_build()
-
-
-@pytest.mark.full
-def test_vllm_reads_the_norms_and_layers_as_they_were_trained(run, tiny):
-    """tests/e2e/test_algorithms.py has the norms of EAGLE-3.1."""
+def test_vllm_reads_the_norms_and_layers_as_they_were_trained(run, tiny, monkeypatch, capfd):
+    """It schedules asynchronously, as on a GPU. tests/e2e has the norms of EAGLE-3.1."""
     options = ["draft.norm_before_fc=true", "draft.norm_before_residual=true"]
     trained = run(*options, "draft.vocab_size=null", "draft.layer_ids=[1,6]").ok()
-    replies = served_by_vllm(trained, tiny)
+    monkeypatch.setenv("SPECFLOW_TEST_ASYNC_SCHEDULING", "1")
+    replies = served_by_vllm(trained, tiny, async_scheduling=True)
+    assert "Scheduler: AsyncScheduler" in capfd.readouterr().out or not is_cpu_build()
     assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(trained)
     assert trained.metrics("evaluate")["acceptance_length"] > 1.5
+
+
+def assert_top_p_and_top_k_narrow_what_is_sampled(session):
+    greedy = Request([1, 40, 5], 8)
+    sampled = replace(greedy, temperature=2)
+    narrowed = [replace(sampled, top_p=1e-4), replace(sampled, top_k=1)]
+    *same, other = session.generate([greedy, *narrowed, sampled])
+    assert same[0].tokens == same[1].tokens == same[2].tokens != other.tokens
 
 
 def chance_that_the_target_sampled_them(debug_run, tiny):
@@ -76,6 +78,7 @@ def chance_that_the_target_sampled_them(debug_run, tiny):
     speculation = Speculation(Eagle3(), debug_run.path("convert") / "speculators", Drafting(3))
     with Vllm().open(tiny, speculation, EngineLoad(len(requests), 256)) as session:
         replies = session.generate(requests)
+        assert_top_p_and_top_k_narrow_what_is_sampled(session)
     assert any(any(reply.accepted) for reply in replies)
     model, places = AutoModelForCausalLM.from_pretrained(tiny.path), []
     generator = torch.Generator().manual_seed(0)
@@ -119,17 +122,6 @@ def test_the_last_state_may_be_among_a_drafts_layers(tiny):
             states += [stored["states"] for stored in backends.extractor([3, 8]).states([tokens])]
     assert states[0][:, 1].equal(states[0][:, 2])
     torch.testing.assert_close(*states, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.full
-def test_top_p_and_top_k_narrow_what_is_sampled(tiny):
-    greedy = Request([1, 40, 5], 8)
-    narrowed = [
-        replace(greedy, temperature=2, **limit) for limit in ({"top_p": 1e-4}, {"top_k": 1})
-    ]
-    with Vllm().open(tiny, None, EngineLoad(4, 64)) as session:
-        *same, other = session.generate([greedy, *narrowed, replace(greedy, temperature=2)])
-    assert same[0].tokens == same[1].tokens == same[2].tokens != other.tokens
 
 
 def test_on_a_gpu_it_compiles_no_sampler_and_leaves_some_memory(tiny, monkeypatch):

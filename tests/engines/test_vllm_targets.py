@@ -127,7 +127,7 @@ def test_nor_does_an_extractor_give_its_states(tiny):
         backends.extractor([3]).states([[5, 6, 7]])
 
 
-@pytest.mark.full
+@pytest.mark.exhaustive
 def test_the_probe_is_exact_whatever_the_storage_and_vllm_args(tiny, vllm_v1):
     arguments = {"max_logprobs": 0, "logprobs_mode": "raw_logits"}
     target = tiny.model_copy(update={"vllm_args": arguments})

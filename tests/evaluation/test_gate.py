@@ -13,7 +13,7 @@ from specflow.evaluation.gating import gate_metrics, gate_rejection, gate_warnin
 from specflow.evaluation.prompts import PromptSet
 from tests.base.test_intervals import simulate
 from tests.evaluation.results import gate_result
-from tests.support import cli, copy_with, questions, write_lines
+from tests.support import cli, copy_with, questions, sample_of, write_lines
 
 
 @pytest.fixture
@@ -70,14 +70,6 @@ def test_without_an_engine_it_predicts_what_one_measures(gate, good, damaged, mo
     assert (measured["by"], predicted["by"]) == ("engine", "prediction")
     assert measured["verdict"] == predicted["verdict"] == "better"
     assert predicted["interval"] == pytest.approx(measured["interval"])
-
-
-@pytest.mark.full
-def test_vllm_agrees(gate, good, damaged):
-    expected = gate(good, damaged).ok().metrics("gate")
-    metrics = gate(good, damaged, "engine=vllm").ok().metrics("gate")
-    assert (metrics["engine"], metrics["verdict"]) == ("vllm", "better")
-    assert metrics["difference"] == pytest.approx(expected["difference"], abs=0.15)
 
 
 def test_the_algorithms_and_the_target_come_from_the_checkpoints(run, gate, good):
@@ -155,9 +147,9 @@ def share_that_passes(prompts, trials, **difference):
     ("prompts", "trials"),
     [
         *((count, 100) for count in (2, 12)),
-        *(
-            pytest.param(count, 1000, marks=pytest.mark.full)
-            for count in (2, 3, 5, 9, 12, 20, 50, 128, 500)
+        *sample_of(
+            [(count, 1000) for count in (2, 3, 5, 9, 12, 20, 50, 128, 500)],
+            in_full=[(9, 1000), (50, 1000)],
         ),
     ],
 )

@@ -298,7 +298,7 @@ def test_drafts_of_other_shapes_are_fine_tuned_and_measured_as_predicted(foreign
     assert 1.3 < metrics["acceptance_length"] == metrics["predicted_acceptance_length"]
 
 
-@pytest.mark.parametrize("kind", sample_of(FOREIGN, in_full=["last_layer"]))
+@pytest.mark.parametrize("kind", sample_of(FOREIGN))
 def test_vllm_reads_such_a_draft_and_our_export_of_it_as_we_do(foreign, run, tiny, tmp_path, kind):
     """The draft is trained first, so that its steps tell the readings apart."""
     folder = foreign(kind)[1]

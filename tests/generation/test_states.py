@@ -112,8 +112,12 @@ def test_states_of_another_target_or_other_layers_are_refused(run, tiny, tmp_pat
 
 
 def test_stored_online_and_hybrid_training_give_the_same_losses(run, store, tmp_path):
+    long_folder = tmp_path / ("long" * 30)  # too long for the path of a state server's socket
+    long_folder.mkdir()
+
     def elsewhere(*overrides):
-        return cli(tmp_path, "+experiment=debug", f"store={store}", *SHORT, *overrides).ok()
+        options = ["+experiment=debug", f"store={store}", *SHORT, *overrides]
+        return cli(tmp_path, *options, env={"TMPDIR": str(long_folder)}).ok()
 
     stored = run(*SHORT).ok()
     assert_same_training(run(*SHORT, "generate.mode=online").ok(), stored)
@@ -134,15 +138,6 @@ def test_stored_online_and_hybrid_training_give_the_same_losses(run, store, tmp_
     assert (again.ran, again.weights()) == (["train"], online.weights())
     assert cached[0].exists() and cached[1].stat().st_size > 999
     assert cached[2].stat().st_mtime_ns == written
-
-
-@pytest.mark.full
-def test_state_servers_work_with_a_long_temporary_folder(store, tmp_path):
-    folder = tmp_path / ("long" * 30)
-    folder.mkdir()
-    options = ["+experiment=debug", f"store={store}", *SHORT, "train.max_steps=2"]
-    options += ["generate.mode=online", "generate.online_devices=2"]
-    cli(tmp_path, *options, env={"TMPDIR": str(folder)}).ok()
 
 
 @pytest.mark.full

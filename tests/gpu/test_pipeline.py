@@ -13,6 +13,11 @@ DEBUG = ["+experiment=debug", *OVERRIDES]
 TRAIN = [*DEBUG, "until=train", "train.epochs=1", "trainer.log_every=1"]
 
 
+def repeats_another_test(test):
+    """Leave a test to `make test-full` on a CPU, where tests/e2e shows the same."""
+    return test if ON_GPU else pytest.mark.full(test)
+
+
 def assert_same_losses(run, reference, share):
     assert run.curve("loss") == pytest.approx(reference.curve("loss"), rel=share)
 
@@ -33,13 +38,8 @@ def test_every_stage_with_the_target_beside_the_trainer(tmp_path):
     assert served["acceptance_length"] == pytest.approx(predicted, abs=0.01)
 
 
-@pytest.mark.parametrize(
-    "draft",
-    [
-        pytest.param(name, marks=[] if ON_GPU else pytest.mark.full)
-        for name in ("dspark", "dflash2")
-    ],
-)
+@repeats_another_test
+@pytest.mark.parametrize("draft", ["dspark", "dflash2"])
 def test_a_block_draft_is_served_as_predicted(tmp_path, draft):
     served = in_process(tmp_path, *DEBUG, f"draft={draft}").ok().metrics("evaluate")
     assert served["identical_outputs"] == 1 and served["acceptance_length"] > 1.5
@@ -77,6 +77,7 @@ def test_a_process_group_of_one_in_bfloat16(tmp_path, monkeypatch, strategy):
     assert grouped.curve("loss") == pytest.approx(expected, rel=3e-2)
 
 
+@repeats_another_test
 def test_a_killed_run_resumes(tmp_path):
     common = [*TRAIN, "generate.mode=online", "train.epochs=6", "trainer.checkpoint_steps=3"]
     in_process(tmp_path, *common, "until=generate").ok()

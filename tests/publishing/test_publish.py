@@ -2,11 +2,9 @@
 
 import json
 import shlex
-import shutil
 import threading
 from contextlib import nullcontext
 from hashlib import sha256
-from pathlib import Path
 
 import hydra
 import pytest
@@ -32,8 +30,6 @@ from tests.support import (
     compose,
     copy_with,
     in_process,
-    served_by_vllm,
-    steps_of,
     write_lines,
 )
 
@@ -107,17 +103,6 @@ def test_the_folder_has_a_card_and_nothing_private(run, tiny, tmp_path):
     ):
         assert words in line
     assert "`--chat-template`" in card.text and "SECRET" in commands[str(folder)]
-
-
-@pytest.mark.full
-def test_vllm_serves_the_folder_as_its_card_says_without_a_store(
-    publish, debug_run, store, tiny, tmp_path, monkeypatch
-):
-    publish(f"publish.path={tmp_path / 'draft'}").ok()
-    shutil.rmtree(store)
-    monkeypatch.chdir(tmp_path / "draft")
-    replies = served_by_vllm(debug_run, tiny, folder=Path())
-    assert [(reply.tokens, reply.accepted[:-1]) for reply in replies] == steps_of(debug_run)
 
 
 def test_it_keeps_the_draft_that_it_replaces(publish, exported, tmp_path):

@@ -64,7 +64,7 @@ def assert_built(report, gpu, name):
 
 @pytest.mark.parametrize(
     ("algorithm", "ranks", "strategy"),
-    sample_of(STEPS, in_full=[("dspark", 8, "fsdp")], by_default=[("eagle3", 8, "fsdp")]),
+    sample_of(STEPS, by_default=[("eagle3", 8, "fsdp")]),
 )
 def test_a_step_keeps_to_its_budgets(rehearse, algorithm, ranks, strategy):
     model, overrides = RUNS[algorithm]
