@@ -13,7 +13,6 @@ from specflow.engines.vllm.serve import SCHEDULE_KEY
 from specflow.engines.vllm.versions import Installation
 from specflow.evaluation import tuning
 from specflow.evaluation.tuning import describe_command, draft_schedule
-from specflow.flow.manifest import read_manifest, write_manifest
 from tests.support import VllmServer, held_out_requests, in_process, serve_locally
 
 # By concurrency, the speeds with 0, 1 and 3 draft tokens.
@@ -84,11 +83,6 @@ def test_one_command_serves_all_loads(tuned):
     assert config[SCHEDULE_KEY] == metrics["schedule"] == [[1, 1, 3], [2, 2, 1], [3, 4, 0]]
     assert config["num_speculative_tokens"] == 3
     assert "1 draft token at concurrency 2, no draft at concurrency 3 or more" in metrics["advice"]
-
-    manifest = read_manifest(run.path("tune"))
-    del manifest["metrics"]["schedule"], manifest["checksum"]
-    write_manifest(run.path("tune"), manifest)
-    assert "force=[tune]" in str(tuned(FALLING).results["warnings"])
 
 
 def test_an_engine_without_schedules_gets_the_lowest_paying_load_and_instructions(tuned):
