@@ -23,8 +23,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.processes import ALLOCATOR_ENV
-from specflow.base.requests import Reply, Request
 from specflow.chat.messages import Chat, Message, reply_points
 from specflow.chat.template import ChatTemplate
 from specflow.data.config import sources_of

@@ -25,7 +25,7 @@ from common import (
 )
 from transformers import AutoModelForCausalLM
 
-from specflow.base.requests import Drafting, Reply, Request
+from specflow.base.decode_requests import Drafting, Reply, Request
 from specflow.decoding.loop import Decoder
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.drafts.model.config import Model

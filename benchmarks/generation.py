@@ -11,7 +11,7 @@ import torch
 from common import SMALL, allocate_as_stages_do, matmul_peak, prompts, time_shares, timed
 from transformers import AutoModelForCausalLM
 
-from specflow.base.requests import Request
+from specflow.base.decode_requests import Request
 from specflow.decoding.loop import Decoder
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.runtime.runner import TargetRunner

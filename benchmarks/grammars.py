@@ -13,7 +13,7 @@ from pathlib import Path
 
 from common import allocate_as_stages_do, compare, first_request, stage_paths
 
-from specflow.base.requests import Drafting, Request
+from specflow.base.decode_requests import Drafting, Request
 from specflow.chat.template import ChatTemplate
 from specflow.data.split import read_split
 from specflow.decoding.loop import Decoder

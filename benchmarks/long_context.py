@@ -15,8 +15,8 @@ from pathlib import Path
 from common import SMALL, allocate_as_stages_do, first_request, stage_paths
 
 from specflow.base.acceptance import DRAFT_TOKENS
+from specflow.base.decode_requests import Drafting, Reply, Request
 from specflow.base.hub import Repository
-from specflow.base.requests import Drafting, Reply, Request
 from specflow.chat.template import ChatTemplate
 from specflow.data.config import sources_of
 from specflow.data.readers import read_chats

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from specflow.api import Completion, Speculator, Stream, load
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Reply, Request
 from specflow.decoding.pieces import Piece
 from specflow.drafts.config import Algorithm, Architecture
 from specflow.drafts.dflash.config import DFlash, DFlashArchitecture

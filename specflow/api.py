@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from specflow.base.acceptance import acceptance
+from specflow.base.decode_requests import DraftSampleMethod, Reply
 from specflow.base.errors import UserError
 from specflow.base.files import user_cache
-from specflow.base.requests import DraftSampleMethod, Reply
 from specflow.base.settings import parse
 from specflow.chat.messages import ChatRejected, Message
 from specflow.chat.template import ChatTemplate

@@ -237,7 +237,7 @@ def assert_same_training(run, reference):
 
 
 def held_out_requests(run, target):
-    from specflow.base.requests import Request
+    from specflow.base.decode_requests import Request
     from specflow.chat.messages import reply_points
     from specflow.chat.template import ChatTemplate
     from specflow.data.split import read_split
@@ -249,7 +249,7 @@ def held_out_requests(run, target):
 
 def served_by_vllm(run, target, folder=None, method=None, **arguments):
     """vLLM's replies to a debug run's held-out prompts, with its draft or the one in `folder`."""
-    from specflow.base.requests import Drafting
+    from specflow.base.decode_requests import Drafting
     from specflow.drafts.eagle3.config import Eagle3
     from specflow.engines.engine import EngineLoad, Speculation
     from specflow.engines.vllm import Vllm

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.files import digest
-from specflow.base.requests import Reply, Request
 from specflow.chat.messages import (
     Chat,
     ChatRejected,

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from specflow.base.requests import Request
+from specflow.base.decode_requests import Request
 from specflow.chat.messages import Chat
 from specflow.chat.replies import Write
 from specflow.chat.template import ChatTemplate

@@ -25,7 +25,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specflow.base.requests import Drafting, Request
+from specflow.base.decode_requests import Drafting, Request
 from specflow.decoding.lookup import look_up
 from specflow.decoding.proposer import CacheLimits, Frontier, MakeProposer
 from specflow.decoding.sampling import NextToken, draw_guesses

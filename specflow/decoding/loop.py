@@ -21,7 +21,7 @@ from os.path import commonprefix
 import torch
 from torch import Tensor
 
-from specflow.base.requests import Drafting, Reply, Request
+from specflow.base.decode_requests import Drafting, Reply, Request
 from specflow.base.transfers import lists_to_device
 from specflow.decoding.drafter import DraftContext, Drafter, draft_cache_tokens
 from specflow.decoding.proposer import CacheLimits, MakeProposer

@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import NamedTuple
 
-from specflow.base.requests import Reply
+from specflow.base.decode_requests import Reply
 from specflow.chat.template import ChatTemplate
 
 _INCOMPLETE_CHARACTER = "\ufffd"  # what a tokenizer decodes a part of a character's bytes to

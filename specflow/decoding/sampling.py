@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specflow.base.requests import Request
+from specflow.base.decode_requests import Request
 from specflow.base.transfers import to_device
 from specflow.decoding.tree import DrawnGuess
 from specflow.grammars.state import GrammarState

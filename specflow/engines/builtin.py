@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Reply, Request
 from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, EngineLoad, Session, Speculation
 from specflow.engines.options import DecodingOptions

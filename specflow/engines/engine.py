@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self
 
 from pydantic import PositiveFloat, model_validator
 
+from specflow.base.decode_requests import Drafting, Reply, Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Drafting, Reply, Request
 from specflow.base.settings import Plugin
 from specflow.drafts.config import Method
 from specflow.engines.options import GREEDY, DecodingOptions, Sampling

@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from specflow.base.acceptance import DRAFT_TOKENS
-from specflow.base.requests import Drafting, DraftSampleMethod, Request
+from specflow.base.decode_requests import Drafting, DraftSampleMethod, Request
 from specflow.base.settings import Settings
 from specflow.drafts.config import Method
 from specflow.grammars.source import GrammarSetting

@@ -18,9 +18,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import StageCrash, UserError, first_line
 from specflow.base.processes import OutputReader, loopback_env, spawn
-from specflow.base.requests import Reply, Request
 from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
 from specflow.engines.engine import Session
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from os.path import commonprefix
 from typing import Any
 
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Engine, Session
 from specflow.target.config import Target
 

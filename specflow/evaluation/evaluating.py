@@ -4,9 +4,9 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
+from specflow.base.decode_requests import DraftSampleMethod, Reply
 from specflow.base.files import read_jsonl, write_json, write_jsonl
 from specflow.base.intervals import Counts, acceptance_interval, write_counts
-from specflow.base.requests import DraftSampleMethod, Reply
 from specflow.chat.template import ChatTemplate
 from specflow.decoding.pieces import pieces
 from specflow.engines.engine import EngineLoad, Session

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
+from specflow.base.decode_requests import Request
 from specflow.base.errors import UserError
 from specflow.base.files import file_digest
 from specflow.base.intervals import (
@@ -23,7 +24,6 @@ from specflow.base.intervals import (
     with_interval,
     write_counts,
 )
-from specflow.base.requests import Request
 from specflow.base.settings import Settings
 from specflow.chat.template import ChatTemplate
 from specflow.drafts.config import Method

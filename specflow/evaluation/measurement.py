@@ -6,8 +6,8 @@ from os.path import commonprefix
 from typing import Any
 
 from specflow.base.acceptance import acceptance
+from specflow.base.decode_requests import Reply
 from specflow.base.intervals import Counts, acceptance_interval, length_of
-from specflow.base.requests import Reply
 from specflow.decoding.lookup import look_up
 from specflow.drafts.ngram.config import Ngram
 from specflow.evaluation.prompts import PromptSet

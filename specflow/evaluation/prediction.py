@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 from specflow.base.acceptance import DRAFT_TOKENS, ExpectedSteps, expected_steps
+from specflow.base.decode_requests import DraftSampleMethod, Request
 from specflow.base.errors import UserError
 from specflow.base.hub import Repository
-from specflow.base.requests import DraftSampleMethod, Request
 from specflow.decoding.sampling import next_token, target_distribution
 from specflow.drafts.config import Algorithm
 from specflow.generation.backends import Backends, check_backend

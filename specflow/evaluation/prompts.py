@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.acceptance import prompt_key
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError
 from specflow.base.files import digest
 from specflow.base.intervals import Counts, PromptCounts, counts_by_prompt
-from specflow.base.requests import Reply, Request
 from specflow.chat.messages import (
     Answerer,
     BadRow,

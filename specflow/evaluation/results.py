@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from specflow.base.decode_requests import DraftSampleMethod
 from specflow.base.intervals import Interval, speedup_with_range, with_interval
-from specflow.base.requests import DraftSampleMethod
 from specflow.engines.engine import Command
 from specflow.flow.metrics import ABSENT, Facts, Result
 

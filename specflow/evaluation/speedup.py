@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Any
 
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Session
 
 DEFAULT_REPEATS = 3

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from specflow.base.requests import Reply
+from specflow.base.decode_requests import Reply
 from specflow.chat.messages import Chat
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.harness import Harness

@@ -17,8 +17,8 @@ from specflow.base.acceptance import (
     greedy_steps,
     prompt_key,
 )
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError, first_line
-from specflow.base.requests import Reply, Request
 from specflow.engines.engine import Engine, Session
 from specflow.evaluation.harness import Harness
 from specflow.evaluation.results import EvaluateResult

@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Reply, Request
 from specflow.engines.endpoint import PROBE_PROMPTS
 from specflow.engines.engine import EngineLoad
 from specflow.engines.vllm import client, extraction, support

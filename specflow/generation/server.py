@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cached_property
 from typing import Any
 
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Reply, Request
 from specflow.chat.template import ChatTemplate
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
 from specflow.engines.options import NO_PENALTIES

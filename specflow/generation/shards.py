@@ -14,8 +14,8 @@ from pathlib import Path
 from torch import Tensor
 
 from specflow.base.checksums import is_intact, with_checksum
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.files import copy_file, digest, file_size, read_json, write_json, write_jsonl
-from specflow.base.requests import Reply, Request
 from specflow.chat.messages import Chat
 from specflow.chat.replies import AnsweredChat, Replier, data_replies
 from specflow.chat.template import ChatTemplate

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from torch import Tensor
 
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Reply, Request
 from specflow.decoding.loop import Decoder, RunningRequest
 from specflow.decoding.sampling import Sampler
 from specflow.generation.config import Generation

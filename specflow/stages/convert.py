@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from specflow.base.decode_requests import Drafting
 from specflow.base.errors import UserError
 from specflow.base.files import write_json
 from specflow.base.hub import Repository
-from specflow.base.requests import Drafting
 from specflow.base.sources import source_digests
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts
 from specflow.drafts.config import Method

@@ -1,6 +1,6 @@
 """`data.own_documents`: the target writes documents, and prompts ask for work on them."""
 
-from specflow.base.requests import Reply
+from specflow.base.decode_requests import Reply
 from specflow.chat.template import ChatTemplate
 from specflow.data.own_prompts import document_prompts
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from specflow.base.requests import Reply, Request
+from specflow.base.decode_requests import Reply, Request
 from specflow.chat.messages import Chat
 from specflow.chat.replies import Replier
 from specflow.chat.row_warnings import RowWarning

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from specflow.base.requests import Reply, Request
+from specflow.base.decode_requests import Reply, Request
 from specflow.chat.messages import Chat, ChatRejected
 from specflow.chat.replies import Replier
 from specflow.chat.template import ChatTemplate

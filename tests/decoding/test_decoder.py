@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from specflow.base.acceptance import acceptance, expected_acceptance, greedy_steps
-from specflow.base.requests import Drafting, Reply, Request
+from specflow.base.decode_requests import Drafting, Reply, Request
 from specflow.decoding.loop import Decoder
 from specflow.decoding.sampling import Sampler
 from specflow.drafts.eagle3.config import Eagle3

@@ -14,7 +14,7 @@ from llguidance.hf import from_tokenizer
 from scipy.stats import chisquare
 
 from specflow.base.acceptance import acceptance
-from specflow.base.requests import Drafting, Request
+from specflow.base.decode_requests import Drafting, Request
 from specflow.decoding import loop, sampling
 from specflow.decoding.lookup import look_up
 from specflow.decoding.loop import Decoder

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from specflow.base.requests import Drafting, Request
+from specflow.base.decode_requests import Drafting, Request
 from specflow.chat.template import ChatTemplate
 from specflow.decoding.loop import Decoder
 from specflow.drafts.model.config import Model

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from specflow.base.requests import Request
+from specflow.base.decode_requests import Request
 from specflow.drafts.mtp.config import Mtp
 from specflow.evaluation.measurement import acceptance_metrics
 from specflow.generation.backends import Backends

@@ -12,7 +12,7 @@ import torch
 from gguf import GGUFReader
 from safetensors.torch import load_file
 
-from specflow.base.requests import Drafting
+from specflow.base.decode_requests import Drafting
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.builtin import Torch
 from specflow.engines.engine import EngineLoad, Speculation

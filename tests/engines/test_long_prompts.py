@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from specflow import UserError
-from specflow.base.requests import Drafting
+from specflow.base.decode_requests import Drafting
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.builtin import Torch
 from specflow.engines.engine import EngineLoad, Speculation

@@ -9,9 +9,9 @@ import torch
 from scipy.stats import kstest
 from transformers import AutoModelForCausalLM
 
+from specflow.base.decode_requests import Drafting, Request
 from specflow.base.errors import StageCrash
 from specflow.base.hardware import Gpu, assume_gpus
-from specflow.base.requests import Drafting, Request
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.vllm import Vllm, client

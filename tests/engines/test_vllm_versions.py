@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from specflow.base.requests import Drafting
+from specflow.base.decode_requests import Drafting
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.vllm import Vllm, client, versions

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Reply, Request
 from specflow.decoding import loop
 from specflow.engines.builtin import Torch
 from specflow.engines.engine import EngineLoad, Session

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specflow.base.acceptance import acceptance, expected_acceptance, expected_steps, greedy_steps
+from specflow.base.decode_requests import Drafting, Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Drafting, Request
 from specflow.base.settings import parse
 from specflow.decoding.sampling import NextToken, target_distribution
 from specflow.drafts.dflash2.config import DFlash2

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from specflow.base.requests import Reply, Request
+from specflow.base.decode_requests import Reply, Request
 from specflow.engines.engine import Session
 from specflow.evaluation import speedup
 from specflow.evaluation.speedup import compare_speed

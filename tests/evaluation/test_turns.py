@@ -2,7 +2,7 @@
 
 import pytest
 
-from specflow.base.requests import Reply
+from specflow.base.decode_requests import Reply
 from specflow.chat.messages import Chat
 from specflow.evaluation import verdict
 from specflow.evaluation.measurement import lookup_acceptance_length, share_outside

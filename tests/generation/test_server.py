@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from specflow.base.decode_requests import Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Request
 from specflow.chat.template import ChatTemplate
 from specflow.engines.builtin import Torch
 from specflow.engines.endpoint import ServerSettings, bypasses_proxy

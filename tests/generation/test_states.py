@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from specflow.base.requests import Request
+from specflow.base.decode_requests import Request
 from specflow.generation import backends
 from specflow.generation.config import Generation
 from specflow.runtime import runner

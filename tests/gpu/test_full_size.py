@@ -11,7 +11,7 @@ from itertools import chain
 import pytest
 import torch
 
-from specflow.base.requests import Request
+from specflow.base.decode_requests import Request
 from specflow.flow.stage import read_history
 from specflow.generation.backends import Backends
 from specflow.generation.config import Generation

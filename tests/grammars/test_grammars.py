@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from specflow import UserError
-from specflow.base.requests import Drafting, Request
+from specflow.base.decode_requests import Drafting, Request
 from specflow.data.readers import Source, read_chats
 from specflow.decoding.loop import Decoder
 from specflow.grammars.source import check_grammar, grammar_error

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from specflow.base.decode_requests import Reply
 from specflow.base.intervals import speedup_with_range
-from specflow.base.requests import Reply
 from specflow.chat.template import ChatTemplate
 from specflow.decoding.pieces import pieces
 from tests.support import STAGES, cli, in_process, read_lines, write_lines

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
+from specflow.base.decode_requests import Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Request
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.generation.backends import Backends
 from specflow.generation.config import Generation

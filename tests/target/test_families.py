@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from specflow.base.decode_requests import Request
 from specflow.base.errors import UserError
-from specflow.base.requests import Request
 from specflow.decoding.loop import Decoder
 from specflow.evaluation.measurement import acceptance_metrics
 from specflow.runtime.runner import TargetRunner

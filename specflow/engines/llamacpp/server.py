@@ -20,9 +20,9 @@ from typing import Any
 
 import httpx
 
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError, first_line
 from specflow.base.processes import LOOPBACK, free_port
-from specflow.base.requests import Reply, Request
 from specflow.engines.endpoint import open_client
 from specflow.engines.engine import EngineLoad, Session
 from specflow.engines.process import EngineProcess, run_engine, tied_to_parent
