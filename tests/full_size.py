@@ -77,7 +77,7 @@ class FullSizeRun:
             chats = [ultrachat_like(random, vocab_size, turns, scale) for _ in range(count)]
             save_samples(replies / "tokens" / f"{split}-000000.safetensors", chats, {})
             (replies / "shards" / f"{split}-000000.json").write_text("{}")
-        (replies / "states.json").write_text(json.dumps({"held_out_tokens": 512}))
+        (replies / "states.json").write_text(json.dumps({"target": "", "held_out_tokens": 512}))
         output = Path(folder) / "train"
         output.mkdir()
         context = Context(output, {"generate": replies}, Path(folder), "", lambda event: None)

@@ -52,7 +52,7 @@ def changed_files(
     """Return the files that differ from what `describe_files` gave, or are gone.
 
     `skip` names entries of the folder that are not looked at. With `quick`, only the headers of a
-    huge folder's files are read. Version 0.1 recorded only sizes.
+    huge folder's files are read. A file may have only its size.
     """
     sizes, checksums = description.get("files", {}), description.get("checksums", {})
     if quick:

@@ -135,11 +135,11 @@ class Repository:
         for name in self._published_digests():
             self.file(name)  # for its check, which a run with only cached stages needs too
         names = [path.name for path in folder.iterdir() if _is_model_file(path.name)]
-        names = [name for name in names if not is_documentation(name)] + self._files_in_subfolders()
+        names = [name for name in names if not is_documentation(name)] + self.files_in_subfolders()
         paths = {name: folder / name for name in names}
         return digest({name: file_digest(path) for name, path in paths.items() if path.is_file()})
 
-    def _files_in_subfolders(self) -> list[str]:
+    def files_in_subfolders(self) -> list[str]:
         """Those that Transformers reads: further chat templates, and any weights that lie there."""
         templates = (Path(self.name) / NAMED_TEMPLATES).glob("*.jinja")
         nested_weights = {name for name in self.weight_file_names() if "/" in name}

@@ -22,7 +22,7 @@ from specflow.cli.gated import with_checkpoint_settings
 from specflow.cli.mistakes import intended_setting
 from specflow.cli.objective import check_objective, default_objectives
 from specflow.cli.publishing import pin_merged_target, with_publish_stage
-from specflow.cli.recording import record_provenance
+from specflow.cli.recording import RECIPE_FILE, record_provenance
 from specflow.data.config import Data
 from specflow.evaluation.config import NAMED_SETS, Evaluation
 from specflow.flow.forcing import Forcer
@@ -35,6 +35,7 @@ from specflow.flow.results import FILE, Job
 from specflow.flow.runner import Observer, Runner
 from specflow.flow.stage import Event
 from specflow.flow.store import check_locks, in_use
+from specflow.migration.moves import check_migrated
 from specflow.planning.budget import PLAN_FILE, check_with_counted_rows, make_budget
 from specflow.planning.machine import check_machine
 from specflow.reporting.changes import reasons_to_run
@@ -83,7 +84,7 @@ def _plan_and_run(
     # In a sweep, even a job that is refused gets its run in the logger. A lone job opens the logger
     # only after the checks, so that a mistake is reported fast.
     log = _open_logger(job, job_stack) if job.sweep else None
-    config, graph = _read_pipeline(raw_config, job)
+    config, graph = read_graph(raw_config, job.config)
     job_stack.enter_context(showing_text(config.show_text))
     job.with_samples = config.show_text is True or (
         config.show_text == "auto" and not _may_have_private_prompts(graph)
@@ -190,11 +191,12 @@ def _open_logger(job: Job, stack: ExitStack) -> Observer | None:
     return stack.enter_context(logger.open(job))
 
 
-def _read_pipeline(raw_config: DictConfig, job: Job) -> tuple[Config, Graph]:
-    """Validate the settings, and build the pipeline's graph from them."""
+def read_graph(raw_config: DictConfig, values: dict[str, Any]) -> tuple[Config, Graph]:
+    """Validate the resolved `values` of the config, and build the pipeline's graph from it."""
     path = find_pipeline(str(raw_config.pipeline), packaged_folder("pipelines"), Path.cwd())
+    _allow_plugins_from(Path.cwd())
     _allow_plugins_from(path.parent)
-    config = parse(Config, job.config, guess_key=intended_setting)
+    config = parse(Config, values, guess_key=intended_setting)
     pipeline = read_pipeline(path, packaged_folder("pipelines"))
     graph = build_graph(pipeline, with_checkpoint_settings(raw_config, config, pipeline))
     graph = with_publish_stage(graph, config.publish)
@@ -215,7 +217,10 @@ def _make_plan(config: Config, separation: Separation, job: Job) -> Plan:
     while separation.correct(plan):
         plan = make_plan(separation.graph, store, config.until, force, forcer)
     job.results.warnings += outage_warnings()
-    record_provenance(plan, separation.graph, config, job)
+    recipe = record_provenance(plan, separation.graph, config, job.config)
+    with suppress(OSError):  # a full disk is reported by the stage that needs the space
+        write_json(job.folder / RECIPE_FILE, recipe.model_dump())
+    check_migrated(plan, store, job.folder)
     return plan
 
 

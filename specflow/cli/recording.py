@@ -2,11 +2,9 @@
 
 import json
 import re
-from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
-from specflow.base.files import write_json
 from specflow.base.settings import Settings, unparse
 from specflow.cli.config import Config
 from specflow.data.config import Data
@@ -16,7 +14,6 @@ from specflow.flow.graph import Graph
 from specflow.flow.keys import code_identity
 from specflow.flow.manifest import Provenance, Recipe
 from specflow.flow.plan import Plan
-from specflow.flow.results import Job
 from specflow.flow.stage import Stage
 from specflow.target.config import Target
 
@@ -24,11 +21,11 @@ RECIPE_FILE = "recipe.json"  # in a run's folder
 _COMMIT = re.compile(r"\b[0-9a-f]{40}\b")
 
 
-def record_provenance(plan: Plan, graph: Graph, config: Config, job: Job) -> None:
-    """Give each step the record for its manifest, and save the recipe in the run's folder."""
+def record_provenance(plan: Plan, graph: Graph, config: Config, values: dict[str, Any]) -> Recipe:
+    """Give each step the record for its manifest. `values` is the config as plain data."""
     steps = [step for step in plan.values() if step.artifact]
     pinned = {step.name: _pinned_sections(graph[step.name].stage, step.stage) for step in steps}
-    values = dict(job.config)
+    values = dict(values)
     for name, sections in pinned.items():
         # A pipeline may also give a stage other settings than those of the config.
         values |= {
@@ -37,8 +34,6 @@ def record_provenance(plan: Plan, graph: Graph, config: Config, job: Job) -> Non
             if getattr(graph[name].stage, section) == getattr(config, section, None)
         }
     recipe = Recipe(folder=str(Path.cwd()), config=_as_json(values))
-    with suppress(OSError):  # a full disk is reported by the stage that needs the space
-        write_json(job.folder / RECIPE_FILE, recipe.model_dump())
 
     subjects: dict[str, dict[str, str]] = {}
     for step in steps:
@@ -55,6 +50,7 @@ def record_provenance(plan: Plan, graph: Graph, config: Config, job: Job) -> Non
             code=code_identity(step.stage),
             recipe=recipe,
         )
+    return recipe
 
 
 def _subject_of(stage: Stage) -> dict[str, str]:

@@ -27,7 +27,7 @@ _NEEDS_NO_QUOTES = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z/][\w/.:-]*", 
 
 
 def recipe_of_run(folder: Path) -> Recipe:
-    """Read a run's recipe. For a run of version 0.1, which has none, take Hydra's config."""
+    """Read a run's recipe. For a run of release 081a037, which has none, take Hydra's config."""
     try:
         with suppress(FileNotFoundError):
             return Recipe.model_validate_json((folder / RECIPE_FILE).read_bytes())

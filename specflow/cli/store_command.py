@@ -8,7 +8,7 @@ from specflow.base.errors import UserError, suggest
 from specflow.base.files import human_size
 from specflow.cli.config import Config
 from specflow.cli.store_show import print_entries, show_entry, show_run
-from specflow.flow.inventory import Entry, Store, entries, pin, prune, unpin
+from specflow.flow.inventory import Entry, Store, entries, migration_note, pin, prune, unpin
 from specflow.reporting.terminal import say
 
 _SECONDS_PER_DAY = 86400
@@ -16,14 +16,15 @@ _SECONDS_PER_DAY = 86400
 
 def _parse_arguments(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("specflow store", description="Look after the store.")
-    parser.add_argument("action", choices=["list", "show", "pin", "unpin", "prune"])
-    parser.add_argument("keys", nargs="*", metavar="KEY", help="show also takes a run's folder")
+    parser.add_argument("action", choices=["list", "show", "pin", "unpin", "prune", "migrate"])
+    parser.add_argument("keys", nargs="*", metavar="KEY", help="or a run's folder")
     parser.add_argument("--store", type=Path, default=Config().store, metavar="DIR")
     parser.add_argument("--kind", action="append", help="such as generate or cache; may repeat")
     parser.add_argument("--key", action="append", help="a key, or its beginning; may repeat")
     parser.add_argument("--unused-days", type=float, metavar="N", help="not used for N days")
     parser.add_argument("--unfinished", action="store_true", help="what stopped runs left")
     parser.add_argument("--damaged", action="store_true", help="with no readable manifest")
+    parser.add_argument("--migrated", action="store_true", help="that migrate has carried over")
     parser.add_argument("--yes", action="store_true", help="remove; otherwise prune only lists")
     # `store=DIR`, as a run takes it, works here too.
     words = [f"--{word}" if word.startswith("store=") else word for word in arguments]
@@ -36,6 +37,13 @@ def main(arguments: list[str]) -> None:
     options = _parse_arguments(arguments)
     if options.action in ("list", "prune"):
         _list_or_prune(_read_store(options.store), options)
+        return
+    if options.action == "migrate":
+        from specflow.cli.store_migrate import migrate
+
+        _read_store(options.store)
+        folders = [Path(name).expanduser() for name in options.keys]
+        migrate(options.store.expanduser().absolute(), folders)
         return
     if not options.keys:
         raise UserError(f"Name a key: specflow store {options.action} KEY. `store list` has them.")
@@ -110,10 +118,11 @@ def _total_size(chosen: list[Entry]) -> str:
 
 def _choose(stored: list[Entry], options: argparse.Namespace) -> list[Entry]:
     """Return the entries that meet every condition on the command line."""
-    filters = [options.kind, options.keys, options.unfinished, options.damaged]
+    filters = [options.kind, options.keys, options.unfinished, options.damaged, options.migrated]
     if options.action == "prune" and not any(filters) and options.unused_days is None:
         raise UserError(
-            "Say what to prune: --kind, --key, --unused-days, --unfinished or --damaged."
+            "Say what to prune: --kind, --key, --unused-days, --unfinished, --damaged or "
+            "--migrated."
         )
     kinds = {entry.kind for entry in stored}
     for kind in options.kind or []:
@@ -126,6 +135,8 @@ def _matches(entry: Entry, options: argparse.Namespace) -> bool:
     if options.kind and entry.kind not in options.kind:
         return False
     if options.keys and not any(_has_key(entry, key) for key in options.keys):
+        return False
+    if options.migrated and not migration_note(entry.path):
         return False
     states = [state for state in ("unfinished", "damaged") if getattr(options, state)]
     if states and entry.state not in states:

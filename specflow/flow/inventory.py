@@ -88,6 +88,16 @@ def _pin_file(path: Path) -> Path:
     return path.with_suffix(".pinned")
 
 
+def migration_note(folder: Path) -> str | None:
+    """Return where `store migrate` has linked a folder: "" if nowhere, None if it never saw it."""
+    note = folder.with_name(f"{folder.name}.migrated")
+    return note.read_text() if note.exists() else None
+
+
+def note_migration(folder: Path, new_name: str) -> None:
+    folder.with_name(f"{folder.name}.migrated").write_text(new_name)
+
+
 def pin(entry: Entry) -> None:
     """Keep an entry's key from being pruned."""
     with in_use(entry.path):  # so that a prune is either over, or sees the pin

@@ -46,8 +46,13 @@ class Separation:
         records = [record for record in self._records if record]
         if not step.stage.trained and set_aside & Prompts.read(*records):
             return {"trained": records}
-        if not any(isinstance(other.stage, Generate) and other.artifact for other in plan.values()):
+        steps = [other for other in plan.values() if other.artifact]
+        generating = [other for other in steps if isinstance(other.stage, Generate)]
+        if not generating:
             return {}
+        if not any(map(_starts_afresh, generating)):
+            # States stay with the split that they were made from. Measuring skips any overlap.
+            set_aside = Prompts()
         # Of a draft without a record, the earlier data is all that tells what it has learned. So
         # those rows stay, and are not measured.
         is_earlier = any(other.needs.get("earlier") == step.name for other in plan.values())
@@ -80,3 +85,7 @@ class Separation:
                 )
                 measured |= Prompts.matching(measured_keys(chosen, settings.turns))
         return measured
+
+
+def _starts_afresh(step: Step) -> bool:
+    return step.action == "run" and not (step.artifact and step.artifact.partial.exists())

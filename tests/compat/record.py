@@ -67,7 +67,7 @@ def record_stopped_run(destination):
     *older, checkpoint = sorted(WORK.glob("stopped/train/*/checkpoints/*.ckpt"))
     for path in older:
         path.unlink()
-    transient = shutil.ignore_patterns("*.lock", "*.used", "locks")
+    transient = shutil.ignore_patterns("*.lock", "*.used", "*.claim", "locks")
     shutil.copytree(WORK / "stopped", destination / "store", ignore=transient)
     results = released.specflow(WORK, *run, "convert.formats=[speculators,sglang,specflow]")
     history = Path(results["stages"]["train"]["path"]) / "history.jsonl"
@@ -91,7 +91,7 @@ def record_drafts(destination, eagle3_results):
 
     eagle3 = Path(eagle3_results["stages"]["convert"]["path"])
     folders = {f"eagle3-{name}": eagle3 / name for name in ("speculators", "sglang", "specflow")}
-    for name in ("dflash", "peagle"):
+    for name in ("dflash", "dflash2", "dspark", "peagle"):
         small = [f"draft={name}", released.NARROW_DRAFT, "draft.num_layers=1"]
         folders[f"{name}-speculators"] = converted(*small) / "speculators"
     (tiny,) = WORK.glob("cache/specflow/tiny-target-*")
@@ -102,7 +102,9 @@ def record_drafts(destination, eagle3_results):
     completions = {}
     for name, folder in folders.items():
         copy = shutil.copytree(folder, destination / "drafts" / name)
-        speculator = specflow.load(copy if name == "mtp-stitched" else "builtin:tiny", copy)
+        speculator = specflow.load(
+            copy if name == "mtp-stitched" else "builtin:tiny", copy, num_draft_tokens=3
+        )
         completion = speculator.generate(released.PROMPT, max_new_tokens=200)
         completions[name] = {
             "text": completion.text,
@@ -118,9 +120,9 @@ def main(destination):
     import specflow
 
     checkout = Path(specflow.__file__).parent.parent
-    sys.path.append(str(checkout / "tests" / "model"))
-    for name in ("own_draft", "own_stage"):
-        shutil.copytree(checkout / "examples" / name, destination / "examples" / name)
+    sys.path.append(str(checkout / "tests" / "drafts"))
+    for example in checkout.glob("examples/own_*"):
+        shutil.copytree(example, destination / "examples" / example.name)
     recorded = record_surface(checkout) | record_stopped_run(destination)
     recorded["completions"] = record_drafts(destination, recorded["results"])
     (destination / "recorded.json").write_text(json.dumps(recorded, indent=1) + "\n")

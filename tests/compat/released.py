@@ -11,7 +11,8 @@ from pathlib import Path
 
 import yaml
 
-RELEASE = Path(__file__).parent / "081a037"
+FOLDER = Path(__file__).parent
+RELEASES = ["081a037", "66dadaf"]
 COMMIT = "1" * 40  # of every hub model and data set
 # A run with few and short samples, so that what it stores is small enough to commit.
 SMALL_RUN = [
@@ -43,24 +44,27 @@ def specflow(folder, *overrides, env=None):
     return json.loads((run_folder / "results.json").read_text())
 
 
-def stage_keys(folder, overrides):
-    """The keys of a dry run, against a hub cache that holds only the targets' sizes.
+def recorded(release):
+    return json.loads((FOLDER / release / "recorded.json").read_text())
 
-    The key of `evaluate` is left out, since it names the hardware. So is that of `convert` for a
-    target in a folder, since it names the path.
-    """
+
+def offline_hub(folder):
+    """The environment for a hub cache that holds only the targets' sizes."""
     cache = Path(folder) / "hub"
     for name, (layers, hidden, vocabulary) in HUB_TARGETS.items():
         snapshot = cache / f"models--{name.replace('/', '--')}" / "snapshots" / COMMIT
         snapshot.mkdir(parents=True, exist_ok=True)
         sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "vocab_size": vocabulary}
         (snapshot / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    return {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
+
+
+def stage_keys(folder, overrides):
+    """The keys of a dry run, for the stages that are worth keeping."""
     (Path(folder) / "prompts.jsonl").write_text('{"prompt": "one"}\n{"prompt": "two"}\n')
     pinned = [f"target.revision='{COMMIT}'", f"data.revision='{COMMIT}'", "dry_run=true"]
-    env = {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
-    stages = specflow(folder, *overrides, *pinned, env=env)["stages"]
-    names = ["prepare", "generate", "train"] + ["convert"] * ("+experiment=debug" not in overrides)
-    return {name: stages[name]["key"] for name in names}
+    stages = specflow(folder, *overrides, *pinned, env=offline_hub(folder))["stages"]
+    return {name: stages[name]["key"] for name in ("prepare", "generate", "train") if stages}
 
 
 def config_keys(*overrides):

@@ -98,7 +98,7 @@ def test_a_faulty_copy_is_refused(tmp_path):
     file = COPIES["spec_bench"](tmp_path / "spec_bench", 2)
     rows = read_lines(file)
     refused("spec_bench", write_lines(file, rows[:-2]), "it lacks rag")
-    refused("spec_bench", write_lines(file, [*rows, rows[0] | {"category": "law"}]), "is 'law'")
+    refused("spec_bench", write_lines(file, [*rows, rows[0] | {"category": "law"}]), "is ⟪'law'⟫")
 
 
 def test_mt_bench_alone_is_not_spec_bench(shared_data):

@@ -72,7 +72,7 @@ class FinishedStore:
 
     def read_draft(self, run):
         files = sorted((run.path("convert") / "speculators").iterdir())
-        texts = {file.name: file.read_text() for file in files if file.suffix != ".safetensors"}
+        texts = {file.name: file.read_bytes() for file in files if file.suffix != ".safetensors"}
         return texts, load_file(run.path("convert") / "speculators" / "model.safetensors")
 
     def check_recovery(self, name, damage, is_read=False):

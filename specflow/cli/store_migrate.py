@@ -1,0 +1,111 @@
+"""`specflow store migrate`: plan earlier runs again, and link their results under today's keys."""
+
+from collections.abc import Iterator
+from contextlib import chdir, suppress
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from specflow.base.errors import UserError, first_line
+from specflow.base.files import read_json
+from specflow.base.settings import parse, unparse
+from specflow.cli.config import Config
+from specflow.cli.job import read_graph
+from specflow.cli.recording import record_provenance
+from specflow.cli.repeating import recipe_of_run
+from specflow.flow.inventory import Entry, migration_note, note_migration
+from specflow.flow.manifest import Recipe, provenance_of
+from specflow.flow.plan import Plan, make_plan
+from specflow.flow.results import FILE
+from specflow.migration.moves import RUN_AGAIN, carry, carry_cache, find_moves, old_entries
+from specflow.reporting.terminal import say
+
+_KINDS_THAT_RUN_AGAIN = ("convert", "evaluate", "evaluateserver", "tune", "gate", "publish")
+
+
+def migrate(store: Path, run_folders: list[Path]) -> None:
+    """The settings come from the runs that are named or lie beside the store, and its manifests."""
+    old = old_entries(store)
+    made_keys: dict[str, set[str]] = {}  # by each recipe, as JSON
+    for folder in run_folders:
+        made_keys[recipe_of_run(folder).model_dump_json()] = _keys_made_by(folder)
+    for folder in _runs_beside(store):
+        with suppress(UserError):
+            recipe = recipe_of_run(folder).model_dump_json()
+            made_keys[recipe] = made_keys.get(recipe, set()) | _keys_made_by(folder)
+    for provenance in filter(None, (provenance_of(entry.manifest) for entry in old)):
+        made_keys.setdefault(provenance.recipe.model_dump_json(), set())
+
+    faults: dict[Path, str] = {}
+    errors: set[str] = set()
+    for recipe, keys in made_keys.items() if old else []:
+        try:
+            faults |= _migrate_run(Recipe.model_validate_json(recipe), keys, store)
+        except _CannotPlan as error:
+            errors.add(str(error))
+    for entry in old:
+        new_name = migration_note(entry.path)
+        if new_name:
+            say(f"{entry.name} is now also {new_name}.")
+        else:
+            note_migration(entry.path, "")
+            say(f"{entry.name} is left behind: {faults.get(entry.path) or _why_not_found(entry)}.")
+    for message in sorted(errors):
+        say(f"Warning: a run's settings could not be planned: {message}", "yellow")
+    say("The store is up to date, and nothing was deleted.")
+
+
+class _CannotPlan(Exception):
+    pass
+
+
+def _migrate_run(recipe: Recipe, made_keys: set[str], store: Path) -> dict[Path, str]:
+    """Carry over what one run's settings lead to. Return the faults of what is left behind."""
+    faults = {}
+    with chdir(recipe.folder if Path(recipe.folder).is_dir() else Path.cwd()):
+        try:
+            plan = _plan(recipe, store)
+        except UserError as error:
+            raise _CannotPlan(first_line(error)) from None
+        for move in find_moves(plan, made_keys):
+            if move.fault:
+                faults[move.source] = move.fault
+                continue
+            note_migration(move.source, carry(move, plan))
+            for source, new_name in carry_cache(move):
+                note_migration(source, new_name)
+    return faults
+
+
+def _plan(recipe: Recipe, store: Path) -> Plan:
+    """Plan the stages whose results are worth carrying. The others may need an absent engine."""
+    values = unparse(parse(Config, recipe.config)) | {"objective": None, "publish": {}}
+    config, graph = read_graph(OmegaConf.create(values), values)
+    for name, spec in list(graph.items()):
+        is_unused = not config.draft.is_trained and name in ("generate", "train")
+        if is_unused or isinstance(spec.stage, RUN_AGAIN) or set(spec.needs.values()) - set(graph):
+            del graph[name]
+    plan = make_plan(graph, store)
+    record_provenance(plan, graph, config, values)
+    return plan
+
+
+def _runs_beside(store: Path) -> Iterator[Path]:
+    for pattern in ("runs/*/.hydra", "sweeps/*/*/.hydra"):
+        yield from (folder.parent for folder in sorted(store.parent.glob(pattern)))
+
+
+def _keys_made_by(run_folder: Path) -> set[str]:
+    with suppress(OSError, ValueError):  # a run that was killed may have no results
+        stages = read_json(run_folder / FILE)["stages"].values()
+        return {stage["key"] for stage in stages if stage["status"] in ("ran", "failed")}
+    return set()
+
+
+def _why_not_found(entry: Entry) -> str:
+    provenance = provenance_of(entry.manifest)
+    if entry.kind in _KINDS_THAT_RUN_AGAIN:
+        return "this stage has been mended since, and runs again on the drafts that were trained"
+    if provenance and "served_model" in provenance.identity:
+        return "its server was not checked against the target before it wrote"
+    return "its files have changed, a force outdated it, or no run that was given has its settings"

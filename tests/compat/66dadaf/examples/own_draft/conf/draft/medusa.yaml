@@ -1,0 +1,4 @@
+_target_: medusa.Medusa
+heads: 3
+vocab_size: 32000
+path: null

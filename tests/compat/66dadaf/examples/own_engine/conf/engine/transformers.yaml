@@ -1,0 +1,3 @@
+_target_: transformers_engine.TransformersEngine
+attention: sdpa
+args: {}
