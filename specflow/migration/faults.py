@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.data.chat import Chat
+from specflow.chat.messages import Chat
 from specflow.data.readers import read_chats
 from specflow.data.same_prompt import Prompts
 from specflow.data.split import read_split

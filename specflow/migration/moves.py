@@ -25,7 +25,7 @@ from specflow.migration.format_1 import Formers, find_formers, is_format_1, repl
 from specflow.stages import Convert, Generate, Mix, Prepare, Train
 from specflow.stages.engine_stage import EngineStage
 from specflow.stages.generate import DESCRIPTION
-from specflow.stages.train import DRAFT
+from specflow.training.config import DRAFT
 
 RUN_AGAIN = (Convert, EngineStage)  # their versions have risen, and they take minutes
 _UNCHANGED_KINDS = ("exports", "merged")  # caches whose keys do not depend on the format
