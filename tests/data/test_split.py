@@ -1,9 +1,12 @@
+from contextlib import closing
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from specflow.chat.messages import Chat
+from specflow.data.overlaps import ConversationIndex
 from specflow.data.split import SPLITS, read_split, write_splits
 from specflow.states.packing import balance_by_tokens, batch_by_tokens
 from tests.support import chat, in_process, questions, read_lines, write_lines
@@ -72,3 +75,16 @@ def test_the_smallest_data_sets_run_through(tmp_path, count):
 
 def test_one_prompt_is_too_few(tmp_path):
     prepare(tmp_path, [chat("Hi")] * 5).refused("At least 2")
+
+
+def test_ranking_ten_times_the_prompts_is_at_most_twelve_times_the_work():
+    def sqlite_steps(prompts):
+        steps = []
+        with closing(ConversationIndex(seed=0)) as index:
+            for number in range(prompts):
+                index.add(number, Chat([{"role": "user", "content": f"Question {number}"}]))
+            index._database.set_progress_handler(lambda: steps.append(1), 100)
+            assert index.group() == len(list(index.ranked())) == prompts
+        return len(steps)
+
+    assert sqlite_steps(2000) <= 12 * sqlite_steps(200)
