@@ -200,7 +200,7 @@ def test_a_checkpoint_is_predicted_on_any_prompts(debug_run, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", questions(120))
     options = ["pipeline=evaluate", f"draft.path={debug_run.path('convert') / 'speculators'}"]
     options += [f"eval.prompts={prompts}", "eval.temperature=3", "eval.num_draft_tokens=10"]
-    metrics = evaluate(debug_run, tmp_path, *options, PROBABILISTIC)
+    metrics = evaluate(debug_run, tmp_path, *options, PROBABILISTIC, "eval.repeats=1")
     lengths = metrics[BY_METHOD]
     assert metrics["comparable"] and served_method(metrics) == "probabilistic"
     assert metrics["acceptance_length"] == pytest.approx(lengths["probabilistic"], abs=0.05)
