@@ -29,6 +29,8 @@ hydra:
   callbacks:
     before_saving:
       _target_: specflow.cli.BeforeSaving
+    quiet_failures:
+      _target_: specflow.cli.QuietFailures
   run:
     dir: outputs/runs/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:

@@ -22,7 +22,7 @@ from specflow.base.files import write_json
 from specflow.base.processes import interrupt, on_stop_signal, switch_off_telemetry
 from specflow.base.secrets import refuse_secrets
 from specflow.base.versions import VERSION
-from specflow.cli.callbacks import BeforeSaving
+from specflow.cli.callbacks import BeforeSaving, JobFailed, JobRejected
 from specflow.cli.config import packaged_folder, register_defaults
 from specflow.cli.job import run_job
 from specflow.cli.mistakes import reword, unknown_command
@@ -57,6 +57,8 @@ def main() -> None:
     try:
         with on_stop_signal(interrupt):
             _dispatch(sys.argv[1:])
+    except JobFailed as failure:
+        status = failure.exit_status
     except Interrupted:
         status = 130
     except (UserError, HydraException, OmegaConfBaseException, YAMLError, OSError) as error:
@@ -111,14 +113,9 @@ def _hydra_task(config: DictConfig) -> float | None:
             if launcher == "JoblibLauncher":
                 stop_with_launcher(int(invocation.partition("-")[0]))
         run_job(config, job)
-    if results.status == "ok":
-        return results.objective["value"] if results.objective else None
-    # The job has told the user why, and to an exception Hydra would add a line of its own.
-    if not job.sweep:
-        sys.exit(REJECTED_STATUS if results.rejected else 1)
-    if not this_node().is_leader:
-        raise UserError("A job of the sweep failed on this node.")
-    return None  # a failed trial to a sweeper; `close_sweep` gives the exit status
+    if results.status != "ok":
+        raise (JobRejected if results.rejected else JobFailed)(results.error)
+    return results.objective["value"] if results.objective else None
 
 
 def _close_sweep(folder: Path, invocation: str) -> int:

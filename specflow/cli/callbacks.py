@@ -1,4 +1,4 @@
-"""The callback that `conf/config.yaml` gives Hydra."""
+"""The callbacks that `conf/config.yaml` gives Hydra."""
 
 import sys
 from collections.abc import Iterator
@@ -10,8 +10,10 @@ from typing import Any
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
@@ -19,6 +21,8 @@ from specflow.base.errors import UserError
 from specflow.base.secrets import refuse_secrets
 from specflow.base.settings import parse
 from specflow.cli.mistakes import reword
+from specflow.flow.nodes import this_node
+from specflow.flow.results import REJECTED_STATUS
 from specflow.publishing.config import Publishing
 from specflow.publishing.folder import previous_of
 
@@ -105,3 +109,31 @@ def _destinations(job: DictConfig, number: int) -> set[str]:
         names = [settings.repo, folder, folder and previous_of(folder)]
         return {str(name) for name in names if name}
     return set()
+
+
+class JobFailed(Exception):
+    """Tells Hydra that a job has failed. The job has already told the user why."""
+
+    exit_status = 1
+
+
+class JobRejected(JobFailed):
+    """The job worked, and a gate rejected its draft."""
+
+    exit_status = REJECTED_STATUS
+
+
+class QuietFailures(Callback):
+    """Keeps Hydra from adding "Error executing job with overrides" to a job's own message.
+
+    A single run exits here. A job of a sweep returns its error, which to a sweeper is a failed
+    trial, and the leading node takes the sweep's exit status from the jobs' results.
+    """
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **_: Any) -> None:
+        status, job_return.status = job_return.status, JobStatus.COMPLETED
+        outcome = job_return.return_value  # under the status FAILED, this would print and raise
+        if isinstance(outcome, JobFailed) and config.hydra.mode == RunMode.RUN:
+            sys.exit(outcome.exit_status)
+        if not (isinstance(outcome, JobFailed) and this_node().is_leader):
+            job_return.status = status

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from difflib import get_close_matches
 
 from hydra.errors import MissingConfigException, OverrideParseException
 
@@ -47,11 +48,12 @@ def intended_setting(key: str) -> str | None:
     """Mend the spelling of each part of a dotted key: "trian.lrr" gives "train.lr"."""
     values, parts = unparse(Config()), []
     for typed in key.split("."):
-        part = closest(typed, values) if isinstance(values, dict) else None
-        if part is None:
+        names = list(values) if isinstance(values, dict) else []
+        similar = get_close_matches(typed, names, cutoff=0.75)  # a lower one guesses wildly
+        if not similar:
             return None
-        parts.append(part)
-        values = values[part]
+        parts.append(similar[0])
+        values = values[similar[0]]
     return ".".join(parts) if parts != key.split(".") else None
 
 

@@ -22,6 +22,7 @@ from tests.support import ROOT, Run, cli
         ("trian.lr", "train.lr"),
         ("evl.temprature", "eval.temperature"),
         ("train.lr.max", None),
+        ("train.learning_rate", None),
         ("train.label_smoothing", None),
     ],
 )
