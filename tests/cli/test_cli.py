@@ -21,7 +21,7 @@ def test_results_follow_the_contract(debug_run):
     assert debug_run.ran == STAGES
     for name, stage in results["stages"].items():
         assert {"status", "key", "path", "seconds", "metrics"} <= stage.keys()
-        assert json.loads((debug_run.path(name) / "manifest.json").read_text())["format"] == 1
+        assert json.loads((debug_run.path(name) / "manifest.json").read_text())["format"] == 2
     assert debug_run.metrics("prepare")["rows"] == 120
     train, served = debug_run.metrics("train"), debug_run.metrics("evaluate")
     assert (train["world_size"], train["resumed_from_step"]) == (1, 0)
