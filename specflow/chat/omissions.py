@@ -26,13 +26,10 @@ _EXCERPT_TURNS = 4  # the turns before its own that a piece of a long chat is re
 class _MarkedChat:
     """A copy of a chat with placeholders in it."""
 
-    renames_functions: (
-        bool  # whether functions are renamed, which a template that looks them up rejects
-    )
+    renames_functions: bool  # which a template that looks functions up by name rejects
     messages: list[Message] = field(default_factory=list)
-    pieces: dict[str, tuple[int, str]] = field(
-        default_factory=dict
-    )  # placeholder -> (message, piece)
+    # By placeholder: the index of its message, and the piece that it stands in.
+    pieces: dict[str, tuple[int, str]] = field(default_factory=dict)
 
     def new_placeholder(self, piece: str) -> str:
         word = placeholder(len(self.pieces))
@@ -46,9 +43,8 @@ class _MarkedChat:
             piece = _PIECE_BY_ROLE[message["role"]]
             marked["content"] = self.new_placeholder(piece) + text + self.new_placeholder(piece)
         elif text.strip():  # only its end, since it may start with a thought
-            marked["content"] += self.new_placeholder(
-                RowWarning.CALL_TEXT_LEFT_OUT if calls else _REPLY
-            )
+            piece = RowWarning.CALL_TEXT_LEFT_OUT if calls else _REPLY
+            marked["content"] += self.new_placeholder(piece)
         if calls:
             marked["tool_calls"] = [self._call(call) for call in calls]
         self.messages.append(marked)

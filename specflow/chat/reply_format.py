@@ -176,22 +176,18 @@ class ReplyFormat:
     @cached_property
     def _answer_frame(self) -> tuple[str, str]:
         """The text that the template puts before and after a reply's content."""
-        with suppress(ChatRejected):
-            before, _, after = self._body(reply_message(ANSWER)).partition(ANSWER)
-            return before, after
-        return "", ""
+        before, _, after = self._body(reply_message(ANSWER)).partition(ANSWER)
+        return before, after
 
     @cached_property
     def _call_syntax(self) -> CallSyntax | None:
-        def write_calls(calls: Calls) -> str:
-            with suppress(ChatRejected):
-                return self._body(reply_message(calls=calls))
-            return ""
-
-        return learn_call_syntax(write_calls)
+        return learn_call_syntax(lambda calls: self._body(reply_message(calls=calls)))
 
     def _body(self, message: Message) -> str:
-        return self.without_stop(self._without_empty_thought(self._alone(message, None)))
+        """The text of a reply without its stop token, or "" if the template rejects it."""
+        with suppress(ChatRejected):
+            return self.without_stop(self._without_empty_thought(self._alone(message, None)))
+        return ""
 
     def _plain(self, text: str) -> str:
         """Remove the template's frame, and special tokens, which an engine does not return."""

@@ -9,13 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from specflow.base.files import digest
-from specflow.chat.messages import (
-    Chat,
-    ChatRejected,
-    Message,
-    Tools,
-    is_reply,
-)
+from specflow.chat.messages import Chat, ChatRejected, Message, Tools, is_reply
 from specflow.chat.omissions import check_omissions
 from specflow.chat.rendering import (
     ANSWER,

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from specflow.chat.messages import Chat, Message
+from specflow.chat.messages import Chat
 
 _MAX_FORMS = 8
 _MAX_SHOWN_MESSAGES = 8
@@ -51,21 +51,20 @@ class Overview:
 
 def show_chat(chat: Chat) -> str:
     """Return a line for each of a chat's first and last messages, and one for its tools."""
-    lines = list(map(_show_message, chat.messages))
-    if (hidden := len(lines) - _MAX_SHOWN_MESSAGES) > 0:
+    lines = []
+    for message in chat.messages:
+        functions = [call["function"] for call in message.get("tool_calls", [])]
+        calls = [f"{call['name']}({json.dumps(call['arguments'])})" for call in functions]
+        text = _shorten(" ".join([message["content"], *calls]))
+        lines.append(f"{message['role']}: {text or '(no text)'}")
+    hidden = len(lines) - _MAX_SHOWN_MESSAGES
+    if hidden > 0:
         half = _MAX_SHOWN_MESSAGES // 2
         lines[half:-half] = [f"({hidden} more)"]
     if chat.tools:
         names = [str(tool.get("function", tool).get("name")) for tool in chat.tools]
         lines.append(f"tools: {_shorten(', '.join(names))}")
     return "\n".join(f"  {line}" for line in lines)
-
-
-def _show_message(message: Message) -> str:
-    functions = [call["function"] for call in message.get("tool_calls", [])]
-    calls = [f"{function['name']}({json.dumps(function['arguments'])})" for function in functions]
-    text = _shorten(" ".join([message["content"], *calls]))
-    return f"{message['role']}: {text or '(no text)'}"
 
 
 def _shorten(text: str) -> str:

@@ -4,7 +4,8 @@ from typing import Any
 
 from specflow.drafts.config import Method
 from specflow.engines.builtin import Torch
-from specflow.engines.vllm import Vllm
+from specflow.engines.vllm import Vllm, support
+from specflow.engines.vllm.versions import Installation
 from specflow.target.config import Target
 
 
@@ -23,4 +24,5 @@ class Auto(Vllm):
         """
         if self.python or self.args or not self.is_installed():
             return None
-        return self._why_unsupported(target, method)
+        vllm, needs_states = Installation.find(), bool(method.layers(target))
+        return vllm.runner_error(method.name) or support.target_error(target, vllm, needs_states)

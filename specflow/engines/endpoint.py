@@ -213,14 +213,10 @@ def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
     error = state.outcome.exception() if state.outcome else None
     retry_after = 0.0
     if isinstance(error, httpx.HTTPStatusError):
-        retry_after = _retry_after(error.response.headers.get("Retry-After", ""))
+        header = error.response.headers.get("Retry-After", "")  # seconds, or a date
+        try:
+            retry_after = float(header)
+        except ValueError:
+            with suppress(ValueError, TypeError):
+                retry_after = (parsedate_to_datetime(header) - datetime.now(UTC)).total_seconds()
     return max(min(retry_after, _MAX_RETRY_AFTER_SECONDS), _backoff(state))
-
-
-def _retry_after(header: str) -> float:
-    """Return the seconds that a Retry-After header asks for. It holds a number or a date."""
-    with suppress(ValueError):
-        return float(header)
-    with suppress(ValueError, TypeError):
-        return (parsedate_to_datetime(header) - datetime.now(UTC)).total_seconds()
-    return 0.0

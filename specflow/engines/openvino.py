@@ -8,7 +8,7 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.drafts.config import Method
 from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
-from specflow.engines.options import NO_PENALTIES, DecodingOptions, Sampling
+from specflow.engines.options import NO_PENALTIES, DecodingOptions
 from specflow.engines.process import installed, start_worker
 from specflow.formats import openvino as ir
 from specflow.formats.format import OpenVinoWeights
@@ -146,7 +146,10 @@ class OpenVino(ExternalEngine):
             setup += f"h.set_extra_context({target.template_options!r}); "
             prompt = "h"
         # GenAI takes whatever is not named here from the model's generation_config.json.
-        config = drafting | _sampling_config(load.sampling) | {"max_new_tokens": 64}
+        config = drafting | {name: float(value) for name, value in NO_PENALTIES.items()}
+        if load.sampling.temperature:
+            config |= asdict(load.sampling)
+        config |= {"do_sample": bool(load.sampling.temperature), "max_new_tokens": 64}
         options = "".join(f", {name}={value}" for name, value in config.items())
         call = f"g.LLMPipeline({arguments}).generate({prompt}{options})"
         return ["python", "-c", f"import sys, openvino_genai as g; {setup}print({call})", *folders]
@@ -167,14 +170,6 @@ def _check_trees(width: int, concurrency: int) -> None:
             "eval.tree_width=1, or eval.concurrency=1 (to tune, tune.concurrency=[1]), or "
             "engine=torch."
         )
-
-
-def _sampling_config(sampling: Sampling) -> dict[str, float]:
-    """The fields of GenAI's `GenerationConfig` that say how to pick a token."""
-    config = {name: float(value) for name, value in NO_PENALTIES.items()}
-    if not sampling.temperature:
-        return config | {"do_sample": False}
-    return config | asdict(sampling) | {"do_sample": True}
 
 
 def _drafting_config(speculation: Speculation | None) -> dict[str, int]:

@@ -83,11 +83,30 @@ def unknown_keys_error(name: str, keys: list[str]) -> UserError:
     )
 
 
-def check_keys(config: dict[str, Any], keys: Keys, name: str) -> None:
-    """Raise `UserError` unless `keys` allows every key and value. `name` is the checkpoint's."""
-    unknown = list(_undeclared(config, keys, prefix=""))
+def check_declared(
+    repository: Repository, config: dict[str, Any], keys: Keys, *own_files: str
+) -> None:
+    """Raise `UserError` unless `keys` allows all of `config`, and each file is read or harmless.
+
+    `own_files` are those that only this layout reads. Subfolders are harmless.
+    """
+    unknown_keys = list(_undeclared(config, keys, prefix=""))
+    if unknown_keys:
+        raise unknown_keys_error(repository.name, unknown_keys)
+    names = repository.file_names()
+    weights = [WEIGHTS_FILE] if WEIGHTS_FILE in names else repository.weight_file_names()
+    unknown = [
+        name
+        for name in names
+        if name not in (*weights, *own_files)
+        and not any(fnmatch(name.lower(), pattern) for pattern in _FILE_PATTERNS.split())
+    ]
     if unknown:
-        raise unknown_keys_error(name, unknown)
+        raise UserError(
+            f"{repository.name} has {', '.join(unknown[:8])}, which specflow does not read, and an "
+            "engine might. Use another draft or, if the file is no part of this one, move it out "
+            "of the folder or into a subfolder."
+        )
 
 
 def _undeclared(section: dict[str, Any], keys: Keys, prefix: str) -> Iterator[str]:
@@ -110,21 +129,3 @@ def agreed(key: str, *sections: dict[str, Any], default: Any = None) -> Any:
     if any(value != values[0] for value in values):
         raise ValueError(f"it gives {key} both as {values[0]} and as {values[-1]}")
     return values[0] if values else default
-
-
-def check_files(repository: Repository, *own_files: str) -> None:
-    """Raise `UserError` for a file that is neither read nor harmless. Subfolders are harmless."""
-    names = repository.file_names()
-    weights = [WEIGHTS_FILE] if WEIGHTS_FILE in names else repository.weight_file_names()
-    unknown = [
-        name
-        for name in names
-        if name not in (*weights, *own_files)
-        and not any(fnmatch(name.lower(), pattern) for pattern in _FILE_PATTERNS.split())
-    ]
-    if unknown:
-        raise UserError(
-            f"{repository.name} has {', '.join(unknown[:8])}, which specflow does not read, and an "
-            "engine might. Use another draft or, if the file is no part of this one, move it out "
-            "of the folder or into a subfolder."
-        )

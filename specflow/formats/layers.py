@@ -67,6 +67,10 @@ def llama_sizes(target_config: Any) -> dict[str, Any]:
         heads = min(heads, max(hidden_size // head_dim, 1))
         kv_heads = min(kv_heads, 8)
     heads = _largest_divisor(hidden_size, heads)  # Transformers refuses any other Llama config
+    rope = first_of("rope_parameters") or {}
+    # Targets with several kinds of layer have RoPE parameters for each kind.
+    rope = rope.get("full_attention") or rope
+    rope_theta = float(rope.get("rope_theta") or _DEFAULT_ROPE_THETA)
     return {
         "intermediate_size": first_of("intermediate_size_mlp", "intermediate_size")
         or 4 * hidden_size,
@@ -76,7 +80,7 @@ def llama_sizes(target_config: Any) -> dict[str, Any]:
         "rms_norm_eps": first_of("rms_norm_eps") or 1e-6,
         # A draft learns its attention from nothing, so it needs none of the target's RoPE scaling,
         # and plain RoPE is the one kind that all engines compute alike.
-        "rope_parameters": {"rope_type": "default", "rope_theta": _rope_theta(target_config)},
+        "rope_parameters": {"rope_type": "default", "rope_theta": rope_theta},
         "max_position_embeddings": first_of("max_position_embeddings", "max_seq_len") or 2**17,
     }
 
@@ -91,13 +95,6 @@ def window_of_all_layers(config: dict[str, Any]) -> int | None:
         all_slide = config.get("model_type") in _ALL_SLIDING
     window = config.get("sliding_window") if all_slide else None
     return window if window and window < config.get("max_position_embeddings", 2**31) else None
-
-
-def _rope_theta(target_config: Any) -> float:
-    rope = getattr(target_config, "rope_parameters", None) or {}
-    # Targets with several kinds of layer have RoPE parameters for each kind.
-    rope = rope.get("full_attention") or rope
-    return float(rope.get("rope_theta") or _DEFAULT_ROPE_THETA)
 
 
 def _largest_divisor(number: int, at_most: int) -> int:

@@ -7,7 +7,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import write_json
 from specflow.base.hub import Repository
 from specflow.formats.checkpoint import DraftHeader, save_weights
-from specflow.formats.declared import check_files, check_keys, read
+from specflow.formats.declared import check_declared, read
 from specflow.formats.format import Export, Format
 
 _FORMAT_VERSION = 1
@@ -18,8 +18,7 @@ _KEYS = read("specflow_format algorithm architecture about")
 def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
     if config["specflow_format"] > _FORMAT_VERSION:
         raise UserError(f"{repository.name} is from a newer specflow. Upgrade to read it.")
-    check_keys(config, _KEYS, repository.name)
-    check_files(repository)
+    check_declared(repository, config, _KEYS)
     return DraftHeader(config["algorithm"], config["architecture"], config["about"])
 
 

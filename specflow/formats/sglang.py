@@ -24,7 +24,7 @@ from specflow.formats.checkpoint import (
     state_size,
     write_about,
 )
-from specflow.formats.declared import agreed, check_files, check_keys, harmless, read
+from specflow.formats.declared import agreed, check_declared, harmless, read
 from specflow.formats.format import Export, Format
 from specflow.formats.layers import (
     LAYER_KEYS,
@@ -91,8 +91,7 @@ def is_eagle3(config: dict[str, Any]) -> bool:
 def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
     if not is_eagle3(config):
         raise older_eagle_error(repository)
-    check_keys(config, _KEYS, repository.name)
-    check_files(repository)
+    check_declared(repository, config, _KEYS)
     eagle_config, is_own_export = config.get("eagle_config") or {}, repository.has(ABOUT_FILE)
     reads_final_state = eagle_config.get("use_aux_hidden_state") is False
 

@@ -24,14 +24,7 @@ from specflow.formats.checkpoint import (
     save_weights,
     write_about,
 )
-from specflow.formats.declared import (
-    TRANSFORMERS_KEYS,
-    agreed,
-    check_files,
-    check_keys,
-    harmless,
-    read,
-)
+from specflow.formats.declared import TRANSFORMERS_KEYS, agreed, check_declared, harmless, read
 from specflow.formats.format import Export, Format
 from specflow.formats.layers import (
     LAYER_KEYS,
@@ -126,8 +119,8 @@ def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
     # A user's own algorithm may have any option here. `Algorithm.header` checks those.
     other_keys = tuple(key for key in config if key not in (*_KEYS, _LAYERS))
     options, own_keys = _ALGORITHMS.get(algorithm, (other_keys, _BLOCK_KEYS))
-    check_keys(config, _KEYS | own_keys | dict.fromkeys(options, "read"), name)
-    check_files(repository, *mask_files(algorithm))
+    keys = _KEYS | own_keys | dict.fromkeys(options, "read")
+    check_declared(repository, config, keys, *mask_files(algorithm))
 
     layers = config[_LAYERS]
     sizes = {key: agreed(key, config, layers) for key in ("target_hidden_size", "draft_vocab_size")}

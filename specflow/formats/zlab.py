@@ -17,7 +17,7 @@ from specflow.formats.block_options import (
     mask_files,
 )
 from specflow.formats.checkpoint import DraftHeader, Weights, load_weights, read_about
-from specflow.formats.declared import agreed, check_files, check_keys, harmless, read
+from specflow.formats.declared import agreed, check_declared, harmless, read
 from specflow.formats.layers import LAYER_KEYS, layer_config, read_layers, size_config
 
 # Each variant, with a key that only its configs have. That identifies one that does not name it.
@@ -96,8 +96,7 @@ def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
     anywhere = _SHARED_KEYS | _ALGORITHM_KEYS[algorithm]
     nested_keys = anywhere | _NESTED_KEYS | (_DFLASH2_NESTED_KEYS if algorithm == "dflash2" else {})
     own_keys: dict[str, Any] = {"architectures": _CLASSES[algorithm], "dflash_config": nested_keys}
-    check_keys(config, anywhere | _TOP_KEYS | own_keys, repository.name)
-    check_files(repository, *mask_files(algorithm))
+    check_declared(repository, config, anywhere | _TOP_KEYS | own_keys, *mask_files(algorithm))
     nested = config.get("dflash_config") or {}
     values = {key: agreed(key, config, nested) for key in anywhere}
     values = {key: value for key, value in values.items() if value is not None}

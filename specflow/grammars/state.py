@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -74,12 +74,6 @@ class GrammarState:
             )
 
 
-class _Vocabulary(NamedTuple):
-    tokenizer: Any  # llguidance's
-    size: int  # the width of the target's logits
-    stop_ids: list[int]
-
-
 class Grammars:
     """Compiles and caches grammars for a target's tokenizer, which it loads on first use."""
 
@@ -92,7 +86,8 @@ class Grammars:
         return self._initial_state(text).copy()
 
     @cached_property
-    def _vocabulary(self) -> _Vocabulary:
+    def _vocabulary(self) -> tuple[Any, int, list[int]]:
+        """llguidance's tokenizer, the width of the target's logits, and its stop tokens."""
         from llguidance.hf import from_tokenizer
 
         target_tokenizer = TargetTokenizer(self._target)
@@ -101,11 +96,11 @@ class Grammars:
         # The target's head may be padded beyond its tokenizer, or lack the last added tokens.
         mask_size = max(vocab_size, len(target_tokenizer.tokenizer))
         tokenizer = from_tokenizer(target_tokenizer.tokenizer, mask_size, stop_ids)
-        return _Vocabulary(tokenizer, vocab_size, stop_ids)
+        return tokenizer, vocab_size, stop_ids
 
     def _compile(self, text: str) -> GrammarState:
         from llguidance import LLMatcher
 
-        vocabulary = self._vocabulary
-        matcher = LLMatcher(vocabulary.tokenizer, compile_grammar(text), log_level=0)
-        return GrammarState(matcher, vocabulary.size, vocabulary.stop_ids)
+        tokenizer, vocab_size, stop_ids = self._vocabulary
+        matcher = LLMatcher(tokenizer, compile_grammar(text), log_level=0)
+        return GrammarState(matcher, vocab_size, stop_ids)

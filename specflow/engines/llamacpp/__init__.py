@@ -1,23 +1,28 @@
 """`engine=llamacpp` runs the user's llama-server on 127.0.0.1.
 
-`models.py` finds or makes the LLMs' GGUF files, and `server.py` starts the server and talks to it.
+An LLM's GGUF file is the user's own, or one that llama.cpp's converter makes. `server.py` starts
+the server and talks to it.
 """
 
+import math
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from specflow.base.errors import UserError
-from specflow.base.files import content_digest
+from specflow.base.errors import UserError, first_line
+from specflow.base.files import content_digest, file_digest
 from specflow.drafts.config import Method
 from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
-from specflow.engines.llamacpp import models
 from specflow.engines.llamacpp.server import SAMPLERS, has_architecture, start_server, version
 from specflow.engines.options import DecodingOptions
-from specflow.engines.process import find_program, flags
+from specflow.engines.process import find_program, flags, run_engine, tied_to_parent
+from specflow.flow.store import build_once
 from specflow.formats import gguf
 from specflow.target.config import Target
+
+_CONVERTER = "convert_hf_to_gguf.py"
 
 
 class LlamaCpp(ExternalEngine):
@@ -45,7 +50,13 @@ class LlamaCpp(ExternalEngine):
         return program
 
     def _converter(self) -> Path | None:
-        return models.find_converter(self.converter, find_program(self.server))
+        """Look for the converter where configured, on PATH, then in the server's source tree."""
+        if self.converter:
+            return _existing_file(self.converter, "converter")
+        server = find_program(self.server)
+        nearby = [folder / _CONVERTER for folder in Path(server).parents[:3]] if server else []
+        candidates = [Path(find_program(_CONVERTER) or ""), *nearby]
+        return next((path for path in candidates if path.is_file()), None)
 
     def version(self) -> str:
         return version(self._server())
@@ -57,7 +68,7 @@ class LlamaCpp(ExternalEngine):
     def input_digests(self, target: Target) -> Any:
         files = {"target_gguf": self.target_gguf, "draft_gguf": self.draft_gguf}
         return {
-            setting: content_digest(models.existing_file(file, setting))
+            setting: content_digest(_existing_file(file, setting))
             for setting, file in files.items()
             if file
         }
@@ -84,8 +95,31 @@ class LlamaCpp(ExternalEngine):
                 "stub that would decode without it. Set engine.server to a newer build, or use "
                 "draft=model."
             )
+        converter = self._converter()
         for setting, (model, file) in self._llms(target, method).items():
-            models.check(model, file, setting, self._converter())
+            if file:
+                _check_gguf(model, file, setting)
+            elif not converter:
+                raise UserError(
+                    f"llama.cpp needs {model.path} as GGUF. Set engine.{setting}=FILE, or "
+                    f"engine.converter=LLAMA_CPP/{_CONVERTER}."
+                )
+
+    def _converted(self, model: Target, store: Path) -> AbstractContextManager[Path]:
+        """Provide a folder with the LLM as model.gguf, which is converted once for each store."""
+        converter, python = self._converter(), self.python or sys.executable
+        assert converter
+        precision = "f32" if model.compute_dtype() == "float32" else "auto"
+
+        def convert(folder: Path) -> None:
+            command = [python, str(converter), str(model.repository().folder())]
+            command += ["--outtype", precision, "--outfile", str(folder / "model.gguf")]
+            with run_engine(converter.name, tied_to_parent(command), {}, math.inf) as running:
+                if running.process.wait():
+                    raise running.failure(f"could not convert {model.path}")
+
+        key = ["gguf", model.repository().identity(), precision, file_digest(converter)]
+        return build_once(store, "exports", key, convert)
 
     @contextmanager
     def _arguments(
@@ -97,10 +131,9 @@ class LlamaCpp(ExternalEngine):
             llms = self._llms(target, speculation.method if speculation else None)
             for setting, (model, file) in llms.items():
                 if file:
-                    path = models.existing_file(file, setting)
+                    path = _existing_file(file, setting)
                 else:
-                    converted = models.converted(model, self._converter(), self.python, load.store)
-                    path = stack.enter_context(converted)
+                    path = stack.enter_context(self._converted(model, load.store)) / "model.gguf"
                 options["model" if setting == "target_gguf" else "model-draft"] = str(path)
             if speculation:
                 options["spec-type"] = "draft-simple"
@@ -140,3 +173,32 @@ class LlamaCpp(ExternalEngine):
         }
         with self._arguments(target, speculation, load) as arguments:
             return [self.server, *arguments, *flags(request_defaults)]
+
+
+def _existing_file(file: str, setting: str) -> Path:
+    """The absolute path of the file that `engine.<setting>` names."""
+    path = Path(file).expanduser().absolute()
+    if not path.is_file():
+        raise UserError(f"engine.{setting}: '{file}' is not a file. Give a .gguf file.")
+    return path
+
+
+def _check_gguf(model: Target, file: str, setting: str) -> None:
+    """Raise `UserError` unless `file` is this model's GGUF."""
+    from gguf import GGUFReader
+
+    try:
+        fields = GGUFReader(_existing_file(file, setting)).fields
+        model_type = fields["general.architecture"].contents()
+        width = fields[f"{model_type}.embedding_length"].contents()
+        layers = fields[f"{model_type}.block_count"].contents()
+    except (ValueError, KeyError, IndexError) as error:
+        raise UserError(
+            f"engine.{setting}: {file} is not a model in GGUF ({first_line(error)})."
+        ) from None
+    shape = model.shape()
+    if (width, layers) != (shape.hidden_size, shape.layers):
+        raise UserError(
+            f"engine.{setting}: {file} has {layers} layers of width {width}, and {model.path} has "
+            f"{shape.layers} of {shape.hidden_size}. Give the GGUF of that model."
+        )

@@ -47,11 +47,6 @@ class Vllm(ExternalEngine):
                 )
         Installation.find(self.python).check_draft(method.name, settings.temperature)
 
-    def _why_unsupported(self, target: Target, method: Method) -> str | None:
-        """Say what this installation lacks for the draft or the target, if anything."""
-        vllm, needs_states = Installation.find(self.python), bool(method.layers(target))
-        return vllm.runner_error(method.name) or support.target_error(target, vllm, needs_states)
-
     def cautions(self) -> list[str]:
         return Installation.find(self.python).cautions()
 
