@@ -155,7 +155,7 @@ def test_training_under_a_grammar_is_predicted_and_pays_in_vllm(run, tmp_path, d
     assert free.metrics("evaluate")["acceptance_length"] < 1.3 < 2 < blind["acceptance_length"]
 
     # With the draft that knows nothing, the grammar trims most drafts: the counters would mislead.
-    in_vllm = ["engine=vllm", "eval.concurrency=12", "eval.repeats=1"]
+    in_vllm = ["engine=vllm", "eval.concurrency=4", "eval.repeats=1"]
     served = run(*unaware, f"eval.grammar={grammar}", *in_vllm).ok()
     outputs = [read_lines(done.path("evaluate") / "outputs.jsonl") for done in (served, free)]
     assert outputs[0] == outputs[1]

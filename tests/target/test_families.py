@@ -72,9 +72,7 @@ def assert_served_as_predicted(metrics):
     )
 
 
-@pytest.mark.parametrize(
-    "family", sample_of(FAMILIES, in_full=["llama", "phi3"], by_default=["gemma3"])
-)
+@pytest.mark.parametrize("family", sample_of(FAMILIES, by_default=["gemma3"]))
 @pytest.mark.pipeline
 def test_each_family_goes_through_the_pipeline(folders, tmp_path, family):
     assert_served_as_predicted(through(tmp_path, folders[family]).ok().metrics("evaluate"))

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from specflow.drafts.vocabulary import head_rows_for, refreshed_vocabulary
 from specflow.formats.checkpoint import target_ids
 from specflow.stages import Gate
+from tests.publishing.test_targets import card_command
 from tests.support import chat, copy_with, in_process, read_lines, write_lines
 from tests.target.test_adapters import make_adapter
 
@@ -122,10 +123,12 @@ def test_a_published_draft_is_refreshed_for_a_fine_tuned_target(
         done.metrics("train")["acceptance_length"]
     )
     assert (tmp_path / "published.previous/config.json").exists()
-    for file in published.iterdir():
+    for file in filter(Path.is_file, published.rglob("*")):
         assert str(tmp_path.parent).encode() not in file.read_bytes(), file
-    assert "vllm serve fine-tuned " in (published / "README.md").read_text()
-    if kind == "full":
+    if kind == "lora":  # whose merged model is published too
+        assert (published / card_command(published)[2]).samefile(published / "target")
+    else:
+        assert card_command(published)[2] == "fine-tuned"
         assert "embedding differs by 20%" in done.results["warnings"][0]
         embedding = load_file(target / "model.safetensors")["model.embed_tokens.weight"]
         assert load_file(published / "model.safetensors")["embed_tokens.weight"].equal(embedding)
