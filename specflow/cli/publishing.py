@@ -16,7 +16,7 @@ from specflow.stages.publish import Publish
 
 def with_publish_stage(graph: Graph, settings: Publishing) -> Graph:
     """It waits for every other stage, so that no draft gets out past a gate or a failure."""
-    if not settings.is_wanted():
+    if not (settings.path or settings.repo):
         return graph
     convert = graph["convert"].stage if "convert" in graph else None
     if not isinstance(convert, Convert) or "publish" in graph:

@@ -51,7 +51,19 @@ def compare_outputs(
     known = [found for found in divergences if not math.isnan(found["logit_margin"])]
     too_large = [found for found in known if found["logit_margin"] > max_margin]
     if too_large:
-        raise _divergence_error(too_large, len(requests), max_margin)
+        worst = max(too_large, key=lambda found: found["logit_margin"])
+        margin = worst["logit_margin"]
+        how = f"by a logit margin of {margin:.3g}, where {max_margin:g} is a near-tie"
+        if math.isinf(margin):
+            how = "where one reply stops and the other goes on"
+        raise UserError(
+            f"The draft changes {len(too_large)} of {len(requests)} greedy replies by more than "
+            f"rounding explains: prompt {worst['prompt']} differs at token {worst['token']}, "
+            f"{how}.\n"
+            "The engine verifies drafts wrongly, so do not serve with it. Try it without "
+            "engine.args, or in another version, or use another engine. If it computes in a lower "
+            "precision than target.dtype, raise eval.near_tie_margin."
+        )
     metrics: dict[str, Any] = {
         "identical_outputs": 1 - len(divergences) / len(requests),
         "differing_outputs": len(divergences),
@@ -83,20 +95,3 @@ def _divergence(
     else:
         margin = baseline.logit_margin(tokens)
     return {"token": position, "logit_margin": margin}
-
-
-def _divergence_error(
-    too_large: list[dict[str, Any]], request_count: int, max_margin: float
-) -> UserError:
-    worst = max(too_large, key=lambda found: found["logit_margin"])
-    how = f"by a logit margin of {worst['logit_margin']:.3g}, where {max_margin:g} is a near-tie"
-    if math.isinf(worst["logit_margin"]):
-        how = "where one reply stops and the other goes on"
-    return UserError(
-        f"The draft changes {len(too_large)} of {request_count} greedy replies by more than "
-        f"rounding explains: prompt {worst['prompt']} differs at token {worst['token']}, "
-        f"{how}.\n"
-        "The engine verifies drafts wrongly, so do not serve with it. Try it without engine.args, "
-        "or in another version, or use another engine. If it computes in a lower precision than "
-        "target.dtype, raise eval.near_tie_margin."
-    )

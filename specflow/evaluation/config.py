@@ -69,8 +69,13 @@ class Evaluation(DecodingOptions):
     def sources(self) -> list[Source]:
         """Where the prompts come from. The list is empty if they are the held-out rows."""
         prompts = self.prompts or (SUITES[self.suite].hub if self.suite else None)
-        entries = [prompts] if isinstance(prompts, str) else prompts or []
-        return sources_of([_expand_named_set(entry) for entry in entries], "eval.prompts")
+        entries: list[str | dict[str, Any]] = []
+        for entry in [prompts] if isinstance(prompts, str) else prompts or []:
+            # A benchmark's name, in any spelling, gives its source, unless a file has that name.
+            if isinstance(entry, str) and not Path(entry).exists():
+                entry = NAMED_SETS.get(entry.lower().replace("-", "").replace("_", ""), entry)
+            entries.append(entry)
+        return sources_of(entries, "eval.prompts")
 
     def resolve(self) -> Self:
         if suite := self.protocol():
@@ -112,10 +117,3 @@ class Evaluation(DecodingOptions):
         if self.sources():
             return self.given_rows(seed)
         return read_split(context.inputs["prepare"], "held_out")
-
-
-def _expand_named_set(entry: str | dict[str, Any]) -> str | dict[str, Any]:
-    """Replace a benchmark's name, in any spelling, with its source, unless a file has that name."""
-    if isinstance(entry, dict) or Path(entry).exists():
-        return entry
-    return NAMED_SETS.get(entry.lower().replace("-", "").replace("_", ""), entry)

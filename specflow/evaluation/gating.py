@@ -160,12 +160,11 @@ def _predict(sides: dict[str, Harness], requests: list[Request]) -> Iterator[lis
     folders = [side.draft_folder("speculators") for side in sides.values()]
     if not all(folder and folder.is_dir() for folder in folders):
         raise UserError("gate.by=prediction needs speculators among convert.formats. Add it.")
-    replies = None
+    draft = sides["the draft"]  # the baseline has the same target and settings
+    tokens = draft.settings.draft_tokens
+    draft.context.progress("writing replies", 0, len(requests))
+    replies = write_replies(draft.target, requests, tokens, draft.generation)
     for (label, side), folder in zip(sides.items(), folders, strict=True):
-        tokens = side.settings.draft_tokens
-        if replies is None:
-            side.context.progress("writing replies", 0, len(requests))
-            replies = write_replies(side.target, requests, tokens, side.generation)
         predictions = predict_acceptance(
             side.target,
             side.draft.trained(),
@@ -235,14 +234,10 @@ def gate_metrics(
     is_copy: bool = False,
 ) -> dict[str, Any]:
     """Judge all the prompts, and each category. The counts have an entry for each request."""
-    prompt_counts, baseline = (
-        prompt_set.prompt_counts(counts),
-        prompt_set.prompt_counts(baseline_counts),
-    )
-    ours, theirs = (
-        prompt_set.counts_by_group(side, prompt_set.categories)
-        for side in (counts, baseline_counts)
-    )
+    prompt_counts = prompt_set.prompt_counts(counts)
+    baseline = prompt_set.prompt_counts(baseline_counts)
+    ours = prompt_set.counts_by_group(counts, prompt_set.categories)
+    theirs = prompt_set.counts_by_group(baseline_counts, prompt_set.categories)
     names = [name for name in ours if len(ours[name]) > 1]  # one prompt has no interval
     # Bonferroni's correction, or else one category in forty would be worse by chance.
     confidence = 1 - (1 - CONFIDENCE) / max(len(names), 1)

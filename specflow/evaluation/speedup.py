@@ -85,16 +85,6 @@ def can_share(request_count: float, concurrency: int, repeats: int) -> bool:
     return request_count >= repeats * concurrency * _MIN_REQUESTS_PER_SLOT
 
 
-def requests_by_repeat(
-    requests: Sequence[Request], concurrency: int, repeats: int
-) -> list[Sequence[Request]]:
-    """Share the requests out among the repeats. If they are too few, each repeat gets them all."""
-    if not can_share(len(requests), concurrency, repeats):
-        return [requests] * repeats
-    bounds = [len(requests) * repeat // repeats for repeat in range(repeats + 1)]
-    return [requests[start:end] for start, end in pairwise(bounds)]
-
-
 def turns(repeats: int) -> list[tuple[bool, int]]:
     """Each timing's (has the draft, repeat), in order. The last one has no draft."""
     order = []
@@ -113,7 +103,10 @@ def compare_speed(
     progress: Callable[[str, int, int], None],
 ) -> Iterator[SpeedComparison]:
     """Time the requests on both sides. `open_engine` is told whether to load the draft."""
-    shares = requests_by_repeat(requests, concurrency, repeats)
+    shares = [requests] * repeats  # with too few to share out, each repeat times them all
+    if can_share(len(requests), concurrency, repeats):
+        bounds = [len(requests) * repeat // repeats for repeat in range(repeats + 1)]
+        shares = [requests[start:end] for start, end in pairwise(bounds)]
     drafted: list[TimedReplies] = []
     baseline: list[TimedReplies] = []
     finished, total = 0, 2 * sum(map(len, shares))

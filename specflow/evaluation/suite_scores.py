@@ -65,17 +65,13 @@ def add_suite_scores(
     found += [f"{count} {what}" for what, count in incomplete.items() if count]
     mean, interval, groups = None, None, result.acceptance_by_category
     if groups.keys() == suite.sizes.keys():
-        mean, interval = _plain_mean(list(groups.values()), result.num_draft_tokens)
+        margins = []
+        for group in groups.values():
+            length, (low, high) = group["acceptance_length"], group["acceptance_interval"]
+            margins.append(max(length - low, high - length))  # a bound may have clipped one side
+        mean = fmean(group["acceptance_length"] for group in groups.values())
+        # The categories are drawn independently, so the squares of their margins add up.
+        margin = math.hypot(*margins) / len(groups)
+        interval = [max(mean - margin, 1.0), min(mean + margin, 1.0 + result.num_draft_tokens)]
     result.category_mean, result.category_mean_interval = mean, interval
     result.suite_acceptance_length, result.suite_departures = None if found else mean, found
-
-
-def _plain_mean(groups: list[dict[str, Any]], draft_tokens: int) -> tuple[float, list[float]]:
-    """The categories are drawn independently, so the squares of their margins add up."""
-    margins = []
-    for group in groups:
-        length, (low, high) = group["acceptance_length"], group["acceptance_interval"]
-        margins.append(max(length - low, high - length))  # a bound may have clipped one side
-    mean = fmean(group["acceptance_length"] for group in groups)
-    margin = math.hypot(*margins) / len(groups)
-    return mean, [max(mean - margin, 1.0), min(mean + margin, 1.0 + draft_tokens)]

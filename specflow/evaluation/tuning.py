@@ -144,24 +144,20 @@ def speedup_grid(timings: dict[tuple[int, int], Timings]) -> list[dict[str, Any]
     return grid
 
 
-def _pays(cell: dict[str, Any]) -> bool:
-    """Whether the speed-up is worth having, and showed in every repeat."""
-    return bool(cell["speedup"] >= MIN_SPEEDUP and cell["speedup_min"] > 1)
-
-
 def recommend(grid: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], str]:
     """Return the best draft length for each concurrency (0 for no draft), and the same in words."""
     choices, sentences = [], []
     for concurrency in dict.fromkeys(cell["concurrency"] for cell in grid):
         cells = [cell for cell in grid if cell["concurrency"] == concurrency]
-        paying = [cell for cell in cells if _pays(cell)]
+        faster = [cell for cell in cells if cell["speedup"] >= MIN_SPEEDUP]
+        paying = [cell for cell in faster if cell["speedup_min"] > 1]  # in every repeat
         best = max(paying or cells, key=lambda cell: cell["speedup"])
         tokens = best["draft_tokens"] if paying else 0
         choices.append({"concurrency": concurrency, "draft_tokens": tokens})
         figure = "{speedup:.2f}x, from {speedup_min:.2f} to {speedup_max:.2f}".format(**best)
         if paying:
             verdict = f"use {_count(tokens)} ({figure})"
-        elif best["speedup"] >= MIN_SPEEDUP:
+        elif faster:
             verdict = f"the repeats disagree on any gain ({figure}); raise tune.prompts"
         else:
             verdict = f"speculation does not pay (at best {figure})"
@@ -207,7 +203,12 @@ def describe_command(schedule: list[LoadRange], obstacle: str | None) -> str:
     `obstacle` says why the command cannot follow the schedule, if it cannot.
     """
     highest = schedule[-1]
-    steps = [_describe_range(loads, is_open=loads is highest) for loads in schedule]
+    steps = []
+    for loads in schedule:
+        span = f"{loads.first} to {loads.last}" if loads.last > loads.first else str(loads.first)
+        if loads is highest:
+            span = f"{loads.first} or more"
+        steps.append(f"{_count(loads.draft_tokens)} at concurrency {span}")
     if len(schedule) == 1:
         sentences = [f"The serve command uses {_count(highest.draft_tokens)} at every load."]
     elif obstacle:
@@ -224,13 +225,6 @@ def describe_command(schedule: list[LoadRange], obstacle: str | None) -> str:
             "add higher ones to tune.concurrency."
         )
     return " ".join(sentences)
-
-
-def _describe_range(loads: LoadRange, is_open: bool) -> str:
-    span = f"{loads.first} to {loads.last}" if loads.last > loads.first else str(loads.first)
-    if is_open:
-        span = f"{loads.first} or more"
-    return f"{_count(loads.draft_tokens)} at concurrency {span}"
 
 
 def _count(tokens: int) -> str:

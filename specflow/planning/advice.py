@@ -28,8 +28,18 @@ def memory_error(step: Step, estimate: Estimate, workload: Workload | None, gpu:
     if isinstance(stage, Train):
         assert workload
         fix = _training_fix(stage, workload, gpu)
-    else:
-        fix = _target_fix(stage, gpu)
+    else:  # spread the target over enough GPUs
+        backend = stage.engine.name if isinstance(stage, Evaluate) else stage.generate.backend
+        in_vllm = backend == "vllm"
+        gpus_filled = weight_bytes(stage.target, in_vllm) / (_WEIGHTS_SHARE * gpu.memory_gb * 1e9)
+        # A power of two, because vLLM has to share the attention heads out evenly.
+        gpu_count = 2 ** max(math.ceil(math.log2(gpus_filled)), 1)
+        override = "target.device_map=auto"
+        if in_vllm:
+            override = f"++target.vllm_args.tensor_parallel_size={gpu_count}"
+        fix = f"Use {override}."
+        if gpu_count > len(gpus()):
+            fix = f"Use a larger GPU, or {gpu_count} of these with {override}."
     return (
         f"{step.name} needs about {estimate.memory.least / 1e9:.0f} GB on a GPU, and the "
         f"{gpu.name} has {gpu.memory_gb:.0f}. {fix} To try all the same, raise plan.memory_gb."
@@ -55,22 +65,6 @@ def disk_fixes(
     if stage.generate.mode == "stored" and usable_bytes > 3 * bytes_per_row:
         fixes.append(f"data.max_samples={int(usable_bytes / bytes_per_row)}")
     return fixes
-
-
-def _target_fix(stage: Prepare | Generate | Evaluate, gpu: Device) -> str:
-    """Say how to spread the target over enough GPUs."""
-    backend = stage.engine.name if isinstance(stage, Evaluate) else stage.generate.backend
-    in_vllm = backend == "vllm"
-    gpus_filled = weight_bytes(stage.target, in_vllm) / (_WEIGHTS_SHARE * gpu.memory_gb * 1e9)
-    # A power of two, because vLLM has to share the attention heads out evenly.
-    gpu_count = 2 ** max(math.ceil(math.log2(gpus_filled)), 1)
-    if in_vllm:
-        override = f"++target.vllm_args.tensor_parallel_size={gpu_count}"
-    else:
-        override = "target.device_map=auto"
-    if gpu_count > len(gpus()):
-        return f"Use a larger GPU, or {gpu_count} of these with {override}."
-    return f"Use {override}."
 
 
 def _training_fix(stage: Train, workload: Workload, gpu: Device) -> str:

@@ -9,7 +9,7 @@ from specflow.base.files import file_size, free_bytes, human_size
 from specflow.base.hardware import gpus
 from specflow.flow.plan import Plan, Step
 from specflow.planning import advice, estimates
-from specflow.planning.config import BANDWIDTH_SHARE, FLOPS_SHARE, Device, Planning, cpu
+from specflow.planning.config import BANDWIDTH_SHARE, FLOPS_SHARE, Planning, cpu
 from specflow.planning.costs import GpuMemory
 from specflow.planning.estimates import Estimate
 from specflow.planning.workload import Workload, measure_workload, sample_prepared, sample_sources
@@ -84,7 +84,13 @@ def make_budget(plan: Plan, settings: Planning, store: Path) -> Budget:
         budget.stages[step.name] = estimate
         if step.action == "run" and estimate.memory.least > gpu.memory_gb * 1e9:
             budget.errors.append(advice.memory_error(step, estimate, workload, gpu))
-    budget.assumptions = [_hardware_assumption(gpu), *dict.fromkeys(budget.assumptions)]
+    hardware = f"No GPU. The CPU is taken to reach {cpu().flops / 1e9:.0f} GFLOP/s."
+    if gpus():
+        hardware = (
+            f"{len(gpus())} x {gpu.name} with {gpu.memory_gb:.0f} GB, at {FLOPS_SHARE:.0%} of "
+            f"{gpu.tflops:g} TFLOP/s and {BANDWIDTH_SHARE:.0%} of {gpu.bandwidth_gbs:g} GB/s."
+        )
+    budget.assumptions = [hardware, *dict.fromkeys(budget.assumptions)]
     budget.errors += _disk_errors(budget, plan, workloads, settings, store)
     return budget
 
@@ -122,15 +128,6 @@ def _workload(source: Step, plan: Plan, settings: Planning) -> Workload:
     else:
         sample = sample_sources(stage.data, settings.rows)
     return measure_workload(sample, stage.target, stage.data, stage.generate, settings.reply_tokens)
-
-
-def _hardware_assumption(gpu: Device) -> str:
-    if not gpus():
-        return f"No GPU. The CPU is taken to reach {cpu().flops / 1e9:.0f} GFLOP/s."
-    return (
-        f"{len(gpus())} x {gpu.name} with {gpu.memory_gb:.0f} GB, at {FLOPS_SHARE:.0%} of "
-        f"{gpu.tflops:g} TFLOP/s and {BANDWIDTH_SHARE:.0%} of {gpu.bandwidth_gbs:g} GB/s."
-    )
 
 
 def _disk_errors(

@@ -103,7 +103,13 @@ class Planning(Settings):
             name = (self.gpu or "GPU").lower()
             known = GPUS.get(name, replace(_UNKNOWN_GPU, name=name, link_gbs=32))
         else:
-            known = _identify(min(gpus(), key=lambda gpu: gpu.memory_gb))
+            gpu = min(gpus(), key=lambda gpu: gpu.memory_gb)
+            # It is known by the longest name whose words are all in the driver's name for it.
+            words = set(re.split(r"[ -]", gpu.name.lower()))
+            matches = [name for name in GPUS if set(name.split("-")) <= words]
+            unknown = replace(_UNKNOWN_GPU, name=f"{gpu.name} (taken to be as fast as an A100)")
+            known = GPUS[max(matches, key=len)] if matches else unknown
+            known = replace(known, memory_gb=_USABLE_MEMORY * gpu.memory_gb)
         figures = ("memory_gb", "tflops", "bandwidth_gbs", "link_gbs")
         overrides = {figure: getattr(self, figure) for figure in figures if getattr(self, figure)}
         return replace(known, **overrides)
@@ -119,14 +125,3 @@ class Planning(Settings):
         named_gpus = [Gpu(str(index), device.name, memory_gb) for index in range(self.gpus or 1)]
         with assume_gpus(named_gpus):
             yield
-
-
-def _identify(gpu: Gpu) -> Device:
-    """Look an installed GPU up, by the longest known name whose words are all in the driver's."""
-    words = set(re.split(r"[ -]", gpu.name.lower()))
-    matches = [name for name in GPUS if set(name.split("-")) <= words]
-    if not matches:
-        known = replace(_UNKNOWN_GPU, name=f"{gpu.name} (taken to be as fast as an A100)")
-    else:
-        known = GPUS[max(matches, key=len)]
-    return replace(known, memory_gb=_USABLE_MEMORY * gpu.memory_gb)

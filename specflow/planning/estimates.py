@@ -200,8 +200,6 @@ def target_in_engine(stage: EngineStage) -> Target:
 
 def estimate_evaluate(stage: Evaluate, workload: Workload | None, gpu: Device) -> Estimate:
     """The prompts are decoded with and without the draft, which is taken to save no time."""
-    if stage.eval.url:
-        return Estimate(seconds=0, disk_bytes=0)
     costs = TargetCosts(target_in_engine(stage), stage.engine.name, gpu, len(gpus()))
 
     held_out = workload.held_out if workload else _USUAL_PROMPTS

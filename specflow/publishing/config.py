@@ -18,9 +18,6 @@ class Publishing(Settings):
     license: str | None = None  # null: the target's, since the draft holds some of its weights
     allow_slower: bool = False  # also publish a draft that was measured as slower than none
 
-    def is_wanted(self) -> bool:
-        return bool(self.path or self.repo)
-
     def folder(self) -> Path | None:
         """Its absolute path. If it is itself a link, that link is not followed."""
         if not self.path:

@@ -20,7 +20,9 @@ def reason_to_reject(stage: str, metrics: Metrics, allow_slower: bool) -> str | 
             f"The draft is not published, because {stage} measured an acceptance length of "
             f"{accepted:.3f}, which is next to nothing. Train it for longer, on prompts like these."
         )
-    fastest = max(map(_highest_speedup, cells))
+    speedups = [cell.get(name) for cell in cells for name in ("speedup", "speedup_max")]
+    speedups += metrics.get("speedup_range") or []
+    fastest = max(filter(None, speedups), default=float("inf"))  # if nothing was timed
     if fastest < 1 and not allow_slower:
         return (
             f"The draft is not published, because {stage} measured it as slower than no draft, "
@@ -28,12 +30,6 @@ def reason_to_reject(stage: str, metrics: Metrics, allow_slower: bool) -> str | 
             "publish.allow_slower=true."
         )
     return None
-
-
-def _highest_speedup(cell: Metrics) -> float:
-    """The upper end of the speed-up's range. It is infinite if nothing was timed."""
-    ends = [cell.get("speedup"), cell.get("speedup_max"), *(cell.get("speedup_range") or [])]
-    return max(filter(None, ends), default=float("inf"))
 
 
 def result_lines(results: Iterable[tuple[str, Result]]) -> list[str]:

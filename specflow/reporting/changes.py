@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from specflow.base.settings import flatten_keys
-from specflow.flow.inventory import Entry, entries
+from specflow.flow.inventory import entries
 from specflow.flow.manifest import Provenance, provenance_of
 from specflow.flow.plan import Plan, Step, inputs_of
 
@@ -42,13 +42,15 @@ def _reason(step: Step, plan: Plan) -> str | None:
         return "its stored result is damaged"
     if step.artifact.partial.exists():
         return "an earlier attempt did not finish"
-    stored = entries(step.artifact.store, step.artifact.kind)
     inputs = {role: source.name for role, source in inputs_of(step, plan).items()}
-    comparisons = [
-        (_changes(earlier, step.provenance) + _changed_inputs(entry, inputs), entry)
-        for entry in stored
-        if (earlier := provenance_of(entry.manifest))
-    ]
+    comparisons = []
+    for entry in entries(step.artifact.store, step.artifact.kind):
+        if earlier := provenance_of(entry.manifest):
+            changes = _changes(earlier, step.provenance)
+            for role in entry.inputs | inputs:
+                if entry.inputs.get(role) != inputs.get(role):
+                    changes.append(f"its input {role} changed")
+            comparisons.append((changes, entry))
     if not comparisons:
         return None
     changes, nearest = min(comparisons, key=lambda pair: (len(pair[0]), -pair[1].last_used))
@@ -58,31 +60,25 @@ def _reason(step: Step, plan: Plan) -> str | None:
     return f"since {nearest.name}, {'; '.join(shown)}"
 
 
-def _changed_inputs(entry: Entry, inputs: dict[str, str]) -> list[str]:
-    roles = [role for role in entry.inputs | inputs if entry.inputs.get(role) != inputs.get(role)]
-    return [f"its input {role} changed" for role in roles]
-
-
 def _changes(earlier: Provenance, current: Provenance) -> list[str]:
     """Describe what differs between two keys. A setting that is in neither is not a reason."""
     before, after = (flatten_keys(_unwrap(record.identity)) for record in (earlier, current))
     names = [name for name in after | before if before.get(name) != after.get(name)]
     # An empty mapping that has gained an entry is told by that entry.
     names = [name for name in names if {} not in (before.get(name), after.get(name))]
+    settings_before, settings_after = flatten_keys(earlier.settings), flatten_keys(current.settings)
     # With another plug-in, all its settings differ.
-    swapped = [name for name in names if _is_plugin(earlier, current, name)]
+    swapped = [name for name in names if f"{name}._target_" in settings_before | settings_after]
     names = [name for name in names if not name.startswith(tuple(f"{s}." for s in swapped))]
 
-    settings_before, settings_after = flatten_keys(earlier.settings), flatten_keys(current.settings)
     changes = ["its code changed"] if earlier.code != current.code else []
     for name in names:
         old, new = before.get(name), after.get(name)
         if name in _NAMED_BY or _HASH.search(f"{old} {new}"):
             name = _NAMED_BY.get(name, name)
             revision = name.replace(".path", ".revision")
-            if settings_before.get(name) == settings_after.get(name) and settings_after.get(
-                revision
-            ):
+            is_same_name = settings_before.get(name) == settings_after.get(name)
+            if is_same_name and settings_after.get(revision):
                 name = revision  # a model on the hub has new files
             old, new = settings_before.get(name), settings_after.get(name)
         if old != new:
@@ -92,10 +88,6 @@ def _changes(earlier: Provenance, current: Provenance) -> list[str]:
         else:
             changes.append(f"{name} changed")
     return list(dict.fromkeys(changes))
-
-
-def _is_plugin(earlier: Provenance, current: Provenance, name: str) -> bool:
-    return any(f"{name}._target_" in flatten_keys(one.settings) for one in (earlier, current))
 
 
 def _unwrap(identity: dict[str, Any]) -> dict[str, Any]:

@@ -44,8 +44,10 @@ class RankedJob:
         return objective["value"] if objective and self.results.status == "ok" else None
 
     @property
-    def failure(self) -> str:
+    def failure(self) -> str | None:
         """How it ended, if not well. An inconclusive draft is rejected, but may be as good."""
+        if self.results.status == "ok":
+            return None
         if not self.results.rejected:
             return "failed"
         gate = self.results.stages.get("gate", StageResult()).result
@@ -122,11 +124,6 @@ class Ranking:
             text = with_interval(value, bars if with_error_bars else None, metric == "difference")
         return text + "*" * (metric in _TIMED_METRICS and self.has_earlier_timings(entry))
 
-    def _outcome(self, entry: RankedJob) -> str:
-        if entry.results.status != "ok":
-            return entry.failure
-        return self._cell(entry, self.objective, with_error_bars=True)
-
     def table(self) -> Table:
         extra_columns = {
             title: metric
@@ -140,7 +137,7 @@ class Ranking:
                 f"{entry.rank or ''}{'=' * self.is_tied(entry)}",
                 entry.job,
                 *map(shorten, entry.settings.values()),
-                self._outcome(entry),
+                entry.failure or self._cell(entry, self.objective, with_error_bars=True),
                 *(self._cell(entry, metric) for metric in extra_columns.values()),
             ]
             for entry in self.entries
@@ -173,33 +170,29 @@ def rank(sweep: Path, invocation: str) -> Ranking:
             results = Results.load(path.parent)
             if results.invocation == invocation:
                 jobs[str(path.parent.relative_to(sweep))] = results
-    overrides = {job: dict(map(_key_and_value, results.overrides)) for job, results in jobs.items()}
-    varied = _varied_keys(list(overrides.values()))
+    overrides: dict[str, dict[str, str]] = {job: {} for job in jobs}
+    for job, results in jobs.items():
+        for override in results.overrides:
+            key, _, value = override.partition("=")
+            overrides[job][key.lstrip("+~")] = value
+    keys = dict.fromkeys(key for values in overrides.values() for key in values)
+    varied = [key for key in keys if len({values.get(key) for values in overrides.values()}) > 1]
     entries = [
         RankedJob(job, results, settings={key: overrides[job].get(key, "") for key in varied})
         for job, results in jobs.items()
     ]
     ranking = Ranking(sorted(entries, key=_sort_key))
-    _assign_ranks(ranking)
-    return ranking
 
-
-def _assign_ranks(ranking: Ranking) -> None:
-    """Give a job the rank of the one above it, if it is tied with the first job of that rank."""
+    # A job gets the rank of the one above it, if it is tied with the first job of that rank.
     leader = None
     for position, entry in enumerate(ranking.entries, 1):
         if entry.score is None:
-            return
+            break
         if leader and are_tied(leader.results, entry.results, ranking.objective):
             entry.rank = leader.rank
         else:
             entry.rank, leader = position, entry
-
-
-def _varied_keys(overrides_by_job: list[dict[str, str]]) -> list[str]:
-    """The keys whose value is not the same in all jobs, in the order in which they appear."""
-    keys = dict.fromkeys(key for overrides in overrides_by_job for key in overrides)
-    return [key for key in keys if len({overrides.get(key) for overrides in overrides_by_job}) > 1]
+    return ranking
 
 
 def _sort_key(entry: RankedJob) -> tuple[Any, ...]:
@@ -212,11 +205,6 @@ def _sort_key(entry: RankedJob) -> tuple[Any, ...]:
         len(entry.job),  # so that job 2 comes before job 10
         entry.job,
     )
-
-
-def _key_and_value(override: str) -> tuple[str, str]:
-    key, _, value = override.partition("=")
-    return key.lstrip("+~"), value
 
 
 def shorten(value: str) -> str:

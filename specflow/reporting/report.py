@@ -48,12 +48,8 @@ def write_run_report(folder: Path, results: Results, with_samples: bool = False)
     errors = [results.error] if results.error else []
     command = figures.serve_command(results)
     outcome = Section("", warnings=errors + results.warnings, command=command)
-    return _write_page(
-        folder,
-        title=f"specflow run: {results.status}",
-        subtitle=" ".join(results.overrides),
-        sections=[outcome, *_job_sections(results, with_samples=with_samples)],
-    )
+    sections = [outcome, *_job_sections(results, with_samples=with_samples)]
+    return _write_page(folder, f"specflow run: {results.status}", results.overrides, sections)
 
 
 def write_sweep_report(folder: Path, ranking: Ranking) -> Path:
@@ -77,12 +73,8 @@ def write_sweep_report(folder: Path, ranking: Ranking) -> Path:
         for override in ranking.entries[0].results.overrides
         if all(override in entry.results.overrides for entry in ranking.entries)
     ]
-    return _write_page(
-        folder,
-        title=f"specflow sweep: {len(ranking.entries)} jobs",
-        subtitle=" ".join(shared_overrides),
-        sections=sections,
-    )
+    title = f"specflow sweep: {len(ranking.entries)} jobs"
+    return _write_page(folder, title, shared_overrides, sections)
 
 
 def _score_charts(objective: str, entries: list[RankedJob]) -> dict[str, str]:
@@ -128,10 +120,15 @@ def _training_charts(entries: list[RankedJob]) -> dict[str, str]:
 
 def _job_sections(results: Results, prefix: str = "", with_samples: bool = False) -> list[Section]:
     """An overview of one job's stages, and a section for each that has something to show."""
-    rows = [
-        [name, stage.status + _duration(stage), stage.result.summary(), stage.key or ""]
-        for name, stage in results.stages.items()
-    ]
+    rows = []
+    for name, stage in results.stages.items():
+        status: str = stage.status
+        if status in ("ran", "failed"):
+            status += f" in {stage.seconds:.0f} s"
+        elif status == "cached":  # show the time that it first took
+            manifest = read_manifest(Path(stage.path or "")) or {}
+            status += f" (took {manifest['seconds']:.0f} s)" if "seconds" in manifest else ""
+        rows.append([name, status, stage.result.summary(), stage.key or ""])
     sections = []
     if rows:
         header = ["stage", "status", "result", "key"]
@@ -167,15 +164,6 @@ def _stage_section(title: str, stage: StageResult, with_samples: bool) -> Sectio
         section.note, section.table = result.advice, figures.tuning_table(result)
         section.charts["Speed-up"] = charts.speedups(result.grid)
     return section
-
-
-def _duration(stage: StageResult) -> str:
-    """The words that follow a stage's status. For a cached one, the time that it first took."""
-    if stage.status == "cached":
-        manifest = read_manifest(Path(stage.path or "")) or {}
-        if "seconds" in manifest:
-            return f" (took {manifest['seconds']:.0f} s)"
-    return f" in {stage.seconds:.0f} s" if stage.status in ("ran", "failed") else ""
 
 
 def _read_curves(stage: StageResult) -> dict[str, list[tuple[float, float]]]:
@@ -218,14 +206,13 @@ def _groups_chart(title: str, groups: Groups, is_change: bool = False) -> dict[s
     return {title: picture}
 
 
-def _write_page(folder: Path, title: str, subtitle: str, sections: list[Section]) -> Path:
+def _write_page(folder: Path, title: str, overrides: list[str], sections: list[Section]) -> Path:
     from jinja2 import Environment, StrictUndefined
 
     source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, finalize=shown)
+    template = environment.from_string(source)
+    page = template.render(title=title, subtitle=" ".join(overrides), sections=sections)
     with atomic(folder / FILE) as temporary:
-        page = environment.from_string(source).render(
-            title=title, subtitle=subtitle, sections=sections
-        )
         temporary.write_text(page, encoding="utf-8", errors="replace")
     return folder / FILE

@@ -62,11 +62,8 @@ class Wandb(Logger):
             yield lambda stage, event: guarded(partial(self._log, run, job, stage, event))
         finally:
             results = job.results
-            outcome = {
-                "status": results.status,
-                "objective": (results.objective or {}).get("value"),
-            }
-            guarded(lambda: run.summary.update(outcome))
+            objective = (results.objective or {}).get("value")
+            guarded(lambda: run.summary.update({"status": results.status, "objective": objective}))
             guarded(lambda: run.finish(exit_code=int(results.status != "ok")))
 
     def _start(self, job: Job) -> Any:

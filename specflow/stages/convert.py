@@ -89,16 +89,6 @@ class Convert(Stage):
             raise UserError("This pipeline needs a draft. Set draft.path=FOLDER_OR_HUB_NAME.")
         algorithm.check(self.target)
         check_rope_overrides(algorithm, self.target.vllm_args | self.engine.args)
-        self._check_folders_differ()
-        for name in sorted(set(self.formats()) - {algorithm.served_format}):
-            header = algorithm.checked_header(self.target)
-            if obstacles := find_format(name).obstacles(header, self.target):
-                raise UserError(
-                    f"The {name} format cannot hold a draft with {' or '.join(obstacles)}. Change "
-                    "that, or choose other convert.formats and another engine."
-                )
-
-    def _check_folders_differ(self) -> None:
         format_by_folder: dict[str, str] = {}
         for name in self.formats():
             folder = find_format(name).name
@@ -108,14 +98,18 @@ class Convert(Stage):
                     f"name '{folder}'. Rename one."
                 )
             format_by_folder[folder] = name
-
-    def _writes_served_format(self) -> bool:
-        """Whether one of the folders is the one that vLLM would be pointed at."""
-        return self.draft.trained().served_format in self.formats()
+        for name in sorted(set(self.formats()) - {algorithm.served_format}):
+            header = algorithm.checked_header(self.target)
+            if obstacles := find_format(name).obstacles(header, self.target):
+                raise UserError(
+                    f"The {name} format cannot hold a draft with {' or '.join(obstacles)}. Change "
+                    "that, or choose other convert.formats and another engine."
+                )
 
     def cautions(self) -> list[str]:
         algorithm = self.draft.trained()
-        from_vllm = export_warnings(self.target, algorithm, self._writes_served_format())
+        writes_served_format = algorithm.served_format in self.formats()
+        from_vllm = export_warnings(self.target, algorithm, writes_served_format)
         return [*algorithm.warnings(self.target), *from_vllm]
 
     def run(self, context: Context) -> ConvertResult:
@@ -149,7 +143,7 @@ class Convert(Stage):
         if "d2t" in weights:
             write_json(context.folder / VOCABULARY, target_ids(weights["d2t"]).tolist())
         result = ConvertResult(formats=self.formats(), warnings=header.warnings or ABSENT)
-        if not self._writes_served_format():
+        if algorithm.served_format not in self.formats():
             return result
         served, drafting = algorithm.served_format, Drafting(algorithm.draft_tokens(self.target))
         speculation = Speculation(algorithm, context.destination / served, drafting)

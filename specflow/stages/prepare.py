@@ -158,11 +158,7 @@ class Prepare(Stage):
     def _read_rows(self, template: ChatTemplate, context: Context) -> Iterable[Chat | BadRow]:
         if sources := self.data.sources():
             return read_chats(sources, self.data.seed)
-        return self._let_target_write_prompts(template, context)
-
-    def _let_target_write_prompts(
-        self, template: ChatTemplate, context: Context
-    ) -> Iterable[Chat | BadRow]:
+        # With no data, the target writes the prompts.
         total, document_count = self.data.own_prompt_counts()
         written = count(1)
 

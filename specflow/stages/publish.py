@@ -63,25 +63,20 @@ class Publish(Stage):
         anonymising.check_template_options(self.target.template_options)
         contents.license_files(self.target)  # so that a download fails now, if it does
         if folder := self.publish.folder():
-            check_destination(folder, store, self._least_bytes())
-            self._check_target_stays(folder)
+            target_bytes = 0.0  # of disk, if the target is published too
+            if self.draft.in_target or self.target.adapter:
+                parameter_bytes = 0.5 if self.target.quantisation() else 2
+                target_bytes = self.target.shape().parameters * parameter_bytes
+            check_destination(folder, store, target_bytes)
+            target = Path(str(self.target.path))
+            is_inside = target.is_relative_to(folder) or target.is_relative_to(previous_of(folder))
+            if is_inside and not self.draft.in_target:
+                raise UserError(
+                    f"publish.path={folder} would replace the target, {target}. Name a new folder "
+                    "or, if that is a merged LoRA target, give its adapter as target.path."
+                )
         if self.publish.repo:
             check_upload(self.publish.repo, self.publish.private)
-
-    def _least_bytes(self) -> float:
-        """The disk that the target takes, if it is published too."""
-        if not (self.draft.in_target or self.target.adapter):
-            return 0
-        return self.target.shape().parameters * (0.5 if self.target.quantisation() else 2)
-
-    def _check_target_stays(self, folder: Path) -> None:
-        target = Path(str(self.target.path))
-        is_inside = target.is_relative_to(folder) or target.is_relative_to(previous_of(folder))
-        if is_inside and not self.draft.in_target:
-            raise UserError(
-                f"publish.path={folder} would replace the target, {target}. Name a new folder or, "
-                "if that is a merged LoRA target, give its adapter as target.path."
-            )
 
     def rejection(self, metrics: Metrics) -> str | None:
         return metrics.get("rejected_because")

@@ -46,11 +46,14 @@ class Separation:
         records = [record for record in self._records if record]
         if not step.stage.trained and set_aside & Prompts.read(*records):
             return {"trained": records}
-        steps = [other for other in plan.values() if other.artifact]
-        generating = [other for other in steps if isinstance(other.stage, Generate)]
-        if not generating:
+        starts_afresh = [  # for each `generate`
+            other.action == "run" and not other.artifact.partial.exists()
+            for other in plan.values()
+            if other.artifact and isinstance(other.stage, Generate)
+        ]
+        if not starts_afresh:
             return {}
-        if not any(map(_starts_afresh, generating)):
+        if not any(starts_afresh):
             # States stay with the split that they were made from. Measuring skips any overlap.
             set_aside = Prompts()
         # Of a draft without a record, the earlier data is all that tells what it has learned. So
@@ -80,12 +83,7 @@ class Separation:
             if isinstance(spec.stage, EngineStage) and spec.stage.eval.sources():
                 settings = spec.stage.eval.resolve()
                 rows = settings.given_rows(spec.stage.seed)
-                chosen = islice(
-                    (row for row in rows if isinstance(row, Chat)), settings.max_prompts
-                )
+                chats = (row for row in rows if isinstance(row, Chat))
+                chosen = islice(chats, settings.max_prompts)
                 measured |= Prompts.matching(measured_keys(chosen, settings.turns))
         return measured
-
-
-def _starts_afresh(step: Step) -> bool:
-    return step.action == "run" and not (step.artifact and step.artifact.partial.exists())

@@ -124,7 +124,13 @@ class Train(Stage):
         return self.trainer.ranks(len(self.placement().trainer_gpus), node)
 
     def run(self, context: Context) -> TrainResult | None:
-        self._check_states(context.inputs["generate"])
+        stored = read_json(context.inputs["generate"] / DESCRIPTION)
+        for name, value in self.generate.description(self.target, self._layers()).items():
+            if stored[name] != value:
+                raise UserError(
+                    f"The hidden states are for {name} {stored[name]}, and training is for "
+                    f"{value}. Give the generate and train stages the same settings."
+                )
         self._refuse_repeated_refresh(context.inputs["generate"])
         ranks, placement = self.ranks(context.node), self.placement()
         with ExitStack() as stack:
@@ -157,16 +163,6 @@ class Train(Stage):
         tokens past theirs. So for 512 `held_out_tokens` and a draft of 15, this is 505.
         """
         return held_out_tokens - max(self.draft.draft_tokens(self.target) - PREDICTED_DEPTH, 0)
-
-    def _check_states(self, folder: Path) -> None:
-        """Refuse hidden states that a pipeline generated with other settings."""
-        stored = read_json(folder / DESCRIPTION)
-        for name, value in self.generate.description(self.target, self._layers()).items():
-            if stored[name] != value:
-                raise UserError(
-                    f"The hidden states are for {name} {stored[name]}, and training is for "
-                    f"{value}. Give the generate and train stages the same settings."
-                )
 
     def _refuse_repeated_refresh(self, states: Path) -> None:
         """Stop the retry of a refresh in place, which would lose the draft in `DIR.previous`."""
