@@ -121,8 +121,8 @@ def _hydra_task(config: DictConfig) -> float | None:
 def _close_sweep(folder: Path, invocation: str) -> int:
     """Summarise the sweep in `folder`, and return the exit status that its jobs call for."""
     ranking = rank(folder, invocation)
-    if not ranking.entries:
-        return 0
+    if not ranking.entries:  # no job got as far as writing its results
+        return 1
     print_table(*ranking.table())
     for note in ranking.notes():
         say(note)

@@ -99,11 +99,6 @@ class MaskTokenAlgorithm(LayeredAlgorithm):
 
     mask_token_id: NonNegativeInt | None = None  # null: see `for_embedding`
 
-    def identity(self) -> dict[str, Any]:
-        # A stage's `version`, for these drafts alone. Version 1 took the last token as the mask
-        # whatever its embedding, and validated and served a block of any size with 3 guesses.
-        return super().identity() | {"version": 2}
-
     def check(self, target: Target) -> None:
         super().check(target)
         if self.mask_token_id is None:

@@ -13,6 +13,7 @@ from specflow.chat.messages import Chat
 from specflow.data.readers import read_chats
 from specflow.data.same_prompt import Prompts
 from specflow.data.split import read_split
+from specflow.drafts.layered import MaskTokenAlgorithm
 from specflow.flow.plan import Plan, Step
 from specflow.migration.format_1 import Formers
 from specflow.stages import Generate, Prepare, Train
@@ -38,7 +39,7 @@ def find_fault(
         return "its key left out target.vllm_args, and no run's folder shows that it had them"
     if "reuses replies from an older specflow" in str(manifest.get("metrics", {}).get("warnings")):
         return "it has replies of release 081a037, which the chat template may have spoilt"
-    if isinstance(stage, Train) and "version" in stage.draft.identity():
+    if isinstance(stage, Train) and isinstance(stage.draft, MaskTokenAlgorithm):
         return "its mask token may have no embedding, and it was validated on 3 guesses only"
     if isinstance(stage, Train) and stage.draft.derived(stage.target):
         return f"it was trained without {' and '.join(stage.draft.derived(stage.target))}"

@@ -14,6 +14,7 @@ from specflow.base.hub import BESIDE_WEIGHTS, Repository
 from specflow.base.sources import source_digests
 from specflow.data.config import Data
 from specflow.drafts.config import Method
+from specflow.drafts.dflash.config import DFlash
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.flow.manifest import read_manifest
 from specflow.flow.stage import Stage
@@ -137,7 +138,8 @@ def _data_identity(data: Data, is_first: bool) -> dict[str, Any]:
 
 def _draft_identity(draft: Method, is_first: bool) -> dict[str, Any]:
     identity, checkpoint = draft.identity(), draft.checkpoint()
-    identity.pop("version", None)
+    if is_first and isinstance(draft, DFlash):
+        identity.pop("init_from_target", None)
     if checkpoint:
         identity["checkpoint"] = _model_identity(checkpoint, is_first)
     if isinstance(draft, Eagle3):
