@@ -26,7 +26,7 @@ def training(store):
 
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.full)],
+    [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.exhaustive)],
     ids=lambda number: number.name,
 )
 def test_a_stop_signal_checkpoints_and_the_run_goes_on_to_the_same_bits(store, tmp_path, number):

@@ -16,7 +16,7 @@ from specflow.engines.vllm import Vllm, versions
 from specflow.engines.vllm.support import check_rope_overrides
 from specflow.evaluation.measurement import acceptance_length
 from specflow.target.config import Target
-from tests.support import copy_with, held_out_requests, in_process, sample_of
+from tests.support import copy_with, held_out_requests, in_process
 
 THETA = 1e16
 DRAFTS = {"own_theta": "draft.copy_range=5000", "window": "draft.sliding_window=16"}
@@ -114,7 +114,8 @@ def differing(replies, expected):
     )
 
 
-@pytest.mark.parametrize("name", sample_of(DRAFTS, in_full=["own_theta"]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", DRAFTS)
 def test_vllm_takes_the_built_in_decoders_steps(name, trained, decode, tmp_path):
     method, folder = Eagle3(), trained(name).path("convert") / "speculators"
     expected = decode(Torch(), method, folder)

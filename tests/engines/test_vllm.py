@@ -114,7 +114,7 @@ def test_the_llama3_experiment_runs_at_a_smaller_size_as_planned(tmp_path):
     assert (run.metrics("train")["world_size"], run.metrics("evaluate")["engine"]) == (2, "vllm")
 
 
-@pytest.mark.full
+@pytest.mark.exhaustive
 def test_the_last_state_may_be_among_a_drafts_layers(tiny):
     tokens, states = list(range(3, 40)), []
     for backend in ("transformers", "vllm"):

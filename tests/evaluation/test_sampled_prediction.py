@@ -3,7 +3,6 @@
 import json
 import shlex
 from dataclasses import replace
-from itertools import product
 
 import pytest
 import torch
@@ -31,7 +30,7 @@ from specflow.evaluation.measurement import acceptance_length
 from specflow.evaluation.prediction import predict_acceptance, write_replies
 from specflow.evaluation.verdict import continue_replies
 from tests.evaluation.results import evaluate_result
-from tests.support import held_out_requests, in_process, questions, sample_of, write_lines
+from tests.support import held_out_requests, in_process, questions, write_lines
 
 BY_METHOD = "predicted_by_draft_sample_method"
 PROBABILISTIC = "eval.draft_sample_method=probabilistic"
@@ -125,12 +124,9 @@ def test_each_algorithm_is_predicted(run, tiny, algorithm):
     )
 
 
-WAYS_TO_SAMPLE = list(product(["greedy", "probabilistic"], [1.0, 0.9]))
-
-
-@pytest.mark.parametrize(
-    ("method", "top_p"), sample_of(WAYS_TO_SAMPLE, in_full=[("probabilistic", 0.9)])
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("top_p", [1.0, 0.9])
+@pytest.mark.parametrize("method", ["greedy", "probabilistic"])
 def test_vllm_measures_what_is_predicted(debug_run, tiny, method, top_p):
     folder = debug_run.path("convert") / "speculators"
     speculation = Speculation(Eagle3(), folder, Drafting(3, sample_method=method))

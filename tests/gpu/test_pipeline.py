@@ -14,8 +14,8 @@ TRAIN = [*DEBUG, "until=train", "train.epochs=1", "trainer.log_every=1"]
 
 
 def repeats_another_test(test):
-    """Leave a test to `make test-full` on a CPU, where tests/e2e shows the same."""
-    return test if ON_GPU else pytest.mark.full(test)
+    """Leave a test to `make test-exhaustive` on a CPU, where tests/e2e shows the same."""
+    return test if ON_GPU else pytest.mark.exhaustive(test)
 
 
 def assert_same_losses(run, reference, share):

@@ -224,7 +224,7 @@ def test_a_slow_import_is_no_fault(planned, with_vllm, tmp_path, monkeypatch):
     assert "too slow" in note["text"]
 
 
-@pytest.mark.full
+@pytest.mark.exhaustive
 def test_a_trial_that_hangs(planned, working_gpus, tmp_path):
     with (tmp_path / "site" / "sitecustomize.py").open("a") as file:
         file.write("    distributed.all_reduce = lambda *_: __import__('time').sleep(600)\n")

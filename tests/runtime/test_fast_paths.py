@@ -23,7 +23,7 @@ from specflow.runtime.cpu import linear
 from specflow.training import chunked, losses, optimizers
 from tests.drafts.attention_reference import run_by_run, runs
 from tests.drafts.support import DOCUMENTS, WIDTH, distillation, pack
-from tests.support import ROOT, sample_of
+from tests.support import ROOT
 
 
 @pytest.mark.parametrize("path", ["blocks", "recomputed", "flex"])
@@ -70,13 +70,11 @@ def test_flex_lists_the_tiles_that_are_seen_and_those_that_are_full():
         assert listed == [row.nonzero()[:, 0].tolist() for row in expected], side
 
 
-@pytest.mark.parametrize("selection", sample_of(["eagle3", "not eagle3"], in_full=["eagle3"]))
-def test_compiled_kernels(selection):
+@pytest.mark.exhaustive
+def test_compiled_kernels():
     """The GPU tests' own, in a process of its own, as other tests run with compilation off."""
     command = [sys.executable, "-m", "pytest", ROOT / "tests" / "gpu" / "test_kernels.py"]
-    subprocess.run(
-        [*command, "-k", selection], env=os.environ | {"SPECFLOW_TEST_COMPILE": "1"}, check=True
-    )
+    subprocess.run(command, env=os.environ | {"SPECFLOW_TEST_COMPILE": "1"}, check=True)
 
 
 @pytest.mark.parametrize("method", [Eagle3(), PEagle(), DFlash(slot_weights="dpace")], ids=type)

@@ -41,7 +41,7 @@ def test_accumulation_changes_nothing(run, store, tmp_path):
         ("draft=eagle3", 14),
         ("draft=dflash", 8),
         ("draft=peagle", 12),
-        pytest.param("draft=mtp", 8, marks=pytest.mark.full),
+        pytest.param("draft=mtp", 8, marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(
