@@ -24,7 +24,7 @@ BESIDE_WEIGHTS = {".json", ".jinja", ".model", ".txt", ".py", ".tiktoken"}
 NAMED_TEMPLATES = "additional_chat_templates"  # a subfolder, with templates such as tool_use
 _WEIGHTS = re.compile(r".+\.(safetensors|bin)|mask_embedding\.pt")
 _PUBLISHED = "published.json"  # has the SHA-256 of each file that `publish` wrote
-_WEIGHTS_INDEX = "model.safetensors.index.json"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Repository:
         return (self.file(config_name) or Path()).parent
 
     def weight_file_names(self) -> list[str]:
-        weight_map = self.read(_WEIGHTS_INDEX).get("weight_map", {})
+        weight_map = self.read(WEIGHTS_INDEX).get("weight_map", {})
         return sorted(set(weight_map.values())) or ["model.safetensors"]
 
     def identity(self) -> str:

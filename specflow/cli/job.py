@@ -91,7 +91,12 @@ def _plan_and_run(
     )
     separation, runner, is_done = Separation(graph), None, False
     while not is_done:  # a stage's result, such as the rows of `prepare`, may call for another plan
-        runner = _plan_and_check(config, separation, job, node_group, earlier=runner)
+        job.results.warnings.clear()
+        with config.plan.assumed():
+            plan = _make_plan(config, separation, job)
+            runner = Runner(plan, job.folder / "logs", node_group, earlier=runner)
+            job.results.stages = runner.results
+            _check(config, plan, job, node_group)
         for folder in [] if config.dry_run else runner.folders():
             job_stack.enter_context(in_use(folder))
         log = log or _open_logger(job, job_stack)
@@ -114,18 +119,6 @@ def _may_have_private_prompts(graph: Graph) -> bool:
             if isinstance(settings, Evaluation) and settings.prompts not in (None, *NAMED_SETS):
                 return True
     return False
-
-
-def _plan_and_check(
-    config: Config, separation: Separation, job: Job, node_group: NodeGroup, earlier: Runner | None
-) -> Runner:
-    job.results.warnings.clear()
-    with config.plan.assumed():
-        plan = _make_plan(config, separation, job)
-        runner = Runner(plan, job.folder / "logs", node_group, earlier)
-        job.results.stages = runner.results
-        _check(config, plan, job, node_group)
-    return runner
 
 
 def _report(job: Job, job_error: str | None) -> None:
@@ -153,8 +146,7 @@ def _follow_leader(node: Node, raw_config: DictConfig, job: Job) -> None:
     try:
         if node.process == 0:
             with on_stop_signal(interrupt):
-                logs = job.folder / f"logs-node-{node.rank}"
-                follow(node, _store(raw_config), logs, emit=lambda event: None)
+                follow(node, _store(raw_config), job.folder / f"logs-node-{node.rank}")
         job.results.status = "ok"
     except UserError as error:
         say(f"Error: {error}", "red", stderr=True)

@@ -39,7 +39,12 @@ def reword(error: Exception) -> str:
         return f"'{error.override}' is not a setting. Write KEY=VALUE, and put any command first."
     unknown = re.match(r"Could not override '([^']+)'\.\s+To append", str(error))
     if unknown:
-        return _unknown_setting(unknown.group(1))
+        key, defaults = unknown.group(1), flatten_keys(unparse(Config()))
+        if any(key.startswith(f"{name}.") for name, value in defaults.items() if value == {}):
+            return f"'{key}' adds an entry to a mapping. Write it as +{key}=VALUE."
+        guess = intended_setting(key)
+        hint = f"Did you mean '{guess}'?" if guess else "--cfg job lists the settings."
+        return f"Unknown setting '{key}'. {hint}"
     cause = f"\n{first_line(error.__cause__)}" if error.__cause__ else ""
     return "\n".join(str(error).strip().splitlines()[:4]) + cause
 
@@ -55,12 +60,3 @@ def intended_setting(key: str) -> str | None:
         parts.append(similar[0])
         values = values[similar[0]]
     return ".".join(parts) if parts != key.split(".") else None
-
-
-def _unknown_setting(key: str) -> str:
-    defaults = flatten_keys(unparse(Config()))
-    if any(key.startswith(f"{name}.") for name, value in defaults.items() if value == {}):
-        return f"'{key}' adds an entry to a mapping. Write it as +{key}=VALUE."
-    guess = intended_setting(key)
-    hint = f"Did you mean '{guess}'?" if guess else "--cfg job lists the settings."
-    return f"Unknown setting '{key}'. {hint}"

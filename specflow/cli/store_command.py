@@ -14,7 +14,7 @@ from specflow.reporting.terminal import say
 _SECONDS_PER_DAY = 86400
 
 
-def _parse_arguments(arguments: list[str]) -> argparse.Namespace:
+def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("specflow store", description="Look after the store.")
     parser.add_argument("action", choices=["list", "show", "pin", "unpin", "prune", "migrate"])
     parser.add_argument("keys", nargs="*", metavar="KEY", help="or a run's folder")
@@ -30,11 +30,7 @@ def _parse_arguments(arguments: list[str]) -> argparse.Namespace:
     words = [f"--{word}" if word.startswith("store=") else word for word in arguments]
     options = parser.parse_intermixed_args(words)
     options.keys = [*options.keys, *(options.key or [])]
-    return options
 
-
-def main(arguments: list[str]) -> None:
-    options = _parse_arguments(arguments)
     if options.action in ("list", "prune"):
         _list_or_prune(_read_store(options.store), options)
         return

@@ -1,6 +1,5 @@
 """`specflow store migrate`: plan earlier runs again, and link their results under today's keys."""
 
-from collections.abc import Iterator
 from contextlib import chdir, suppress
 from pathlib import Path
 
@@ -29,20 +28,33 @@ def migrate(store: Path, run_folders: list[Path]) -> None:
     made_keys: dict[str, set[str]] = {}  # by each recipe, as JSON
     for folder in run_folders:
         made_keys[recipe_of_run(folder).model_dump_json()] = _keys_made_by(folder)
-    for folder in _runs_beside(store):
+    beside = [*store.parent.glob("runs/*/.hydra"), *store.parent.glob("sweeps/*/*/.hydra")]
+    for folder in [hydra_folder.parent for hydra_folder in sorted(beside)]:
         with suppress(UserError):
-            recipe = recipe_of_run(folder).model_dump_json()
-            made_keys[recipe] = made_keys.get(recipe, set()) | _keys_made_by(folder)
+            recipe_json = recipe_of_run(folder).model_dump_json()
+            made_keys.setdefault(recipe_json, set()).update(_keys_made_by(folder))
     for provenance in filter(None, (provenance_of(entry.manifest) for entry in old)):
         made_keys.setdefault(provenance.recipe.model_dump_json(), set())
 
-    faults: dict[Path, str] = {}
+    # Plan each run again, and carry over the results that its settings lead to.
+    faults: dict[Path, str] = {}  # of those that are left behind
     errors: set[str] = set()
-    for recipe, keys in made_keys.items() if old else []:
-        try:
-            faults |= _migrate_run(Recipe.model_validate_json(recipe), keys, store)
-        except _CannotPlan as error:
-            errors.add(str(error))
+    for recipe_json, keys in made_keys.items() if old else []:
+        recipe = Recipe.model_validate_json(recipe_json)
+        with chdir(recipe.folder if Path(recipe.folder).is_dir() else Path.cwd()):
+            try:
+                plan = _plan(recipe, store)
+            except UserError as error:
+                errors.add(first_line(error))
+                continue
+            for move in find_moves(plan, keys):
+                if move.fault:
+                    faults[move.source] = move.fault
+                    continue
+                note_migration(move.source, carry(move, plan))
+                for source, cache_name in carry_cache(move):
+                    note_migration(source, cache_name)
+
     for entry in old:
         new_name = migration_note(entry.path)
         if new_name:
@@ -53,28 +65,6 @@ def migrate(store: Path, run_folders: list[Path]) -> None:
     for message in sorted(errors):
         say(f"Warning: a run's settings could not be planned: {message}", "yellow")
     say("The store is up to date, and nothing was deleted.")
-
-
-class _CannotPlan(Exception):
-    pass
-
-
-def _migrate_run(recipe: Recipe, made_keys: set[str], store: Path) -> dict[Path, str]:
-    """Carry over what one run's settings lead to. Return the faults of what is left behind."""
-    faults = {}
-    with chdir(recipe.folder if Path(recipe.folder).is_dir() else Path.cwd()):
-        try:
-            plan = _plan(recipe, store)
-        except UserError as error:
-            raise _CannotPlan(first_line(error)) from None
-        for move in find_moves(plan, made_keys):
-            if move.fault:
-                faults[move.source] = move.fault
-                continue
-            note_migration(move.source, carry(move, plan))
-            for source, new_name in carry_cache(move):
-                note_migration(source, new_name)
-    return faults
 
 
 def _plan(recipe: Recipe, store: Path) -> Plan:
@@ -88,11 +78,6 @@ def _plan(recipe: Recipe, store: Path) -> Plan:
     plan = make_plan(graph, store)
     record_provenance(plan, graph, config, values)
     return plan
-
-
-def _runs_beside(store: Path) -> Iterator[Path]:
-    for pattern in ("runs/*/.hydra", "sweeps/*/*/.hydra"):
-        yield from (folder.parent for folder in sorted(store.parent.glob(pattern)))
 
 
 def _keys_made_by(run_folder: Path) -> set[str]:

@@ -13,7 +13,7 @@ from specflow.cli.repeating import command_for, recipe_of_run
 from specflow.evaluation.results import Measurement
 from specflow.evaluation.tuning import TuneResult
 from specflow.flow.inventory import Entry, Store
-from specflow.flow.manifest import Provenance, provenance_of
+from specflow.flow.manifest import provenance_of
 from specflow.flow.metrics import stored_result
 from specflow.reporting.terminal import say
 from specflow.stages.train import TrainResult
@@ -84,10 +84,22 @@ def show_entry(entry: Entry, store: Store) -> None:
         say("\nUsed by:", "bold")
         for product in products:
             say(f"  {product.name}  {_summary_of(product)}")
-    if provenance := provenance_of(entry.manifest):
-        _show_provenance(provenance, store_folder=entry.path.parent.parent)
-    else:
+    provenance = provenance_of(entry.manifest)
+    if provenance is None:
         say(f"\n{_WHY_NO_RECORD[entry.state]}")
+        return
+    say("\nSettings:", "bold")
+    for name, value in flatten_keys(provenance.settings).items():
+        if value not in (None, {}, []):
+            say(f"  {name}: {json.dumps(value, ensure_ascii=False)}")
+    recipe, store_folder = provenance.recipe, entry.path.parent.parent
+    command = command_for(recipe.config, until=provenance.stage, store=str(store_folder))
+    if os.access(recipe.folder, os.X_OK):
+        command = f"cd {shlex.quote(recipe.folder)} && {command}"
+    else:
+        say(f"\nIts relative paths begin at {recipe.folder}, which is gone or closed to you.")
+    say("\nThe command that makes it:", "bold")
+    say(command)
 
 
 def _lineage(entry: Entry, store: Store, seen: set[str]) -> Iterator[tuple[int, str]]:
@@ -104,21 +116,6 @@ def _summary_of(entry: Entry | None) -> str:
     if entry is None:
         return "(not in the store)"
     return stored_result(entry.path, entry.manifest).summary() or f"({entry.state})"
-
-
-def _show_provenance(provenance: Provenance, store_folder: Path) -> None:
-    say("\nSettings:", "bold")
-    for name, value in flatten_keys(provenance.settings).items():
-        if value not in (None, {}, []):
-            say(f"  {name}: {json.dumps(value, ensure_ascii=False)}")
-    recipe = provenance.recipe
-    command = command_for(recipe.config, until=provenance.stage, store=str(store_folder))
-    if os.access(recipe.folder, os.X_OK):
-        command = f"cd {shlex.quote(recipe.folder)} && {command}"
-    else:
-        say(f"\nIts relative paths begin at {recipe.folder}, which is gone or closed to you.")
-    say("\nThe command that makes it:", "bold")
-    say(command)
 
 
 def show_run(folder: Path) -> None:

@@ -20,7 +20,7 @@ That opens vLLM's development endpoints. They let any client pause the server or
 weights, even without the API key, so they must never face untrusted clients."""
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
+def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "specflow swap", description=_DESCRIPTION, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -40,13 +40,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if not (options.steps > 0 and options.seconds >= 0 and 0 <= options.max_drop <= 1):
         parser.error("--steps must be above 0, --seconds at least 0, and --max-drop from 0 to 1")
-    return options
-
-
-def main(arguments: list[str]) -> None:
-    options = _parse(arguments)
     if not options.url:
         raise UserError("--url is empty. Give the server, as http://HOST:8000.")
+
     endpoint = Endpoint(parse(ServerSettings, {"url": options.url}), follow_redirects=False)
     server = DraftServer(endpoint)
     if read_counters(endpoint).engines > 1:

@@ -28,13 +28,6 @@ class _StageEntry(Settings):
     needs: list[str] | dict[str, str] | str | None = None  # a mapping is role -> stage
     when: bool = True  # false leaves the stage out
 
-    def needs_by_role(self) -> dict[str, str]:
-        """Return `needs` as a mapping. In the shorter forms, a stage's role is its own name."""
-        if isinstance(self.needs, dict):
-            return self.needs
-        names = [self.needs] if isinstance(self.needs, str) else self.needs or []
-        return {name: name for name in names}
-
 
 class _Pipeline(Settings):
     # A stage's name is also that of its log folder.
@@ -103,21 +96,15 @@ def _read_yaml(path: Path) -> Any:
         raise too_large from None
     except yaml.YAMLError as error:
         raise UserError(f"Pipeline {path} is not valid YAML: {error}") from None
-    if _exceeds_limits(content):
-        raise too_large
-    return content
-
-
-def _exceeds_limits(content: Any) -> bool:
-    """Count values and levels. Through aliases, a small YAML file can be huge or even endless."""
+    # Count values and levels. Through aliases, a small YAML file can be huge or even endless.
     queue = [(content, 0)]  # it grows as it is walked, breadth first
     for value, depth in queue:
         if isinstance(value, dict | list):
             items = value.values() if isinstance(value, dict) else value
             queue.extend((item, depth + 1) for item in items)
         if len(queue) > MAX_PIPELINE_VALUES or depth > MAX_PIPELINE_DEPTH:
-            return True
-    return False
+            raise too_large
+    return content
 
 
 def build_graph(pipeline: dict[str, Any], config: DictConfig) -> Graph:
@@ -142,7 +129,9 @@ def build_graph(pipeline: dict[str, Any], config: DictConfig) -> Graph:
 
 def _build_stage(name: str, entry: _StageEntry, names: set[str]) -> StageSpec:
     """Validate one stage's settings, and its needs against the `names` of all stages."""
-    needs = entry.needs_by_role()
+    needs = [entry.needs] if isinstance(entry.needs, str) else entry.needs or []
+    if isinstance(needs, list):  # in the shorter forms, a stage's role is its own name
+        needs = {need: need for need in needs}
     for need in needs.values():
         if need not in names:
             raise UserError(

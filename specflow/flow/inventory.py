@@ -1,5 +1,6 @@
 """List what the store holds, pin entries, and remove them."""
 
+import fcntl
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.files import file_size
 from specflow.flow.manifest import MANIFEST, read_manifest
-from specflow.flow.store import ATTEMPT, ENTRY_NAME, in_use, last_used, remove, sole_use
+from specflow.flow.store import ATTEMPT, ENTRY_NAME, in_use, remove
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Entry:
     state: str  # finished, unfinished, cache, damaged or newer
     manifest: dict[str, Any]  # empty unless it is finished or a cache
     created: float  # as time.time() counts
-    last_used: float
+    last_used: float  # when a job last changed or used it
 
     @property
     def kind(self) -> str:
@@ -67,7 +68,10 @@ def entries(store: Path, kind: str = "*") -> Iterator[Entry]:
             if state:
                 created = manifest.get("created")
                 created = created if isinstance(created, float) else path.stat().st_mtime
-                yield Entry(path, state, manifest, created, last_used(path))
+                marker = path.with_suffix(".used")
+                dated = [path, marker] if marker.exists() else [path]
+                last_used = max(file.stat().st_mtime for file in dated)
+                yield Entry(path, state, manifest, created, last_used)
 
 
 def _inspect(path: Path) -> tuple[str | None, dict[str, Any]]:
@@ -112,8 +116,12 @@ def unpin(entry: Entry) -> None:
 
 def prune(entry: Entry) -> bool:
     """Remove an entry, unless it is pinned or a running job uses it. Return whether it is gone."""
-    with sole_use(entry.path) as is_unused:
-        can_go = is_unused and not entry.is_pinned
-        if can_go:
-            remove(entry.path)
-        return can_go
+    with entry.path.with_suffix(".used").open("a+b") as marker:
+        try:  # while this lock is held, no job can enter `in_use`
+            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        if entry.is_pinned:
+            return False
+        remove(entry.path)
+        return True

@@ -17,7 +17,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from multiprocessing import AuthenticationError
@@ -30,7 +30,7 @@ from specflow.base.files import atomic
 from specflow.base.processes import LOOPBACK, free_port
 from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
 from specflow.flow.nodes import Node, listening_address
-from specflow.flow.stage import Context, Event, Stage
+from specflow.flow.stage import Context, Stage
 from specflow.flow.stage_process import describe_job, run_child
 
 Message = dict[str, Any]  # has a "kind"
@@ -133,7 +133,7 @@ def _admit(server: socket.socket, token: bytes, count: int) -> list[Channel]:
     return admitted[:count]
 
 
-def follow(node: Node, store: Path, logs: Path, emit: Callable[[Event], None]) -> None:
+def follow(node: Node, store: Path, logs: Path) -> None:
     """Run the stages that the first node asks for, until its job ends."""
     with _connect_to_leader(node, store) as leader:
 
@@ -147,7 +147,7 @@ def follow(node: Node, store: Path, logs: Path, emit: Callable[[Event], None]) -
             job = message["job"]
             job["node"]["rank"] = node.rank
             try:
-                run_child(job, logs / message["name"], emit, abort_reason=stopped_by_leader)
+                run_child(job, logs / message["name"], lambda event: None, stopped_by_leader)
             except Interrupted:
                 _send(leader, "failed", reason="it was interrupted")
                 # Slurm may end a job when one node exits, and the leader has yet to requeue it.

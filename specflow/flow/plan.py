@@ -138,7 +138,7 @@ def check_plan(plan: Plan, store: Path) -> None:
         except UserError as error:
             problems += str(error).splitlines()
     if problems:
-        raise UserError("\n".join(_without_repeats(problems)))
+        raise UserError("\n".join(dict.fromkeys(problems)))  # without repeats
 
 
 def plan_warnings(plan: Plan) -> list[str]:
@@ -152,8 +152,4 @@ def plan_warnings(plan: Plan) -> list[str]:
             )
         if step.action == "run":
             warnings += step.stage.cautions()
-    return _without_repeats(warnings)
-
-
-def _without_repeats(lines: list[str]) -> list[str]:
-    return list(dict.fromkeys(lines))
+    return list(dict.fromkeys(warnings))

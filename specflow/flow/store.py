@@ -220,25 +220,6 @@ def folders_named_in(settings: Any) -> set[Path]:
     return set()
 
 
-@contextmanager
-def sole_use(folder: Path) -> Iterator[bool]:
-    """Yield whether no job is using the folder. If none is, none can start until the block ends."""
-    with folder.with_suffix(".used").open("a+b") as marker:
-        try:
-            fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            yield False
-        else:
-            yield True
-
-
-def last_used(folder: Path) -> float:
-    """Return the time at which a job last changed or used the folder."""
-    marker = folder.with_suffix(".used")
-    paths = [folder, marker] if marker.exists() else [folder]
-    return max(path.stat().st_mtime for path in paths)
-
-
 def remove(folder: Path, replacement: Path | None = None) -> None:
     """Delete a folder if it exists. It is renamed first, so that nobody sees it half deleted."""
     renamed = folder.with_suffix(".removed")

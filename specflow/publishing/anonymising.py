@@ -14,9 +14,10 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.files import read_json, write_json
+from specflow.base.hub import WEIGHTS_INDEX
 from specflow.base.secrets import refuse_secrets
 from specflow.formats.checkpoint import ABOUT_FILE
-from specflow.target.model_files import CONFIG_FILES, WEIGHTS_INDEX
+from specflow.target.model_files import CONFIG_FILES
 
 _WORD = re.compile(r"(torch\.)?[\w-]*")
 _DOTTED = re.compile(r"[^/~]*")  # a version, a class, or a model's modules: "re:.*mlp\.gate"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from specflow.base.errors import UserError
 from specflow.base.files import free_bytes, human_size
-from specflow.base.hub import Repository
+from specflow.base.hub import WEIGHTS_INDEX, Repository
 from specflow.flow.store import build_once
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_WHOLE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_WHOLE_WEIGHTS = ("model.safetensors", WEIGHTS_INDEX)
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,6 @@ class Adapter:
             )
         if not any(map(self.repository.has, _ADAPTER_WEIGHTS)):
             raise UserError(f"{name} lacks {_ADAPTER_WEIGHTS[0]}. Download or copy it again.")
-
-    def check_base(self, target: "Target") -> None:
-        method = target.quantisation()
-        if method:
-            raise UserError(
-                f"An adapter cannot be merged into {target.path}, which is quantised ({method}). "
-                f"Set target.path=UNQUANTISED_BASE target.adapter={target.adapter}."
-            )
 
     def settings(self) -> dict[str, str | None]:
         """The target's settings that name this adapter, at its present commit."""

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from specflow.base.errors import DEMO_HINT, UserError
 from specflow.base.files import free_bytes, human_size
 from specflow.base.hardware import gpus, is_another_machine
+from specflow.base.hub import WEIGHTS_INDEX
 from specflow.target.config import Target
 from specflow.target.families import is_listed
 from specflow.target.integrity import check_files
-from specflow.target.model_files import WEIGHTS_INDEX
 from specflow.target.quantisation import read_quantisation
 
 if TYPE_CHECKING:

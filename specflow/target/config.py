@@ -63,7 +63,12 @@ class Target(Settings):
         adapter = self.find_adapter()
         if adapter:
             adapter.check()
-            adapter.check_base(self)
+            method = self.quantisation()
+            if method:
+                raise UserError(
+                    f"An adapter cannot be merged into {self.path}, which is quantised ({method}). "
+                    f"Set target.path=UNQUANTISED_BASE target.adapter={self.adapter}."
+                )
             pinned |= adapter.settings()
         return self.model_copy(update=pinned)
 

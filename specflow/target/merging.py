@@ -13,18 +13,13 @@ from transformers import AutoModelForImageTextToText
 
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import copy_file, read_json, write_json
-from specflow.base.hub import NAMED_TEMPLATES, Repository
+from specflow.base.hub import NAMED_TEMPLATES, WEIGHTS_INDEX, Repository
 from specflow.target.adapters import Adapter
 from specflow.target.anatomy import auto_class
 from specflow.target.config import Target
 from specflow.target.config_json import for_transformers_4, text_section
 from specflow.target.integrity import check_finite, check_loaded
-from specflow.target.model_files import (
-    TEMPLATE_FILES,
-    TOKENIZER_FILES,
-    WEIGHTS_INDEX,
-    companion_names,
-)
+from specflow.target.model_files import TEMPLATE_FILES, TOKENIZER_FILES, companion_names
 from specflow.target.tensors import NAMES, find_tensors, tensor_names
 from specflow.target.tokenizer import saved_template
 from specflow.target.verification import mismatch, probe_tokens

@@ -7,9 +7,8 @@ import re
 from pathlib import Path
 
 from specflow.base.errors import UserError
-from specflow.base.hub import NAMED_TEMPLATES, Repository
+from specflow.base.hub import NAMED_TEMPLATES, WEIGHTS_INDEX, Repository
 
-WEIGHTS_INDEX = "model.safetensors.index.json"
 CONFIG_FILES = (
     "config.json",
     "generation_config.json",

@@ -1,7 +1,7 @@
 """A target's sizes, from its `config.json`. Imports no torch."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from specflow.target.config_json import text_section
 from specflow.target.families import (
@@ -47,11 +47,13 @@ def read_shape(target: "Target") -> TargetShape:
     outer = target.read_file("config.json")
     config = text_section(outer)
     if not all(config.get(key) for key in _REQUIRED):
-        config = _completed_by_transformers(target)
+        # It leaves sizes to its class in Transformers, or has other names for them.
+        completed = target.text_config()
+        names = (*_REQUIRED, "num_attention_heads")
+        config = completed.to_dict() | {name: getattr(completed, name, None) for name in names}
     if outer.get("is_encoder_decoder") or not all(config[key] for key in _REQUIRED):
-        raise unsupported_target(
-            target.path, outer.get("model_type"), "is not a decoder-only model"
-        )
+        reason = "is not a decoder-only model"
+        raise unsupported_target(target.path, outer.get("model_type"), reason)
 
     layers, hidden, vocab_size = (config[key] for key in _REQUIRED)
     layer_types = set(config.get("layer_types") or [])
@@ -86,13 +88,6 @@ def read_shape(target: "Target") -> TargetShape:
         ),
         own_attention=family.own_attention or not layer_types <= ATTENTION_LAYER_TYPES,
     )
-
-
-def _completed_by_transformers(target: "Target") -> dict[str, Any]:
-    """The text model's config, where it leaves sizes to its class or has other names for them."""
-    config = target.text_config()
-    names = (*_REQUIRED, "num_attention_heads")
-    return {**config.to_dict(), **{name: getattr(config, name, None) for name in names}}
 
 
 def _largest(size: int | list[int] | None) -> int:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specflow.base.errors import UserError
-from specflow.base.hub import Repository
-from specflow.target.model_files import WEIGHTS_INDEX
+from specflow.base.hub import WEIGHTS_INDEX, Repository
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -21,7 +21,7 @@ from tests.support import free_port
 def run_on_two_nodes(stage, folder, pool):
     """Yield the follower's future, and then the leader's metrics."""
     leader = Node(count=2, port=free_port())
-    yield pool.submit(follow, replace(leader, rank=1), folder, folder / "logs-1", print)
+    yield pool.submit(follow, replace(leader, rank=1), folder, folder / "logs-1")
     context = Context(folder=folder, inputs={}, store=folder, stamp="", emit=lambda event: None)
     with lead(leader, folder) as group:
         metrics = group.run(stage, context, folder / "logs-0" / "stage")
@@ -78,7 +78,7 @@ def test_a_connection_without_the_token_is_no_node_and_holds_up_none(tmp_path):
         assert not leader.done()
 
         started = time.monotonic()
-        follow(replace(node, rank=1), tmp_path, tmp_path / "logs", print)
+        follow(replace(node, rank=1), tmp_path, tmp_path / "logs")
         leader.result(30)
         assert time.monotonic() - started < node_group._SECONDS_TO_PROVE
     assert not list(tmp_path.glob(".token-*"))
@@ -94,7 +94,7 @@ def test_a_node_follows_no_leader_without_the_token(tmp_path, monkeypatch, behav
         new_token(tmp_path, node),
         ThreadPoolExecutor() as pool,
     ):
-        follower = pool.submit(follow, node, tmp_path, tmp_path / "logs", print)
+        follower = pool.submit(follow, node, tmp_path, tmp_path / "logs")
         with server.accept()[0] as connected:
             if behaviour == "sends a stage":
                 with Channel(connected.dup()) as channel:
@@ -112,7 +112,7 @@ def test_nodes_with_different_stores_are_told_so(tmp_path, monkeypatch):
     with pytest.raises(UserError, match=r"only 1 came with the token.*one shared store"):
         lead_an_empty_job(node, tmp_path / "first")
     with pytest.raises(UserError, match="one shared store"):
-        follow(replace(node, rank=1), tmp_path / "second", tmp_path / "logs", print)
+        follow(replace(node, rank=1), tmp_path / "second", tmp_path / "logs")
 
 
 def test_a_token_that_others_can_read_is_not_used(tmp_path):
