@@ -119,7 +119,7 @@ def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
     # A user's own algorithm may have any option here. `Algorithm.header` checks those.
     other_keys = tuple(key for key in config if key not in (*_KEYS, _LAYERS))
     options, own_keys = _ALGORITHMS.get(algorithm, (other_keys, _BLOCK_KEYS))
-    keys = _KEYS | own_keys | dict.fromkeys(options, "read")
+    keys: dict[str, Any] = _KEYS | own_keys | dict.fromkeys(options, "read")
     check_declared(repository, config, keys, *mask_files(algorithm))
 
     layers = config[_LAYERS]
