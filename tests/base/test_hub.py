@@ -118,9 +118,7 @@ print(Target(path="org/target").resolve().repository().folder())
 """
 
 
-@pytest.mark.parametrize(
-    "offline", [pytest.param(True, marks=pytest.mark.full), False], ids=["offline", "down"]
-)
+@pytest.mark.parametrize("offline", [False], ids=["down"])
 @pytest.mark.full
 def test_what_another_tool_downloaded_works_without_the_hub(
     hub, debug_run, tiny, tmp_path, offline

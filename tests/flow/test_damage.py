@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from specflow.base import checksums
 from specflow.flow.store import build_once
 from tests.flow.test_runner import diamond
-from tests.support import in_process, questions, write_lines
+from tests.support import in_process, questions, sample_of, write_lines
 
 KINDS = ["prepare", "replies", "generate", "train", "convert", "evaluate"]
 # The kinds to remove so that a run reads a folder of this kind, and does not only check it.
@@ -111,16 +111,14 @@ def test_a_sample_of_damaged_files(finished):
         finished.check_recovery(name, damage)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("damage", sample_of(DAMAGES, in_full=[cut]))
 def test_every_damaged_file(finished, damage):
     for name in finished.files:
         if damage in (delete, flip) or name in finished.files_with_content:
             finished.check_recovery(name, damage)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("kind", READERS)
+@pytest.mark.parametrize("kind", sample_of(READERS, in_full=["train"]))
 def test_every_damaged_file_that_a_stage_then_reads(finished, kind):
     names = [name for name in finished.files_with_content if name.parts[0] == kind]
     for name, damage in zip(names, cycle(reversed(DAMAGES))):

@@ -12,7 +12,7 @@ import pytest
 
 from specflow.engines.process import run_engine
 from specflow.flow.nodes import Node, this_node
-from tests.support import ROOT, Started, cli, family, questions, write_lines
+from tests.support import ROOT, Started, cli, family, questions, sample_of, write_lines
 
 INTERFACES = {"GLOO_SOCKET_IFNAME": None, "NCCL_SOCKET_IFNAME": None, "VLLM_HOST_IP": None}
 OPT_OUTS = {
@@ -73,8 +73,7 @@ def test_the_command_switches_telemetry_off_before_a_library_reads_it(monkeypatc
     assert output.split()[-1] == "True"
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("backend", ["transformers", "vllm"])
+@pytest.mark.parametrize("backend", sample_of(["transformers", "vllm"], in_full=["vllm"]))
 def test_a_whole_run_listens_on_loopback_only(tmp_path, backend, request):
     if backend == "vllm":  # the interpreted runner would take minutes over the replies
         request.getfixturevalue("vllm_v1")

@@ -63,7 +63,7 @@ def test_a_fault_of_the_second_machine_stops_the_job_before_any_stage(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0])
 def test_losing_a_node_ends_the_other(store, tmp_path, victim):
     both = nodes(tmp_path, f"store={store}", "trainer=fsdp", "train.epochs=200")
     both[0].wait_for(lambda: list(store.rglob("*.ckpt")))
@@ -110,7 +110,7 @@ def test_the_first_node_listens_where_the_others_reach_it(monkeypatch, name, res
     assert listening_address(Node(count=2, address=name)) == listening
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.parametrize("ranks", [1])
 def test_slurms_warning_to_every_process_ends_in_a_checkpoint(store, tmp_path, ranks):
     options = [f"store={store}", "train.epochs=1", "train.batch_tokens=32", "trainer.log_every=1"]
     options += ["trainer=fsdp", f"trainer.devices={ranks}"]

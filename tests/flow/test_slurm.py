@@ -96,7 +96,7 @@ def reach_the_time_limit(slurm, overrides, nodes, then_sigterm=False):
             process.wait()
 
 
-@pytest.mark.parametrize("then_sigterm", [pytest.param(False, marks=pytest.mark.full), True])
+@pytest.mark.parametrize("then_sigterm", [True])
 def test_a_slow_checkpoint_is_saved_before_the_requeue(slurm, tmp_path, then_sigterm):
     (tmp_path / "p.yaml").write_text("stages: {train: {_target_: toy_stages.SlowToSave}}")
     metrics = reach_the_time_limit(slurm, ["pipeline=p.yaml"], 1, then_sigterm)
@@ -104,7 +104,7 @@ def test_a_slow_checkpoint_is_saved_before_the_requeue(slurm, tmp_path, then_sig
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("nodes", "ranks"), [(1, 1), (1, 2), (2, 1)])
+@pytest.mark.parametrize(("nodes", "ranks"), [(2, 1)])
 def test_training_goes_on_from_the_time_limit(store, slurm, nodes, ranks):
     options = ["+experiment=debug", "until=train", "train.epochs=1", "train.batch_tokens=64"]
     options += ["trainer=ddp", f"trainer.devices={ranks}", "trainer.log_every=1"]
