@@ -21,7 +21,7 @@ from specflow.engines.builtin import Torch, make_decoder
 from specflow.engines.engine import Speculation
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.prompts import DEFAULT_NEW_TOKENS
-from specflow.grammars.source import GrammarSetting, check_grammar
+from specflow.grammars.source import check_grammar
 from specflow.target.checks import check_machine, check_rollback, check_transformers
 from specflow.target.config import Target
 
@@ -115,10 +115,9 @@ class Speculator:
                 f"There is no room for a reply: the prompt has {len(tokens)} of "
                 f"{self._template.context} tokens, and max_new_tokens is {max_new_tokens}."
             )
-        grammar_setting: GrammarSetting | None = (
-            os.fspath(grammar) if isinstance(grammar, os.PathLike) else grammar
-        )
-        grammar_text = check_grammar(grammar_setting, "grammar")
+        if isinstance(grammar, os.PathLike):
+            grammar = os.fspath(grammar)
+        grammar_text = check_grammar(grammar, "grammar")
         request = sampling.request(tokens, reply_limit, self._template.stop_ids, seed, grammar_text)
         return Stream(self._decoder.steps([request]), self._template)
 

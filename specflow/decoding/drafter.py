@@ -87,24 +87,19 @@ class Drafter:
                     break
                 trees = [builder.tree for builder in builders]
                 logits = self.proposer.logits(trees, frontier).float()
-                self._mask_by_grammar(builders, frontier, logits)
                 self._add_guesses(builders, frontier, logits)
         return [builder.finish() for builder in builders]
-
-    def _mask_by_grammar(
-        self, builders: list["_TreeBuilder"], frontier: Frontier, logits: Tensor
-    ) -> None:
-        """Set the logits of the tokens that a grammar forbids to -inf, in place."""
-        for row, (slot, node) in enumerate(frontier):
-            allowed = builders[slot].allowed_after(node)
-            if allowed is not None:
-                banned = torch.from_numpy(~allowed[self._target_ids]).to(logits.device)
-                logits[row].masked_fill_(banned, -inf)
 
     def _add_guesses(
         self, builders: list["_TreeBuilder"], frontier: Frontier, logits: Tensor
     ) -> None:
         """Give each node of the frontier its `tree_width` likeliest tokens, or one drawn token."""
+        for row, (slot, node) in enumerate(frontier):  # leave out what a grammar forbids
+            allowed = builders[slot].allowed_after(node)
+            if allowed is not None:
+                banned = torch.from_numpy(~allowed[self._target_ids]).to(logits.device)
+                logits[row].masked_fill_(banned, -inf)
+
         width = self.drafting.tree_width
         min_log_lead = log(self.drafting.min_lead or 1)
         # Even a chain needs the second-best token, to tell the lead of the best.

@@ -136,7 +136,9 @@ class _Batch:
             self.drafter = Drafter(drafting, decoder.proposer, limits)
 
         # What all prompts start with, usually a system message, is computed once, in a spare slot.
-        prefix = _shared_prefix(requests)
+        # A prompt's last token is left out, as its own prefill needs one to get logits from.
+        beginnings = [request.prompt[:-1] for request in requests]
+        prefix = list(commonprefix(beginnings)) if len(requests) > 1 else []
         self.prefix_length = len(prefix)
         self.prefix_slot = self.slots
         self.prefix_states: list[Tensor] = []  # one tensor, if there is a prefix
@@ -168,7 +170,11 @@ class _Batch:
         if self.drafter:
             self._speculative_step(self.drafter)
         else:
-            self._plain_step()
+            last_tokens = [running.reply.tokens[-1:] for running in self.active]
+            states, output = self.runner.feed(self.cache, range(len(self.active)), last_tokens)
+            for running, token_states in zip(self.active, states.split(1), strict=True):
+                self._record_states(running, token_states)
+            self._sample_one_token(self.active, output)
         return self.active
 
     def release_finished(self) -> None:
@@ -181,13 +187,6 @@ class _Batch:
                     self.drafter.move(last_slot, slot)
                 self.active[slot] = self.active[last_slot]
                 self.active.pop()
-
-    def _plain_step(self) -> None:
-        last_tokens = [running.reply.tokens[-1:] for running in self.active]
-        states, output = self.runner.feed(self.cache, range(len(self.active)), last_tokens)
-        for running, token_states in zip(self.active, states.split(1), strict=True):
-            self._record_states(running, token_states)
-        self._sample_one_token(self.active, output)
 
     def _speculative_step(self, drafter: Drafter) -> None:
         # 1. Draft.
@@ -213,9 +212,8 @@ class _Batch:
         for slot, running in enumerate(self.active):
             tree, first_node_place = trees[slot], root_places[slot] + 1
             nodes = self._accept(running, tree, sampler, root_row)
-            self.cache.roll_back(
-                slot, first_node_place, [first_node_place + node for node in nodes]
-            )
+            path = [first_node_place + node for node in nodes]
+            self.cache.roll_back(slot, first_node_place, path)
             kept_rows.append([root_row, *(root_row + 1 + node for node in nodes)])
             root_row += 1 + len(tree)
 
@@ -266,13 +264,3 @@ class _Batch:
         running.new_states = states
         if self.keep_states:
             running.states.append(states)
-
-
-def _shared_prefix(requests: Sequence[Request]) -> list[int]:
-    """The tokens that all of several prompts start with.
-
-    A prompt's last token is left out, as its own prefill needs at least one to get logits from.
-    """
-    if len(requests) == 1:
-        return []
-    return list(commonprefix([request.prompt[:-1] for request in requests]))

@@ -77,10 +77,8 @@ class Draft(nn.Module, ABC):
     def __init__(self, architecture: dict[str, Any]) -> None:
         super().__init__()
         self.architecture = architecture
-        hidden_size, draft_vocab_size = (
-            architecture["hidden_size"],
-            architecture["draft_vocab_size"],
-        )
+        hidden_size = architecture["hidden_size"]
+        draft_vocab_size = architecture["draft_vocab_size"]
         self.lm_head = nn.Linear(hidden_size, draft_vocab_size, bias=False)
         self.register_buffer("d2t", torch.zeros(draft_vocab_size, dtype=torch.long))
         self._has_own_embedding = "target_hidden_size" in architecture

@@ -67,9 +67,3 @@ class Generation(StateSettings):
     def writer(self) -> str:
         """Name what writes the replies: `server`, `transformers` or `vllm`."""
         return "server" if self.server.url else self.backend
-
-    def reply_identity(self) -> dict[str, Any]:
-        """Return the part of `identity` that decides the replies, and not only their states."""
-        for_states = ("storage", "mode", "backend")
-        identity = {key: value for key, value in self.identity().items() if key not in for_states}
-        return identity | {"writer": self.writer()}

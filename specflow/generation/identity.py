@@ -52,5 +52,7 @@ def replies_identity(
 
     They are keyed apart from their states, so that a draft with other layers can reuse them.
     """
-    replies = settings.reply_identity() | writer_identity(target, settings)
+    for_states = ("storage", "mode", "backend")
+    replies = {key: value for key, value in settings.identity().items() if key not in for_states}
+    replies |= {"writer": settings.writer()} | writer_identity(target, settings)
     return [[prepare_key, target.identity(), replies], version, stamp]

@@ -96,7 +96,12 @@ class ServerWriter:
         tokens = tokens[: request.max_new_tokens]
         if request.grammar:
             text_tokens = [token for token in tokens if token not in request.stop_ids]
-            self._check_grammar(request.grammar, text_tokens)
+            if self._grammars.start(request.grammar).accepts([], text_tokens) < len(text_tokens):
+                raise UserError(
+                    f"{self.url} answered outside the grammar. Use a vLLM server with "
+                    "--structured-outputs-config.backend=guidance, or leave generate.server.url "
+                    "unset."
+                )
         return Reply(tokens)
 
     def _tokens(self, choice: dict[str, Any], stop_ids: list[int]) -> list[int]:
@@ -110,14 +115,6 @@ class ServerWriter:
             named = choice.get("stop_reason") or choice.get("matched_stop")  # vLLM's, SGLang's
             tokens.append(named if named in stop_ids else self._template.stop_token(tokens))
         return tokens
-
-    def _check_grammar(self, grammar: str, tokens: list[int]) -> None:
-        accepted = self._grammars.start(grammar).accepts([], tokens)
-        if accepted < len(tokens):
-            raise UserError(
-                f"{self.url} answered outside the grammar. Use a vLLM server with "
-                "--structured-outputs-config.backend=guidance, or leave generate.server.url unset."
-            )
 
 
 def _request_body(request: Request) -> dict[str, Any]:

@@ -8,13 +8,14 @@ import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, groupby, islice
 from pathlib import Path
 
 from torch import Tensor
 
 from specflow.base.checksums import is_intact, with_checksum
-from specflow.base.decode_requests import Reply, Request
+from specflow.base.decode_requests import Request
 from specflow.base.files import copy_file, digest, file_size, read_json, write_json, write_jsonl
 from specflow.chat.messages import Chat
 from specflow.chat.replies import AnsweredChat, Replier, data_replies
@@ -108,7 +109,7 @@ class ShardMaker:
     settings: Generation
     data: Data
     template: ChatTemplate
-    check_inputs: Callable[[], None] = lambda: None  # raises if the target's files have changed
+    check_inputs: Callable[[], None]  # raises if the target's files have changed
 
     def has_replies(self, shard: Shard) -> bool:
         """Return whether the shard's tokens and chats are both in the replies folder, and whole."""
@@ -181,10 +182,7 @@ class ShardMaker:
             return data_replies(shard.chats(), template, max_length)
 
         grammar = read_grammar(settings.grammar, "generate.grammar")
-
-        def write(requests: list[Request]) -> list[Reply]:
-            return writer.write(requests, on_reply)
-
+        write = partial(writer.write, on_reply=on_reply)
         if shard.split != "train":
             # One greedy reply, which is what an engine will write when the draft is measured.
             greedy = Request([], settings.held_out_length(), template.stop_ids, grammar=grammar)

@@ -35,6 +35,7 @@ _OTHER_PARTS = re.compile(
     r"weight(_packed|_shape|_zero_point|_g_idx|_global_scale)?|qweight|qzeros|g_idx"
     r"|(input|output|activation)_(scale|zero_point|global_scale)"  # activations stay unquantised
 )
+_8_BIT = ("F8", "I8", "U8")  # how safetensors' names of such dtypes begin
 
 
 @dataclass(frozen=True)
@@ -76,16 +77,12 @@ def plain_weights(repository: Repository) -> dict[str, Any]:
             for part in read_part:
                 del weights[f"{module}.{part}"]
             weights[f"{module}.weight"] = _LazyWeight(module, read_part, to_plain)
-        elif "weight" in read_part and _is_8_bit(weights[f"{module}.weight"]):
+        elif "weight" in read_part and weights[f"{module}.weight"].get_dtype().startswith(_8_BIT):
             raise UserError(
                 f"{repository.name}: {module}.weight is quantised, and has no scale that "
                 "specflow knows. Download it again, or use generate.backend=vllm."
             )
     return weights
-
-
-def _is_8_bit(tensor_slice: Any) -> bool:
-    return bool(tensor_slice.get_dtype().startswith(("F8", "I8", "U8")))
 
 
 def _fp8(quantisation: Quantisation) -> Callable[[str, Parts], Tensor]:

@@ -129,11 +129,13 @@ class TargetRunner:
         layers_by_device = Counter(
             next(layer.parameters(), self.embedding).device for layer in self._layers
         )
-        slots_by_gpu = [
-            int(_CACHE_SHARE * _free_memory(device) / (layer_count * bytes_per_layer))
-            for device, layer_count in layers_by_device.items()
-            if device.type == "cuda"
-        ]
+        slots_by_gpu = []
+        for device, layer_count in layers_by_device.items():
+            if device.type == "cuda":
+                # What torch has reserved and is not using counts as free.
+                unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+                free = torch.cuda.mem_get_info(device)[0] + unused
+                slots_by_gpu.append(int(_CACHE_SHARE * free / (layer_count * bytes_per_layer)))
         return min(slots_by_gpu, default=None)
 
     def new_cache(self, slots: int, capacity: int) -> KVCache:
@@ -223,9 +225,8 @@ class TargetRunner:
         def stop_when_done(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
             return torch.full((len(tokens),), is_done, device=tokens.device)
 
-        self.model.generation_config = (
-            GenerationConfig()
-        )  # without the checkpoint's penalties and stops
+        # Leave out the checkpoint's penalties and stops.
+        self.model.generation_config = GenerationConfig()
         self.model.generate(
             input_ids=torch.tensor(padded, device=self.device),
             attention_mask=torch.tensor(mask, device=self.device),
@@ -282,12 +283,6 @@ def _compiled_over_tokens(module: nn.Module) -> Callable[..., Any]:
 
 def _call_module(x: Tensor, module: nn.Module) -> Tensor:
     return type(module).forward(module, x)  # the class's, as the instance's has been replaced
-
-
-def _free_memory(device: torch.device) -> int:
-    """A GPU's free bytes, counting those that torch has reserved and is not using."""
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def _group_into_passes(lengths: dict[int, int]) -> list[list[int]]:

@@ -237,26 +237,15 @@ def open_sources(
         digests = [corpus.digest() for corpus in corpora.values()]
         cache_key = [context.inputs["generate"].name, *digests]
         bytes_per_token = settings.bytes_per_token(target, len(layers))
-        counts = _cacheable_counts(corpora, bytes_per_token, settings.cache_gb * 1e9)
+        budget = settings.cache_gb * 1e9
         with shared_folder(context.store, "cache", cache_key) as folder:
-            yield {
-                split: OnlineStates(corpus, addresses, timeout, folder / split, counts[split])
-                for split, corpus in corpora.items()
-            }
-
-
-def _cacheable_counts(
-    corpora: dict[str, Corpus], bytes_per_token: int, budget: float
-) -> dict[str, int]:
-    """Return how many of each split's first samples the cache admits within `budget` bytes.
-
-    Every rank, node and job works this out alike, so none has to count what the others wrote.
-    """
-    counts = {}
-    for split, corpus in corpora.items():
-        cumulative_bytes = np.cumsum((corpus.lengths - 1) * bytes_per_token + _HEADER_BYTES)
-        count = int(np.searchsorted(cumulative_bytes, budget, side="right"))
-        counts[split] = count
-        if count:
-            budget -= cumulative_bytes[count - 1]
-    return counts
+            sources: dict[str, States] = {}
+            for split, corpus in corpora.items():
+                # A split's first samples are cached, as far as the budget goes. Every rank, node
+                # and job works this out alike, so none has to count what the others wrote.
+                cumulative_bytes = np.cumsum((corpus.lengths - 1) * bytes_per_token + _HEADER_BYTES)
+                cached = int(np.searchsorted(cumulative_bytes, budget, side="right"))
+                if cached:
+                    budget -= cumulative_bytes[cached - 1]
+                sources[split] = OnlineStates(corpus, addresses, timeout, folder / split, cached)
+            yield sources

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 
+from specflow.base.acceptance import expected_acceptance, greedy_steps
 from specflow.base.errors import Interrupted, UserError
 from specflow.base.transfers import to_device
 from specflow.flow.stage import Context
@@ -20,7 +21,7 @@ from specflow.training import checkpoints
 from specflow.training.config import CHECKPOINTS, TrainerSettings
 from specflow.training.distributed import summed
 from specflow.training.module import DraftModule
-from specflow.training.validation import predict, predicted_acceptance
+from specflow.training.validation import predict
 
 # Samples with NaN or infinite states are skipped. The run stops once they pass both these limits.
 _MAX_SKIPPED_SHARE = 0.05
@@ -56,27 +57,22 @@ class TrainingCallback(Callback):
         self.best_file = self.folder / "best.safetensors"
         self.history: list[dict[str, Any]] = []  # every point of the curves: "step" and "values"
         self._stop_requested = False
-        self._resume_from = self._restore_progress()
         # The best draft may be newer than the checkpoint that we resume from. It still counts.
         self.best = checkpoints.read_progress(self.best_file) or {"score": 0.0, "step": 0}
 
-    def _restore_progress(self) -> Path | None:
-        """Take the step, curves and counts from the latest checkpoint, and return its path."""
-        checkpoint, damaged = checkpoints.latest_checkpoint(self.folder)
-        progress = read_metadata(checkpoint) if checkpoint else None
+        self._resume_from, damaged = checkpoints.latest_checkpoint(self.folder)
+        progress = read_metadata(self._resume_from) if self._resume_from else None
         if progress:
-            self.module.step = self.data_module.first_step = progress["step"]
+            module.step = self.data_module.first_step = progress["step"]
             self.history = progress["history"]
-            self.module.samples = progress["samples"]
-            self.module.skipped_samples = progress["skipped"]
+            module.samples = progress["samples"]
+            module.skipped_samples = progress["skipped"]
         if self.is_first_rank:
             for path in damaged:
-                self.context.note(f"{path.name} is damaged, and is passed over.")
-            if checkpoint:
-                step, steps = self.module.step, self.data_module.steps
-                self.context.note(f"Resuming from step {step} of {steps}.")
-            self.context.restore_history(self.history)
-        return checkpoint
+                context.note(f"{path.name} is damaged, and is passed over.")
+            if self._resume_from:
+                context.note(f"Resuming from step {module.step} of {self.data_module.steps}.")
+            context.restore_history(self.history)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.context.check_inputs()  # now that the target and the first weights have been read
@@ -178,7 +174,8 @@ class TrainingCallback(Callback):
             bf16=self.module.bf16,
         )
         self._validated_at = time.monotonic()
-        score = predicted_acceptance(predictions, self.draft_tokens)["acceptance_length"]
+        steps = [greedy_steps(row.runs, self.draft_tokens) for row in predictions]
+        score = expected_acceptance(steps)["acceptance_length"]
         # Without validation rows all the scores are equal, and the latest draft wins.
         if may_be_best and score >= self.best["score"]:
             self.best = {"score": score, "step": self.module.step}

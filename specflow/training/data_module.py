@@ -6,7 +6,6 @@ pack. The batches depend only on the seed, so a run trains on the same data with
 ranks, and can resume at any step.
 """
 
-import math
 import threading
 import time
 from collections import deque
@@ -151,22 +150,17 @@ class DraftDataModule(LightningDataModule):
         self.seed = seed
         self.rank = rank
         self.passes = passes  # in each optimizer step
-        self.epoch_ends = list(self._count_steps())  # the step at which each epoch ends
-        self.steps = min(self.epoch_ends[-1], settings.max_steps or self.epoch_ends[-1])
+        # The learning rate's schedule needs the total. The batches are not kept until their turn.
+        self.epoch_ends: list[int] = []  # the last step of each epoch that the run begins
+        lengths, steps = splits["train"].corpus.lengths, 0
+        for epoch in range(settings.epochs):
+            steps += len(batch_by_tokens(self._order(epoch), lengths, settings.batch_tokens))
+            self.epoch_ends.append(steps)
+            if settings.max_steps and steps >= settings.max_steps:
+                break
+        self.steps = min(steps, settings.max_steps or steps)
         self.first_step = 0  # the callback raises this when the run resumes
         self.waited_seconds = 0.0  # in all, for packs that were not read in time
-
-    def _count_steps(self) -> Iterator[int]:
-        """Yield the last step of each epoch that the run begins.
-
-        The learning rate's schedule needs the total. The batches are not kept until their turn.
-        """
-        lengths, steps = self.splits["train"].corpus.lengths, 0
-        for epoch in range(self.settings.epochs):
-            steps += len(batch_by_tokens(self._order(epoch), lengths, self.settings.batch_tokens))
-            yield steps
-            if steps >= (self.settings.max_steps or math.inf):
-                return
 
     def _order(self, epoch: int) -> np.ndarray:
         samples = len(self.splits["train"].corpus)

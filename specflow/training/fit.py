@@ -14,13 +14,15 @@ from lightning.pytorch.plugins.environments import LightningEnvironment, TorchEl
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
-from specflow.base.acceptance import DRAFT_TOKENS, PREDICTED_DEPTH
+from specflow.base.acceptance import (
+    DRAFT_TOKENS,
+    PREDICTED_DEPTH,
+    expected_acceptance,
+    greedy_steps,
+)
 from specflow.base.errors import UserError
 from specflow.base.files import write_json, write_jsonl
-from specflow.base.intervals import (
-    acceptance_interval,
-    write_counts,
-)
+from specflow.base.intervals import acceptance_interval, counts_by_prompt, write_counts
 from specflow.flow.stage import Context
 from specflow.grammars.state import Grammars
 from specflow.runtime.cpu.linear import limit_kernel_caches
@@ -35,12 +37,7 @@ from specflow.training.initialisation import starting_draft
 from specflow.training.losses import at_temperature, mixed
 from specflow.training.module import DraftModule
 from specflow.training.record import TrainingJob, earlier_trainings, rate_share, save_draft
-from specflow.training.validation import (
-    Prediction,
-    predict,
-    predicted_acceptance,
-    predicted_counts,
-)
+from specflow.training.validation import Prediction, predict
 
 
 def fit(
@@ -103,9 +100,11 @@ def fit(
     as_served = [row for row in predictions if row.draft_tokens in (None, draft_tokens)]
     if not as_served:
         raise UserError("No held-out row has finite hidden states. Set target.dtype=float32.")
-    prompt_counts = predicted_counts(as_served, draft_tokens)
+    steps = [greedy_steps(row.runs, draft_tokens) for row in as_served]
+    prompts = [row.prompt for row in as_served]
+    prompt_counts = counts_by_prompt(prompts, [reply.counts for reply in steps])
     losses = [point["values"]["loss"] for point in callback.history if "loss" in point["values"]]
-    metrics = predicted_acceptance(as_served, draft_tokens) | {
+    metrics = expected_acceptance(steps) | {
         "acceptance_interval": acceptance_interval(prompt_counts, draft_tokens),
         "num_draft_tokens": draft_tokens,
         "held_out_prompts": len(as_served),

@@ -8,12 +8,10 @@ teacher-forced pass over a reply therefore shows how many would be accepted from
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import torch
 
-from specflow.base.acceptance import expected_acceptance, greedy_steps, prompt_key
-from specflow.base.intervals import PromptCounts, counts_by_prompt
+from specflow.base.acceptance import prompt_key
 from specflow.states.packing import Pack
 from specflow.training.distillation import Distillation, PassResult
 from specflow.training.distributed import gathered, reshard
@@ -78,14 +76,3 @@ def _pack_predictions(
             prompt=prompt_key(tokens[document][~is_reply].tolist(), grammar),
             runs=runs[document][is_reply][:measured_tokens].tolist(),
         )
-
-
-def predicted_counts(predictions: list[Prediction], draft_tokens: int) -> PromptCounts:
-    """Return what an engine that drafts this many tokens counts for each prompt."""
-    counts = [greedy_steps(row.runs, draft_tokens).counts for row in predictions]
-    return counts_by_prompt([row.prompt for row in predictions], counts)
-
-
-def predicted_acceptance(predictions: list[Prediction], draft_tokens: int) -> dict[str, Any]:
-    """Return the acceptance metrics of an engine that drafts this many tokens."""
-    return expected_acceptance([greedy_steps(row.runs, draft_tokens) for row in predictions])
