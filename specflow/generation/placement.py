@@ -66,16 +66,10 @@ def place_target(target: Target, settings: Generation, trainer_on_gpu: bool) -> 
     server_ids = gpu_ids[trainer_count:]
     servers = _assign_gpus(target, settings, server_ids, server_devices, "generate.online_devices")
     if trainer_on_gpu and not trainer_count:
-        online = settings.model_copy(update={"mode": "online", "online_devices": "auto"})
-        advice = (
-            "Use generate.mode=online generate.online_devices=auto, to let them share."
-            if should_colocate(target, online, trainer_on_gpu)
-            else "They do not fit on one together. Add a GPU, or use generate.mode=stored with as "
-            "many samples as the disk holds."
-        )
         raise UserError(
             f"generate.mode={settings.mode} gives all {len(gpu_ids)} GPUs to the target, and "
-            f"leaves none for the trainer. {advice}"
+            "leaves none for the trainer. Add a GPU, or use generate.mode=stored. If both fit on "
+            "one GPU, generate.mode=online generate.online_devices=auto lets them share it."
         )
     return Placement(trainer_gpus=gpu_ids[:trainer_count], servers=servers)
 

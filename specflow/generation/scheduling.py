@@ -33,7 +33,6 @@ class ShardScheduler:
         self.shards = list_shards(context.inputs["prepare"], maker.settings.shard_rows)
         self.total_rows = sum(shard.rows for shard in self.shards)
         self._skipped: dict[Shard, list[BadRow]] = {}  # of the shards that have their replies
-        self._has_warned = False
 
     def run(self, backends: Backends, layers: Sequence[int], verify_extractor: bool) -> None:
         """All replies come before any states, so that only one backend holds the target at once."""
@@ -91,7 +90,7 @@ class ShardScheduler:
     def _check_skipped(self) -> None:
         """Apply `data.max_skipped` to the replies so far, whichever process wrote them.
 
-        It warns once those are over the limit, and stops once the other rows cannot mend that.
+        It stops the run as soon as the other rows cannot bring the share back under the limit.
         """
         for shard in self.shards:
             if shard not in self._skipped and self.maker.has_replies(shard):
@@ -103,16 +102,6 @@ class ShardScheduler:
             report = self.maker.folder / _SKIPPED
             write_jsonl(report, map(vars, rows))
             check_skipped(self.total_rows - skipped, skipped, limit, rows, report)
-
-        rows_so_far = sum(shard.rows for shard in self._skipped)
-        is_heading_over = skipped and is_over_limit(rows_so_far - skipped, skipped, limit)
-        if is_heading_over and not self._has_warned:
-            self._has_warned = True
-            self.context.note(
-                f"{skipped} of the first {rows_so_far} rows were skipped, such as {rows[0]}. At "
-                f"this rate the run will stop. Raising data.max_skipped ({limit:g}) keeps the "
-                "finished work."
-            )
 
 
 def count_shards(shards: Sequence[Shard], context: Context, max_skipped: float) -> dict[str, Any]:
