@@ -3,9 +3,10 @@
 from dataclasses import fields
 from difflib import get_close_matches
 
-from specflow.base.errors import UserError, suggest
+from specflow.base.errors import UserError
 from specflow.chat.row_warnings import RowWarning
 from specflow.flow.graph import Graph
+from specflow.flow.plan import check_stage_name
 from specflow.stages import Evaluate
 
 # With no objective set, a job is ranked by the first of these that it has.
@@ -25,10 +26,7 @@ def check_objective(objective: str, graph: Graph) -> None:
     once the job has its metrics.
     """
     stage_name, _, metric_path = objective.partition(".")
-    if stage_name not in graph:
-        raise UserError(
-            f"objective: there is no stage '{stage_name}'. {suggest(stage_name, graph)}"
-        )
+    check_stage_name("objective", stage_name, graph)
     stage = graph[stage_name].stage
     if isinstance(stage, Evaluate):
         stage.eval.refuse_suite(f"objective={objective}")

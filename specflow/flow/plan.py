@@ -42,9 +42,9 @@ def make_plan(
 ) -> Plan:
     """Plan a run without changing the store."""
     if until:
-        _check_stage_name("until", until, graph)
+        check_stage_name("until", until, graph)
     for name in force:
-        _check_stage_name("force", name, graph)
+        check_stage_name("force", name, graph)
     plan: Plan = {}
     for name, spec in graph.items():
         used_needs = {role: need for role, need in spec.needs.items() if spec.stage.uses(role)}
@@ -61,7 +61,7 @@ def make_plan(
     return plan
 
 
-def _check_stage_name(option: str, name: str, graph: Graph) -> None:
+def check_stage_name(option: str, name: str, graph: Graph) -> None:
     if name not in graph:
         raise UserError(f"{option}: there is no stage '{name}'. {suggest(name, graph)}")
 
