@@ -19,7 +19,7 @@ from specflow.drafts.eagle3.config import Eagle3
 from specflow.flow.manifest import read_manifest
 from specflow.flow.stage import Stage
 from specflow.flow.store import ATTEMPT, Artifact, shared_path
-from specflow.generation.identity import replies_identity
+from specflow.generation.config import replies_identity
 from specflow.stages import Generate, Mix, Prepare, Train
 from specflow.target.config import Target
 

@@ -19,7 +19,7 @@ from specflow.flow.inventory import Entry, entries, migration_note
 from specflow.flow.manifest import MANIFEST, SPARE_MANIFEST, read_manifest
 from specflow.flow.plan import Plan, Step, inputs_of, product_contents
 from specflow.flow.store import ATTEMPT, Artifact, remove, share_files, shared_folder, shared_path
-from specflow.generation.identity import replies_identity
+from specflow.generation.config import replies_identity
 from specflow.migration.faults import find_fault
 from specflow.migration.format_1 import Formers, find_formers, is_format_1, replies_folders
 from specflow.stages import Convert, Generate, Mix, Prepare, Train

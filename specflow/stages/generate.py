@@ -18,8 +18,12 @@ from specflow.flow.stage import Context, Metrics, Stage
 from specflow.flow.stage_process import run_workers
 from specflow.flow.store import shared_folder
 from specflow.generation.backends import Backends, check_backend
-from specflow.generation.config import Generation
-from specflow.generation.identity import extractor_identity, replies_identity, writer_identity
+from specflow.generation.config import (
+    Generation,
+    extractor_identity,
+    replies_identity,
+    writer_identity,
+)
 from specflow.generation.placement import generating_copies, should_colocate
 from specflow.generation.server import ServerWriter
 from specflow.grammars.source import check_grammar

@@ -23,8 +23,7 @@ from specflow.data.split import read_split, trained_prompts, write_splits
 from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.generation.backends import Backends, check_backend
-from specflow.generation.config import Generation
-from specflow.generation.identity import writer_identity
+from specflow.generation.config import Generation, writer_identity
 from specflow.target.checks import check_machine
 from specflow.target.config import Target
 
