@@ -40,6 +40,14 @@ class Chat:
     is_logged: bool = field(default=False, compare=False)
     # Of a held-out or validation chat: how many of its first requests other chats have too.
     shared_turns: int = 0
+    # The rest is what a request says beside its prompt. A plain row has none of it.
+    model: str | None = field(default=None, compare=False)
+    time: float | None = field(default=None, compare=False)  # in seconds since 1970, UTC
+    # Only the settings that it names, by vLLM's names: temperature, top_k, top_p, min_p, and the
+    # repetition_penalty, frequency_penalty, presence_penalty and logit_bias.
+    sampling: dict[str, Any] = field(default_factory=dict)
+    # What the chat template gets, as vLLM passes it on: enable_thinking, reasoning_effort, ...
+    template_options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

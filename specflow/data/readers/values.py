@@ -32,6 +32,10 @@ class KnownFormError(RowError):
     """A row cannot be used, although its file is of a known form."""
 
 
+class LogLine(str):
+    """A line of a server's log, which may hold a request and is no prompt itself."""
+
+
 @dataclass
 class Assembled:
     """A row that a reader has put together under the usual column names, and from what."""
