@@ -81,6 +81,7 @@ class MessageForm:
     roles_with_parts: frozenset[str] = frozenset()  # whose content is a list of parts
     arguments_as_text: bool = False
     short_ids: bool = False
+    reasoning_as_part: bool = False  # a part of type thinking before the text, as Mistral's take it
 
     def apply(self, messages: list[Message]) -> list[Message]:
         new_ids = short_ids(messages) if self.short_ids else {}
@@ -90,10 +91,14 @@ class MessageForm:
         message = dict(message)
         content = message.get("content")
         reasoning = message.get("reasoning_content")
-        if reasoning:
-            message |= {"reasoning": reasoning, "thinking": reasoning}
         if message.get("role") in self.roles_with_parts and isinstance(content, str):
             message["content"] = [{"type": "text", "text": content}]
+        if reasoning and self.reasoning_as_part and isinstance(content, str):
+            del message["reasoning_content"]
+            text_parts = [{"type": "text", "text": content}] if content else []
+            message["content"] = [{"type": "thinking", "thinking": reasoning}, *text_parts]
+        elif reasoning:
+            message |= {"reasoning": reasoning, "thinking": reasoning}
         calls = message.get("tool_calls")
         if calls:
             message["tool_calls"] = [self._call(call, new_ids) for call in calls]
@@ -140,6 +145,7 @@ class Renderer(TargetTokenizer):
                 "chat_template.jinja to its folder."
             )
         self.target = target
+        self.options = target.template_options  # what the template gets beside the messages
 
     def render(
         self,
@@ -150,7 +156,7 @@ class Renderer(TargetTokenizer):
     ) -> str:
         """Render messages as text. With `prompt`, the text ends where the assistant starts."""
         messages = (form or self.form).apply(messages)
-        options = {"tools": tools, "add_generation_prompt": prompt, **self.target.template_options}
+        options = {"tools": tools, "add_generation_prompt": prompt, **self.options}
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template can raise anything
@@ -190,6 +196,7 @@ class Renderer(TargetTokenizer):
         form = self._with_parts(MessageForm(), "user", [{"role": "user", "content": VALUE}])
         form = self._with_parts(form, "assistant", [ASKED, reply_message(VALUE)])
         form = self._with_parts(form, "system", [{"role": "system", "content": VALUE}, ASKED])
+        form = self._with_reasoning_part(form)
 
         call = tool_call(FUNCTION, {KEY: ANSWER}, "call_0123456789abcdef")
         called = [ASKED, reply_message(calls=[call])]
@@ -204,6 +211,16 @@ class Renderer(TargetTokenizer):
 
         form = max(forms, key=parts_shown)
         return self._with_parts(form, "tool", [*called, result_message(call, VALUE)])
+
+    def _with_reasoning_part(self, form: MessageForm) -> MessageForm:
+        """Pass reasoning as a part of the content, if only then the template shows it."""
+        for candidate in (form, replace(form, reasoning_as_part=True)):
+            text = self.probe([ASKED, reply_message(ANSWER, THOUGHT)], form=candidate)
+            # A template that takes no parts may print their list, with the thought in quotes.
+            is_printed_list = repr(THOUGHT) in text or json.dumps(THOUGHT) in text
+            if THOUGHT in text and ANSWER in text and not is_printed_list:
+                return candidate
+        return form
 
     def _with_parts(self, form: MessageForm, role: str, messages: list[Message]) -> MessageForm:
         """Pass the role's content as parts, if only then the template shows its `VALUE`."""

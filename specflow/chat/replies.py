@@ -120,7 +120,7 @@ class Replier:
         context, kept_data_call = _context(row.chat.messages, chat.messages, points, turn)
         if row.chat.messages:  # the last reply's text may spell out any token
             self.template.check_tokens(str(row.chat.messages[-1]))
-        prompt = self.template.prompt(context, chat.tools, max_length)
+        prompt = self.template.for_chat(chat).prompt(context, chat.tools, max_length)
         if len(prompt) >= max_length:
             raise ChatRejected("its prompt leaves no room for a reply")
         if kept_data_call:
@@ -140,7 +140,7 @@ class Replier:
     ) -> None:
         row.transcript.add(request.prompt, reply.tokens, request.grammar)
         call_ids = [call["id"] for call in _calls_in(data_reply)]
-        message, is_exact = self.template.read_reply(
+        message, is_exact = self.template.for_chat(row.chat).read_reply(
             reply.tokens, row.chat.messages, row.chat.tools, call_ids
         )
         row.chat.messages.append(message)

@@ -39,7 +39,7 @@ _WARNINGS = {
     ),
     RowWarning.REASONING_LEFT_OUT: (
         "The reasoning of {rows} is left out: the chat template has no place for it, or "
-        "target.template_options leave thinking off."
+        "the template options leave thinking off."
     ),
     RowWarning.DATA_CALL_KEPT: (
         "In {rows}, the target did not make the call that a tool's result answers, so the chat "

@@ -6,7 +6,10 @@ so it is trained in the context in which it is served.
 
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
+from inspect import signature
+from typing import Any
 
 from specflow.base.files import digest
 from specflow.chat.messages import Chat, ChatRejected, Message, Tools, is_reply
@@ -24,10 +27,51 @@ from specflow.chat.rendering import (
 from specflow.chat.reply_format import ReplyFormat
 from specflow.chat.row_warnings import RowWarning
 from specflow.chat.transcript import Transcriber, Transcript
+from specflow.target.config import Target
+
+_MAX_VARIANTS = 64  # sets of options whose probes are kept
 
 
 class ChatTemplate(Renderer):
-    """The target's tokenizer, with the methods that go through its chat template."""
+    """The target's tokenizer, with the methods that go through its chat template.
+
+    Methods that take a `Chat` use its template options. For those that take messages, call
+    `for_chat` first.
+    """
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._variants: dict[str, ChatTemplate] = {}  # by their options; all of them share it
+
+    def for_chat(self, chat: Chat) -> "ChatTemplate":
+        """Return this template with the chat's own options, but for those that the user forces."""
+        options = self.target.template_options | self._own_options(chat)
+        options |= self.target.forced_options()
+        key = repr(sorted(options.items()))
+        if key == repr(sorted(self.options.items())):
+            return self
+        if key not in self._variants:
+            if len(self._variants) == _MAX_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+            variant = copy(self)  # with the same tokenizer
+            variant.options = options
+            variant._tokens_past_embedding = self._tokens_past_embedding  # which is slow to find
+            for probe in ("form", "_replies", "_turn_markers"):  # these depend on the options
+                vars(variant).pop(probe, None)
+            self._variants[key] = variant
+        return self._variants[key]
+
+    def _own_options(self, chat: Chat) -> dict[str, Any]:
+        """Return those of the chat's options that the template names."""
+        if not chat.template_options:
+            return {}
+        # These would be arguments of Transformers' function, such as another template.
+        arguments = signature(self.tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        reserved = sorted(arguments & chat.template_options.keys())
+        if reserved:
+            raise ChatRejected(f"its template options set {reserved[0]}, which a row cannot set")
+        source = str(self.tokenizer.chat_template)
+        return {name: value for name, value in chat.template_options.items() if name in source}
 
     @cached_property
     def _replies(self) -> ReplyFormat:
@@ -46,6 +90,9 @@ class ChatTemplate(Renderer):
 
     def check(self, chat: Chat) -> set[RowWarning]:
         """Return what is lost or changed in rendering a chat. Raises if it cannot be used."""
+        return self.for_chat(chat)._check(chat)
+
+    def _check(self, chat: Chat) -> set[RowWarning]:
         # An empty reply stands for one that the target will write.
         messages = [
             reply_message(ANSWER)
@@ -124,7 +171,8 @@ class ChatTemplate(Renderer):
 
     def transcript(self, chat: Chat, max_length: int) -> Transcript:
         """Tokenize a chat with the data's replies, as far as it has them and they fit."""
-        return Transcriber(self, self._replies, chat, max_length).transcript()
+        template = self.for_chat(chat)
+        return Transcriber(template, template._replies, chat, max_length).transcript()
 
     def message(self, reply: list[int]) -> Message:
         """Turn a reply to a single question into a message. See `read_reply`."""

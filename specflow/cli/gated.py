@@ -30,7 +30,7 @@ def has_stage(pipeline: dict[str, Any], class_name: str) -> bool:
 def with_checkpoint_settings(
     raw_config: DictConfig, config: Config, pipeline: dict[str, Any]
 ) -> DictConfig:
-    """Return the config with the drafts' template options.
+    """Return the config with the drafts' template options, as defaults that a row's own beat.
 
     For a gate, it also gets both drafts' algorithms and, if none is named, their target.
     """
@@ -64,8 +64,12 @@ def with_checkpoint_settings(
             completed.gate.baseline_draft = unparse(baseline)
         if has_gate and baseline and baseline.path:
             check_confirmed(baseline.path, baseline.revision)
-        for name, value in _inherited_options(recorded, config.target.template_options).items():
+        inherited = _inherited_options(recorded, config.target.template_options)
+        for name, value in inherited.items():
             completed.target.template_options[name] = value
+        if inherited:
+            defaults = {*inherited, *(config.target.default_options or [])}
+            completed.target.default_options = sorted(defaults)
     return completed
 
 

@@ -103,7 +103,7 @@ class RowFilter:
         point = measured_points(chat, self.measured_turns)[0]
         request = chat.messages[: min([point, *missing_replies(chat, point)])]
         limit = self.max_prompt_tokens
-        length = len(self.template.prompt(request, chat.tools, limit + 1))
+        length = len(self.template.for_chat(chat).prompt(request, chat.tools, limit + 1))
         if length > limit:
             fills_context = limit + 2 >= self.template.context
             bound = "the target's context, which caps max_length" if fills_context else _MAX_LENGTH

@@ -148,7 +148,7 @@ def _save_outputs(
     rows = list(zip(prompt_set.chats, prompt_set.requests, replies, strict=True))
     outputs = (
         {
-            "messages": [*chat.messages, template.message(reply.tokens)],
+            "messages": [*chat.messages, template.for_chat(chat).message(reply.tokens)],
             "category": chat.category,
             "prompt_tokens": len(request.prompt),
             "tokens": reply.tokens,

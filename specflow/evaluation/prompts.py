@@ -139,7 +139,9 @@ def make_prompt_set(harness: Harness, template: ChatTemplate) -> PromptSet:
     key_by_row: dict[int, str] = {}
     for row, chat in zip(selection.rows, selection.requests, strict=True):
         try:
-            prompt = template.prompt(chat.messages, chat.tools, max_prompt_tokens + 1)
+            prompt = template.for_chat(chat).prompt(
+                chat.messages, chat.tools, max_prompt_tokens + 1
+            )
         except ChatRejected as error:
             selection.skip(chat, str(error))
             continue

@@ -29,6 +29,8 @@ class Target(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     device_map: str | dict[str, int | str] | None = None  # for Transformers, such as auto
     template_options: dict[str, Any] = {}  # for the chat template, such as enable_thinking
+    # Those of `template_options` that are only a server's defaults, so that a row's own value wins.
+    default_options: list[str] | None = None
     vllm_args: dict[str, Any] = {}  # for every vLLM engine that loads this target
     trust_remote_code: bool = False
     openvino_path: str | None = None  # its IR, if it has been exported already
@@ -85,6 +87,13 @@ class Target(Settings):
         model, adapter = self.repository().identity(), self.find_adapter()
         sources = [model, adapter.repository.identity()] if adapter else model
         return super().identity() | {"model": sources}
+
+    def forced_options(self) -> dict[str, Any]:
+        """The template options that hold for every row, whatever the row itself says."""
+        defaults = self.default_options or []
+        return {
+            name: value for name, value in self.template_options.items() if name not in defaults
+        }
 
     def loading_options(self) -> dict[str, Any]:
         """Keyword arguments that Transformers and vLLM both take."""
