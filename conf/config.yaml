@@ -11,9 +11,9 @@ defaults:
   - _self_
 
 eval:  # the suite's value if there is one, and else the last argument
-  temperature: ${suite:${eval.suite},temperature,0.0}
-  top_k: ${suite:${eval.suite},top_k,0}
-  top_p: ${suite:${eval.suite},top_p,1.0}
+  temperature: ${suite:${eval.suite},temperature,null}
+  top_k: ${suite:${eval.suite},top_k,null}
+  top_p: ${suite:${eval.suite},top_p,null}
   draft_sample_method: ${suite:${eval.suite},draft_sample_method,null}
   turns: ${suite:${eval.suite},turns,null}
   max_new_tokens: ${suite:${eval.suite},max_new_tokens,null}

@@ -32,7 +32,7 @@ class TransformersEngine(Engine):
                 "engine=transformers only looks up n-grams, down to single tokens. "
                 "Use draft=ngram draft.min_size=1."
             )
-        if settings.concurrency > 1 or settings.temperature > 0 or settings.grammar:
+        if settings.concurrency > 1 or settings.temperature or settings.grammar:
             raise UserError(f"{LIMITS} Use engine=torch.")
 
     @contextmanager

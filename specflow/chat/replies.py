@@ -1,7 +1,7 @@
 """Turns chats into training samples, with the data's replies or with new ones from the target."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from specflow.base.decode_requests import Reply, Request
@@ -15,6 +15,7 @@ from specflow.chat.messages import (
     reply_points,
 )
 from specflow.chat.row_warnings import RowWarning
+from specflow.chat.sampling import SamplingSettings
 from specflow.chat.template import ChatTemplate
 from specflow.chat.transcript import Transcript
 
@@ -56,7 +57,8 @@ class Replier:
 
     template: ChatTemplate
     write: Write
-    sampling: Request  # every request is a copy of this one, with its own prompt and seed
+    pattern: Request  # every request is a copy of this one, with its own prompt, seed and sampling
+    settings: SamplingSettings = field(default_factory=SamplingSettings)
 
     def rewrite(
         self, chats: Sequence[Chat], max_length: int, max_turns: int | None
@@ -66,9 +68,13 @@ class Replier:
         return self._reply_at(chats, points, max_length)
 
     def answer(self, requests: list[Chat]) -> list[Message | None]:
-        """Return a reply to each whole request, or None where there is none."""
+        """Return a reply to each whole request, or None where there is none.
+
+        It is greedy, so that every stage that fills a chat's gaps comes to the same prompts.
+        """
         ends = [[len(request.messages)] for request in requests]
-        rows = self._reply_at(requests, ends, self.template.context)
+        greedy = replace(self, settings=SamplingSettings(temperature=0, top_k=0, top_p=1))
+        rows = greedy._reply_at(requests, ends, self.template.context)
         return [None if row.error else row.chat.messages[-1] for row in rows]
 
     def answer_measured(self, chats: Sequence[Chat], history_tokens: int) -> list[AnsweredChat]:
@@ -77,7 +83,7 @@ class Replier:
         Its earlier replies stay the data's. Those that the data lacks get up to `history_tokens`.
         """
         points = [measured_points(chat) for chat in chats]
-        history = replace(self, sampling=replace(self.sampling, max_new_tokens=history_tokens))
+        history = replace(self, pattern=replace(self.pattern, max_new_tokens=history_tokens))
         chats = fill_replies(chats, [point for (point,) in points], history.answer)
         return self._reply_at(chats, points, self.template.context)
 
@@ -127,12 +133,13 @@ class Replier:
             row.transcript.warnings.add(RowWarning.DATA_CALL_KEPT)
         row.chat.messages = context
         return replace(
-            self.sampling,
+            self.pattern,
             prompt=prompt,
-            max_new_tokens=min(self.sampling.max_new_tokens, max_length - len(prompt)),
+            max_new_tokens=min(self.pattern.max_new_tokens, max_length - len(prompt)),
             # From the row's content, so that its batch, shard and file name do not matter.
-            seed=int(digest([self.sampling.seed, chat.messages, prompt])[:7], 16),
-            grammar=chat.grammar or self.sampling.grammar,
+            seed=int(digest([self.pattern.seed, chat.messages, prompt])[:7], 16),
+            grammar=chat.grammar or self.pattern.grammar,
+            **asdict(self.settings.sampling(chat)),
         )
 
     def _add_reply(

@@ -13,8 +13,9 @@ from pydantic import PositiveFloat, model_validator
 from specflow.base.decode_requests import Drafting, Reply, Request
 from specflow.base.errors import UserError
 from specflow.base.settings import Plugin
+from specflow.chat.sampling import GREEDY, Sampling
 from specflow.drafts.config import Method
-from specflow.engines.options import GREEDY, DecodingOptions, Sampling
+from specflow.engines.options import DecodingOptions
 from specflow.target.config import Target
 
 # A program and its arguments, which are quoted only to be printed. A string is printed as it is.
@@ -50,7 +51,7 @@ class EngineLoad:
         max_length: The most tokens in a prompt and its reply together.
         grammars: Whether any request has a grammar.
         store: The artifact store, where the engine may keep a converted target between runs.
-        sampling: The temperature, top-k and top-p of the requests. They have no penalties.
+        sampling: The temperature, top-k and top-p of requests that name none, with no penalties.
     """
 
     concurrency: int
@@ -164,6 +165,7 @@ class Engine(Plugin):
 
         `method` is the `draft` settings, and `settings` the `eval` settings, such as
         `temperature`, `concurrency` and `grammar`. An override should call `super().check`.
+        If rows bring a higher temperature, it runs again with that before the engine is opened.
         Rows may bring grammars of their own, which only `load.grammars` in `open` shows.
         """
         if unsupported := sorted(settings.drafting_options() - self.drafting_options):

@@ -6,9 +6,10 @@ from dataclasses import asdict
 from typing import Any
 
 from specflow.base.errors import UserError
+from specflow.chat.sampling import NO_PENALTIES
 from specflow.drafts.config import Method
 from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
-from specflow.engines.options import NO_PENALTIES, DecodingOptions
+from specflow.engines.options import DecodingOptions
 from specflow.engines.process import installed, start_worker
 from specflow.formats import openvino as ir
 from specflow.formats.format import OpenVinoWeights
@@ -50,12 +51,12 @@ class OpenVino(ExternalEngine):
         if settings.drafting_options() and method.name != "eagle3":
             raise UserError("OpenVINO drafts trees only with EAGLE-3. Use engine=torch.")
         _check_trees(settings.tree_width, settings.concurrency)
-        if method.name == "dflash" and (settings.concurrency > 1 or settings.temperature > 0):
+        if method.name == "dflash" and (settings.concurrency > 1 or settings.temperature):
             raise UserError(
                 "OpenVINO GenAI runs DFlash only greedily, and for one request at a time. Use "
                 "eval.temperature=0 eval.concurrency=1 (to tune, tune.concurrency=[1])."
             )
-        if method.is_trained and settings.temperature > 0:
+        if method.is_trained and settings.temperature:
             raise UserError(
                 "OpenVINO GenAI fails or garbles the text when it samples with EAGLE-3. Use "
                 "eval.temperature=0, or engine=torch."

@@ -1,41 +1,25 @@
 """The `eval` settings that tell an engine how to draft and sample. Imports no torch."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from specflow.base.acceptance import DRAFT_TOKENS
 from specflow.base.decode_requests import Drafting, DraftSampleMethod, Request
-from specflow.base.settings import Settings
+from specflow.chat.messages import Chat
+from specflow.chat.sampling import Sampling, SamplingSettings
 from specflow.drafts.config import Method
 from specflow.grammars.source import GrammarSetting
 from specflow.target.config import Target
 
 _LONGEST_LOOKUP = 8  # tokens in the longest n-gram that `eval.lookup` tries
-# The values at which a request's other sampling parameters do nothing, by their names in vLLM.
-NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0}
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """How the measured requests are sampled. A serve command makes this the server's default."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-
-
-GREEDY = Sampling()
-
-
-class DecodingOptions(Settings):
+class DecodingOptions(SamplingSettings):
     """How to draft and how to sample. `Drafting` and `Request` describe the fields."""
 
     num_draft_tokens: int | None = Field(default=None, ge=1, le=64)  # null: see `for_draft`
-    temperature: NonNegativeFloat = 0.0
-    top_k: NonNegativeInt = 0
-    top_p: float = Field(default=1.0, gt=0, le=1)
     # Null measures greedy drafting, and leaves the serve command's method to the prediction.
     draft_sample_method: DraftSampleMethod | None = None
     concurrency: PositiveInt = 1
@@ -64,8 +48,9 @@ class DecodingOptions(Settings):
     def draft_tokens(self) -> int:
         return self.num_draft_tokens or DRAFT_TOKENS
 
-    def sampling(self) -> Sampling:
-        return Sampling(self.temperature, self.top_k, self.top_p)
+    def with_sampling(self, sampling: Sampling) -> Self:
+        """Fill in the temperature, top-k and top-p. An engine's `check` gets only such settings."""
+        return self.model_copy(update=asdict(sampling))
 
     def drafting(self, method: Method) -> Drafting:
         """What to draft in each step with this draft."""
@@ -95,7 +80,8 @@ class DecodingOptions(Settings):
         stop_ids: list[int],
         seed: int,
         grammar: str | None,
+        chat: Chat | None = None,
     ) -> Request:
-        """A request with these sampling settings, for a reply of at most `max_tokens` tokens."""
-        sampling = asdict(self.sampling())
+        """A request for up to `max_tokens` tokens, sampled as these settings or else `chat` say."""
+        sampling = asdict(self.sampling(chat))
         return Request(prompt, max_tokens, stop_ids, seed=seed, grammar=grammar, **sampling)

@@ -39,14 +39,18 @@ def compare_outputs(
 ) -> dict[str, Any]:
     """Count the `actual` replies that differ from the baseline's `expected` ones.
 
-    Raises `UserError` if any does so at a logit margin above `max_margin`.
+    Sampled replies differ by design, and are left out. Raises `UserError` if a greedy one differs
+    at a logit margin above `max_margin`.
     """
+    greedy_count = sum(not request.temperature for request in requests)
+    if not greedy_count:
+        return {}
     divergences = [
         {"prompt": index, **_divergence(baseline, request, plain, drafted)}
         for index, (request, plain, drafted) in enumerate(
             zip(requests, expected, actual, strict=True)
         )
-        if plain.tokens != drafted.tokens
+        if not request.temperature and plain.tokens != drafted.tokens
     ]
     known = [found for found in divergences if not math.isnan(found["logit_margin"])]
     too_large = [found for found in known if found["logit_margin"] > max_margin]
@@ -57,7 +61,7 @@ def compare_outputs(
         if math.isinf(margin):
             how = "where one reply stops and the other goes on"
         raise UserError(
-            f"The draft changes {len(too_large)} of {len(requests)} greedy replies by more than "
+            f"The draft changes {len(too_large)} of {greedy_count} greedy replies by more than "
             f"rounding explains: prompt {worst['prompt']} differs at token {worst['token']}, "
             f"{how}.\n"
             "The engine verifies drafts wrongly, so do not serve with it. Try it without "
@@ -65,7 +69,7 @@ def compare_outputs(
             "precision than target.dtype, raise eval.near_tie_margin."
         )
     metrics: dict[str, Any] = {
-        "identical_outputs": 1 - len(divergences) / len(requests),
+        "identical_outputs": 1 - len(divergences) / greedy_count,
         "differing_outputs": len(divergences),
         "near_ties": len(known),
         "near_tie_margin": max_margin,

@@ -15,7 +15,7 @@ from specflow.evaluation.agreement import compare_outputs, near_tie_margin
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.harness import Harness
 from specflow.evaluation.prompts import PromptSet, make_prompt_set
-from specflow.evaluation.results import EvaluateResult
+from specflow.evaluation.results import EvaluateResult, temperature_metrics
 from specflow.evaluation.speedup import DEFAULT_REPEATS, compare_speed
 from specflow.evaluation.suite_scores import add_suite_scores
 
@@ -44,6 +44,7 @@ def evaluate_draft(
     harness = replace(harness, target=template.target)
     settings, engine, context = harness.settings, harness.engine, harness.context
     prompt_set = make_prompt_set(harness, template)
+    harness.check_engine(prompt_set.chats)
     requests, tokens = prompt_set.requests, settings.draft_tokens
     load = prompt_set.load(settings.concurrency, context.store)
     context.note(f"Measuring {len(requests)} prompts in {engine.name}.")
@@ -52,13 +53,15 @@ def evaluate_draft(
         return engine.open(harness.target, harness.speculation(tokens if has_draft else 0), load)
 
     repeats = settings.repeats or DEFAULT_REPEATS
-    agreement, continued = {}, None
+    # Training's prediction is from other replies if these are sampled, or if its own were.
+    row_temperatures = [chat.sampling.get("temperature") for chat in prompt_set.chats]
+    is_sampled = any(prompt_set.temperatures) or any(row_temperatures)
+    continued = None
     with compare_speed(open_engine, requests, load.concurrency, repeats, context.progress) as speed:
         replies, session, speed_metrics = speed.replies, speed.baseline_session, speed.metrics
-        if settings.temperature == 0:  # sampled replies differ by design
-            margin = settings.near_tie_margin or near_tie_margin(engine, harness.target)
-            agreement = compare_outputs(session, requests, speed.baseline_replies, replies, margin)
-        elif harness.draft.is_trained:
+        margin = settings.near_tie_margin or near_tie_margin(engine, harness.target)
+        agreement = compare_outputs(session, requests, speed.baseline_replies, replies, margin)
+        if harness.draft.is_trained and is_sampled:
             continued = verdict.continue_replies(
                 session, requests, replies, engine, tokens, template.context
             )
@@ -73,7 +76,7 @@ def evaluate_draft(
         engine_version=engine.version(),
         draft=harness.draft.name,
         num_draft_tokens=tokens,
-        temperature=settings.temperature,
+        **temperature_metrics(prompt_set.temperatures),
         concurrency=settings.concurrency,
         prompts=len(requests),
         constrained_prompts=prompt_set.constrained,
@@ -99,7 +102,8 @@ def evaluate_draft(
     if continued:
         verdict.add_sampled_prediction(result, harness, requests, continued, checkpoint)
     if predictions and not result.predicted_acceptance_length:
-        verdict.add_greedy_prediction(result, harness, requests, read_jsonl(predictions))
+        rows = read_jsonl(predictions)
+        verdict.add_greedy_prediction(result, harness, requests, rows, is_sampled)
     steps = sum(len(reply.accepted) for reply in replies)
     verdict.check_acceptance(result, recorded_acceptance, steps)
     _add_serve_command(result, harness, load)
@@ -133,7 +137,7 @@ def _add_serve_command(result: EvaluateResult, harness: Harness, load: EngineLoa
     settings, method = harness.settings, method_to_serve(harness.settings, result)
     served = replace(harness, settings=settings.model_copy(update={"draft_sample_method": method}))
     result.serve_command = served.serve_command(served.speculation(settings.draft_tokens), load)
-    if settings.temperature:
+    if result.temperature != 0:
         # vLLM's own arguments have the last word, wherever vLLM runs.
         overridden = verdict.users_speculative_config(harness).get("draft_sample_method")
         measured = (result.engine == "vllm" and overridden) or settings.draft_sample_method

@@ -30,7 +30,12 @@ from specflow.drafts.config import Method
 from specflow.engines.engine import EngineLoad
 from specflow.evaluation.harness import Harness
 from specflow.evaluation.prompts import PromptSet, make_prompt_set
-from specflow.evaluation.results import MAX_CATEGORIES_SHOWN, Groups, Measurement
+from specflow.evaluation.results import (
+    MAX_CATEGORIES_SHOWN,
+    Groups,
+    Measurement,
+    temperature_metrics,
+)
 from specflow.flow.metrics import ABSENT, Facts
 
 # A draft passes only if a loss of this share of the baseline's acceptance length is ruled out.
@@ -108,6 +113,8 @@ def compare_drafts(draft: Harness, baseline: Harness, by: str, concurrency: int)
     how = f"in {engine.name}" if by == "engine" else "by prediction"
     context.note(f"Comparing two drafts on {len(requests)} prompts, {how}.")
     if by == "engine":
+        for side in sides.values():
+            side.check_engine(prompt_set.chats)
         ours, theirs = (_measure(label, side, requests, load) for label, side in sides.items())
     else:
         ours, theirs = _predict(sides, requests)
@@ -126,7 +133,7 @@ def compare_drafts(draft: Harness, baseline: Harness, by: str, concurrency: int)
         skipped_prompts=prompt_set.skipped,
         max_new_tokens=prompt_set.max_new_tokens,
         num_draft_tokens=tokens,
-        temperature=draft.settings.temperature,
+        **temperature_metrics(prompt_set.temperatures),
         serve_command=draft.serve_command(draft.speculation(tokens), load),
     )
     result.warnings = gate_warnings(result) + result.warnings

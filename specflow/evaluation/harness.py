@@ -1,9 +1,12 @@
 """Holds what every measurement of a draft starts from. Imports no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from specflow.base.errors import UserError
+from specflow.chat.messages import Chat
 from specflow.drafts.config import Method
 from specflow.engines.engine import Command, Engine, EngineLoad, Speculation
 from specflow.evaluation.config import Evaluation
@@ -40,7 +43,18 @@ class Harness:
         drafting = replace(self.settings.drafting(self.draft), tokens=tokens)
         return Speculation(self.draft, self.draft_folder(self.engine.format), drafting)
 
+    def check_engine(self, chats: Sequence[Chat]) -> None:
+        """Check the engine again if rows are sampled, which was not known before the run."""
+        default = self.settings.sampling()
+        temperature = max(self.settings.sampling(chat).temperature for chat in chats)
+        if temperature > default.temperature:
+            settings = self.settings.with_sampling(replace(default, temperature=temperature))
+            try:
+                self.engine.check(self.target, self.draft, settings)
+            except UserError as error:
+                raise UserError(f"Some of the measured rows are sampled. {error}") from None
+
     def serve_command(self, speculation: Speculation | None, load: EngineLoad) -> Command | None:
-        """The command that serves this way of drafting, with the sampling that is measured."""
+        """The command that serves this way of drafting, with the measured default sampling."""
         load = replace(load, sampling=self.settings.sampling())
         return self.engine.serve_command(self.target, speculation, load, self.metadata)

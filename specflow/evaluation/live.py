@@ -17,13 +17,14 @@ from specflow.base.quotes import quote
 from specflow.base.settings import parse
 from specflow.chat.messages import Chat, Message
 from specflow.chat.row_warnings import RowWarning, warning_metrics
+from specflow.chat.sampling import other_parameters
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings, bypasses_proxy
 from specflow.engines.process import WORKERS
 from specflow.engines.vllm.versions import V1_RUNNER_REMOVED, release_of
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.counters import read_counters
 from specflow.evaluation.prompts import DEFAULT_NEW_TOKENS, select_requests
-from specflow.evaluation.results import EvaluateResult
+from specflow.evaluation.results import EvaluateResult, temperature_metrics
 from specflow.flow.stage import Context
 from specflow.grammars.source import read_grammar, structured_outputs
 
@@ -51,16 +52,22 @@ def _request(
 ) -> dict[str, Any]:
     """Build the body of a chat completion.
 
-    It names no penalty, so that the server's own applies, as it does to its other clients.
+    It names only the row's own penalties and template options. For the others, the server's
+    defaults apply, as they do to its other clients.
     """
+    sampling = settings.sampling(chat)
     request: dict[str, Any] = {
         "messages": chat.messages,
-        "temperature": settings.temperature,
-        "top_k": settings.top_k or -1,
-        "top_p": settings.top_p,
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k or -1,
+        "top_p": sampling.top_p,
     }
-    if settings.temperature:
+    if sampling.temperature:
         request["seed"] = seed
+    if settings.temperature is None:
+        request |= other_parameters(chat)
+    if chat.template_options:
+        request["chat_template_kwargs"] = chat.template_options
     if chat.tools:
         request["tools"] = chat.tools
     if grammar := chat.grammar or default_grammar:
@@ -82,7 +89,10 @@ def _chats(settings: Evaluation, context: Context, seed: int) -> tuple[list[Chat
     return chats, skipped
 
 
-def evaluate_server(settings: Evaluation, context: Context, seed: int) -> EvaluateResult:
+def evaluate_server(
+    settings: Evaluation, forced_options: dict[str, Any], context: Context, seed: int
+) -> EvaluateResult:
+    """Measure the server. `forced_options` are template options that replace the rows' own."""
     endpoint = _endpoint(settings)
     model = endpoint.model("eval.model", retries=0)
     limit = settings.max_new_tokens or DEFAULT_NEW_TOKENS
@@ -95,6 +105,9 @@ def evaluate_server(settings: Evaluation, context: Context, seed: int) -> Evalua
         return {"role": "assistant", "content": message["content"] or ""}
 
     chats, skipped = _chats(settings, context, seed)
+    for chat in chats:
+        own = chat.template_options
+        chat.template_options = {name: forced_options.get(name, own[name]) for name in own}
     selection = select_requests(
         chats, settings.turns, settings.max_prompts, lambda batch: list(map(answer, batch))
     )
@@ -122,7 +135,8 @@ def evaluate_server(settings: Evaluation, context: Context, seed: int) -> Evalua
     if not counted.accepted:
         warnings.append(f"vllm {version} accepted no draft token at all.")
     has_v1_runner = release_of(version) < V1_RUNNER_REMOVED
-    if settings.temperature > 0 and has_v1_runner:
+    temperatures = [request["temperature"] for request in requests]
+    if any(temperatures) and has_v1_runner:
         warnings.append(
             "If this server runs on a CPU, it garbles sampled replies when it speculates. "
             "vLLM 0.34 and later do not."
@@ -136,7 +150,7 @@ def evaluate_server(settings: Evaluation, context: Context, seed: int) -> Evalua
         ignored_turns=selection.ignored_turns,
         max_new_tokens=limit,
         num_draft_tokens=len(counted.by_position),
-        temperature=settings.temperature,
+        **temperature_metrics(temperatures),
         concurrency=settings.concurrency,
         acceptance_length=counted.acceptance_length,
         acceptance_by_position=[count / max(counted.steps, 1) for count in counted.by_position],

@@ -61,6 +61,10 @@ class PromptSet:
         """How many requests have a grammar."""
         return sum(bool(request.grammar) for request in self.requests)
 
+    @property
+    def temperatures(self) -> list[float]:
+        return [request.temperature for request in self.requests]
+
     def load(self, concurrency: int, store: Path) -> EngineLoad:
         """What an engine has to be ready for, to decode these requests."""
         max_length = max(len(request.prompt) + request.max_new_tokens for request in self.requests)
@@ -93,9 +97,10 @@ def _new_rows(
         requests = measured_keys([row], settings.turns) if isinstance(row, Chat) else []
         if any(map(trained.has_same, requests)):
             trained_rows.append(row.origin)
-        else:
-            has_new_row = True
-            yield row
+            continue
+        has_new_row = True
+        error = settings.sampling_error(row) if isinstance(row, Chat) else None
+        yield BadRow(row.origin, error) if error else row
     if trained_rows and not has_new_row:
         raise UserError(
             "A draft was trained on every prompt that is to be measured. Set eval.prompts to "
@@ -129,8 +134,8 @@ def make_prompt_set(harness: Harness, template: ChatTemplate) -> PromptSet:
                 return session.complete_replies(requests, replies)
 
         context.note(f"The target writes {len(unanswered)} earlier replies that the rows lack.")
-        greedy = Request([], limit, template.stop_ids, grammar=grammar)
-        return Replier(template, write, greedy).answer(unanswered)
+        pattern = Request([], limit, template.stop_ids, grammar=grammar)
+        return Replier(template, write, pattern).answer(unanswered)
 
     selection = select_requests(rows, settings.turns, settings.max_prompts, answer)
     chats: list[Chat] = []
@@ -149,8 +154,9 @@ def make_prompt_set(harness: Harness, template: ChatTemplate) -> PromptSet:
             selection.skip(chat, "a later turn exceeds the target's context")
             continue
         max_new_tokens = min(limit, template.context - len(prompt))
+        request_seed, request_grammar = seed + len(requests), chat.grammar or grammar
         request = settings.request(
-            prompt, max_new_tokens, template.stop_ids, seed + len(requests), chat.grammar or grammar
+            prompt, max_new_tokens, template.stop_ids, request_seed, request_grammar, chat
         )
         chats.append(chat)
         requests.append(request)
@@ -217,7 +223,8 @@ def select_requests(
     for index, chat in enumerate(chats):
         points = measured_points(chat, turns)
         if turns == "all" and chat.is_logged:  # a log has a conversation's earlier turns many times
-            keys = {digest([chat.messages[:point], chat.tools]): point for point in points}
+            context = [chat.tools, chat.template_options, chat.sampling]
+            keys = {digest([chat.messages[:point], context]): point for point in points}
             points = [point for key, point in keys.items() if key not in logged]
             logged.update(keys)
         points = points[: limit and limit - len(chosen)]

@@ -1,5 +1,6 @@
 """The result of measuring a draft, and how it is put into words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,8 @@ class Measurement(Result):
     ignored_turns: int = ABSENT
     max_new_tokens: int
     num_draft_tokens: int
-    temperature: float
+    temperature: float | None  # None if the requests have several
+    sampled_prompts: int = ABSENT  # in that case, how many have one above 0
     acceptance_length: float
     acceptance_interval: Interval | None = ABSENT
     serve_command: Command | None = ABSENT
@@ -38,7 +40,16 @@ class Measurement(Result):
         return f"{self.engine} {self.engine_version}" if self.engine else "predicted"
 
     def conditions(self) -> str:
-        return f"{self.method()}, {self.prompts} prompts, {self.num_draft_tokens} draft tokens"
+        sampled = f" ({self.sampled_prompts} sampled)" if self.sampled_prompts else ""
+        prompts = f"{self.prompts} prompts{sampled}"
+        return f"{self.method()}, {prompts}, {self.num_draft_tokens} draft tokens"
+
+
+def temperature_metrics(temperatures: Sequence[float]) -> dict[str, Any]:
+    """The fields of a `Measurement` that say how its requests were sampled."""
+    if len(set(temperatures)) == 1:
+        return {"temperature": temperatures[0]}
+    return {"temperature": None, "sampled_prompts": sum(map(bool, temperatures))}
 
 
 @dataclass(kw_only=True)

@@ -65,6 +65,7 @@ def tune_draft(harness: Harness, tuning: Tuning) -> TuneResult:
     """Open the engine once for each draft length in each repeat, and time every concurrency."""
     engine, context = harness.engine, harness.context
     prompt_set = make_prompt_set(harness, ChatTemplate(harness.target))
+    harness.check_engine(prompt_set.chats)
     load = prompt_set.load(max(tuning.concurrency), context.store)
     draft_lengths = [tokens for repeat in tuning.rounds() for tokens in repeat]
     timings: dict[tuple[int, int], Timings] = defaultdict(Timings)

@@ -1,7 +1,8 @@
 """Predicts what an engine should have measured, and stops or warns if it measured otherwise.
 
-Training's prediction is for greedy replies, and changing `eval` never trains again. So sampled
-replies get a prediction from their own tokens, which never sees what the engine accepted.
+Training's prediction is for its own held-out replies, which an engine repeats only if they are
+greedy. So where any are sampled, all the measured replies get a prediction from their own tokens,
+which never sees what the engine accepted.
 """
 
 from collections.abc import Iterable, Sequence
@@ -39,6 +40,7 @@ def add_greedy_prediction(
     harness: Harness,
     requests: Sequence[Request],
     predictions: Iterable[dict[str, Any]],
+    is_sampled: bool,
 ) -> None:
     """Add training's prediction, from its rows with the `runs` of each held-out prompt.
 
@@ -56,7 +58,7 @@ def add_greedy_prediction(
         "other prompts or grammars": runs and not all(key in runs for key in keys),
         "longer replies": limit > harness.metadata["held_out_tokens"],
         f"more than {PREDICTED_DEPTH} draft tokens": is_too_deep,
-        "sampling": result.temperature > 0,
+        "sampling": is_sampled,
     }
     reasons = [name for name, differs in differences.items() if differs]
     _set_comparable(result, reasons + _engine_differences(harness, requests))

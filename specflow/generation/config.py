@@ -2,10 +2,11 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from specflow.base.acceptance import PREDICTED_DEPTH
 from specflow.base.files import digest
+from specflow.chat.sampling import SamplingSettings
 from specflow.engines.endpoint import ServerSettings
 from specflow.grammars.source import GrammarSetting, read_grammar
 from specflow.states.config import StateSettings
@@ -35,17 +36,14 @@ _PLACEMENT_ARGUMENTS = {
 }
 
 
-class Generation(StateSettings):
-    """All the `generate` settings."""
+class Generation(SamplingSettings, StateSettings):
+    """All the `generate` settings. Those about sampling are for the training replies."""
 
     replies: Literal["target", "data"] = "target"  # who wrote the replies that are trained on
     max_new_tokens: int = Field(default=1024, ge=2)
     # The limit for held-out and validation replies. Null means `max_new_tokens`.
     held_out_tokens: int | None = Field(default=None, ge=2)
     max_turns: PositiveInt | None = None  # replies that the target writes per chat
-    temperature: NonNegativeFloat = 0.0
-    top_k: NonNegativeInt = 0
-    top_p: float = Field(default=1.0, gt=0, le=1)
     grammar: GrammarSetting | None = None  # for rows without their own
     server: ServerSettings = Field(default_factory=ServerSettings)
     backend: Literal["transformers", "vllm"] = "transformers"

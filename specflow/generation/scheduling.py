@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -18,6 +19,7 @@ from specflow.chat.row_warnings import warning_metrics
 from specflow.data.screening import check_skipped, is_over_limit
 from specflow.flow.stage import Context
 from specflow.generation.backends import Backends
+from specflow.generation.config import Generation
 from specflow.generation.shards import Shard, ShardMaker, list_shards
 from specflow.states.files import read_metadata
 
@@ -97,11 +99,26 @@ class ShardScheduler:
                 metadata = read_metadata(self.maker.replies_folder / shard.tokens_file) or {}
                 self._skipped[shard] = [BadRow(*row) for row in metadata["skipped"]]
         rows = [row for skipped in self._skipped.values() for row in skipped]
-        skipped, limit = len(rows), self.maker.data.max_skipped
-        if is_over_limit(self.total_rows - skipped, skipped, limit):
-            report = self.maker.folder / _SKIPPED
-            write_jsonl(report, map(vars, rows))
-            check_skipped(self.total_rows - skipped, skipped, limit, rows, report)
+        _stop_if_too_many(rows, self.total_rows, self.maker.data.max_skipped, self.maker.folder)
+
+
+def check_sampling(
+    shards: Sequence[Shard], settings: Generation, context: Context, max_skipped: float
+) -> None:
+    """Stop before the target is loaded, if too many rows ask for sampling that specflow lacks."""
+    skipped: list[BadRow] = []
+    for shard in shards:
+        if shard.split != "train" or settings.replies == "target":
+            errors = [(chat.origin, settings.sampling_error(chat)) for chat in shard.chats()]
+            skipped += [BadRow(origin, error) for origin, error in errors if error]
+    _stop_if_too_many(skipped, sum(shard.rows for shard in shards), max_skipped, context.folder)
+
+
+def _stop_if_too_many(skipped: list[BadRow], total: int, max_skipped: float, folder: Path) -> None:
+    usable = total - len(skipped)
+    if is_over_limit(usable, len(skipped), max_skipped):
+        write_jsonl(folder / _SKIPPED, map(vars, skipped))
+        check_skipped(usable, len(skipped), max_skipped, skipped, folder / _SKIPPED)
 
 
 def count_shards(shards: Sequence[Shard], context: Context, max_skipped: float) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from typing import Any
 
 from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError
+from specflow.chat.sampling import NO_PENALTIES
 from specflow.chat.template import ChatTemplate
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings
-from specflow.engines.options import NO_PENALTIES
 from specflow.grammars.source import structured_outputs
 from specflow.grammars.state import Grammars
 from specflow.target.config import Target

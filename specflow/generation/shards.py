@@ -181,25 +181,21 @@ class ShardMaker:
         if shard.split == "train" and settings.replies == "data":
             return data_replies(shard.chats(), template, max_length)
 
+        rows = [AnsweredChat(chat, error=settings.sampling_error(chat)) for chat in shard.chats()]
+        chats = [row.chat for row in rows if not row.error]
+        skipped = [row for row in rows if row.error]
         grammar = read_grammar(settings.grammar, "generate.grammar")
         write = partial(writer.write, on_reply=on_reply)
         if shard.split != "train":
-            # One greedy reply, which is what an engine will write when the draft is measured.
-            greedy = Request([], settings.held_out_length(), template.stop_ids, grammar=grammar)
-            history_tokens = settings.measured_tokens()
-            return Replier(template, write, greedy).answer_measured(shard.chats(), history_tokens)
+            # One reply, sampled as the row says, since that is how it is measured and served.
+            pattern = Request([], settings.held_out_length(), template.stop_ids, grammar=grammar)
+            replier = Replier(template, write, pattern)
+            return replier.answer_measured(chats, settings.measured_tokens()) + skipped
         pattern = Request(
-            prompt=[],
-            max_new_tokens=settings.max_new_tokens,
-            stop_ids=template.stop_ids,
-            temperature=settings.temperature,
-            top_k=settings.top_k,
-            top_p=settings.top_p,
-            seed=self.data.seed,
-            grammar=grammar,
+            [], settings.max_new_tokens, template.stop_ids, seed=self.data.seed, grammar=grammar
         )
-        replier = Replier(template, write, pattern)
-        return replier.rewrite(shard.chats(), max_length, settings.max_turns)
+        replier = Replier(template, write, pattern, settings)
+        return replier.rewrite(chats, max_length, settings.max_turns) + skipped
 
     def _write_states(
         self,

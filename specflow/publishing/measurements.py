@@ -37,7 +37,8 @@ def result_lines(results: Iterable[tuple[str, Result]]) -> list[str]:
     lines = []
     for stage, result in results:
         if isinstance(result, Measurement):
-            lines.append(f"{stage}: {result.conditions()}, temperature {result.temperature:g}")
+            temperature = "by request" if result.temperature is None else f"{result.temperature:g}"
+            lines.append(f"{stage}: {result.conditions()}, temperature {temperature}")
             lines.append(f"  acceptance length: {result.acceptance()}")
         if isinstance(result, EvaluateResult) and result.speedup:
             lines.append(f"  speed-up: {result.speedup_text()}")

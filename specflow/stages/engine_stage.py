@@ -81,7 +81,7 @@ class EngineStage(Stage):
     def check(self, store: Path) -> None:
         self.eval.check()
         check_machine(self.target)
-        settings = self.engine_settings()
+        settings = self.engine_settings().with_sampling(self.eval.sampling())
         # Held-out rows are measured under the grammar that their replies were written with.
         if settings.grammar is None and not settings.sources() and self.generate:
             settings = settings.model_copy(update={"grammar": self.generate.grammar})

@@ -39,7 +39,12 @@ class Evaluate(EngineStage):
 
     def resolve(self) -> Any:
         if self.eval.url:
-            return EvaluateServer(eval=self.eval.resolve(), seed=self.seed, run_id=uuid.uuid4().hex)
+            return EvaluateServer(
+                eval=self.eval.resolve(),
+                forced_options=self.target.forced_options(),
+                seed=self.seed,
+                run_id=uuid.uuid4().hex,
+            )
         return super().resolve()
 
     def check(self, store: Path) -> None:
@@ -81,6 +86,7 @@ class EvaluateServer(Stage):
     result_type = EvaluateResult
 
     eval: Evaluation
+    forced_options: dict[str, Any]  # of the chat template
     seed: int
     run_id: str  # a server can change at any time, so no result of it is ever taken as cached
 
@@ -88,4 +94,4 @@ class EvaluateServer(Stage):
         check_server(self.eval)
 
     def run(self, context: Context) -> EvaluateResult:
-        return evaluate_server(self.eval, context, self.seed)
+        return evaluate_server(self.eval, self.forced_options, context, self.seed)

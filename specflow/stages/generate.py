@@ -109,7 +109,7 @@ class Generate(Stage):
         return self.draft.trained().layers(self.target)
 
     def run(self, context: Context) -> GenerateResult | None:
-        from specflow.generation.scheduling import count_shards
+        from specflow.generation.scheduling import check_sampling, count_shards
         from specflow.generation.shards import list_shards, preview
         from specflow.states.files import FORMAT, load_samples
 
@@ -117,6 +117,7 @@ class Generate(Stage):
         shards = list_shards(context.inputs["prepare"], self.generate.shard_rows)
         if self.generate.replies == "data" and not prepared["rows_with_replies"]:
             raise UserError("The data has no replies to train on. Use generate.replies=target.")
+        check_sampling(shards, self.generate, context, self.data.max_skipped)
         finished = sum(shard.is_finished(context.folder) for shard in shards)
         if finished:
             context.note(f"Resuming: {finished} of {len(shards)} shards are done.")

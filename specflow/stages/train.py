@@ -38,7 +38,7 @@ _SPLITS = ("validation", "train", "held_out")  # in the order in which they are 
 
 @dataclass(kw_only=True)
 class TrainResult(Result):
-    """The acceptance figures are predictions for the held-out rows."""
+    """The acceptance figures are predictions for the held-out rows, each sampled as it asks."""
 
     acceptance_length: float
     acceptance_by_position: list[float]

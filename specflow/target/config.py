@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from pydantic import model_validator
+
 from specflow.base.errors import DEMO_HINT, UserError, first_line
 from specflow.base.hardware import gpus
 from specflow.base.hub import Repository, find_repository
@@ -37,6 +39,16 @@ class Target(Settings):
 
     unkeyed = {"path", "revision", "device", "device_map", "vllm_args", "trust_remote_code"}
     unkeyed |= {"openvino_path", "adapter", "adapter_revision"}
+
+    @model_validator(mode="after")
+    def _defaults_have_values(self) -> Self:
+        for name in self.default_options or []:
+            if name not in self.template_options:
+                raise ValueError(
+                    f"target.default_options names {name}, which has no value. Add "
+                    f"+target.template_options.{name}=VALUE."
+                )
+        return self
 
     def repository(self) -> Repository:
         """Where its files are: a folder, or a commit on the hub."""

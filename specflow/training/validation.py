@@ -1,8 +1,9 @@
 """Predict the acceptance length that an engine will measure, without decoding anything.
 
-Validation and held-out replies are the target's greedy output. An engine at temperature 0 accepts a
-draft token exactly when it equals the reply's token and all earlier guesses were accepted too. One
-teacher-forced pass over a reply therefore shows how many would be accepted from each position.
+The target writes each validation and held-out reply as its row asks, greedily or by sampling.
+Either way, an engine accepts the draft's best guess exactly when it equals the reply's token and
+all earlier guesses were accepted too. One teacher-forced pass over a reply therefore shows how many
+would be accepted from each position.
 """
 
 from collections.abc import Iterable, Iterator
@@ -55,7 +56,7 @@ def predict(
 def _pack_predictions(
     pack: Pack, result: PassResult, depth: int, measured_tokens: int
 ) -> Iterator[Prediction]:
-    """Yield a prediction for each usable document, which is a prompt and its greedy reply."""
+    """Yield a prediction for each usable document, which is a prompt and its reply."""
     # hits[d, t] says whether guess d is right when drafting starts after token t.
     hits = torch.zeros(depth, len(pack.mask), dtype=torch.long)
     starts = result.token - 1 - result.depth

@@ -12,13 +12,13 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
 from specflow.base.errors import UserError
+from specflow.chat.sampling import Sampling
 from specflow.cli.config import Config, packaged_folder
 from specflow.cli.gated import with_checkpoint_settings
 from specflow.engines.endpoint import Endpoint, ServerSettings
 from specflow.engines.engine import EngineLoad
 from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.openvino import OpenVino
-from specflow.engines.options import Sampling
 from specflow.evaluation import verdict
 from specflow.flow.graph import read_pipeline
 from tests.evaluation.results import evaluate_result
@@ -111,9 +111,11 @@ def test_every_pipeline_inherits_the_drafts_template_options(exported, tmp_path,
     draft = recording(exported, tmp_path / "draft", template_options={"enable_thinking": False})
     options = ["target.path=builtin:tiny", f"draft.path={draft}"]
     options += [f"gate.baseline={exported}"] * (pipeline == "gate")
-    assert completed_target(pipeline, *options).template_options == {"enable_thinking": False}
+    inherited = completed_target(pipeline, *options)
+    assert inherited.template_options == {"enable_thinking": False}
+    assert inherited.forced_options() == {}  # so a row's own value wins
     named = completed_target(pipeline, *options, "+target.template_options.enable_thinking=true")
-    assert named.template_options == {"enable_thinking": True}
+    assert named.template_options == named.forced_options() == {"enable_thinking": True}
 
 
 def test_a_gate_takes_its_baselines_options_and_stops_if_the_drafts_disagree(exported, tmp_path):

@@ -45,7 +45,7 @@ class Vllm(ExternalEngine):
                     f"vLLM needs a draft model with the target's vocab_size, and {draft_size} is "
                     f"not {target_size}. Use engine=torch."
                 )
-        Installation.find(self.python).check_draft(method.name, settings.temperature)
+        Installation.find(self.python).check_draft(method.name, settings.sampling().temperature)
 
     def cautions(self) -> list[str]:
         return Installation.find(self.python).cautions()

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
+from specflow.chat.sampling import GREEDY, NO_PENALTIES, Sampling
 from specflow.drafts.config import Method
 from specflow.engines.engine import Speculation
-from specflow.engines.options import GREEDY, NO_PENALTIES, Sampling
 from specflow.engines.process import flags
 from specflow.target.config import Target
 from specflow.target.tokenizer import vllm_template_arguments
