@@ -1,3 +1,4 @@
 path: Qwen/Qwen3-8B
 template_options:
-  enable_thinking: false  # a draft is trained for one mode; serve it in the same
+  enable_thinking: false  # serve the draft in the mode that it is trained for
+default_options: [enable_thinking]  # a logged request keeps its own
