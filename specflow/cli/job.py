@@ -1,6 +1,5 @@
 """Run one job: check the configuration, plan, run the stages, and report."""
 
-import shlex
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -28,6 +27,7 @@ from specflow.evaluation.config import NAMED_SETS, Evaluation
 from specflow.flow.forcing import Forcer
 from specflow.flow.graph import Graph, build_graph, find_pipeline, read_pipeline
 from specflow.flow.manifest import stored_folders_in
+from specflow.flow.metrics import with_quoted_commands
 from specflow.flow.node_group import NodeGroup, follow, lead
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.plan import Plan, Step, check_plan, make_plan, plan_warnings
@@ -276,8 +276,7 @@ def _quote_serve_commands(runner: Runner) -> None:
     """Make each one a line for the shell, or leave it out if a folder in it has been pruned."""
     for name, result in runner.results.items():
         command = result.metrics.get("serve_command")
-        if isinstance(command, list):
-            result.metrics["serve_command"] = shlex.join(map(str, command))
+        result.metrics = with_quoted_commands(result.metrics)
         for folder in stored_folders_in(command, Path(result.path or "").parent.parent):
             if not folder.exists():
                 result.metrics["serve_command"] = None

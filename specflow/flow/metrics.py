@@ -1,5 +1,6 @@
 """Define `Result`, the typed form of a stage's metrics."""
 
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -73,6 +74,15 @@ def read_result(kind: str, metrics: Metrics) -> Result:
 def stored_result(folder: Path, manifest: dict[str, Any]) -> Result:
     """An artifact's result. If its manifest names no kind, that is the kind of its stage."""
     return read_result(manifest.get("result", folder.parent.name), manifest.get("metrics", {}))
+
+
+def with_quoted_commands(metrics: Metrics) -> Metrics:
+    """A metric named `..._command` is stored as a list of arguments, and shown as one line."""
+    return metrics | {
+        name: shlex.join(map(str, value))
+        for name, value in metrics.items()
+        if name.endswith("_command") and isinstance(value, list)
+    }
 
 
 def _abbreviate(value: Any) -> str:

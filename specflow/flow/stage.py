@@ -14,7 +14,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import digest, json_line, write_jsonl
 from specflow.base.settings import Plugin
 from specflow.flow.manifest import read_manifest, read_metrics
-from specflow.flow.metrics import Metrics, Result, stored_result
+from specflow.flow.metrics import Metrics, Result, stored_result, with_quoted_commands
 from specflow.flow.nodes import Node
 
 # What a stage reports to the terminal and the logger. Its "kind" is "start", "note", "progress",
@@ -97,8 +97,8 @@ class Context:
         return self.folder.with_suffix("")
 
     def metrics_of(self, role: str) -> Metrics:
-        """Return the metrics of the stage that made the input `role`."""
-        return read_metrics(self.inputs[role])
+        """Return the metrics of the stage that made the input `role`, as results.json has them."""
+        return with_quoted_commands(read_metrics(self.inputs[role]))
 
     def result_of(self, role: str) -> Result:
         return stored_result(self.inputs[role], read_manifest(self.inputs[role]) or {})

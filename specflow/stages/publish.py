@@ -14,7 +14,7 @@ from specflow.base.hub import Repository
 from specflow.data.same_prompt import TRAINED_PROMPTS
 from specflow.drafts.config import Method
 from specflow.engines.vllm.versions import release_warning
-from specflow.flow.manifest import replace_folder
+from specflow.flow.manifest import read_metrics, replace_folder
 from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.formats.card import model_card
@@ -143,7 +143,7 @@ class Publish(Stage):
     def _serve_command(self, context: Context, exported: Path) -> list[str] | None:
         """The last command that has vLLM serve this draft, which knows the most."""
         for role in reversed(["convert", *self.measurements]):
-            command = context.metrics_of(role).get("serve_command") or []
+            command = read_metrics(context.inputs[role]).get("serve_command") or []
             # The key is matched, because JSON may escape the rest of the path.
             if command[:2] == ["vllm", "serve"] and exported.parent.name in str(command):
                 return list(command)

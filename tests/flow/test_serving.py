@@ -1,6 +1,7 @@
 """A run ends with its draft whole and names where it is, or else says that it did not."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -32,6 +33,13 @@ def test_a_draft_that_comes_out_otherwise_is_measured_again(go, tmp_path, first_
     shutil.rmtree(go(stages).path("draft"))
     go(stages, *first_rebuild).ok()
     assert go(stages).ok().metrics("gate")["total"] == 2
+
+
+def test_a_later_stage_sees_a_command_as_the_results_show_it(go, tmp_path):
+    stages = {"draft": stage("Product"), "mine": stage("Repeats", ["draft"])}
+    run = go(stages, f"store={tmp_path}/my store").ok()
+    assert run.metrics("mine")["seen"] == run.metrics("draft")
+    assert shlex.split(run.metrics("draft")["serve_command"])[1] == str(run.path("draft") / "n")
 
 
 def test_a_moved_store_is_served_from_where_it_is(go, tmp_path, capsys):

@@ -1,6 +1,5 @@
 import json
 import os
-import shlex
 import signal
 import time
 from pathlib import Path
@@ -44,7 +43,7 @@ class Product(Number):
         super().run(context)
         made = Path(self.tally).read_text() if self.tally else ""
         (context.folder / "n").write_text(str(len(made)))
-        return {"serve_command": shlex.join(["serve", str(context.destination / "n")])}
+        return {"serve_command": ["serve", str(context.destination / "n")]}
 
 
 class Reports(Stage):
@@ -84,6 +83,13 @@ class ChangesItsInput(Stage):
         (context.folder / "shard").write_text(self.file.read_text())
         if self.then != "finish":
             raise Interrupted if self.then == "interrupt" else UserError("told to fail")
+
+
+class Repeats(Stage):
+    isolated = False
+
+    def run(self, context):
+        return {"seen": context.metrics_of("draft")}
 
 
 class Rejects(Number):
