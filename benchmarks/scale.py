@@ -3,8 +3,9 @@
     python benchmarks/scale.py prepare
     python benchmarks/scale.py train --store outputs/store    # after the demo, or it is run first
 
-Both sizes are measured in one run. Time is the stage's CPU time and wall-clock time, start-up
-included; memory is the peak resident size of its process.
+Both sizes are measured in one run, and `prepare` gets distinct prompts. Time is the stage's
+wall-clock time and the run's CPU time, start-up included. Memory is the peak of all the run's
+processes together, sampled five times a second. A page that several share counts once (PSS).
 """
 
 import argparse
@@ -15,7 +16,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from specflow import Context, Stage
 
@@ -49,20 +54,32 @@ class Repeat(Stage):
                     shutil.copyfile(file, to)
 
 
+def memory_mb(process: psutil.Process) -> float:
+    """Return the memory of a process and all its descendants."""
+    total = 0
+    for member in [process, *process.children(recursive=True)]:
+        with suppress(psutil.Error):  # it has just ended
+            total += member.memory_full_info().pss
+    return total / 1e6
+
+
 def measure(stage: str, work: Path, *overrides: str) -> dict[str, float]:
     folder = tempfile.mkdtemp(dir=work)
     command = [sys.executable, "-m", "specflow", *DEMO, *overrides, f"hydra.run.dir={folder}"]
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
-    process = subprocess.Popen([*command, f"until={stage}"], env=env, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    before, peak_mb = os.times(), 0.0
+    process = psutil.Popen([*command, f"until={stage}"], env=env, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        peak_mb = max(peak_mb, memory_mb(process))
+        time.sleep(0.2)
+    if process.returncode:
         sys.exit(f"{stage} failed")
+    after = os.times()
+    cpu_seconds = after.children_user + after.children_system
+    cpu_seconds -= before.children_user + before.children_system
     result = json.loads(Path(folder, "results.json").read_text())["stages"][stage]
-    return {
-        "seconds": result["seconds"],
-        "CPU seconds": usage.ru_utime + usage.ru_stime,
-        "peak MB": usage.ru_maxrss / 1024,
-    }
+    return {"seconds": result["seconds"], "CPU seconds": cpu_seconds, "peak MB": peak_mb}
 
 
 def prepare(work: Path, rows: int) -> dict[str, float]:
@@ -98,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stage", choices=["prepare", "train"])
     parser.add_argument("--store", type=Path, default="outputs/store")
-    parser.add_argument("--rows", type=int, default=50_000, help="of the smaller data set")
+    parser.add_argument("--rows", type=int, default=10_000, help="of the smaller data set")
     parser.add_argument("--target", help="in the place of the demo's")
     options = parser.parse_args()
     if options.target:

@@ -10,13 +10,14 @@ defaults:
   - override hydra/job_logging: none
   - _self_
 
-eval:  # the suite's value if there is one, and else the last argument
+eval:  # `suite` gives the suite's value if there is one, and else the last argument
   temperature: ${suite:${eval.suite},temperature,null}
   top_k: ${suite:${eval.suite},top_k,null}
   top_p: ${suite:${eval.suite},top_p,null}
   draft_sample_method: ${suite:${eval.suite},draft_sample_method,null}
   turns: ${suite:${eval.suite},turns,null}
   max_new_tokens: ${suite:${eval.suite},max_new_tokens,null}
+  prompts_model: ${data.model}
 
 compare:
   openvino:

@@ -7,8 +7,12 @@ stages:
     when: ${if:${refresh.earlier},true,false}
     settings:
       target: ${target}
-      data:
+      path_setting: refresh.earlier
+      data:  # read as data.path is, but whole: without its period and its max_samples
         path: ${refresh.earlier}
+        format: ${data.format}
+        columns: ${data.columns}
+        model: ${data.model}
         max_length: ${data.max_length}
         held_out: ${data.held_out}
         validation: ${data.validation}

@@ -8,7 +8,6 @@ from typing import Any
 class RowWarning(StrEnum):
     """Each value is the name of the metric that counts the rows."""
 
-    IMAGES = "rows_with_images"
     TURN_MARKERS = "rows_with_turn_markers"
     CALL_IDS_CHANGED = "rows_with_changed_call_ids"
     SYSTEM_LEFT_OUT = "rows_losing_system_prompt"
@@ -22,10 +21,6 @@ class RowWarning(StrEnum):
 
 
 _WARNINGS = {
-    RowWarning.IMAGES: (
-        "{rows} had images or other media, which were dropped. Acceptance on image traffic is "
-        "not predicted."
-    ),
     RowWarning.TURN_MARKERS: (
         "In {rows}, a message's text holds some of the target's turn markers. If that text is a "
         "formatted chat, give it as messages."

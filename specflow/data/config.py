@@ -1,11 +1,13 @@
 """Holds the `data` settings: which chats to train on, and how to split them. Imports no torch."""
 
+import math
 from typing import Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from specflow.base.settings import Settings, parse
 from specflow.data.readers import Source
+from specflow.data.request_filter import Models, RequestFilter, parse_time
 
 # One source, or a mix: a list of paths, or of mappings with a path and a weight.
 Paths = str | list[str | dict[str, Any]]
@@ -45,6 +47,11 @@ class Data(Settings):
     format: str = "auto"
     columns: dict[str, str] = {}
 
+    # Which logged requests to take. Times are ISO ones, in UTC unless they name a zone.
+    model: Models | None = None
+    since: str | None = None  # the first moment that counts
+    until: str | None = None  # the first that no longer does
+
     max_samples: PositiveInt | None = None
     # How many prompts the target writes, unless max_samples is set.
     own_prompts: int = Field(default=1000, ge=2)
@@ -58,6 +65,25 @@ class Data(Settings):
 
     # `max_skipped` changes no row. The others enter the key through each source's identity.
     unkeyed = {"max_skipped", "path", *_SOURCE_DEFAULTS}
+
+    @model_validator(mode="after")
+    def _the_period_is_not_empty(self) -> Self:
+        since, until = self._period()
+        if since >= until:
+            raise ValueError(
+                f"data.until={self.until} must be later than data.since={self.since}. For one "
+                "day, give the next day as data.until."
+            )
+        return self
+
+    def _period(self) -> tuple[float, float]:
+        since = -math.inf if self.since is None else parse_time(self.since, "data.since")
+        until = math.inf if self.until is None else parse_time(self.until, "data.until")
+        return since, until
+
+    def request_filter(self, setting: str = "data.path") -> RequestFilter:
+        """Return a new filter for the rows of `sources`. Its errors call them `setting`."""
+        return RequestFilter(setting, "data.model", self.model, *self._period())
 
     def sources(self) -> list[Source]:
         source_defaults = {name: getattr(self, name) for name in _SOURCE_DEFAULTS}

@@ -10,37 +10,59 @@ from specflow.data.same_prompt import dialogue_keys, first_question, request_key
 
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
-    CREATE TABLE rows (offset INTEGER PRIMARY KEY, key, dialogue, question_rank, own_rank);
+    CREATE TABLE rows (
+        offset INTEGER PRIMARY KEY, key, settings, dialogue, question_rank, own_rank
+    );
     -- What came earlier in the rows that end in `key`: request keys, and dialogue keys.
-    CREATE TABLE earlier (hash, key);
+    CREATE TABLE earlier (hash, settings, key);
 """
+# Every look-up has an index, or it would take quadratic time. They are made here, since one sort at
+# the end beats inserting at random places.
 _GROUP = """
-    CREATE INDEX by_hash ON earlier (hash);  -- one sort at the end beats inserting at random places
-    CREATE TABLE kept (offset INTEGER PRIMARY KEY, key, question_rank, own_rank);
-    INSERT INTO kept SELECT offset, key, question_rank, own_rank FROM rows
-        WHERE NOT EXISTS (SELECT 1 FROM earlier WHERE hash = rows.key)
-        AND NOT EXISTS (SELECT 1 FROM earlier WHERE hash = rows.dialogue);
-    CREATE TABLE conversations (key PRIMARY KEY, offset, question_rank, own_rank) WITHOUT ROWID;
-    INSERT INTO conversations SELECT key, min(offset), question_rank, own_rank FROM kept
+    CREATE INDEX by_hash ON earlier (hash, settings);
+    -- The rows that no other with the same settings extends. One with other settings may.
+    CREATE TABLE kept (
+        offset INTEGER PRIMARY KEY, key, settings, question_rank, own_rank, extended
+    );
+    INSERT INTO kept SELECT offset, key, settings, question_rank, own_rank,
+        EXISTS (SELECT 1 FROM earlier WHERE hash IN (rows.key, rows.dialogue))
+        FROM rows WHERE NOT EXISTS (
+            SELECT 1 FROM earlier
+            WHERE hash IN (rows.key, rows.dialogue) AND settings = rows.settings
+        );
+    -- For each last request and each of its settings, the first row.
+    CREATE TABLE variants (key, settings, offset, PRIMARY KEY (key, settings)) WITHOUT ROWID;
+    INSERT INTO variants SELECT key, settings, min(offset) FROM kept GROUP BY key, settings;
+    CREATE TABLE conversations (key PRIMARY KEY, question_rank, own_rank, extended) WITHOUT ROWID;
+    INSERT INTO conversations SELECT key, question_rank, own_rank, max(extended) FROM kept
         GROUP BY key;
-    CREATE INDEX by_question ON conversations (question_rank);  -- or ranking takes quadratic time
+    CREATE INDEX by_question ON conversations (question_rank);
+    -- Every request of every conversation, once.
+    CREATE TABLE requests (hash, key, PRIMARY KEY (hash, key)) WITHOUT ROWID;
+    INSERT INTO requests SELECT hash, key FROM earlier WHERE key IN (SELECT key FROM conversations)
+        UNION SELECT key, key FROM conversations;
 """
 _RANKED = """
-    SELECT offset FROM conversations JOIN (
+    SELECT key FROM conversations JOIN (
         SELECT question_rank, count(*) AS askers FROM conversations GROUP BY question_rank
     ) USING (question_rank)
+    WHERE NOT extended
     ORDER BY CASE askers WHEN 1 THEN question_rank ELSE own_rank END
 """
+_VARIANTS = "SELECT offset FROM variants WHERE key = ? ORDER BY settings"
 _FIRST_OFFSETS = """
-    SELECT conversations.offset FROM rows
-    LEFT JOIN kept USING (offset) LEFT JOIN conversations ON conversations.key = kept.key
+    SELECT variants.offset FROM rows LEFT JOIN kept USING (offset)
+    LEFT JOIN variants ON variants.key = kept.key AND variants.settings = kept.settings
     ORDER BY rows.offset
 """
-_IS_SHARED = "SELECT 1 FROM earlier JOIN conversations USING (key) WHERE hash = ? AND key != ?"
+_IS_SHARED = "SELECT 1 FROM requests WHERE hash = ? AND key != ? LIMIT 1"
 
 
 class ConversationIndex:
     """Groups rows into conversations. A row is known by its offset in the caller's file.
+
+    A conversation has a variant for each set of sampling settings and template options that its
+    last request was made with.
 
     Call `add` for every row, then `group` once, then anything else. The index is a temporary SQLite
     file of hashes, so memory does not grow with the rows.
@@ -57,11 +79,14 @@ class ConversationIndex:
     def add(self, offset: int, chat: Chat) -> None:
         *earlier_requests, key = (request.whole for request in request_keys(chat).values())
         dialogue, earlier_dialogues = dialogue_keys(chat)
-        row = (offset, key, dialogue, self._rank(first_question(chat)), self._rank(key.hex()))
-        self._database.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", row)
+        has_settings = chat.sampling or chat.template_options
+        settings = digest([chat.sampling, chat.template_options])[:24] if has_settings else ""
+        ranks = (self._rank(first_question(chat)), self._rank(key.hex()))
+        row = (offset, key, settings, dialogue, *ranks)
+        self._database.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", row)
         self._database.executemany(
-            "INSERT INTO earlier VALUES (?, ?)",
-            ((earlier, key) for earlier in earlier_requests + earlier_dialogues),
+            "INSERT INTO earlier VALUES (?, ?, ?)",
+            ((earlier, settings, key) for earlier in earlier_requests + earlier_dialogues),
         )
 
     def _rank(self, value: Any) -> str:
@@ -78,15 +103,17 @@ class ConversationIndex:
     def _count(self, query: str) -> int:
         return int(self._database.execute(query).fetchone()[0])
 
-    def ranked(self) -> Iterator[int]:
-        """Yield each conversation's first row, in a random order that the rows' does not affect.
+    def ranked(self) -> Iterator[list[int]]:
+        """Yield the first rows of each conversation's variants, unless a longer one extends it.
 
-        The rank is a seeded hash of the first question or, if others ask that too, of all of it.
+        The order is random, and the rows' does not affect it. The rank is a seeded hash of the
+        first question or, if others ask that too, of the whole conversation.
         """
-        return (offset for (offset,) in self._database.execute(_RANKED))
+        for (key,) in self._database.execute(_RANKED):
+            yield [offset for (offset,) in self._database.execute(_VARIANTS, (key,))]
 
     def first_rows(self) -> Iterator[int | None]:
-        """Yield for each row the first that ends in the same request, or None if one extends it."""
+        """Yield for each row the first of its variant, or None if another row extends it."""
         return (offset for (offset,) in self._database.execute(_FIRST_OFFSETS))
 
     def shared_turns(self, chat: Chat) -> int:

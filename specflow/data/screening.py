@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -17,18 +18,31 @@ from specflow.chat.messages import (
     Turns,
     is_reply,
     measured_points,
-    missing_replies,
     reply_points,
 )
 from specflow.chat.row_warnings import RowWarning
 from specflow.chat.template import ChatTemplate
+from specflow.data.lengths import estimate_tokens, prompt_length, tokens_left_out
 from specflow.data.readers import Source, is_batch_output, read_chats
+from specflow.data.request_filter import RequestFilter
+from specflow.data.workers import Workers
 from specflow.grammars.source import grammar_error
 
 _ALWAYS_TOLERATED = 5  # so that a few bad rows in a small file do not stop the run
 _MAX_LEADING_BAD_ROWS = 2000  # a file with no usable row among so many is given up
 _MAX_EXAMPLES = 3  # bad rows that an error message shows
 _MAX_LENGTH = "data.max_length"
+
+
+@dataclass
+class _Findings:
+    """What the target's template makes of one row."""
+
+    error: str | None = None  # why it cannot be used
+    warnings: set[RowWarning] = field(default_factory=set)
+    prompt_tokens: int = 0
+    tokens: int = 0
+    left_out_tokens: int = 0
 
 
 @dataclass
@@ -40,91 +54,126 @@ class RowFilter:
     max_skipped: float  # the share of bad rows that stops the run
     report: Path  # a JSONL file of the skipped rows
     measured_turns: Turns | None = None  # the first of these requests has to fit
+    keeps_early_turns: bool = False  # then it is enough that a row's first request fits
+    workers: int = 1
 
     rows: int = 0  # usable ones
     skipped: int = 0
     # These four are sums over the usable rows.
-    prompt_tokens: int = 0  # of the first request that would be measured
+    prompt_tokens: int = 0  # of the first request that would be measured, or else of the first
     turns: int = 0
     characters: int = 0
     rows_with_replies: int = 0
+    # These two are estimates, over the usable rows and those that are too long.
+    tokens: int = 0
+    left_out_tokens: int = 0  # that do not fit
     warnings: Counter[str] = field(default_factory=Counter)  # usable rows, by `RowWarning`
     examples: list[BadRow] = field(default_factory=list)  # the first skipped rows
 
     def usable(self, rows: Iterable[Chat | BadRow], limit: int | None = None) -> Iterator[Chat]:
         """Yield up to `limit` usable chats. At the end, raise if too many rows were skipped."""
-        with self.report.open("w", encoding="utf-8") as report:
-            for row in rows:
-                checked = self._check_and_count(row) if isinstance(row, Chat) else row
-                if isinstance(checked, Chat):
-                    self.rows += 1
-                    yield checked
-                else:
-                    self.skipped += 1
-                    if len(self.examples) < _MAX_EXAMPLES:
-                        self.examples.append(checked)
-                    report.write(json_line({"origin": checked.origin, "reason": checked.reason}))
-                is_hopeless = not self.rows and self.skipped >= _MAX_LEADING_BAD_ROWS
-                if self.rows == limit or is_hopeless:
+        with (
+            self.report.open("w", encoding="utf-8") as report,
+            closing(Workers(self._examine, _characters, self.workers)) as workers,
+        ):
+            for row, findings in self._examined(workers, iter(rows), limit):
+                self.tokens += findings.tokens
+                self.left_out_tokens += findings.left_out_tokens
+                if findings.error is None:
+                    assert isinstance(row, Chat)
+                    self._count(row, findings)
+                    yield row
+                    continue
+                self.skipped += 1
+                if len(self.examples) < _MAX_EXAMPLES:
+                    self.examples.append(BadRow(row.origin, findings.error))
+                report.write(json_line({"origin": row.origin, "reason": findings.error}))
+                if not self.rows and self.skipped >= _MAX_LEADING_BAD_ROWS:
                     break
         check_skipped(self.rows, self.skipped, self.max_skipped, self.examples, self.report)
 
-    def _check_and_count(self, chat: Chat) -> Chat | BadRow:
-        """Add a usable chat to the sums and return it, or return why it cannot be used."""
+    def _examined(
+        self,
+        workers: Workers[Chat | BadRow, _Findings],
+        rows: Iterator[Chat | BadRow],
+        limit: int | None,
+    ) -> Iterator[tuple[Chat | BadRow, _Findings]]:
+        """Yield rows with their findings, until `limit` have been counted as usable.
+
+        No more are read ahead than are missing, so what is read does not depend on the workers.
+        """
+        while self.rows != limit:
+            counted = self.rows + self.skipped
+            yield from workers.map(islice(rows, limit and limit - self.rows))
+            if self.rows + self.skipped == counted:
+                return
+
+    def _examine(self, chat: Chat | BadRow) -> _Findings:
+        """Put a row through the template. This may run in a worker, so it counts nothing."""
+        if isinstance(chat, BadRow):
+            return _Findings(chat.reason)
         if chat.grammar and (reason := grammar_error(chat.grammar)):
-            return BadRow(chat.origin, f"its grammar cannot be used: {quote(reason, 600)}")
-        points = reply_points(chat.messages)
-        later_messages = chat.messages[points[0] :]
-        try:
-            prompt_length = self._prompt_length(chat)
-            warnings = self.template.check(chat)
-        except ChatRejected as error:
-            return BadRow(chat.origin, str(error))
-
-        self.warnings.update(warnings)
-        self.warnings[RowWarning.IMAGES] += chat.had_media
-        self.prompt_tokens += prompt_length
-        self.characters += sum(len(message["content"]) for message in chat.messages)
-        self.turns += len(points)
-        if later_messages and is_reply(later_messages[0]):
-            self.rows_with_replies += 1
-        return chat
-
-    def fits(self, chat: Chat) -> bool:
-        """Tell whether the first request that would be measured leaves room for a reply."""
-        try:
-            self._prompt_length(chat)
-        except ChatRejected:
-            return False
-        return True
-
-    def _prompt_length(self, chat: Chat) -> int:
-        """Count that request's tokens, as far as the data has its replies. Raises if too many."""
+            return _Findings(f"its grammar cannot be used: {quote(reason, 600)}")
+        template, limit = self.template, self.max_prompt_tokens
         point = measured_points(chat, self.measured_turns)[0]
-        request = chat.messages[: min([point, *missing_replies(chat, point)])]
+        first_point = reply_points(chat.messages)[0]
+        try:
+            length = prompt_length(template, chat, point, limit)
+            if length > limit and self.keeps_early_turns and point != first_point:
+                point, length = first_point, prompt_length(template, chat, first_point, limit)
+            tokens = max(estimate_tokens(template, chat), length)
+            if length > limit:
+                return _Findings(self._too_long(), tokens=tokens, left_out_tokens=tokens)
+            warnings = template.check(chat)
+        except ChatRejected as error:
+            return _Findings(str(error))
+        left_out = tokens_left_out(chat, tokens, point, length, limit)
+        return _Findings(None, warnings, length, tokens, left_out)
+
+    def _too_long(self) -> str:
         limit = self.max_prompt_tokens
-        length = len(self.template.for_chat(chat).prompt(request, chat.tools, limit + 1))
-        if length > limit:
-            fills_context = limit + 2 >= self.template.context
-            bound = "the target's context, which caps max_length" if fills_context else _MAX_LENGTH
-            raise ChatRejected(f"its prompt has more than the {limit} tokens that fit in {bound}")
-        return length
+        fills_context = limit + 2 >= self.template.context
+        bound = "the target's context, which caps max_length" if fills_context else _MAX_LENGTH
+        return f"its prompt has more than the {limit} tokens that fit in {bound}"
+
+    def _count(self, chat: Chat, findings: _Findings) -> None:
+        points = reply_points(chat.messages)
+        self.rows += 1
+        self.warnings.update(findings.warnings)
+        self.prompt_tokens += findings.prompt_tokens
+        self.characters += _characters(chat)
+        self.turns += len(points)
+        self.rows_with_replies += any(map(is_reply, chat.messages[points[0] : points[0] + 1]))
 
 
-def check_first_rows(sources: list[Source], setting: str) -> None:
-    """Refuse, before any work, a local source that is unreadable or starts with no usable row."""
+def _characters(row: Chat | BadRow) -> int:
+    messages = row.messages if isinstance(row, Chat) else []
+    return sum(len(message["content"]) for message in messages)
+
+
+def check_first_rows(sources: list[Source], request_filter: RequestFilter) -> None:
+    """Refuse, before any work, a local source that is unreadable or starts with no usable row.
+
+    A log is read further than to its first request, to see whether it has several models.
+    """
     for source in sources:
         if source.is_hub or (len(sources) > 1 and is_batch_output(source)):  # it needs its input
             continue
-        bad_rows = []
-        for row in islice(read_chats([source], seed=0), _MAX_LEADING_BAD_ROWS):
-            if isinstance(row, Chat):
+        rows = read_chats([source], seed=0)
+        has_chat, bad_rows = False, []
+        for row in islice(rows, _MAX_LEADING_BAD_ROWS):
+            if isinstance(row, BadRow):
+                bad_rows.append(row)
+                continue
+            has_chat = True
+            request_filter.takes(row, rows)
+            if not (row.model or row.is_logged):
                 break
-            bad_rows.append(row)
-        else:
+        if not has_chat:
             example = f" {bad_rows[0]}." if bad_rows else ""
             raise UserError(
-                f"{setting}: '{source.path}' has no usable rows.{example} Check the file."
+                f"{request_filter.setting}: '{source.path}' has no usable rows.{example} Check "
+                "the file."
             )
 
 

@@ -56,7 +56,7 @@ def write_splits(
     held_out: int,
     validation: int,
     seed: int,
-    can_measure: Callable[[Chat], bool] = lambda chat: True,
+    measurable_part: Callable[[Chat], Chat | None] = lambda chat: chat,
     on_distinct_rows: Callable[[int], None] = lambda count: None,
     trained: Prompts = _NO_PROMPTS,
     withheld: Prompts = _NO_PROMPTS,
@@ -65,9 +65,10 @@ def write_splits(
 
     A row that another extends is "merged" into that. A "duplicate" repeats a row that is set aside,
     or is a logged request that repeats any row. Other repeats are trained on, each with its reply.
+    Rows whose settings differ are neither merged nor duplicates, but are set aside together.
 
     Args:
-        can_measure: Whether a chat may be set aside.
+        measurable_part: What of a chat would be set aside, or None if it may not be.
         on_distinct_rows: Is told how many of the rows differ from each other.
         trained: What an earlier draft has learned. It is never set aside.
         withheld: What is measured elsewhere. A row that has one of these is held out, or left out.
@@ -86,13 +87,11 @@ def write_splits(
             )
         on_distinct_rows(index.distinct_rows())
         held_out, validation = rows_set_aside(conversations, held_out, validation)
-        measurable = (
-            pair for pair in _candidates(index, all_rows, trained) if can_measure(pair[1])
-        )
-        candidates = islice(measurable, held_out + validation)
+        candidates = _candidates(index, all_rows, trained, measurable_part)
         set_aside = {
             offset: ("held_out" if rank < held_out else "validation", chat)
-            for rank, (offset, chat) in enumerate(candidates)
+            for rank, variants in enumerate(islice(candidates, held_out + validation))
+            for offset, chat in variants.items()
         }
         if trained and not set_aside:
             raise UserError(
@@ -108,17 +107,27 @@ def write_splits(
 
 
 def _candidates(
-    index: ConversationIndex, all_rows: IO[bytes], trained: Prompts
-) -> Iterator[tuple[int, Chat]]:
-    """Yield the chats that end in a new prompt, each after its offset, the lowest rank first."""
-    for offset in index.ranked():
-        all_rows.seek(offset)
-        chat = Chat(**json.loads(all_rows.readline()))
-        is_trained = [trained.has_same(key) for key in request_keys(chat).values()]
-        if is_trained[-1]:
-            continue
-        chat.shared_turns = max(index.shared_turns(chat), sum(is_trained))
-        yield offset, chat
+    index: ConversationIndex,
+    all_rows: IO[bytes],
+    trained: Prompts,
+    measurable_part: Callable[[Chat], Chat | None],
+) -> Iterator[dict[int, Chat]]:
+    """Yield the conversations that can be set aside, the lowest rank first, as chats by offset."""
+    for offsets in index.ranked():
+        variants = {}
+        for offset in offsets:
+            all_rows.seek(offset)
+            chat = Chat(**json.loads(all_rows.readline()))
+            is_trained = [trained.has_same(key) for key in request_keys(chat).values()]
+            if is_trained[-1]:
+                break
+            chat.shared_turns = max(index.shared_turns(chat), sum(is_trained))
+            part = measurable_part(chat)
+            if part is None:
+                break
+            variants[offset] = part
+        else:
+            yield variants
 
 
 def _write_rows(

@@ -1,7 +1,8 @@
 """The `eval` settings, which say what a draft is measured on and how. Imports no torch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from specflow.base.files import digest, file_digest
 from specflow.chat.messages import BadRow, Chat, Turns
 from specflow.data.config import Paths, pin_revisions, sources_of
 from specflow.data.readers import Source, read_chats
+from specflow.data.request_filter import Models, RequestFilter
 from specflow.data.screening import check_first_rows
 from specflow.data.split import read_split
 from specflow.engines.options import DecodingOptions
@@ -36,6 +38,7 @@ class Evaluation(DecodingOptions):
 
     suite: SuiteName | None = None  # conf/config.yaml takes the other settings' defaults from it
     prompts: Paths | None = None  # null: the held-out rows, or the hub's copy of the suite
+    prompts_model: Models | None = None  # whose requests to take from them; by default, data.model
     turns: Turns | None = None  # null: the last of a logged request, and else the first
     max_prompts: PositiveInt | None = None
     max_new_tokens: int | None = Field(default=None, ge=2)  # null: as the held-out replies had
@@ -44,7 +47,7 @@ class Evaluation(DecodingOptions):
     url: str | None = None  # of a running vLLM server, to measure that
     model: str | None = None  # its name for the model, if it serves several
 
-    unkeyed = {"prompts", "grammar"}  # `identity` has their content instead
+    unkeyed = {"prompts", "prompts_model", "grammar"}  # `identity` has what they stand for
 
     @model_validator(mode="after")
     def _a_server_has_no_suite(self) -> Self:
@@ -88,6 +91,8 @@ class Evaluation(DecodingOptions):
             sources: list[Any] = [[name, file_digest(file)] for name, file in files.items()]
         else:
             sources = [source.identity() for source in self.sources()]
+            if sources and self.prompts_model:
+                sources.append({"model": self.prompts_model})
         return super().identity() | {
             "sources": sources,
             "grammar": digest(read_grammar(self.grammar, "eval.grammar")),
@@ -96,7 +101,9 @@ class Evaluation(DecodingOptions):
     def check(self) -> None:
         """Refuse prompts or a grammar that cannot be read."""
         if not self.suite_chats():  # which refuses a faulty copy
-            check_first_rows(self.sources(), "eval.prompts")
+            check_first_rows(self.sources(), self.request_filter())
+            if not any(source.is_hub for source in self.sources()):
+                list(self.given_chats(seed=0))  # a second model may come late in a log
         check_grammar(self.grammar, "eval.grammar")
 
     def suite_chats(self) -> list[Chat]:
@@ -108,12 +115,21 @@ class Evaluation(DecodingOptions):
         suite = self.protocol()
         return read_suite(suite, find_files(suite, self.sources())) if suite else []
 
-    def given_rows(self, seed: int) -> Iterable[Chat | BadRow]:
-        """The chats of `suite` or `prompts`."""
-        return self.suite_chats() or read_chats(self.sources(), seed)
+    def request_filter(self) -> RequestFilter:
+        return RequestFilter("eval.prompts", "eval.prompts_model", self.prompts_model)
 
-    def rows(self, context: Context, seed: int) -> Iterable[Chat | BadRow]:
-        """The `given_rows`, or else the held-out rows of the input `prepare`."""
+    def _given_rows(self, seed: int, request_filter: RequestFilter) -> Iterable[Chat | BadRow]:
+        return self.suite_chats() or request_filter.chosen(read_chats(self.sources(), seed))
+
+    def given_chats(self, seed: int) -> Iterator[Chat]:
+        """Up to `max_prompts` chats of `suite` or `prompts`."""
+        rows = self._given_rows(seed, self.request_filter())
+        return islice((row for row in rows if isinstance(row, Chat)), self.max_prompts)
+
+    def rows(
+        self, context: Context, seed: int, request_filter: RequestFilter
+    ) -> Iterable[Chat | BadRow]:
+        """The rows of `suite` or `prompts`, or else the held-out rows of the input `prepare`."""
         if self.sources():
-            return self.given_rows(seed)
+            return self._given_rows(seed, request_filter)
         return read_split(context.inputs["prepare"], "held_out")

@@ -16,8 +16,8 @@ from specflow.base.processes import spawn
 from specflow.base.quotes import quote
 from specflow.base.settings import parse
 from specflow.chat.messages import Chat, Message
-from specflow.chat.row_warnings import RowWarning, warning_metrics
 from specflow.chat.sampling import other_parameters
+from specflow.data.request_filter import RequestFilter
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings, bypasses_proxy
 from specflow.engines.process import WORKERS
 from specflow.engines.vllm.versions import V1_RUNNER_REMOVED, release_of
@@ -75,11 +75,13 @@ def _request(
     return request
 
 
-def _chats(settings: Evaluation, context: Context, seed: int) -> tuple[list[Chat], int]:
+def _chats(
+    settings: Evaluation, context: Context, seed: int, request_filter: RequestFilter
+) -> tuple[list[Chat], int]:
     """Return the usable rows, and how many others were skipped."""
     chats: list[Chat] = []
     skipped = 0
-    for row in settings.rows(context, seed):
+    for row in settings.rows(context, seed, request_filter):
         if isinstance(row, Chat):
             chats.append(row)
         else:
@@ -104,7 +106,10 @@ def evaluate_server(
         message = endpoint.ask("chat/completions", body, retries=0)["choices"][0]["message"]
         return {"role": "assistant", "content": message["content"] or ""}
 
-    chats, skipped = _chats(settings, context, seed)
+    request_filter = settings.request_filter()
+    chats, skipped = _chats(settings, context, seed, request_filter)
+    if request_filter.left_out:
+        context.note(request_filter.note())
     for chat in chats:
         own = chat.template_options
         chat.template_options = {name: forced_options.get(name, own[name]) for name in own}
@@ -115,7 +120,6 @@ def evaluate_server(
         _request(settings, chat, grammar, seed + index)
         for index, chat in enumerate(selection.requests)
     ]
-    with_media = sum(chat.had_media for chat in chats)
     _warm_up(endpoint, model, requests)
     context.note(f"GuideLLM is sending {len(requests)} prompts to {endpoint.root}.")
     before = read_counters(endpoint)
@@ -123,8 +127,7 @@ def evaluate_server(
     counted = read_counters(endpoint).since(before).with_draftless_steps()
     version = endpoint.version()
 
-    row_counts = warning_metrics({RowWarning.IMAGES: with_media})
-    warnings = row_counts.pop("warnings") + selection.warnings()
+    warnings = selection.warnings()
     if counted.requests > load["prompts"] + load["failed_requests"]:
         warnings.append(
             f"The server finished {counted.requests:.0f} requests, and {load['prompts']} were "
@@ -159,7 +162,7 @@ def evaluate_server(
         speedup=None,
         **load,
         warnings=warnings,
-        other=row_counts,
+        other=dict(request_filter.left_out),
     )
 
 

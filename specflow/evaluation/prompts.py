@@ -1,7 +1,7 @@
 """Turns chats into the requests that an engine is measured on. Imports no torch."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -87,13 +87,13 @@ class PromptSet:
 
 
 def _new_rows(
-    settings: Evaluation, context: Context, seed: int, trained_rows: list[str]
+    rows: Iterable[Chat | BadRow], settings: Evaluation, context: Context, trained_rows: list[str]
 ) -> Iterator[Chat | BadRow]:
     """Yield the rows to measure. `trained_rows` gets the origins of those that a draft learned."""
     drafts = [context.inputs[role] for role in ("convert", "baseline") if role in context.inputs]
     trained = Prompts.read(*(folder / TRAINED_PROMPTS for folder in drafts))
     has_new_row = False
-    for row in settings.rows(context, seed):
+    for row in rows:
         requests = measured_keys([row], settings.turns) if isinstance(row, Chat) else []
         if any(map(trained.has_same, requests)):
             trained_rows.append(row.origin)
@@ -118,8 +118,12 @@ def make_prompt_set(harness: Harness, template: ChatTemplate) -> PromptSet:
     max_prompt_tokens, report = template.context - 2, context.folder / "skipped.jsonl"
     row_filter = RowFilter(template, max_prompt_tokens, MAX_SKIPPED, report, settings.turns)
     trained_rows: list[str] = []
-    new_rows = _new_rows(settings, context, seed, trained_rows)
+    request_filter = settings.request_filter()
+    given_rows = settings.rows(context, seed, request_filter)
+    new_rows = _new_rows(given_rows, settings, context, trained_rows)
     rows = list(row_filter.usable(new_rows, settings.max_prompts))
+    if request_filter.left_out:
+        context.note(request_filter.note())
     grammar = read_grammar(settings.grammar, "eval.grammar")
     if not settings.sources():  # held-out rows are measured as their replies were written
         grammar = grammar or harness.metadata.get("grammar")
@@ -174,7 +178,7 @@ def make_prompt_set(harness: Harness, template: ChatTemplate) -> PromptSet:
         "ignored_turns": selection.ignored_turns,
         "trained_prompts": len(trained_rows),
         "warnings": warnings,
-        "other": row_counts,
+        "other": row_counts | request_filter.left_out,
     }
     skipped = row_filter.skipped + len(selection.skipped)
     return PromptSet(chats, requests, limit, skipped, omissions, chat_keys)

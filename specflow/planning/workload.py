@@ -62,7 +62,8 @@ def sample_sources(data: Data, rows: int | None) -> DataSample:
     should_count = not rows and not any(source.is_hub for source in sources)
     limit = _MAX_SOURCE_ROWS if should_count else _SAMPLE_SIZE
     limit = min(limit, data.max_samples or limit)
-    chats = (row for row in read_chats(sources, data.seed) if isinstance(row, Chat))
+    chosen = data.request_filter().chosen(read_chats(sources, data.seed))
+    chats = (row for row in chosen if isinstance(row, Chat))
     sample, rows_read = _reservoir_sample(islice(chats, limit))
     if rows_read < limit and not rows:  # the data ended, so all of it was counted
         return DataSample(sample, rows_read)

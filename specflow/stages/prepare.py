@@ -11,15 +11,18 @@ from pydantic import Field
 
 from specflow.base.errors import UserError
 from specflow.chat.messages import BadRow, Chat
-from specflow.chat.row_warnings import RowWarning, warning_metrics
+from specflow.chat.row_warnings import warning_metrics
 from specflow.chat.template import ChatTemplate
 from specflow.data.config import Data
+from specflow.data.lengths import measurable_part
 from specflow.data.overview import Overview, show_chat
 from specflow.data.own_prompts import MAX_DOCUMENT_TOKENS, document_prompts, own_prompts
 from specflow.data.readers import read_chats
+from specflow.data.request_filter import RequestFilter, describe_left_out
 from specflow.data.same_prompt import Prompts, measured_keys
 from specflow.data.screening import RowFilter, check_first_rows, check_stored_skipped
 from specflow.data.split import read_split, trained_prompts, write_splits
+from specflow.data.workers import worker_count
 from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.generation.backends import Backends, check_backend
@@ -32,7 +35,7 @@ _DOCUMENT_LENGTH = MAX_DOCUMENT_TOKENS + 96  # with its lead-in, even if each le
 
 @dataclass(kw_only=True)
 class PrepareResult(Result):
-    """`other` counts the rows that lost something, by their `RowWarning`."""
+    """`other` counts the rows that a `RequestFilter` left out, or that have a `RowWarning`."""
 
     rows: int  # that are usable, and divide into the next six
     train_rows: int
@@ -46,6 +49,7 @@ class PrepareResult(Result):
     turns: int = ABSENT
     prompt_tokens: int = ABSENT
     characters: int = ABSENT
+    left_out_token_share: float = ABSENT  # by data.max_length; an estimate
     forms: list[str] = ABSENT  # what the rows were read as
 
     def summary(self) -> str:
@@ -54,6 +58,10 @@ class PrepareResult(Result):
             text += f", {self.duplicate_rows} duplicates dropped"
         if self.merged_rows:
             text += f", {self.merged_rows} merged into longer ones"
+        if left_out := describe_left_out(self.other):
+            text += f"; left out {left_out}"
+        if self.left_out_token_share:
+            text += f"; {self.left_out_token_share:.1%} of the tokens do not fit"
         return text
 
 
@@ -72,8 +80,9 @@ class Prepare(Stage):
     # `separation.py` sets these two, where the rows would otherwise be both learned and measured.
     trained: list[Path] | None = None  # drafts' records of the prompts that they have learned
     withheld: list[int] | None = None  # hashes of the prompts that another stage measures
+    path_setting: str = "data.path"  # what messages call the data
 
-    unkeyed = {"generate"}
+    unkeyed = {"generate", "path_setting"}
 
     def identity(self) -> dict[str, Any]:
         if self.data.sources():
@@ -83,7 +92,7 @@ class Prepare(Stage):
 
     def check(self, store: Path) -> None:
         if sources := self.data.sources():
-            check_first_rows(sources, "data.path")
+            check_first_rows(sources, self.data.request_filter(self.path_setting))
         else:
             check_machine(self.target)
             check_backend(self.target, self.generate)
@@ -95,7 +104,15 @@ class Prepare(Stage):
         data, template = self.data, ChatTemplate(self.target)
         max_prompt_tokens = min(data.max_length, template.context) - 1  # a reply needs one
         report = context.folder / "skipped.jsonl"
-        row_filter = RowFilter(template, max_prompt_tokens, data.max_skipped, report)
+        row_filter = RowFilter(
+            template,
+            max_prompt_tokens,
+            data.max_skipped,
+            report,
+            keeps_early_turns=True,
+            workers=worker_count(),
+        )
+        request_filter = data.request_filter(self.path_setting)
         overview = Overview()
 
         def with_progress(chats: Iterable[Chat]) -> Iterator[Chat]:
@@ -109,14 +126,16 @@ class Prepare(Stage):
         if earlier := context.inputs.get("earlier"):
             earlier_training = trained_prompts(earlier)
             withheld |= Prompts.matching(measured_keys(read_split(earlier, "held_out"), "all"))
-        usable = row_filter.usable(self._read_rows(template, context), data.max_samples)
+        usable = row_filter.usable(
+            self._read_rows(template, request_filter, context), data.max_samples
+        )
         rows_by_split = write_splits(
             with_progress(usable),
             context.folder,
             data.held_out,
             data.validation,
             data.seed,
-            can_measure=row_filter.fits,
+            measurable_part=partial(measurable_part, template, max_prompt_tokens),
             on_distinct_rows=overview.set_distinct_rows,
             trained=Prompts.read(*self.trained or []) | earlier_training,
             withheld=withheld,
@@ -129,17 +148,14 @@ class Prepare(Stage):
         (Prompts.of(read_split(context.folder, "train")) | earlier_training).write(context.folder)
         if rows := rows_by_split.get("withheld"):
             context.note(f"{rows} rows are not trained on, because their prompts are measured.")
-        for warning in overview.warnings():  # also here, while the run can still be stopped
+        warnings = overview.warnings()
+        if data.sources() and data.model and not request_filter.models:
+            warnings.append(f"No row of {self.path_setting} names a model, so all are taken.")
+        for warning in warnings:  # also here, while the run can still be stopped
             context.note(warning)
-        if row_filter.skipped:
-            example = row_filter.examples[0]
-            context.note(
-                f"Skipped {row_filter.skipped} rows, such as {example}. "
-                f"All are in {context.destination / report.name}"
-            )
-        if data.sources() and row_filter.rows == data.max_samples:
-            context.note(f"Took the first {row_filter.rows} usable rows (data.max_samples).")
-        row_counts: Metrics = {RowWarning.IMAGES.value: 0} | warning_metrics(row_filter.warnings)
+        self._note_omissions(context, request_filter, row_filter)
+        row_counts: Metrics = {"rows_with_images": 0, **request_filter.left_out}
+        row_counts |= warning_metrics(row_filter.warnings)
         split_rows: Metrics = {f"{split}_rows": rows for split, rows in rows_by_split.items()}
         return PrepareResult(
             rows=row_filter.rows,
@@ -149,14 +165,37 @@ class Prepare(Stage):
             turns=row_filter.turns,
             prompt_tokens=row_filter.prompt_tokens,
             characters=row_filter.characters,
+            left_out_token_share=row_filter.left_out_tokens / row_filter.tokens,
             forms=overview.forms,
-            warnings=overview.warnings() + row_counts.pop("warnings"),
+            warnings=warnings + row_counts.pop("warnings"),
             other=row_counts,
         )
 
-    def _read_rows(self, template: ChatTemplate, context: Context) -> Iterable[Chat | BadRow]:
+    def _note_omissions(
+        self, context: Context, request_filter: RequestFilter, row_filter: RowFilter
+    ) -> None:
+        if request_filter.left_out:
+            context.note(request_filter.note())
+        if row_filter.skipped:
+            context.note(
+                f"Skipped {row_filter.skipped} rows, such as {row_filter.examples[0]}. "
+                f"All are in {context.destination / row_filter.report.name}"
+            )
+        if row_filter.left_out_tokens:
+            context.note(
+                f"The limit of {row_filter.max_prompt_tokens + 1} tokens (data.max_length) leaves "
+                f"out about {row_filter.left_out_tokens:,} of the rows' {row_filter.tokens:,} "
+                f"tokens, or {row_filter.left_out_tokens / row_filter.tokens:.1%}. A long chat "
+                "keeps the turns that fit."
+            )
+        if self.data.sources() and row_filter.rows == self.data.max_samples:
+            context.note(f"Took the first {row_filter.rows} usable rows (data.max_samples).")
+
+    def _read_rows(
+        self, template: ChatTemplate, request_filter: RequestFilter, context: Context
+    ) -> Iterable[Chat | BadRow]:
         if sources := self.data.sources():
-            return read_chats(sources, self.data.seed)
+            return request_filter.chosen(read_chats(sources, self.data.seed))
         # With no data, the target writes the prompts.
         total, document_count = self.data.own_prompt_counts()
         written = count(1)

@@ -6,10 +6,9 @@ baseline costs only the measurement.
 """
 
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
-from specflow.chat.messages import Chat
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts, measured_keys
 from specflow.data.split import read_split, trained_prompts
 from specflow.flow.graph import Graph, StageSpec
@@ -82,8 +81,6 @@ class Separation:
         for spec in self.graph.values():
             if isinstance(spec.stage, EngineStage) and spec.stage.eval.sources():
                 settings = spec.stage.eval.resolve()
-                rows = settings.given_rows(spec.stage.seed)
-                chats = (row for row in rows if isinstance(row, Chat))
-                chosen = islice(chats, settings.max_prompts)
+                chosen = settings.given_chats(spec.stage.seed)
                 measured |= Prompts.matching(measured_keys(chosen, settings.turns))
         return measured

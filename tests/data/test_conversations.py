@@ -1,5 +1,8 @@
 """Rows that repeat or extend one another, and what `prepare` says of its rows."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,11 +10,14 @@ from hypothesis import strategies as st
 from specflow.base.errors import UserError
 from specflow.base.files import digest
 from specflow.chat.messages import Chat, measured_points, reply_points
+from specflow.chat.rendering import reply_message, result_message, tool_call
 from specflow.chat.template import ChatTemplate
+from specflow.data.lengths import measurable_part
 from specflow.data.overview import Overview, show_chat
 from specflow.data.screening import RowFilter
 from specflow.data.split import SPLITS, read_split, write_splits
 from specflow.stages.prepare import PrepareResult
+from tests.data.test_growth import template_text
 from tests.data.test_split import prepare
 from tests.support import chat, questions
 
@@ -99,15 +105,85 @@ def test_rows_with_their_own_first_question_are_ranked_by_it_as_in_the_first_rel
 
 
 def test_a_request_that_is_too_long_is_not_held_out(tmp_path, tiny):
-    rows = RowFilter(ChatTemplate(tiny), 200, 1, tmp_path / "skipped.jsonl")
-    long = [row("hi", "Hello", f"{n} " * 200) for n in range(20)]
+    part = partial(measurable_part, ChatTemplate(tiny), 200)
+    long = [row("hi", "Hello", f"{n} " * 200, is_logged=n % 2) for n in range(20)]
     short = row("hi", "Hello", "Bye")
-    (held_out,) = split([*long, short], tmp_path, can_measure=rows.fits)[1][2]
+    (held_out,) = split([*long, short], tmp_path, measurable_part=part)[1][2]
     assert held_out.messages == short.messages
     with pytest.raises(UserError, match=r"data\.max_length"):
-        split(long, tmp_path, can_measure=rows.fits)
-    logged = [Chat(chat.messages, is_logged=True) for chat in (long[0], short)]
-    assert list(rows.usable([*logged, long[0]])) == [short, long[0]]
+        split(long, tmp_path, measurable_part=part)
+
+
+def agent_trace(number, steps):
+    messages = [{"role": "user", "content": f"Mend bug {number}."}]
+    for step in range(steps):
+        call = tool_call("read", {"line": step}, f"call{step:05}")
+        messages += [reply_message(calls=[call]), result_message(call, "x" * 100)]
+    return [*messages, reply_message("Done.")]
+
+
+def test_a_long_trace_keeps_the_turns_that_fit(tmp_path, made_up):
+    template = made_up(template_text("{{ m.content }}{{ m.tool_calls or '' }}"))
+    traces = [Chat(agent_trace(n, 40), is_logged=True) for n in range(10)]
+    rows = RowFilter(template, 999, 0, tmp_path / "skipped.jsonl", keeps_early_turns=True)
+    part = partial(measurable_part, template, 999)
+    _, (train, _, held_out) = split(rows.usable(traces), tmp_path, measurable_part=part)
+
+    def prompt(messages, point):
+        return template.prompt(messages[:point])
+
+    whole = traces[0].messages
+    fitting = [point for point in reply_points(whole) if len(prompt(whole, point)) <= 999]
+    assert 2 < len(fitting) < 10 and len(held_out) == 2
+    for request in held_out:
+        assert measured_points(request) == fitting[-1:]
+        assert request.messages in [trace.messages[: fitting[-1] + 1] for trace in traces]
+    (sample,) = template.transcript(train[0], 1000).samples
+    last_prompt = prompt(train[0].messages, fitting[-1])
+    assert sample.tokens[: len(last_prompt)] == last_prompt and sample.mask[len(last_prompt)]
+    tokens = len(template.encode(template.render(whole)))
+    assert rows.tokens == pytest.approx(10 * tokens, rel=0.03)
+    assert rows.left_out_tokens == pytest.approx(10 * (tokens - len(sample.tokens)), rel=0.03)
+
+
+def test_prepare_says_how_much_the_limit_leaves_out(tmp_path, capsys):
+    rows = [chat(f"Question {n}?", "y" * 100, "z" * 900, "No.") for n in range(9)]
+    run = prepare(tmp_path, rows, "data.max_length=500").ok()
+    assert run.metrics("prepare")["left_out_token_share"] == pytest.approx(0.86, abs=0.04)
+    assert "(data.max_length) leaves out about" in capsys.readouterr().out
+    assert prepare(tmp_path, rows).ok().metrics("prepare")["left_out_token_share"] == 0
+
+
+SETTINGS = [{}, {"sampling": {"temperature": 1}}, {"template_options": {"enable_thinking": False}}]
+
+
+def test_requests_that_differ_in_their_settings_are_all_kept_on_one_side(tmp_path):
+    requests = [row(f"Ask {n}", is_logged=True, **own) for own in SETTINGS for n in range(20)]
+    counts, splits = split(requests * 2, tmp_path)
+    assert counts == {"train": 45, "validation": 6, "held_out": 9, "duplicate": 60, "merged": 0}
+    without_settings = split(requests[:20], tmp_path)[1]
+    for chats, plain in zip(splits, without_settings, strict=True):
+        assert [asked(chat, None) for chat in chats] == [asked(chat, None) for chat in plain] * 3
+
+
+@settings(derandomize=True, max_examples=40)
+@given(st.lists(st.tuples(st.text("ab", min_size=1, max_size=3), st.integers(0, 2)), max_size=30))
+def test_only_requests_with_the_same_settings_are_merged(tmp_path_factory, requests):
+    requests = [*requests, *((letter, 0) for letter in "uvwxyz")]
+    chats = [row(*"-".join(path), is_logged=True, **SETTINGS[own]) for path, own in requests]
+    _, (train, validation, held_out) = split(chats, tmp_path_factory.mktemp("split"))
+    longest = {
+        chats.index(chat)
+        for chat, (path, own) in zip(chats, requests, strict=True)
+        if not any(p != path and p.startswith(path) and o == own for p, o in requests)
+    }
+    kept = [replace(chat, shared_turns=0) for chat in train + validation + held_out]
+    assert sorted(map(chats.index, kept)) == sorted(longest)
+    trained, validated, measured = (
+        {asked(chat, point) for chat in chats for point in measured_points(chat, "all")}
+        for chats in (train, validation, held_out)
+    )
+    assert trained.isdisjoint(validated | measured) and validated.isdisjoint(measured)
 
 
 def test_rows_that_are_too_long_point_to_the_setting(tmp_path):

@@ -77,14 +77,20 @@ def test_one_prompt_is_too_few(tmp_path):
     prepare(tmp_path, [chat("Hi")] * 5).refused("At least 2")
 
 
-def test_ranking_ten_times_the_prompts_is_at_most_twelve_times_the_work():
+@pytest.mark.parametrize("opening", [[], ["hi", "Hello"]], ids=["distinct", "opening alike"])
+def test_splitting_ten_times_the_prompts_is_at_most_twelve_times_the_work(opening):
     def sqlite_steps(prompts):
         steps = []
+        chats = [Chat(**chat(*opening, f"Question {number}")) for number in range(prompts)]
+        merged = chats if opening else []
+        longer = [Chat(one.messages + chat("", "So.", "Why?")["messages"][1:]) for one in merged]
         with closing(ConversationIndex(seed=0)) as index:
-            for number in range(prompts):
-                index.add(number, Chat([{"role": "user", "content": f"Question {number}"}]))
+            for number, row in enumerate(chats + longer):
+                index.add(number, row)
             index._database.set_progress_handler(lambda: steps.append(1), 100)
             assert index.group() == len(list(index.ranked())) == prompts
+            assert sum(first is not None for first in index.first_rows()) == prompts
+            assert sum(map(index.shared_turns, longer)) == len(longer)
         return len(steps)
 
     assert sqlite_steps(2000) <= 12 * sqlite_steps(200)
