@@ -13,7 +13,7 @@ from specflow.data.request_filter import Models, RequestFilter, parse_time
 Paths = str | list[str | dict[str, Any]]
 
 # The settings of `data` that every source in `data.path` takes, unless it has its own.
-_SOURCE_DEFAULTS = ("config", "split", "revision", "streaming", "format", "columns")
+_SOURCE_DEFAULTS = ("config", "split", "revision", "streaming", "format", "columns", "encoding")
 
 
 def sources_of(paths: Paths | None, setting: str, **shared: Any) -> list[Source]:
@@ -39,13 +39,14 @@ class Data(Settings):
     """The training data, and how much of it is set aside for measuring."""
 
     path: Paths | None = None  # null: the target writes its own prompts
-    # These six are defaults for every source in `path`. See `Source`.
+    # These are defaults for every source in `path`. See `Source`.
     config: str | None = None
     split: str | None = None
     revision: str | None = None
     streaming: bool = True
     format: str = "auto"
     columns: dict[str, str] = {}
+    encoding: str | None = None
 
     # Which logged requests to take. Times are ISO ones, in UTC unless they name a zone.
     model: Models | None = None

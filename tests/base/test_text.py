@@ -1,11 +1,9 @@
-"""Bytes to text, whatever the encoding and wherever in the file it shows."""
-
-import gzip
+"""Bytes to text, whatever the encoding."""
 
 import pytest
 
 from specflow.base.errors import UserError
-from specflow.base.text import BLOCK_BYTES, open_text
+from specflow.base.text import open_text
 
 ENGLISH = "How do I sort a list of numbers in place?\n"
 FRENCH = "Un café, “noir”; 2 €?\n"
@@ -23,13 +21,12 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 )
-def test_encodings_and_line_ends(read, encoding, pack):
+def test_encodings_and_line_ends(read, encoding):
     saved = f"{ENGLISH[:-1]}\r\n{FRENCH[:-1]}\r{ENGLISH}"
-    assert read(pack(saved.encode(encoding))) == ENGLISH + FRENCH + ENGLISH
+    assert read(saved.encode(encoding)) == ENGLISH + FRENCH + ENGLISH
 
 
 def test_an_empty_file(read):
@@ -45,28 +42,24 @@ def test_utf_8_with_symbols_is_not_taken_for_windows_1252(read, caplog, text):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("boundary", [400, 4096, BLOCK_BYTES, 2 * BLOCK_BYTES])
-def test_a_character_across_a_boundary(read, boundary, encoding):
-    # The emoji starts two bytes before the boundary, and takes four.
-    length = boundary - 2 if encoding == "utf-8" else boundary // 2 - 2
-    text = ("word " * length)[:length] + "😀 and a café\n"
-    assert read(text.encode(encoding)) == text
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [(FRENCH, "cp1252"), (RUSSIAN, "cp1251"), ("今日は何曜日ですか。\n", "cp932")],
+)
+def test_an_older_encoding_is_read_and_named(read, caplog, text, encoding):
+    assert read(text.encode(encoding) * 3) == text * 3
+    assert "data.encoding" in caplog.text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_first_accent_may_come_late(read, caplog, encoding):
-    text = OVER_A_MEBIBYTE + FRENCH + ENGLISH
-    assert read(text.encode(encoding)) == text
-    assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+def test_the_first_accent_may_come_late(read):
+    assert read((OVER_A_MEBIBYTE + FRENCH).encode()) == OVER_A_MEBIBYTE + FRENCH
 
 
-@pytest.mark.parametrize("before", ["", OVER_A_MEBIBYTE], ids=["first", "late"])
-@pytest.mark.parametrize("after", ["", ENGLISH * 500], ids=["last", "among English"])
-def test_windows_1251_is_refused(read, before, after):
-    with pytest.raises(UserError, match=r"a\.txt.*Save it as UTF-8"):
-        read((before + RUSSIAN + after).encode("cp1251"))
+def test_a_coloured_log_is_text(read):
+    line = "\x1b[1;36m(APIServer)\x1b[0;0m café\n"
+    assert read(line.encode() * 50) == line * 50
 
 
-def test_one_damaged_line_does_not_decide_the_encoding(read):
-    assert read(b"caf\xc3\n" + FRENCH.encode() * 2) == "caf\udcc3\n" + FRENCH * 2
+def test_a_damaged_byte_does_not_turn_utf_8_into_another_encoding(read):
+    with pytest.raises(UserError, match=r"a\.txt mixes UTF-8 with other bytes.*data\.encoding"):
+        read(b"caf\xc3\n" + FRENCH.encode() * 2)

@@ -7,6 +7,8 @@ import gzip
 import io
 import json
 import random
+import subprocess
+import sys
 import tracemalloc
 
 import pyarrow as pa
@@ -17,7 +19,7 @@ from hypothesis import strategies as st
 
 from specflow.base.errors import UserError
 from specflow.chat.messages import Chat
-from specflow.data.readers import Source, json_scanner, read_chats
+from specflow.data.readers import Source, json_files, read_chats
 from specflow.data.readers.values import MAX_CHARACTERS
 from tests.data.support import assistant, jsonl, prompts, read, user, write
 
@@ -52,7 +54,9 @@ TEXTS = {
     "compact.json": dumps(ROWS),
     "row-per-line.json": "[" + ",\n".join(map(dumps, ROWS)) + "]",
     "wrapped.json": dumps({"version": 1, "data": ROWS, "more": [1]}, indent=1),
-    "wrapped.jsonl": dumps({"data": ROWS}),
+    "any-key.json": dumps({"tags": ["x"], "faq": ROWS}),
+    "lines.JSON": "\n".join(map(dumps, ROWS)),
+    "array.jsonl": dumps(ROWS, indent=2),
     "indented.jsonl": "\n".join(dumps(row, indent=2) for row in ROWS),
     "a.csv": table(),
     "semicolons.csv": table(";", ("Prompt", " RESPONSE")),
@@ -65,7 +69,6 @@ SAVES = {
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "windows": lambda text: text.replace("\n", "\r\n").encode("cp1252"),
     "blank lines": lambda text: f"\n\n{text}\n \n".encode(),
-    "gzip": lambda text: gzip.compress(text.encode()),
 }
 
 
@@ -75,10 +78,10 @@ def test_however_it_is_saved(tmp_path, name, save):
     assert read(write(tmp_path / name, SAVES[save](TEXTS[name]))) == CHATS
 
 
-@pytest.mark.parametrize("extension", [".JSON", ".jsonl.gz", ".csv", ".txt", ".parquet", ""])
-def test_content_counts_more_than_the_extension(tmp_path, extension):
-    for content in [*TEXTS.values(), parquet(ROWS), gzip.compress(parquet(ROWS))]:
-        assert read(write(tmp_path / f"a{extension}", content)) == CHATS, content
+@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.parquet"])
+def test_compressed_files(tmp_path, name):
+    content = TEXTS[name].encode() if name in TEXTS else parquet(ROWS)
+    assert read(write(tmp_path / f"{name}.gz", gzip.compress(content))) == CHATS
 
 
 @pytest.mark.parametrize(
@@ -87,9 +90,8 @@ def test_content_counts_more_than_the_extension(tmp_path, extension):
         ("a.csv", "sep=;\n" + table(";")),
         ("a.csv", "Prompts,\nExported today,\n,\n" + table() + ",\n"),
         ("a.csv", table(rows=PAIRS[:1]) + "\ufeff" + table(rows=PAIRS[1:])),
-        ("a.csv", f"```csv\n{table()}```\n"),
-        ("a.json", f"```json\n{TEXTS['a.json']}\n```"),
-        ("a.json", "// made by hand\n" + TEXTS["a.json"].replace("}\n]", "}, // last\n]")),
+        ("a.csv", "Prompts\n" + table(header=("prompt", "answer"))),
+        ("a.json", "// made by hand\n" + TEXTS["a.json"].replace("},\n", "},\n  # next\n")),
         ("a.jsonl", f"# made by hand\n{TEXTS['a.jsonl']}\n"),
     ],
 )
@@ -102,8 +104,9 @@ def test_text_has_a_prompt_per_line(tmp_path, first):
     assert prompts(read(write(tmp_path / "a.txt", f"{first}\r\n\n b \n"))) == [first, "b"]
 
 
-def test_text_can_be_forced(tmp_path):
-    path = write(tmp_path / "a.csv", 'prompt\n{"a": 1}\n')
+@pytest.mark.parametrize("name", ["a.csv", "a.txt", "prompts"])
+def test_text_can_be_forced(tmp_path, name):
+    path = write(tmp_path / name, 'prompt\n{"a": 1}\n')
     assert prompts(read(path, format="text")) == ["prompt", '{"a": 1}']
 
 
@@ -111,13 +114,12 @@ def test_text_can_be_forced(tmp_path):
     ("name", "content", "places"),
     [
         ("a.jsonl", TEXTS["a.jsonl"], ["1", "3", "5"]),
-        ("a.json", TEXTS["a.json"], ["2", "6", "10"]),
         ("a.json", TEXTS["compact.json"], ["row 1", "row 2", "row 3"]),
         ("a.csv", table(), ["2", "4", "5"]),
         ("a.txt", "a\n\nb", ["1", "3"]),
         ("a.parquet", parquet(ROWS), ["row 1", "row 2", "row 3"]),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_origins(tmp_path, name, content, places):
     path = write(tmp_path / name, content)
@@ -132,36 +134,26 @@ def test_origins(tmp_path, name, content, places):
         ("a.jsonl", 'junk\n{"prompt": "b"}\n', [None, "b"]),
         ("a.jsonl", "[" * 100_000 + '\n{"prompt": "b"}\n', [None, "b"]),
         ("a.jsonl", '{"prompt": "b"}\n{"prompt": ' + "9" * 5000 + "}", ["b", None]),
-        ("a.jsonl", b'{"prompt": "\xc3\xa9"}\n{"prompt": "\xff"}\n', ["é", None]),
         ("a.json", '[{"prompt": "a"}, 3, "b"]', ["a", None, "b"]),
-        ("a.csv", 'prompt,response\n"a,x\nb,x\n"c,d",x\ne,x\n', [None, "b", "c,d", "e"]),
-        ("a.csv", 'prompt,response\na,x\n"b,x\nc,x\n', ["a", None, "c"]),
         ("a.csv", "prompt,response\na, b,x\nc\n", [None, "c"]),
         ("a.csv", 'prompt, response\n"a, b", "x, y"\n', ["a, b"]),
-        ("a.csv", 'prompt\na, b\n"c" d\n', ["a, b", '"c" d']),
-        ("a.tsv", 'prompt\tresponse\n"a" in French?\tx\n', ['"a" in French?']),
+        ("a.csv", "prompt\nQuestion, please\n", ["Question, please"]),
+        ("a.csv", "Prompts\nid,prompt\n1,a\n", ["a"]),
     ],
-    ids=range(13),
+    ids=range(10),
 )
 def test_damage_costs_only_its_own_row(tmp_path, name, content, expected):
     assert prompts(read(write(tmp_path / name, content))) == expected
 
 
-def test_an_accent_far_into_a_windows_file(tmp_path):
-    path = write(tmp_path / "a.txt", b"a" * 2**20 + "\ncafé\n".encode("cp1252"))
-    assert prompts(read(path))[1] == "café"
+def test_bytes_that_detection_cannot_settle_need_the_encoding(tmp_path):
+    late = write(tmp_path / "a.txt", b"a" * 2**21 + "\ncafé\n".encode("cp1252"))
+    assert "not UTF-8" in read(late)[1].reason
+    assert prompts(read(late, encoding="Windows-1252"))[1] == "café"
+    damaged = write(tmp_path / "a.jsonl", b'{"prompt": "\xc3\xa9"}\n{"prompt": "\xff"}\n')
+    assert prompts(read(damaged, encoding="utf-8")) == ["é", None]
 
 
-@pytest.mark.parametrize(
-    ("name", "row"), [("a.txt", "%s\n"), ("a.jsonl", '{"prompt": "%s"}\n')], ids=["txt", "jsonl"]
-)
-def test_windows_1251_far_into_a_file_is_refused(tmp_path, name, row):
-    content = (row % ("word " * 200)) * 2000 + row % "Привет, как дела?"
-    with pytest.raises(UserError, match="Save it as UTF-8"):
-        read(write(tmp_path / name, content.encode("cp1251")))
-
-
-@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize(
     ("value", "expected"),
@@ -171,34 +163,35 @@ def test_windows_1251_far_into_a_file_is_refused(tmp_path, name, row):
         ({"examples": [{"input": "x", "output": "y"}], "prompt": "real"}, ["real"]),
         ({"items": [], "data": [1, 2], "messages": [user("real")]}, ["real"]),
         ({"examples": ["x", "y"], "version": 1}, ["x", "y"]),
-        ({"examples": ["x"], "data": [{"prompt": "y"}], "items": ["z"]}, ["x", "y", "z"]),
-        ({"examples": ["x"] * 1500}, ["x"] * 1500),
+        ({"questions": ["x", "y"]}, ["x", "y"]),
+        ({"messages": [user("real")]}, ["real"]),
     ],
     ids=range(7),
 )
-def test_a_list_in_a_row_is_not_taken_for_the_rows(tmp_path, name, indent, value, expected):
-    assert prompts(read(write(tmp_path / name, dumps(value, indent=indent)))) == expected
-
-
-def test_a_prompt_beside_the_rows_is_left_out_with_a_warning(tmp_path, caplog):
-    path = write(tmp_path / "a.json", dumps({"rows": ROWS, "query": "SELECT * FROM chats"}))
-    assert read(path) == CHATS
-    assert "Reading only the list" in caplog.text
+def test_a_list_in_a_row_is_not_taken_for_the_rows(tmp_path, indent, value, expected):
+    assert prompts(read(write(tmp_path / "a.json", dumps(value, indent=indent)))) == expected
 
 
 NOISE = random.Random(0).randbytes(4000)
 UNREADABLE = {
-    "cut.jsonl.gz": (gzip.compress(jsonl(ROWS * 50).encode())[:-20], "cut-off gzip"),
-    "cut.json": (TEXTS["a.json"][:-10], "cut.json:12 cannot be read as JSON.*end early"),
-    "unclosed.json": (TEXTS["a.json"][:-1], "ends early"),
+    "cut.jsonl.gz": (gzip.compress(jsonl(ROWS * 50).encode())[:-20], "cut-off .gz file"),
+    "plain.jsonl.zst": (TEXTS["a.jsonl"], "damaged or cut-off .zst file"),
+    "packed.jsonl": (gzip.compress(NOISE), "end its name in .gz"),
+    "cut.json": (TEXTS["a.json"][:-10], "cannot be read as JSON: line 12"),
     "deep.json": ("[" * 100_000, "more than 64 levels"),
-    "cut.parquet": (parquet(ROWS)[:-20], "cut-off Parquet"),
-    "noise.jsonl": (NOISE, "binary file"),
-    "noise.txt": (NOISE, "binary file"),
-    "sheet.csv": (b"PK\x03\x04" + NOISE, "save it as CSV"),
-    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "splits.json": (dumps({"train": ROWS, "test": ROWS}), "both 'train' and 'test'"),
+    "query.json": (dumps({"rows": ROWS, "query": "SELECT 1"}), "a prompt of its own and rows"),
+    "cut.parquet": (parquet(ROWS)[:-20], "not a whole Parquet file"),
+    "noise.txt": (NOISE, "is not text"),
+    "prompts.yaml": ("- prompt: Hi\n", "does not end in .jsonl"),
+    "rows.jsonl.zip": (b"PK", "does not end in .jsonl"),
+    "lines.txt": (TEXTS["a.jsonl"], "is JSON"),
+    "array.txt": (TEXTS["a.json"], "is JSON"),
+    "sheet.txt": (table("\t").encode("utf-16"), "a table's header"),
+    "server.txt": ("Starting\n(APIServer pid=1) INFO 12-30 10:00:00 [a.py:1] Hi", "format=vllm"),
     "prose.jsonl": ("Hello\nthere\n", "data.format=text"),
-    "russian.txt": ("Привет, как дела?".encode("cp1251"), "Save it as UTF-8"),
+    "quote.csv": ('prompt,response\na,x\n"b,x\nc,x\n', "quote.csv:3 has a quote"),
+    "roles.csv": ("who,said\nuser,Hi\nassistant,Hello\n", "'who', 'said'"),
     "header.csv": ("prompt,response\n", "has no rows"),
     "nothing.json": ("[]", "has no rows"),
     "twice.csv": ("prompt,Prompt\na,b\n", "two columns named 'prompt'"),
@@ -224,7 +217,40 @@ def test_rows_past_the_size_limit(tmp_path):
         assert "more than 16,000,000 characters" in bad.reason
         assert good == Chat([user("b")])
     with pytest.raises(UserError, match="more than 16,000,000 characters"):
-        read(write(tmp_path / "a.json", json.dumps(rows)))
+        read(write(tmp_path / "a.json", json.dumps([huge + "a" * 200_000])))
+
+
+EXPANDS = """
+import sys, pyarrow as pa
+from specflow.base.errors import UserError
+from specflow.data.readers import Source, read_chats
+for path in sys.argv[1:]:
+    try:
+        print({row.reason for row in read_chats([Source(path=path)], 0)})
+    except UserError as error:
+        print(str(error).replace("\\n", " "))
+print(pa.default_memory_pool().max_memory())
+"""
+
+
+def test_a_small_parquet_file_that_expands_takes_little_memory(tmp_path):
+    texts = pa.DictionaryArray.from_arrays(pa.array([0] * 40, pa.int32()), ["a " * 8_500_000])
+    messages = pa.ListArray.from_arrays([0, 40], pa.StructArray.from_arrays([texts], ["content"]))
+    plain = {"use_dictionary": False, "write_batch_size": 1}
+    files = {
+        "rows": ({"prompt": texts}, {}),
+        "one row": ({"messages": messages}, {}),
+        "pages": ({"prompt": pa.chunked_array([texts.dictionary] * 17)}, plain),
+    }
+    for name, (columns, options) in files.items():
+        options |= {"store_schema": False, "write_statistics": False, "compression": "zstd"}
+        path = tmp_path / f"{name}.parquet"
+        pq.write_table(pa.table(columns), path, dictionary_pagesize_limit=1 << 30, **options)
+    command = [sys.executable, "-c", EXPANDS, *(f"{tmp_path}/{name}.parquet" for name in files)]
+    rows, one_row, pages, peak = subprocess.check_output(command, text=True).splitlines()
+    assert "more than 16,000,000 characters" in rows
+    assert "expands to 648 MiB" in one_row and "expands to 275 MiB" in pages
+    assert int(peak) < 200e6
 
 
 def calling(name, **arguments):
@@ -259,11 +285,43 @@ def test_a_broken_parquet_cell_costs_one_row(tmp_path):
     assert prompts(read(path)) == ["a", None, "c"]
 
 
-def test_a_json_array_is_not_held_in_memory(tmp_path):
-    path = write(tmp_path / "a.json", json.dumps([{"prompt": "word " * 2000}] * 2000))
+@pytest.fixture
+def streamed(monkeypatch):
+    """Read any JSON document of over 300 characters as a large one is read."""
+    monkeypatch.setattr(json_files, "MAX_CHARACTERS", 300)
+    monkeypatch.setattr(json_files, "_CHUNK_CHARACTERS", 7)
+
+
+@pytest.mark.parametrize("wrap", [list, lambda rows: {"v": {"a": [1]}, "faq": rows, "tags": ["x"]}])
+def test_a_large_json_document_gives_the_same_rows(tmp_path, wrap, request):
+    rows = [*ROWS * 3, {"prompt": "half \ud83d\u00e9"}, "bare", [user("a")], calling("f", n=1.5)]
+    path = write(tmp_path / "a.json", json.dumps(wrap(rows)).encode("utf-8-sig"))
+    expected = read(path)
+    request.getfixturevalue("streamed")
+    assert read(path) == expected and expected[:3] == CHATS
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (dumps(ROWS * 5)[:-1], "cannot be read as JSON"),
+        (dumps({"train": ROWS * 3, "test": ROWS}), "both 'train' and 'test'"),
+        (dumps({"tags": ["x"] * 100}), "no array of rows"),
+        ("[" * 1000, "more than 64 levels"),
+    ],
+    ids=range(4),
+)
+def test_a_large_json_document_that_cannot_be_read(tmp_path, streamed, content, cause):
+    with pytest.raises(UserError, match=cause):
+        read(write(tmp_path / "a.json", content))
+
+
+def test_a_json_array_is_not_held_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_CHARACTERS", 100_000)
+    path = write(tmp_path / "a.json", json.dumps([{"prompt": "word " * 2000}] * 2000, indent=1))
     tracemalloc.start()
     try:
-        rows = sum(1 for _ in read_chats([Source(path=str(path))], 0))
+        rows = sum(1 for _ in read_chats([Source(path=str(path), encoding="utf-8")], 0))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -275,16 +333,14 @@ CELLS = st.text(",;\t\n\"'\\[]{}#/ a0é😀", min_size=1, max_size=8).filter(str
 
 
 @PROPERTY
-@given(pairs=st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4), chunk=st.integers(1, 40))
-def test_any_text_survives_any_file(tmp_path, monkeypatch, pairs, chunk):
-    # So that values straddle the buffer's end.
-    monkeypatch.setattr(json_scanner, "_CHUNK_CHARACTERS", chunk)
+@given(pairs=st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4), style=st.integers(0, 2))
+def test_any_text_survives_any_file(tmp_path, pairs, style):
     rows = [{"id": -1.5e-7, "prompt": prompt, "response": reply} for prompt, reply in pairs]
     expected = [Chat([user(prompt), assistant(reply)]) for prompt, reply in pairs]
     files = {
         "a.jsonl": jsonl(rows),
-        "a.json": json.dumps({"version": 12345.678, "data": rows}, indent=chunk % 3 or None),
-        "a.csv": table(",;\t"[chunk % 3], rows=pairs),
+        "a.json": json.dumps({"version": 12345.678, "data": rows}, indent=style or None),
+        "a.csv": table(",;\t"[style], rows=pairs),
     }
     for name, content in files.items():
         assert read(write(tmp_path / name, content)) == expected

@@ -1,12 +1,15 @@
 """Paths, identities and mixes."""
 
+import bz2
 import gzip
 import json
-from itertools import islice
+import lzma
 
 import pytest
+from backports import zstd
 
 from specflow.base.errors import UserError
+from specflow.data.config import Data
 from specflow.data.readers import Source, read_chats
 from tests.data.support import jsonl, prompts, read, write
 
@@ -25,6 +28,7 @@ def folder(tmp_path):
         "empty.jsonl": "",
     }
     others = "README.md readme.txt LICENSE LICENCE.txt manifest.json .x.txt .git/x.txt make.py"
+    others += " LICENSE-MIT README_zh.md LICENSES/MIT.txt cat.png"
     for name, content in (files | dict.fromkeys(others.split(), "not data")).items():
         write(tmp_path / "data" / name, content)
     (tmp_path / "data/sub/up").symlink_to(tmp_path / "data")
@@ -50,17 +54,35 @@ def test_a_subfolder_is_read_whatever_its_name(tmp_path, path, name):
     assert prompts(read(path)) == ["a", "b"]
 
 
-@pytest.mark.parametrize("name", ["legal_notice.txt", "LICENSES/MIT.txt"])
-def test_a_file_that_is_left_out_for_its_name_is_reported(tmp_path, caplog, name):
+@pytest.mark.parametrize("path", ["data", "data/*"])
+@pytest.mark.parametrize("name", ["legal_notice.txt", "b.yaml", "b.md", "b.jsonl.old", "sub/b"])
+def test_a_file_that_may_hold_data_and_cannot_be_read_stops_the_run(tmp_path, path, name):
     write(tmp_path / "data/a.txt", "a")
-    left_out = write(tmp_path / "data" / name, "b")
-    assert prompts(read(tmp_path / "data")) == ["a"]
-    assert caplog.text.count(str(left_out)) == 1
-    assert prompts(read(left_out)) == ["b"]
+    write(tmp_path / "data" / name, "b")
+    with pytest.raises(UserError, match=f"{name} .*(may be data|does not end in)"):
+        Source(path=path).identity()
+
+
+@pytest.mark.parametrize("path", ["logs", "logs/r.jsonl*"])
+def test_rotated_and_compressed_logs_are_read_from_old_to_new(tmp_path, path):
+    packers = {
+        "r.jsonl-20261229.xz": lzma.compress,
+        "r.jsonl-20261230": bytes,
+        "r.jsonl.10.bz2": bz2.compress,
+        "r.jsonl.2.GZ": gzip.compress,
+        "r.jsonl.1": bytes,
+        "r.jsonl": bytes,
+        "r.jsonl.zst": zstd.compress,
+    }
+    for name, pack in packers.items():
+        write(tmp_path / "logs" / name, pack(jsonl([{"prompt": f"From {name}"}]).encode()))
+    write(tmp_path / "logs/r.jsonl.3.gz", gzip.compress(b""))
+    assert prompts(read(path)) == [f"From {name}" for name in packers]
+    assert len(Source(path=path).files()) == len(packers) + 1
 
 
 def test_a_file_that_is_named_is_read_whatever_its_name(tmp_path):
-    for name in ("README.txt", "a[1].txt"):
+    for name in ("README.txt", "a[1].txt", "a::b.txt"):
         assert prompts(read(write(tmp_path / name, "a"))) == ["a"]
 
 
@@ -70,7 +92,18 @@ def test_hub_names(folder, path):
 
 
 @pytest.mark.parametrize(
-    "path", ["chats", "org/a.jsonl", "org/a.JSNL", "./org/a", "/org/a", "~/a", "a/b/c", "data/a"]
+    "path",
+    [
+        "chats",
+        "org/a.jsonl",
+        "org/a.JSNL",
+        "./org/a",
+        "/org/a",
+        "~/a",
+        "a/b/c",
+        "data/a",
+        "b/a.log.1",
+    ],
 )
 def test_what_looks_like_a_path_is_not_tried_on_the_hub(folder, path):
     source = Source(path=path)
@@ -82,8 +115,6 @@ def test_what_looks_like_a_path_is_not_tried_on_the_hub(folder, path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"path": "blank.jsonl"}, "blank.jsonl is empty"),
-        ({"path": "blank.gz"}, "blank.gz is empty"),
         ({"path": "org/*.json"}, "No data files found"),
         ({"path": "notes"}, "No data files found"),
         ({"path": ""}, "path is empty"),
@@ -93,8 +124,6 @@ def test_what_looks_like_a_path_is_not_tried_on_the_hub(folder, path):
     ],
 )
 def test_identity_refuses_early(tmp_path, settings, message):
-    write(tmp_path / "blank.jsonl", "\ufeff\n")
-    write(tmp_path / "blank.gz", gzip.compress(b""))
     write(tmp_path / "notes/README.md", "text")
     with pytest.raises(UserError, match=message):
         Source(**settings).identity()
@@ -114,6 +143,7 @@ def test_identity_follows_content_and_settings_but_not_place(tmp_path):
         identity("a.txt", format="text"),
         identity("a.txt", columns={"prompt": "q"}),
         identity("a.txt", weight=2),
+        identity("a.txt", encoding="cp1251"),
     ]
     assert len(set(changed)) == len(changed)
 
@@ -130,6 +160,6 @@ def test_a_mix_follows_weights_and_seed_and_gives_every_row_once(tmp_path):
     assert mixed == prompts(read_chats(sources, seed=1)) != prompts(read_chats(sources, seed=2))
 
 
-def test_rows_come_before_the_file_is_read_to_its_end(tmp_path):
-    path = write(tmp_path / "a.json", '[{"prompt": "a"}, {"prompt": "b"}, {"pro')
-    assert prompts(islice(read_chats([Source(path=str(path))], 0), 2)) == ["a", "b"]
+def test_an_unknown_encoding_is_refused():
+    with pytest.raises(UserError, match=r"data\.encoding=ansi-8 is unknown"):
+        Data(path="a.txt", encoding="ansi-8").sources()

@@ -1,68 +1,99 @@
 """Reads the rows of Parquet files and of Arrow tables. Media columns are never decoded."""
 
-import gzip
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from specflow.base.errors import UserError, first_line
+from specflow.base.text import open_bytes, printable_name
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.media import is_media_key
-from specflow.data.readers.values import RawRows, RowError, parse_json
+from specflow.data.readers.values import MAX_CHARACTERS, TOO_LONG, RawRows, RowError, parse_json
 
 BATCH_ROWS = 256
+# What cannot be read a row at a time is refused above this size: a page, or a single row.
+_MAX_UNPACKED_BYTES = 256 << 20
+_MAX_COMPRESSION_RATIO = 500
+_MAX_SCANNED_BYTES = 1 << 20  # on disk, of a column whose rows are measured before it is read
 
 
-def parquet_rows(stream: IO[bytes], name: str, layout: Layout) -> RawRows:
+def parquet_rows(file: Path, layout: Layout) -> RawRows:
+    name = printable_name(file)
     with ExitStack() as stack:
-        if isinstance(stream, gzip.GzipFile):  # Parquet is read from its end; gzip cannot seek
-            unpacked = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(stream, unpacked)
-            stream = unpacked
+        stream: IO[bytes] = stack.enter_context(open_bytes(file))
+        if file.suffix.lower() not in (".parquet", ".pq"):  # a compressed file is slow to seek in
+            packed, stream = stream, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(packed, stream)
         try:
-            file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            columns = _columns_to_read(file.schema_arrow, name, layout, with_text=True)
-            batches = file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
-            yield from table_rows(batches, name, layout)
+            parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            for group in range(parquet.num_row_groups):
+                _check_expansion(stream, parquet, group, name)
+            # One stored value may stand for any number of rows, so a batch could have any size.
+            yield from table_rows(parquet.iter_batches(1, use_threads=False), name, layout)
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise UserError(
-                f"{name} is a damaged or cut-off Parquet file ({first_line(error)}). "
-                "Download or write it again."
+                f"{name} is not a whole Parquet file ({first_line(error)}). Download or write it "
+                "again; in a Git repository, run `git lfs pull`."
             ) from error
+
+
+def _check_expansion(stream: IO[bytes], parquet: pq.ParquetFile, group: int, name: str) -> None:
+    """Refuse a row group in which a small column would take gigabytes to read even one row."""
+    metadata = parquet.metadata.row_group(group)
+    for index in range(metadata.num_columns):
+        chunk, column = metadata.column(index), parquet.schema.column(index)
+        size = 8 * chunk.num_values // max(metadata.num_rows, 1)
+        if chunk.total_uncompressed_size > _MAX_COMPRESSION_RATIO * chunk.total_compressed_size:
+            size = max(size, chunk.total_uncompressed_size)
+        # A list of texts may name one long entry of the column's dictionary many times.
+        is_text_list = column.max_repetition_level and column.physical_type == "BYTE_ARRAY"
+        is_small = chunk.total_compressed_size <= _MAX_SCANNED_BYTES and size <= _MAX_UNPACKED_BYTES
+        if is_text_list and chunk.has_dictionary_page and is_small:
+            encoded = pq.ParquetFile(
+                stream, metadata=parquet.metadata, read_dictionary=[column.path]
+            )
+            table = encoded.reader.read_row_group(group, [index], use_threads=False)
+            size = max([size, *map(_longest_row, table.column(0).chunks)])
+        if size > _MAX_UNPACKED_BYTES:
+            raise UserError(
+                f"{name} expands to {size >> 20:,} MiB at once, and the limit is "
+                f"{_MAX_UNPACKED_BYTES >> 20}. Write it with shorter rows, or smaller row groups."
+            )
+
+
+def _longest_row(cells: pa.Array) -> int:
+    """Return the most bytes that a row takes, in nested lists with one dictionary-encoded leaf."""
+    row_of_value = np.arange(len(cells))
+    while cells.type.num_fields:
+        if pa.types.is_struct(cells.type):
+            cells = cells.field(0)
+        else:
+            row_of_value = row_of_value[pc.list_parent_indices(cells).to_numpy()]
+            cells = pc.list_flatten(cells)
+    if not pa.types.is_dictionary(cells.type):
+        return 0
+    lengths = pc.binary_length(cells.dictionary).take(cells.indices).fill_null(0)
+    return int(np.bincount(row_of_value, lengths.to_numpy()).max(initial=0))
 
 
 def table_rows(tables: Iterable[pa.Table | pa.RecordBatch], name: str, layout: Layout) -> RawRows:
     number = 0
     for table in tables:
-        columns = _columns_to_read(table.schema, name, layout, with_text=number == 0)
-        selected = table.select(columns)
-        for index, column in enumerate(columns):
-            if not layout.uses(column) and is_media_key(
-                column
-            ):  # of media, only the presence is kept
-                selected = selected.set_column(index, column, _true_if_filled(table[column]))
-        for row in _python_rows(selected):
+        for index, column in enumerate(table.column_names):
+            if is_media_key(column) and not layout.uses(column):  # only their presence is kept
+                table = table.set_column(index, column, _true_if_filled(table[column]))
+        is_too_long = len(table) == 1 and table.nbytes > MAX_CHARACTERS
+        for row in [RowError(TOO_LONG)] if is_too_long else _python_rows(table):
             number += 1
             yield f"{name}:row {number}", row
-
-
-def _columns_to_read(schema: pa.Schema, name: str, layout: Layout, with_text: bool) -> list[str]:
-    """Pick the columns. `with_text` adds those to suggest, should the prompts prove to be ids."""
-    if not layout.finds_prompt(schema.names) or layout.missing_fields(schema.names):
-        raise layout.columns_error(name, schema.names)
-    return [
-        field.name
-        for field in schema
-        if layout.may_use(field.name)
-        or is_media_key(field.name)
-        or (with_text and field.type in (pa.string(), pa.large_string()))
-    ]
 
 
 def _true_if_filled(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
@@ -107,6 +138,8 @@ def _original_value(value: Any, arrow_type: pa.DataType) -> Any:
     if isinstance(value, list) and pa.types.is_map(arrow_type):
         return {key: _original_value(child, arrow_type.item_type) for key, child in value}
     if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        if pa.types.is_primitive(arrow_type.value_type):  # such as thousands of token ids
+            return value
         return [_original_value(child, arrow_type.value_type) for child in value]
     if isinstance(value, bytes):
         return value.decode("utf-8", "surrogateescape")

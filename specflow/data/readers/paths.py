@@ -1,61 +1,78 @@
-"""Tells a hub name from a path, and finds the data files that a path stands for."""
+"""Tells a hub name from a path, finds the files that a path stands for, and says what each is."""
 
 import glob
-import logging
 import os
 import re
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
 from specflow.base.errors import UserError
 from specflow.base.text import printable_name
 from specflow.flow.store import ATTEMPT, ENTRY_NAME, MANIFEST
 
-log = logging.getLogger(__name__)
-
 HUB_PREFIX = "hf://datasets/"
-_KIND_BY_EXTENSION = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".jsonlines": "jsonl",
-    ".json": "json",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".txt": "text",
-    ".text": "text",
-}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _EXTENSION = re.compile(r"\.([a-z]+|bz2|lz4|7z)$", re.IGNORECASE)
 
-_HIDDEN_PREFIXES = (".", "__", "~$")  # as in .git, __MACOSX, and Excel's lock files
-# Files that describe a data set, and come with it.
-_DESCRIPTION_FILE = re.compile(
-    r"(.*[._-])?(readme|licen[cs]es?|notice|copying)(-[\w.-]+)?(\.te?xt|\.md|\.rst)?"
-    r"|(changelog|citation|authors|requirements|(md5|sha\d*|check)sums?)(\.txt|\.md)?"
-    r"|(manifest|metadata|state|config|stats|schema|croissant|dataset_(infos?|dict))\.json",
+_KIND_BY_SUFFIX = {
+    "jsonl": "jsonl",
+    "ndjson": "jsonl",
+    "jsonlines": "jsonl",
+    "json": "json",
+    "parquet": "parquet",
+    "pq": "parquet",
+    "csv": "csv",
+    "tsv": "tsv",
+    "txt": "text",
+    "text": "text",
+    "log": "log",
+}
+# As in requests.jsonl, requests.jsonl.2.gz and server.log-2026-12-30_10.zst.
+_DATA_NAME = re.compile(
+    rf"(?P<live_name>.*\.(?P<suffix>{'|'.join(_KIND_BY_SUFFIX)}))"
+    r"([._-](?P<rotation>\d[\d._:tz-]*))?(\.(gz|bz2|xz|zst))?",
     re.IGNORECASE,
 )
-# By convention, a folder of just this name has a text file per licence, such as MIT.txt.
-_LICENCE_FOLDER = re.compile(r"licen[cs]es?", re.IGNORECASE)
+
+# What folders and globs leave out. Every other file is read, or stops the run.
+_HIDDEN_PREFIXES = (".", "__MACOSX", "__pycache__", "~$")  # the last starts Excel's lock files
+_LICENCE_OR_README = r"(.*[._-])?(readme|licen[cs]es?|notice|copying)([._-][a-z\d.-]+?)??"
+_NEVER_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|copying|changelog|citation|authors|requirements"
+    r"|(md5|sha\d*|check)sums?)(\.txt|\.md|\.rst|\.cff)?"
+    rf"|{_LICENCE_OR_README}\.(md|rst)|.*[._-]licen[cs]e|licen[cs]e-\w+|thumbs\.db|desktop\.ini"
+    r"|(manifest|metadata|state|config|stats|schema|croissant|dataset_(infos?|dict))\.json"
+    r"|.*\.(py|sh|ipynb|lock|pid|crc|md5|sha\d+|png|jpe?g|gif|webp|wav|mp3|flac|mp4)",
+    re.IGNORECASE,
+)
+_MAY_BE_LICENCE = re.compile(rf"{_LICENCE_OR_README}\.te?xt", re.IGNORECASE)
 
 
 def is_hub_name(path: str) -> bool:
     """Tell whether `path` is owner/name, and neither a file's name nor inside a local folder."""
     if path.startswith(HUB_PREFIX):
         return True
-    if not _HUB_NAME.fullmatch(path) or _EXTENSION.search(path):
+    if not _HUB_NAME.fullmatch(path) or _EXTENSION.search(path) or _DATA_NAME.fullmatch(path):
         return False
     owner = path.partition("/")[0]
     return not os.path.isdir(owner)  # noqa: PTH112 - Path's raises on a long name
 
 
-def kind_by_name(file: Path) -> str | None:
-    """Return the kind of data that the file's extension announces, such as "jsonl"."""
-    unzipped_name = file.name.lower().removesuffix(".gz")
-    return _KIND_BY_EXTENSION.get(Path(unzipped_name).suffix)
+def file_kind(file: Path, format: str = "auto") -> str:
+    """Return what a file is, such as "jsonl", by its suffix and the setting `data.format`."""
+    match = _DATA_NAME.fullmatch(file.name)
+    kind = _KIND_BY_SUFFIX[match["suffix"].lower()] if match else None
+    if format == "text" and kind != "parquet":
+        return "text"
+    if format == "vllm" and kind in (None, "text"):
+        return "log"
+    if kind is None:
+        raise UserError(
+            f"{printable_name(file)} does not end in .jsonl, .json, .parquet, .csv, .tsv, .txt or "
+            ".log.\nConvert or rename it, or leave it out with a glob such as 'data/*.jsonl'. For "
+            "a prompt per line, set data.format=text, and for vLLM's log, data.format=vllm."
+        )
+    return kind
 
 
 def data_files(path: str) -> list[Path]:
@@ -78,47 +95,50 @@ def _find_files(path: str) -> list[Path]:
     if location.is_file():
         return [location]
     if location.is_dir():
-        files = list(_files_in_folder(location))
+        files = {
+            file for entry in location.iterdir() for file in _walk(entry, {location.resolve()})
+        }
     elif location.exists():
         raise UserError(f"{path} is not a regular file. Save the data to a file first.")
     elif any(character in path for character in "*?["):
-        files = _files_matching(path)
+        matches = glob.glob(path, recursive=True)  # noqa: PTH207 - the pattern may be absolute
+        files = {file for match in matches for file in _walk(Path(match), set())}
+        # A pattern that finds nothing but specflow's own files is meant for them.
+        files = {file for file in files if not any(map(_is_own_output, file.parents))} or files
     else:
         raise UserError(
             f"Data path '{path}' does not exist (looked for {location.absolute()}). "
             f"Check the path; a hub data set is written owner/name or {HUB_PREFIX}owner/name."
         )
-    # Writers of shards leave empty files behind.
-    files = [file for file in files if file.stat().st_size]
     if not files:
-        raise UserError(
-            f"No data files found at '{path}'. Point it at .jsonl, .json, .parquet, .csv, .tsv or "
-            ".txt files, gzipped or not, that are not empty."
+        raise UserError(f"No data files found at '{path}'. Point it at files that are not empty.")
+    ordered = sorted(files, key=_reading_order)
+    for file in ordered:
+        if _MAY_BE_LICENCE.fullmatch(file.name):
+            raise UserError(
+                f"{printable_name(file)} may be a licence or a README, or may be data. Rename it "
+                "if it is data, and otherwise leave it out with a glob such as 'data/*.jsonl'."
+            )
+    return ordered
+
+
+def _walk(entry: Path, ancestors: set[Path]) -> Iterator[Path]:
+    """Yield a file, or those below a folder, except what is never data."""
+    if entry.name.startswith(_HIDDEN_PREFIXES):
+        return
+    if not entry.is_dir():
+        # By convention, a folder of just this name has a text file per licence, such as MIT.txt.
+        is_licence = (
+            entry.parent.name.lower() in ("licenses", "licences") and entry.suffix == ".txt"
         )
-    return files
-
-
-def _files_matching(pattern: str) -> list[Path]:
-    """Expand a glob. Files with an unknown extension count only if there are no others."""
-    known_files: set[Path] = set()
-    unknown_files = []
-    names = glob.glob(pattern, recursive=True)  # noqa: PTH207 - the pattern may be absolute
-    for match in sorted(map(Path, names)):
-        if match.name.startswith(_HIDDEN_PREFIXES):
-            continue
-        if match.is_dir():
-            known_files.update(_files_in_folder(match, is_named_by_user=False))
-        elif not match.is_file():
-            continue
-        elif _DESCRIPTION_FILE.fullmatch(match.name):
-            _warn_if_readable(match)
-        elif kind_by_name(match):
-            known_files.add(match)
-        else:
-            unknown_files.append(match)
-    # A pattern that finds nothing else is meant for them, as when saved chats are reused.
-    own_files = {file for file in known_files if any(map(_is_own_output, file.parents))}
-    return sorted(known_files - own_files or own_files) or unknown_files
+        if not is_licence and not _NEVER_DATA.fullmatch(entry.name) and entry.stat().st_size:
+            yield entry
+        return
+    is_model = (entry / "config.json").exists() and any(entry.glob("*.safetensors"))
+    leads_back_up = entry.resolve() in ancestors
+    if not (is_model or leads_back_up or (ancestors and _is_own_output(entry))):
+        for child in entry.iterdir():
+            yield from _walk(child, ancestors | {entry.resolve()})
 
 
 def _is_own_output(folder: Path) -> bool:
@@ -128,40 +148,12 @@ def _is_own_output(folder: Path) -> bool:
     return any((folder / marker).exists() for marker in markers)
 
 
-def _holds_no_data(subfolder: Path) -> bool:
-    is_model = (subfolder / "config.json").exists() and any(subfolder.glob("*.safetensors"))
-    return is_model or _is_own_output(subfolder)
-
-
-def _files_in_folder(
-    folder: Path, is_named_by_user: bool = True, ancestors: frozenset[Path] = frozenset()
-) -> Iterator[Path]:
-    real_folder = folder.resolve()
-    if real_folder in ancestors:  # a link that leads back up
-        return
-    holds_licences = not is_named_by_user and _LICENCE_FOLDER.fullmatch(folder.name)
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith(_HIDDEN_PREFIXES):
-            continue
-        kind = kind_by_name(entry)
-        if entry.is_dir():
-            if _holds_no_data(entry):
-                continue
-            yield from _files_in_folder(
-                entry, is_named_by_user=False, ancestors=ancestors | {real_folder}
-            )
-        elif _DESCRIPTION_FILE.fullmatch(entry.name) or (holds_licences and kind == "text"):
-            _warn_if_readable(entry)
-        elif kind:
-            yield entry
-
-
-@cache  # a run lists each folder several times
-def _warn_if_readable(file: Path) -> None:
-    """Say that a file is left out, if only its name keeps it from being read as data."""
-    if kind_by_name(file):
-        log.warning(
-            "Leaving out %s, which is named like a licence or a description. If it is data, "
-            "rename it or give its path.",
-            printable_name(file),
-        )
+def _reading_order(file: Path) -> tuple[Path, int, int, str]:
+    """Sort by name, and a log's parts from old to new: a.log-20261230, a.log.2, a.log.1, a.log."""
+    match = _DATA_NAME.fullmatch(file.name)
+    if not match or not match["rotation"]:
+        return file, 1, 0, ""
+    rotation = match["rotation"]
+    is_counter = rotation.isdigit() and len(rotation) < 6
+    age = int(rotation) if is_counter else 10**6
+    return file.with_name(match["live_name"]), 0, -age, file.name

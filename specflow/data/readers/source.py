@@ -1,15 +1,17 @@
 """Describes where rows come from, and identifies that data for cache keys."""
 
+import codecs
+from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, field_validator
 
 from specflow.base.files import file_digest
-from specflow.base.settings import Settings
+from specflow.base.settings import Settings, locate
+from specflow.base.sources import source_digests
 from specflow.data.readers.hub import data_identity, resolve_revision
 from specflow.data.readers.layout import Layout, RowFormat
-from specflow.data.readers.local import refuse_empty
-from specflow.data.readers.paths import HUB_PREFIX, data_files, is_hub_name, kind_by_name
+from specflow.data.readers.paths import HUB_PREFIX, data_files, file_kind, is_hub_name
 
 
 class Source(Settings):
@@ -24,7 +26,21 @@ class Source(Settings):
 
     format: RowFormat = "auto"
     columns: dict[str, str] = {}  # a field's name -> the column that holds it
+    encoding: str | None = None  # of local text files; null: detected
     weight: PositiveFloat = 1.0  # its share of a mix
+
+    @field_validator("encoding")
+    @classmethod
+    def _standard_encoding(cls, encoding: str | None) -> str | None:
+        if encoding is None:
+            return None
+        try:
+            "".encode(encoding)
+        except LookupError:
+            raise ValueError(
+                f"data.encoding={encoding} is unknown. Use a name such as utf-8 or cp1252."
+            ) from None
+        return codecs.lookup(encoding).name
 
     @property
     def is_hub(self) -> bool:
@@ -37,17 +53,23 @@ class Source(Settings):
     def commit(self) -> str:
         return resolve_revision(self.hub_name, self.revision)
 
+    def files(self) -> list[Path]:
+        """List the local files that are read, in their order. A hub data set has none."""
+        return [] if self.is_hub else data_files(self.path)
+
     def identity(self) -> dict[str, Any]:
         """Return all that decides the rows, for a cache key. Raises if the source is unreadable.
 
         Local files count by their content, so moving them changes no key.
         """
         layout = Layout(self.format, self.columns)
-        settings = {
+        settings: dict[str, Any] = {
             "format": layout.format,
             "columns": layout.mapped_columns,
             "weight": self.weight,
         }
+        if "." in self.format:  # the user's own function
+            settings["code"] = source_digests(locate(self.format))
         if self.is_hub:
             return {
                 "hub": self.hub_name,
@@ -56,7 +78,7 @@ class Source(Settings):
                 "split": self.split,
                 **settings,
             }
-        files = data_files(self.path)
-        for file in files:
-            refuse_empty(file)
-        return {"files": [[file_digest(file), kind_by_name(file)] for file in files], **settings}
+        if self.encoding:
+            settings["encoding"] = self.encoding
+        kinds = {file: file_kind(file, self.format) for file in self.files()}
+        return {"files": [[file_digest(file), kind] for file, kind in kinds.items()], **settings}
