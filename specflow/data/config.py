@@ -68,8 +68,13 @@ class Data(Settings):
     unkeyed = {"max_skipped", "path", *_SOURCE_DEFAULTS}
 
     @model_validator(mode="after")
-    def _the_period_is_not_empty(self) -> Self:
+    def _check_period(self) -> Self:
         since, until = self._period()
+        if (self.since or self.until) and not self.path:
+            raise ValueError(
+                "data.since and data.until choose among the rows of data.path, which is not set. "
+                "They do not apply to eval.prompts."
+            )
         if since >= until:
             raise ValueError(
                 f"data.until={self.until} must be later than data.since={self.since}. For one "

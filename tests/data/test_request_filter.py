@@ -28,7 +28,7 @@ def request(model=None, hours=None, **fields):
 
 
 def choose(rows, **settings):
-    request_filter = parse(Data, settings).request_filter()
+    request_filter = parse(Data, {"path": "log.jsonl", **settings}).request_filter()
     return [row.origin for row in request_filter.chosen(rows)], request_filter.left_out
 
 
@@ -91,6 +91,7 @@ def test_only_the_models_of_the_period_count():
         ([request("a", 1), request("a")], {"since": "2026-03-01"}, "a at None has no time"),
         ([request("a", 1), request("a", 3)], {"until": "2026-01-01"}, "from 2026-03-01T01:00:00"),
         ([request(had_media=True)] * 2, {}, "Left out 2 rows with images"),
+        ([], {"since": "2026-03-01", "path": None}, "data.path, which is not set"),
         ([], {"since": "01/03/2026"}, "data.since='01/03/2026' is not an ISO date"),
         ([], {"since": "2026-03-01", "until": "2026-03-01"}, "must be later than data.since"),
     ],

@@ -57,7 +57,7 @@ UNKEYED = [
     ),
     (
         "evaluate",
-        "target.device=cpu target.trust_remote_code=true "
+        "target.device=cpu target.trust_remote_code=true eval.prompts_model=other "
         "target.adapter_revision=other target.openvino_path=other draft.revision=other "
         "generate.batch_size=3 generate.cache_gb=0.5 generate.devices=1 generate.online_devices=1 "
         "generate.timeout=99 generate.server.model=other generate.server.api_key_env=OTHER "
@@ -70,6 +70,8 @@ OTHER_VALUES = {
     "data.columns": "{messages:chat}",
     "data.format": "sharegpt",
     "data.path": "{moved}/rows.jsonl",
+    "data.since": "2026-01-01",
+    "data.until": "2026-01-01",
     "draft.copy_range": 5000,
     "eval.min_lead": 2,
     "eval.prompts": "{moved}/rows.jsonl",
