@@ -12,6 +12,7 @@ stages:
         path: ${refresh.earlier}
         format: ${data.format}
         columns: ${data.columns}
+        encoding: ${data.encoding}
         model: ${data.model}
         max_length: ${data.max_length}
         held_out: ${data.held_out}

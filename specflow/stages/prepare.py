@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from specflow.base.errors import UserError
+from specflow.base.text import printable_name
 from specflow.chat.messages import BadRow, Chat
 from specflow.chat.row_warnings import warning_metrics
 from specflow.chat.template import ChatTemplate
@@ -50,6 +51,7 @@ class PrepareResult(Result):
     prompt_tokens: int = ABSENT
     characters: int = ABSENT
     left_out_token_share: float = ABSENT  # by data.max_length; an estimate
+    files: list[str] = ABSENT  # the local ones, in reading order
     forms: list[str] = ABSENT  # what the rows were read as
 
     def summary(self) -> str:
@@ -114,6 +116,10 @@ class Prepare(Stage):
         )
         request_filter = data.request_filter(self.path_setting)
         overview = Overview()
+        files = [printable_name(file) for source in data.sources() for file in source.files()]
+        if files:
+            more = f", and {len(files) - 20} more (see the metric files)" if files[20:] else ""
+            context.note(f"Files, in reading order: {', '.join(files[:20])}{more}.")
 
         def with_progress(chats: Iterable[Chat]) -> Iterator[Chat]:
             for chat in chats:
@@ -166,6 +172,7 @@ class Prepare(Stage):
             prompt_tokens=row_filter.prompt_tokens,
             characters=row_filter.characters,
             left_out_token_share=row_filter.left_out_tokens / row_filter.tokens,
+            files=files,
             forms=overview.forms,
             warnings=warnings + row_counts.pop("warnings"),
             other=row_counts,
