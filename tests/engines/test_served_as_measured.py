@@ -113,9 +113,9 @@ def test_every_pipeline_inherits_the_drafts_template_options(exported, tmp_path,
     options += [f"gate.baseline={exported}"] * (pipeline == "gate")
     inherited = completed_target(pipeline, *options)
     assert inherited.template_options == {"enable_thinking": False}
-    assert inherited.forced_options() == {}  # so a row's own value wins
+    assert inherited.default_options == ["enable_thinking"]  # so a row's own value wins
     named = completed_target(pipeline, *options, "+target.template_options.enable_thinking=true")
-    assert named.template_options == named.forced_options() == {"enable_thinking": True}
+    assert named.template_options == {"enable_thinking": True} and not named.default_options
 
 
 def test_a_gate_takes_its_baselines_options_and_stops_if_the_drafts_disagree(exported, tmp_path):
