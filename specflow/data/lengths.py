@@ -13,8 +13,9 @@ from specflow.chat.messages import (
 from specflow.chat.rendering import reply_message
 from specflow.chat.template import ChatTemplate
 
-# The tokens of a longer text are estimated from this many pieces of it, which are evenly spread.
-_PIECES, _PIECE_CHARACTERS = 8, 1024
+# A text's tokens are estimated from a sample of its characters, in pieces that are evenly spread.
+_SMALL_SAMPLE, _LARGE_SAMPLE = 384, 8192
+_PIECES = 8
 
 
 def prompt_length(template: ChatTemplate, chat: Chat, point: int, limit: int) -> int:
@@ -50,18 +51,24 @@ def measurable_part(template: ChatTemplate, limit: int, chat: Chat) -> Chat | No
     return replace(chat, messages=chat.messages[:end])
 
 
-def estimate_tokens(template: ChatTemplate, chat: Chat) -> int:
-    """Estimate the tokens of the whole chat, with its replies. A short one's are counted."""
+def estimate_tokens(template: ChatTemplate, chat: Chat, limit: int) -> int:
+    """Estimate the tokens of the whole chat, and more closely if they may exceed `limit`."""
     messages = [  # some templates reject an empty reply
         reply_message(".") if message["role"] == "assistant" and not is_reply(message) else message
         for message in chat.messages
     ]
     text = template.for_chat(chat).probe(messages, chat.tools)
-    if len(text) <= _PIECES * _PIECE_CHARACTERS:
+    tokens = _tokens_by_sample(template, text, _SMALL_SAMPLE)
+    return tokens if tokens < limit / 3 else _tokens_by_sample(template, text, _LARGE_SAMPLE)
+
+
+def _tokens_by_sample(template: ChatTemplate, text: str, characters: int) -> int:
+    if len(text) <= characters:
         return len(template.encode(text))
-    starts = (len(text) * number // _PIECES for number in range(_PIECES))
-    tokens = sum(len(template.encode(text[start : start + _PIECE_CHARACTERS])) for start in starts)
-    return tokens * len(text) // (_PIECES * _PIECE_CHARACTERS)
+    piece, stride = characters // _PIECES, len(text) // _PIECES
+    starts = (number * stride + (stride - piece) // 2 for number in range(_PIECES))
+    sample = "".join(text[start : start + piece] for start in starts)
+    return len(template.encode(sample)) * len(text) // characters
 
 
 def tokens_left_out(chat: Chat, tokens: int, point: int, prompt_tokens: int, limit: int) -> int:

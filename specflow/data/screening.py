@@ -121,7 +121,7 @@ class RowFilter:
             length = prompt_length(template, chat, point, limit)
             if length > limit and self.keeps_early_turns and point != first_point:
                 point, length = first_point, prompt_length(template, chat, first_point, limit)
-            tokens = max(estimate_tokens(template, chat), length)
+            tokens = max(estimate_tokens(template, chat, limit), length)
             if length > limit:
                 return _Findings(self._too_long(), tokens=tokens, left_out_tokens=tokens)
             warnings = template.check(chat)

@@ -9,14 +9,17 @@ from specflow.base.errors import UserError
 from specflow.base.quotes import shown
 from specflow.base.settings import parse
 from specflow.chat.messages import BadRow, Chat
+from specflow.cli.config import packaged_folder
 from specflow.data.config import Data
+from specflow.data.readers import Source
 from specflow.data.split import SPLITS, read_split
 from specflow.evaluation.config import Evaluation
+from specflow.flow.graph import build_graph, read_pipeline
 from specflow.planning.workload import sample_sources
 from tests.data.support import user
 from tests.data.test_split import prepare
 from tests.flow.planning import plan_of
-from tests.support import chat, questions, write_lines
+from tests.support import chat, compose, questions, write_lines
 
 MARCH = datetime(2026, 3, 1, tzinfo=UTC).timestamp()
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -121,6 +124,18 @@ def test_rows_with_images_are_counted_and_in_no_split(tmp_path):
     chats = [row for split in SPLITS for row in read_split(run.path("prepare"), split)]
     assert len(chats) == 6 and "Transcribe" not in json.dumps([row.messages for row in chats])
     prepare(tmp_path, rows[:20]).refused("No row of data.path is left", "20 rows with images")
+
+
+def test_the_earlier_data_is_read_as_the_new_data_is_but_without_its_period():
+    settings = {"format": "prompt", "columns": {"prompt": "frage"}, "encoding": "cp1252"}
+    overrides = ["data.format=prompt", "+data.columns.prompt=frage", "data.encoding=cp1252"]
+    overrides += ["data.path=new.csv", "data.model=a", "data.since=2026-03-01", "draft.path=old"]
+    config = compose("+experiment=debug", "refresh.earlier=old.csv", *overrides)
+    pipelines = packaged_folder("pipelines")
+    graph = build_graph(read_pipeline(pipelines / "refresh.yaml", pipelines), config)
+    earlier = graph["prepare_earlier"].stage.data
+    assert earlier.sources() == [Source(path="old.csv", **settings)]
+    assert (earlier.model, earlier.since) == ("a", None)
 
 
 def test_measured_prompts_are_chosen_by_the_same_rule(tmp_path):
