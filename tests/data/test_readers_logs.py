@@ -1,7 +1,10 @@
 """Logs of requests, in each maker's form, and the chats that they give."""
 
+import copy
 import csv
 import json
+import random
+import re
 import tracemalloc
 
 import pyarrow as pa
@@ -9,11 +12,18 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
 from specflow.base.errors import UserError
 from specflow.chat.messages import BadRow, Chat
+from specflow.data.logs.anthropic import MessagesRequest
+from specflow.data.logs.openai_chat import ChatRequest
+from specflow.data.logs.openai_completions import CompletionRequest
+from specflow.data.logs.openai_responses import ResponsesRequest
 from specflow.data.readers import Source, is_batch_output, read_chats
+from specflow.data.readers.columns import bare_key
 from tests.data.support import assistant, jsonl, prompts, read, seeded_examples, system, user, write
+from tests.support import ROOT
 
 S, Q, A = system("Be brief."), user("Is it wet?"), assistant("It is.")
 FUNCTION = {"name": "rain", "parameters": {"type": "object"}}
@@ -72,6 +82,11 @@ EXCHANGES = [
     },
     {"messages": "{}", "proxy_server_request": BODY, "response": completion()},
     {"request": ANTHROPIC, "response": ANTHROPIC_REPLY},
+    {
+        "call_type": "pass_through_endpoint",
+        "messages": [user(json.dumps(ANTHROPIC))],
+        "response": A,
+    },
     {"request": ANTHROPIC | {"messages": [Q, assistant("It")]}, "response": assistant(" is.")},
     {
         "request": ANTHROPIC,
@@ -161,12 +176,358 @@ def test_a_request_without_a_response_has_no_reply(rows_of, row):
         ({"request": {"messages": [user("redacted-by-litellm")]}}, "redacted"),
         ({"request": RESPONSES | {"previous_response_id": "x"}}, "no earlier response"),
         ({"request": {"input": [Q, {"type": "item_reference"}]}}, "unknown kind of item"),
+        ({"request": {"inputText": "Is it wet?"}}, "data.format=MODULE.FUNCTION"),
+        ({"request": BODY | {"preamble": "Be kind."}}, "unknown key preamble"),
+        ({"request": BODY | {"documents": [{"text": "Rain."}]}}, "sets documents"),
+        ({"request": BODY | {"chat_template": "{{ messages }}"}}, "sets chat_template"),
+        ({"request": BODY | {"add_generation_prompt": False}}, "sets add_generation_prompt"),
+        ({"request": BODY | {"continue_final_message": True}}, "sets continue_final_message"),
+        ({"request": BODY | {"structured_outputs": {"regex": "a+"}}}, "unknown key regex"),
+        ({"request": BODY | {"temperature": "warm"}}, "temperature of the request is wrong"),
+        ({"request": BODY | {"tools": [{"name": "litellm_truncated"}]}}, "redacted"),
+        ({"request": BODY | {"tools": [{"type": "web_search", "name": "web"}]}}, "built-in tool"),
+        ({"call_type": "aembedding", "messages": [Q]}, "not a chat request"),
+        ({"response": [{"choices": [{"delta": A, "finish_reason": None}]}]}, "cut off"),
     ],
 )
 def test_a_request_that_cannot_be_used_is_skipped(rows_of, changes, reason):
     good, bad = rows_of(EXCHANGES[0], EXCHANGES[0] | changes)
     assert isinstance(good, Chat)
     assert reason in bad.reason
+
+
+NEW_YEAR = 1767225600  # 2026
+OFF = {"reasoning_effort": "none", "enable_thinking": False}
+LOW = {"reasoning_effort": "low", "enable_thinking": True}
+
+
+@pytest.mark.parametrize(
+    ("body", "options"),
+    [
+        (BODY, {}),
+        (BODY | {"chat_template_kwargs": {"enable_thinking": False}}, {"enable_thinking": False}),
+        (BODY | {"extra_body": {"chat_template_kwargs": {"style": "x"}}}, {"style": "x"}),
+        (BODY | {"reasoning_effort": "none"}, OFF),
+        (
+            BODY | {"reasoning_effort": "low", "chat_template_kwargs": OFF},
+            OFF | {"reasoning_effort": "low"},
+        ),
+        (RESPONSES | {"reasoning": {"effort": "low", "summary": "auto"}}, LOW),
+        (ANTHROPIC | {"output_config": {"effort": "low"}}, LOW),
+        (ANTHROPIC | {"output_config": {"effort": "low"}, "thinking": {"type": "disabled"}}, OFF),
+        (ANTHROPIC | {"thinking": {"type": "enabled", "budget_tokens": 1024}}, {}),
+    ],
+)
+def test_a_request_keeps_its_own_settings(rows_of, body, options):
+    body = body | {"temperature": 0, "top_k": 5, "max_tokens": 9}
+    for chat in rows_of({"request": body, "ts": NEW_YEAR * 1000}, body | {"time": "1 Jan 2026"}):
+        assert (chat.model, chat.time) == ("m", NEW_YEAR)
+        assert chat.sampling == {"temperature": 0, "top_k": 5}
+        assert chat.template_options == options
+
+
+def test_an_ambiguous_date_is_no_time(rows_of):
+    assert rows_of({"request": BODY, "timestamp": "01/02/2026"})[0].time is None
+
+
+def text(value, kind="text", key="text"):
+    return {"type": kind, key: value}
+
+
+ARGUMENTS = json.dumps(CALL["function"]["arguments"])
+JSON_CALL = CALL | {"function": {"name": "rain", "arguments": ARGUMENTS}}
+THOUGHT = A | {"reasoning_content": "Look."}
+ASKS = assistant("", tool_calls=[CALL])
+LANGCHAIN = [
+    {"type": "system", "data": {"content": "Be brief.", "additional_kwargs": {}}},
+    {
+        "lc": 1,
+        "type": "constructor",
+        "id": ["x", "HumanMessage"],
+        "kwargs": {"content": "Is it wet?"},
+    },
+    {"type": "ai", "content": "", "tool_calls": [{"name": "rain", "args": {"day": 1}, "id": "c1"}]},
+    {"type": "tool", "content": "yes", "tool_call_id": "c1", "status": "success"},
+]
+LANGCHAIN_REPLY = {
+    "type": "ai",
+    "content": "It is.",
+    "additional_kwargs": {"reasoning_content": "Look."},
+}
+SPAN = {
+    "gen_ai.request.model": "m",
+    "gen_ai.system_instructions": [text("Be brief.", key="content")],
+    "gen_ai.tool.definitions": [{"type": "function", **FUNCTION}],
+    "gen_ai.input.messages": [
+        {"role": "user", "parts": [text("Is it wet?", key="content")]},
+        {"role": "assistant", "parts": [{"type": "tool_call", "id": "c1", **CALL["function"]}]},
+        {"role": "tool", "parts": [{"type": "tool_call_response", "id": "c1", "response": "yes"}]},
+    ],
+    "gen_ai.output.messages": [
+        {
+            "role": "assistant",
+            "parts": [text("Look.", "reasoning", "content"), text("It is.", key="content")],
+            "finish_reason": "stop",
+        }
+    ],
+}
+# One conversation, with a call and a thought, in every form.
+TRACES = {
+    "chat": {
+        "request": BODY | {"messages": [S, Q, assistant("", tool_calls=[JSON_CALL]), RESULT]},
+        "response": completion(THOUGHT),
+    },
+    "responses": {
+        "request": RESPONSES
+        | {
+            "input": [
+                Q,
+                {"type": "function_call", "call_id": "c1", **JSON_CALL["function"]},
+                {"type": "function_call_output", "call_id": "c1", "output": "yes"},
+            ],
+            "tools": [{"type": "function", **FUNCTION, "strict": None}],
+        },
+        "response": {
+            "output": [
+                {"type": "reasoning", "summary": [text("Look.", "summary_text")]},
+                item("It is."),
+            ]
+        },
+    },
+    "anthropic": {
+        "request": ANTHROPIC
+        | {
+            "max_tokens": 9,
+            "system": [text("x-anthropic-billing-header: 1"), text("Be "), text("brief.")],
+            "tools": [ANTHROPIC["tools"][0] | {"cache_control": {"type": "ephemeral"}}],
+            "messages": [
+                Q,
+                assistant([{"type": "tool_use", "id": "c1", "name": "rain", "input": {"day": 1}}]),
+                user([{"type": "tool_result", "tool_use_id": "c1", "content": [text("yes")]}]),
+            ],
+        },
+        "response": ANTHROPIC_REPLY
+        | {"content": [text("Look.", "thinking", "thinking") | {"signature": "x"}, text("It is.")]},
+    },
+    "gemini": {
+        "request": {
+            "systemInstruction": {"parts": [{"text": "Be brief."}]},
+            "tools": [
+                {"functionDeclarations": [{"name": "rain", "parameters": {"type": "OBJECT"}}]}
+            ],
+            "contents": [
+                {"parts": [{"text": "Is it wet?"}]},
+                {
+                    "role": "model",
+                    "parts": [{"functionCall": {"id": "c1", "name": "rain", "args": {"day": 1}}}],
+                },
+                {
+                    "role": "user",
+                    "parts": [{"functionResponse": {"name": "rain", "response": "yes"}}],
+                },
+            ],
+        },
+        "response": [
+            {"candidates": [{"content": {"role": "model", "parts": [part]}}]}
+            for part in ({"text": "Look.", "thought": True}, {"text": "It "}, {"text": "is."})
+        ],
+    },
+    "bedrock": {
+        "input": {
+            "inputBodyJson": {
+                "system": [{"text": "Be brief."}, {"cachePoint": {"type": "default"}}],
+                "toolConfig": {
+                    "tools": [
+                        {"toolSpec": {"name": "rain", "inputSchema": {"json": {"type": "object"}}}}
+                    ]
+                },
+                "messages": [
+                    user([{"text": "Is it wet?"}]),
+                    assistant(
+                        [{"toolUse": {"toolUseId": "c1", "name": "rain", "input": {"day": 1}}}]
+                    ),
+                    user([{"toolResult": {"toolUseId": "c1", "content": [{"text": "yes"}]}}]),
+                ],
+            }
+        },
+        "output": {
+            "outputBodyJson": {
+                "output": {
+                    "message": assistant(
+                        [
+                            {"reasoningContent": {"reasoningText": {"text": "Look."}}},
+                            {"text": "It is."},
+                        ]
+                    )
+                },
+                "stopReason": "end_turn",
+            }
+        },
+    },
+    "opentelemetry": {"attributes": SPAN},
+    "langfuse": {
+        "type": "GENERATION",
+        "traceId": "t",
+        "input": [
+            *(S, Q, assistant("", additional_kwargs={"tool_calls": [JSON_CALL]}), RESULT),
+            {"role": "tool", "content": TOOL},
+        ],
+        "output": THOUGHT,
+    },
+    "langsmith": {
+        "run_type": "llm",
+        "inputs": {"messages": [LANGCHAIN]},
+        "outputs": {"generations": [[{"text": "It is.", "message": LANGCHAIN_REPLY}]]},
+        "extra": {"invocation_params": {"_type": "openai-chat", "tools": [TOOL]}},
+    },
+    "harmony": {
+        "tools": [TOOL],
+        "messages": [
+            *(S, Q, assistant(ARGUMENTS, channel="commentary", recipient="functions.rain")),
+            {"author": {"role": "tool", "name": "functions.rain"}, "content": [text("yes")]},
+            assistant("Look.", channel="analysis"),
+            assistant("It is.", channel="final"),
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "csv"])
+@pytest.mark.parametrize("form", TRACES)
+def test_every_form_gives_the_same_conversation(tmp_path, form, extension):
+    path = tmp_path / f"a.{extension}"
+    write(path, jsonl([TRACES[form]])) if extension == "jsonl" else write_table(
+        path, [TRACES[form]]
+    )
+    (chat,) = read(path)
+    assert isinstance(chat, Chat), chat
+    if form == "harmony":  # whose calls have no ids
+        chat.messages[2]["tool_calls"][0]["id"] = chat.messages[3]["tool_call_id"] = "c1"
+    assert chat == Chat([S, Q, ASKS, RESULT, THOUGHT], [TOOL])
+
+
+def places(value, path=()):
+    """Yield the path of every object and list in a row."""
+    if isinstance(value, dict | list):
+        yield path
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from places(value[key], (*path, key))
+
+
+# Where a log notes things of its own, and where a response does: the last key of each place.
+NOTES = {"response", "choices", "candidates", "output", "outputs", "generations", "outputBodyJson"}
+NOTES |= {"attributes", "extra", "cache_control", "cachePoint", "id"}
+
+
+@pytest.mark.parametrize("form", TRACES)
+def test_an_unknown_key_or_part_is_read_or_refused_and_no_text_is_lost(rows_of, form):
+    rng, rows, may_ignore = random.Random(0), [], []
+    # What is put first among the choices is the reply.
+    for path in [path for path in places(TRACES[form]) if path[-1:] != ("choices",)] * 3:
+        row = place = copy.deepcopy(TRACES[form])
+        for key in path:
+            place = place[key]
+        name = "".join(rng.choices("qxz", k=6))
+        if isinstance(place, list):
+            parts = [
+                {"type": name, "text": "NOVEL"},
+                {name: "NOVEL"},
+                {"role": name, "content": "NOVEL"},
+            ]
+            place.insert(rng.randint(0, len(place)), rng.choice(parts))
+        else:
+            place[name] = rng.choice(["NOVEL", ["NOVEL"], {"text": "NOVEL"}])
+        keys = [key for key in path if isinstance(key, str)]
+        rows.append(row)
+        may_ignore.append(
+            not keys or keys[-1] in NOTES | {"gen_ai.output.messages"} or path == ("input",)
+        )
+
+    def words(chat):
+        return set(re.findall(r"\w+", str((chat.messages, chat.tools))))
+
+    clean, *results = rows_of(TRACES[form], *rows)
+    for row, result, is_note in zip(rows, results, may_ignore, strict=True):
+        if isinstance(result, Chat) and "NOVEL" in words(result):  # in a schema or in arguments
+            assert [m["content"] for m in result.messages if m["role"] != "tool"] == [
+                m["content"] for m in clean.messages if m["role"] != "tool"
+            ], row
+        elif isinstance(result, Chat):
+            assert is_note and result == clean, row
+
+
+def sdk_types():
+    from anthropic.types import message_create_params
+    from openai.types import completion_create_params
+    from openai.types.chat import completion_create_params as chat_params
+    from openai.types.responses import response_create_params
+
+    return {
+        "chat": (ChatRequest, chat_params.CompletionCreateParamsNonStreaming),
+        "completions": (
+            CompletionRequest,
+            completion_create_params.CompletionCreateParamsNonStreaming,
+        ),
+        "responses": (ResponsesRequest, response_create_params.ResponseCreateParamsNonStreaming),
+        "anthropic": (MessagesRequest, message_create_params.MessageCreateParamsNonStreaming),
+    }
+
+
+@pytest.mark.parametrize("api", ["chat", "completions", "responses", "anthropic"])
+def test_every_key_of_the_providers_own_types_is_declared(api):
+    form, params = sdk_types()[api]
+    declared = form.harmless | form.fields_by_key().keys()
+    assert [key for key in params.__annotations__ if bare_key(key) not in declared] == []
+    if api in TRACES:
+        TypeAdapter(params).validate_python(TRACES[api]["request"])
+
+
+def test_responses_are_read_as_the_providers_own_types_write_them(rows_of):
+    from anthropic.types import Message
+    from openai.types.chat import ChatCompletion, ChatCompletionChunk
+    from openai.types.responses import Response
+
+    head = {"id": "x", "model": "m", "created": NEW_YEAR}
+    choice = {"index": 0, "finish_reason": "stop"}
+    message = item("It is.") | {"id": "x", "status": "completed"}
+    message["content"][0]["annotations"] = []
+    whole = ChatCompletion(**head, object="chat.completion", choices=[choice | {"message": A}])
+    piece = ChatCompletionChunk(
+        **head, object="chat.completion.chunk", choices=[choice | {"delta": A}]
+    )
+    items = Response(
+        **head,
+        object="response",
+        created_at=NEW_YEAR,
+        output=[message],
+        parallel_tool_calls=True,
+        tool_choice="auto",
+        tools=[],
+    )
+    blocks = Message(**head, **ANTHROPIC_REPLY, usage={"input_tokens": 1, "output_tokens": 1})
+    responses = [whole.model_dump(), [piece.model_dump()], items.model_dump(), blocks.model_dump()]
+    chats = rows_of(*({"request": BODY, "response": response} for response in responses))
+    assert chats == [Chat([S, Q, A], [TOOL])] * 4
+
+
+def test_the_docs_function_reads_a_log_of_another_form(tmp_path, monkeypatch):
+    docs = (ROOT / "docs" / "data-formats.md").read_text()
+    write(tmp_path / "my_logs.py", re.search(r"```python\n(# my_logs.py.*?)```", docs, re.S)[1])
+    monkeypatch.syspath_prepend(tmp_path)
+    row = {
+        "engine": "m",
+        "heat": 0,
+        "at": NEW_YEAR,
+        "log": [["you", "Is it wet?"]],
+        "said": "It is.",
+    }
+    path = write(tmp_path / "a.jsonl", jsonl([row, {"engine": "m"}]))
+    with pytest.raises(UserError, match=r"(?s)'engine', 'heat'.*data\.format=MODULE\.FUNCTION"):
+        read(path)
+    chat, bad = read(path, format="my_logs.to_request")
+    assert chat == Chat([Q, A], sampling={"temperature": 0})
+    assert (chat.model, chat.time) == ("m", NEW_YEAR)
+    assert "my_logs.to_request raised KeyError" in bad.reason
 
 
 def test_a_streamed_call_is_put_together(rows_of):
@@ -207,9 +568,9 @@ def test_columns_may_be_dotted_paths(tmp_path, extension, columns, expected):
     rows = [{"call": BODY, "got": completion(), "status": status} for status in (200, 500)]
     path = tmp_path / f"a.{extension}"
     write(path, jsonl(rows)) if extension == "jsonl" else write_table(path, rows)
-    good, bad = read(path, columns=columns)
+    good, failed = read(path, columns=columns)
     assert good == expected
-    assert "failed" in bad.reason
+    assert isinstance(failed, BadRow) == ("messages" in columns)  # which are those of a request
 
 
 def test_errors_list_the_paths_that_there_are(rows_of):
@@ -307,7 +668,32 @@ def test_vllms_formatted_prompts_become_messages(tmp_path, line):
 def test_vllms_json_body_stands_for_its_request(tmp_path):
     lines = [f"Request 1 JSON body: {json.dumps(BODY)}", f"Request 1 details: prompt: {LLAMA!r}"]
     log = "".join(f"{PREFIX}{line}\n" for line in lines)
-    assert read(write(tmp_path / "a.txt", log)) == [Chat([S, Q], [TOOL])]
+    assert read(write(tmp_path / "a.txt", log), format="vllm") == [Chat([S, Q], [TOOL])]
+
+
+def test_vllms_logged_prompt_keeps_its_settings(tmp_path):
+    prompt = CHATML + "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    lines = [
+        f"Request chatcmpl-1 details: prompt: {prompt!r}, prompt_token_ids: [1].",
+        "Received request chatcmpl-1: params: SamplingParams(n=1, temperature=0.5, top_k=9, x=1).",
+    ]
+    (chat,) = read(write(tmp_path / "a.log", "".join(f"{PREFIX}{line}\n" for line in lines)))
+    assert chat.sampling == {"temperature": 0.5, "top_k": 9}
+    assert chat.template_options == {"enable_thinking": False}
+
+
+@pytest.mark.parametrize("name", ["a.log", "a.jsonl"])
+def test_vllms_log_may_be_json_and_have_schemas(tmp_path, name):
+    schema = {"type": "object"}
+    bodies = [
+        BODY | {"response_format": {"type": "json_schema", "json_schema": {"json_schema": schema}}},
+        RESPONSES | {"text": {"format": {"type": "json_schema", "schema_": schema}}},
+    ]
+    messages = ["Started", *(f"Request resp_1 JSON body: {json.dumps(body)}" for body in bodies)]
+    record = {"asctime": "2026-01-01 00:00:00,500", "levelname": "INFO", "name": "vllm.logger"}
+    chats = read(write(tmp_path / name, jsonl(record | {"message": text} for text in messages)))
+    assert chats == [Chat([S, Q], [TOOL], grammar=json.dumps(schema))] * 2
+    assert chats[0].time == NEW_YEAR + 0.5
 
 
 @pytest.mark.parametrize(
@@ -354,31 +740,40 @@ def test_a_table_of_messages_with_other_names_is_refused_until_they_are_mapped(t
     assert read(path, columns=columns | {"conversation_id": "case"}) == [Chat([Q, A])]
 
 
-@pytest.mark.parametrize("extension", ["csv", "parquet"])
+def dated(tmp_path, *times, **options):
+    """Read a conversation whose newest message comes first."""
+    rows = [{"chat_id": 1, "time": time, **m} for time, m in zip(times, (A, Q, S), strict=True)]
+    return read(write_table(tmp_path / "a.csv", rows), **options)
+
+
 @pytest.mark.parametrize(
-    ("column", "cell"),
+    "times",
     [
-        ("user", "u100"),
-        ("user", "ann@example.com"),
-        ("user", "Ann Lee"),
-        ("user", "ann"),
-        ("query", "q-17"),
-        ("prompt", "123e4567-e89b-12d3-a456-426614174000"),
-        ("text", "2025-03-04 09:00:00 INFO started"),
+        ("01/13/2026 10:01", "01/13/2026 10:00", "01/13/2026 9:59"),
+        ("13.01.2026 10:00", "12.01.2026 10:00", "31.12.2025 10:00"),
+        ("1/2/26 1:00 PM", "1/2/26 11:00 AM", "1/2/26 9:00 AM"),
+        ("2026/02/01", "2026/01/03", "2026/01/02"),
+        ("Feb 1, 2026", "3 January 2026", "02-Jan-26"),
+        ("01/13/2026 10:00", "01/13/2026 10:00", "01/13/2026 9:59"),
+        ("01/13/2026", "01/13/2026", "01/13/2026"),
     ],
 )
-def test_a_prompt_column_of_ids_stops_the_run(tmp_path, extension, column, cell):
-    path = write_table(tmp_path / f"a.{extension}", [{column: cell, "said": Q["content"]}] * 30)
-    with pytest.raises(UserError, match=rf"(?s)column '{column}'.*Columns with text: 'said'"):
-        read(path)
-    assert prompts(read(path, columns={"prompt": column})) == [cell] * 30
+def test_messages_are_ordered_by_dates_as_spreadsheets_write_them(tmp_path, times):
+    assert dated(tmp_path, *times) == [Chat([S, Q, A])]
 
 
-def test_short_prompts_are_kept_but_a_name_does_not_replace_a_missing_one(rows_of):
-    short = [{"user": text, "note": "from a survey"} for text in ("hi", "Is it wet?", "2+2?")]
-    assert prompts(rows_of(*short)) == ["hi", "Is it wet?", "2+2?"]
-    rows = [{"user": "ann", "prompt": text} for text in ("Is it wet?", "")]
-    assert prompts(rows_of(*rows)) == ["Is it wet?", None]
+@pytest.mark.parametrize(
+    ("times", "problem"),
+    [
+        (("01/03/2026", "02/02/2026", "03/01/2026"), "ambiguous"),
+        (("01/13/2026", "13/01/2026", "01/01/2026"), "not written like those above"),
+        (("late", "noon", "early"), "no number and no date"),
+    ],
+)
+def test_dates_that_do_not_tell_the_order_stop_the_run(tmp_path, times, problem):
+    with pytest.raises(UserError, match=rf"a\.csv:\d: the time .* is {problem}"):
+        dated(tmp_path, *times)
+    assert dated(tmp_path, *times, columns={"order": ""}) == [Chat([A, Q, S])]
 
 
 def write_log(folder, kind, count):

@@ -91,6 +91,55 @@ def test_forms(one, row, messages):
     assert one(row) == Chat(messages)
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"model": "m", "messages": [Q], "type": "error_correction"},
+        {"model": "m", "messages": [Q], "url": "https://example.org/speech-therapy"},
+        {"model": "m", "messages": [Q], "error": "KeyError: x", "status": "failed"},
+        {"model": "m", "messages": [Q, A]},
+        {"model": "m", "prompt": "q", "temperature": 1, "system": "s"},
+    ],
+)
+def test_a_data_sets_row_is_no_log(one, row):
+    chat = one(row)
+    assert Q in chat.messages
+    assert (chat.is_logged, chat.model, chat.sampling) == (False, None, {})
+
+
+def test_a_path_to_the_prompt_makes_no_log_of_a_row(one):
+    row = {"task": {"text": "q"}, "error": "KeyError: x"}
+    assert one(row, columns={"prompt": "task.text"}) == Chat([Q])
+
+
+@pytest.mark.parametrize("prompt", ["explain_sha256sum", "ann@example.com", '{"a": 1} as YAML?'])
+def test_no_prompt_is_dropped_for_its_looks(one, prompt):
+    assert one({"prompt": prompt}) == Chat([user(prompt)])
+
+
+def test_json_is_a_prompt_once_the_user_says_so(one):
+    assert one({"input": '{"a": 1}'}, format="prompt") == Chat([user('{"a": 1}')])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [user([IMAGE])]},
+        {"messages": [Q | {"images": ["cat.png"]}]},
+        {"prompt": "", "image": "cat.png"},
+        {"messages": [Q, A, {"role": "tool", "content": [IMAGE]}]},
+        {"contents": [{"parts": [{"inlineData": {"data": "AAAA"}}]}]},
+    ],
+)
+def test_a_row_with_an_image_says_so(one, row):
+    assert one(row).had_media
+
+
+def test_a_plain_row_keeps_its_template_options(one):
+    row = {"messages": [Q, A], "source": "x", "chat_template_kwargs": {"enable_thinking": False}}
+    assert one(row).template_options == {"enable_thinking": False}
+
+
 def test_category_is_kept(one):
     assert one({"turns": ["q"], "category": "math"}) == Chat([Q], category="math")
 
@@ -173,18 +222,31 @@ def nested(depth):
     ("row", "reason"),
     [
         ({"prompt": " "}, "a user message is empty"),
-        ({"messages": [user([IMAGE])]}, "a user message is empty"),
+        ({"messages": [Q | {"context": "c"}]}, "unknown key context"),
+        ({"messages": [Q | {"value": "other"}]}, "both content and value"),
+        ({"messages": [Q | {"reasoning": "hm"}]}, "unknown key reasoning"),
+        ({"messages": [user([text("q") | {"quote": "x"}])]}, "unknown key quote"),
+        ({"messages": [Q, A | {"channel": "aside"}]}, "unknown channel"),
+        ({"messages": [Q, A | {"channel": "analysis", "recipient": "python"}]}, "built-in tool"),
+        ({"input": '{"inputText": "q"}'}, "data.format=MODULE.FUNCTION"),
+        ({"input": '{"inputText": "q'}, "JSON of no known form"),
+        ({"text": '[{"said": "q"}]'}, "JSON of no known form"),
+        ({"prompt": "q", "response": '{"id": "chatcmpl-1", "cho'}, "cut off"),
+        ({"prompt": "q", "response": {"said": "a", "usage": {"tokens": 1}}}, "unknown form"),
+        ({"user": "ann", "prompt": ""}, "may be a name"),
+        ({"user": "ann", "text": "q"}, "may be a name"),
         ({"messages": [system("s"), A]}, "no user message"),
         ({"messages": [turn("narrator", "q")]}, "unknown role 'narrator'"),
         ({"messages": [{"content": "q"}]}, "no role"),
         ({"messages": [user([text("q"), {"type": "map"}])]}, "unknown kind of part 'map'"),
         ({"messages": [Q, assistant([{"type": "map"}])]}, "unknown kind of part 'map'"),
-        ({"messages": [Q, assistant([{"toolUse": {}}])]}, "unknown kind of part 'toolUse'"),
+        ({"messages": [Q, assistant([{"map": "x"}])]}, "unknown key map"),
         ({"prompt": json.dumps([Q])[:-3]}, "cut off"),
         ({"messages": 3}, "messages must be a list"),
         ({"prompt": {"en": "q"}}, "expected text"),
         ({"prompt": "q", "history": ["q"]}, "pairs"),
         ({"prompt": "q", "tools": [{}]}, "a tool has no name"),
+        ({"prompt": "q", "tools": [{"type": "bash_20250124", "name": "bash"}]}, "built-in tool"),
         ({"messages": [Q, assistant("", function_call={**CALL, "arguments": "{"})]}, "of 'f'"),
         ({"prompt": "q", "response": nested(70)}, "more than 64 levels"),
         ({"messages": [Q, assistant("", tool_calls=[CALL] * 1001)]}, "more than 1000 tool calls"),

@@ -5,7 +5,7 @@ A row passes through four steps, which `stream.py` joins:
 1. `paths.py` finds the files that a `Source` names.
 2. `local.py` or `hub.py` yields raw rows: parsed values, whose columns are not yet understood.
 3. `batches.py` joins requests with their results, and `message_tables.py` groups single messages.
-4. `rows.py` builds the `Chat`, from a logged request or from the columns that `layout.py` finds.
+4. `rows.py` builds the `Chat`, by a form in `data/logs/` or by the columns of `layout.py`.
 """
 
 from specflow.data.readers.source import Source

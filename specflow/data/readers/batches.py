@@ -1,7 +1,7 @@
 """Joins the requests of OpenAI's and Anthropic's batch files with their results, by `custom_id`."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import chain, islice
@@ -10,11 +10,12 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.files import digest
-from specflow.data.readers.columns import column_key, nested_cells
-from specflow.data.readers.envelopes import failure
+from specflow.data.logs.gateway import failure
+from specflow.data.readers.columns import bare_cells, column_key
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.local import file_rows
 from specflow.data.readers.scratch import ScratchTable
+from specflow.data.readers.source import Source
 from specflow.data.readers.values import KnownFormError, RawRows, RowError
 
 _REQUEST_KEYS = {"body", "params"}
@@ -29,17 +30,17 @@ def _batch_cells(row: Any) -> dict[str, Any]:
     """Return the cells of a batch's request or result, and none for any other row."""
     if not isinstance(row, dict) or "custom_id" not in map(column_key, row):
         return {}
-    cells = nested_cells(row)
+    cells = bare_cells(row)
     is_request = bool(cells.keys() & _REQUEST_KEYS)
     is_result = bool(cells.keys() & _RESULT_KEYS)
-    if "custom_id" not in cells or is_request == is_result:
+    if "customid" not in cells or is_request == is_result:
         return {}
-    return cells if is_request or not any(map(_LAYOUT.is_prompt_column, cells)) else {}
+    return cells if is_request or not _LAYOUT.has_prompt_column(cells) else {}
 
 
-def _batch_rows(file: Path) -> Iterator[dict[str, Any]]:
+def _batch_rows(file: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
     """Yield a file's requests and results. Another kind of file is left after a few rows."""
-    rows = (_batch_cells(row) for _, row in file_rows(file, _LAYOUT))
+    rows = (_batch_cells(row) for _, row in file_rows(file, _LAYOUT, encoding))
     first_rows = []
     with suppress(UserError):  # it is raised again when the file's turn comes
         first_rows = list(islice(rows, _ROWS_TO_JUDGE_BY))
@@ -47,9 +48,9 @@ def _batch_rows(file: Path) -> Iterator[dict[str, Any]]:
         yield from filter(None, chain(first_rows, rows))
 
 
-def holds_only_results(files: list[Path]) -> bool:
-    """Tell whether these files start with a batch's results, which have no prompts."""
-    first_rows = (next(_batch_rows(file), {}) for file in files)
+def holds_only_results(source: Source) -> bool:
+    """Tell whether a source's files start with a batch's results, which have no prompts."""
+    first_rows = (next(_batch_rows(file, source.encoding), {}) for file in source.files())
     return all(cells.keys() & _RESULT_KEYS for cells in first_rows)
 
 
@@ -62,8 +63,8 @@ def _batch_name(file: Path) -> str:
 class Batches:
     """The batch requests and results in all local files, indexed when the first one is met."""
 
-    def __init__(self, list_files: Callable[[], list[Path]]) -> None:
-        self._list_files = list_files
+    def __init__(self, sources: list[Source]) -> None:
+        self._sources = sources
         self._is_indexed = self._has_requests = False
         # Each row is entered under its id, and under its batch's name with the id.
         self._requests = ScratchTable()  # only their digests
@@ -74,10 +75,10 @@ class Batches:
         self._requests.close()
         self._results.close()
 
-    def joined(self, raw_rows: RawRows, file: Path) -> RawRows:
+    def joined(self, raw_rows: RawRows, file: Path, encoding: str | None) -> RawRows:
         """Add to each request its result, and leave out the results that have a request."""
         batch_name = _batch_name(file)
-        is_batch_file = cache(lambda: any(_batch_rows(file)))
+        is_batch_file = cache(lambda: any(_batch_rows(file, encoding)))
         for origin, row in raw_rows:
             if isinstance(row, RowError) and is_batch_file():
                 row = KnownFormError(str(row))
@@ -85,7 +86,7 @@ class Batches:
                 yield origin, row
                 continue
             self._index()
-            custom_id = str(cells["custom_id"]).strip()
+            custom_id = str(cells["customid"]).strip()
             if cells.keys() & _REQUEST_KEYS:
                 try:
                     yield origin, row | self._result(custom_id, batch_name)
@@ -105,10 +106,11 @@ class Batches:
         if self._is_indexed:
             return
         self._is_indexed = True
-        for file in self._list_files():
+        files = [(file, source.encoding) for source in self._sources for file in source.files()]
+        for file, encoding in files:
             batch_name = _batch_name(file)
-            for cells in _batch_rows(file):
-                custom_id = str(cells["custom_id"]).strip()
+            for cells in _batch_rows(file, encoding):
+                custom_id = str(cells["customid"]).strip()
                 value: Any
                 if cells.keys() & _REQUEST_KEYS:
                     self._has_requests = True

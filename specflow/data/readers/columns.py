@@ -1,11 +1,12 @@
 """Finds a cell in a row by its column's name, or by a dotted path such as `request.messages`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from specflow.base.quotes import quote_key
 from specflow.data.readers.values import RowError, is_blank, parse_if_text
 
 _OBJECT_START = re.compile(r"""\s*(\[\s*)*\{\s*["'}]""")
@@ -15,6 +16,32 @@ _OBJECT_START = re.compile(r"""\s*(\[\s*)*\{\s*["'}]""")
 def column_key(name: str) -> str:
     """Normalise a column's name, so that letter case and spacing do not matter."""
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
+
+
+@lru_cache(maxsize=4096)
+def bare_key(name: str) -> str:
+    """Normalise a key further, so that `requestBody` is `request_body`."""
+    return column_key(name).replace("_", "")
+
+
+@lru_cache
+def bare_keys(names: str) -> frozenset[str]:
+    """Return the `bare_key` of each of these words."""
+    return frozenset(map(bare_key, names.split()))
+
+
+def key_name(key: str) -> str:
+    """Write a key for a bad row's reason, so that a plain name is not hidden as a value is."""
+    return quote_key(key).strip("'")
+
+
+def check_keys(fields: dict[str, Any], known: Set[str], label: str) -> None:
+    """Refuse an unknown key that could hold text. `known` has `bare_key`s."""
+    for key, value in fields.items():
+        if bare_key(key) in known or isinstance(value, int | float):
+            continue
+        if not is_blank(value) and value != {}:
+            raise RowError(f"{label} has the unknown key {key_name(key)}")
 
 
 def path_parts(path: str) -> list[str]:
@@ -42,14 +69,28 @@ def filled_cells(row: Any) -> dict[str, Any]:
     return {column_key(str(name)): cell for name, cell in row.items() if not is_blank(cell)}
 
 
-def nested_cells(row: dict[str, Any]) -> dict[str, Any]:
-    """Like `filled_cells`, and nest what a table has flattened into `request.messages`."""
-    cells = filled_cells(row)
-    for key in [key for key in cells if "." in key]:
-        outer, _, inner = key.partition(".")
-        if isinstance(cells.setdefault(outer, {}), dict):
-            cells[outer] = cells[outer] | {inner: cells.pop(key)}
+def nested(row: dict[str, Any]) -> dict[str, Any]:
+    """Nest again what a table has flattened into columns such as `request.messages`."""
+    flattened = [name for name in row if "." in str(name)]
+    cells = dict(row) if flattened else row
+    for name in flattened:
+        outer, _, inner = name.partition(".")
+        parent = {} if is_blank(cells.get(outer)) else cells[outer]
+        if isinstance(parent, dict):
+            cell = cells.pop(name)
+            cells[outer] = parent if is_blank(cell) else parent | {inner: cell}
     return cells
+
+
+def bare_cells(row: Any) -> dict[str, Any]:
+    """Return an object's `nested` cells by `bare_key`, without those that stand for nothing."""
+    if not isinstance(row, dict):
+        return {}
+    return {
+        bare_key(str(name)): cell
+        for name, cell in nested(row).items()
+        if not is_blank(cell) and cell not in ({}, "null", "{}", "[]")
+    }
 
 
 def cell_at(row: Any, path: str) -> Any:

@@ -1,158 +1,203 @@
-"""Builds a `Chat` from a row's fields, be they messages, user turns, or a prompt and a response."""
+"""Builds a `Chat` from a plain row's fields, or from a logged request and its response."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 from specflow.chat.messages import Chat, Message
+from specflow.data.logs.apis import are_output_items, is_response, is_unreadable_response, read_response
+from specflow.data.logs.form import USE_A_FUNCTION, Request, template_options
+from specflow.data.logs.litellm import REDACTIONS
 from specflow.data.readers.columns import unpacked
+from specflow.data.readers.dates import seconds_since_1970
 from specflow.data.readers.grammars import read_row_grammar
-from specflow.data.readers.media import holds_media
-from specflow.data.readers.messages import (
-    assistant_message,
-    content_text,
-    is_message,
-    is_role,
-    read_messages,
-)
-from specflow.data.readers.responses import are_output_items
+from specflow.data.readers.messages import Conversation, is_message, role_of
 from specflow.data.readers.tools import pair_results, read_tools
-from specflow.data.readers.values import RowError, as_list, as_text, first_filled, is_blank
+from specflow.data.readers.values import (
+    RowError,
+    as_list,
+    as_text,
+    first_filled,
+    is_blank,
+    parse_if_text,
+)
 
 _MESSAGES_START = re.compile(
     r"""\s*(\{.{0,200}"messages":\s*)?\[\s*\{\s*["']role["']:\s*["'](system|user|assistant)"""
 )
 
 
-def chat_from_fields(fields: dict[str, Any], origin: str, is_logged: bool = False) -> Chat:
+def chat_from_fields(fields: dict[str, Any], origin: str, had_media: bool = False) -> Chat:
     """Build a chat, or raise a `RowError`. The keys of `fields` are those of `data.columns`."""
-    messages = _read_conversation(fields)
-    system_prompt = content_text(fields.get("system"))
-    starts_with_system = bool(messages) and messages[0]["role"] == "system"
-    if not is_blank(system_prompt) and not starts_with_system:
-        messages.insert(0, {"role": "system", "content": system_prompt})
+    conversation = Conversation()
+    conversation.had_media = had_media
+    # Some data sets use `turns` for a count, which is a number or, in a CSV file, a string.
+    turns = fields.get("turns")
+    if "messages" in fields:
+        conversation.add_all(fields["messages"])
+    if conversation.messages:
+        if conversation.messages[-1]["role"] != "assistant":
+            _add_response(conversation, fields)
+    elif isinstance(turns, list) or (isinstance(turns, str) and turns.lstrip().startswith("[")):
+        _add_turns(conversation, as_list(turns, "turns"))
+    elif isinstance(turns, str) and "prompt" not in fields:
+        _add_turns(conversation, [turns])
+    else:
+        _add_history(conversation, as_list(fields.get("history"), "history"))
+        _add_prompt(conversation, fields)
+        _add_response(conversation, fields)
 
-    prompts = [message["content"] for message in messages if message["role"] == "user"]
+    system_prompt = conversation.text(fields.get("system"))
+    messages = conversation.messages
+    if not is_blank(system_prompt) and not (messages and messages[0]["role"] == "system"):
+        messages.insert(0, {"role": "system", "content": system_prompt})
+    chat = _chat(conversation, fields.get("tools"), fields.get("grammar"), origin)
+    chat.category = as_text(fields.get("category")).strip() or None
+    chat.is_logged = is_response(unpacked(fields.get("response")))
+    if options := parse_if_text(fields.get("chat_template_kwargs"), "chat_template_kwargs"):
+        chat.template_options = template_options(options)
+    return chat
+
+
+def chat_from_request(request: Request, reply: list[Any], origin: str) -> Chat:
+    """Build a chat, or raise a `RowError`. `reply` has the messages of the response."""
+    conversation = Conversation(keeps_names=True)
+    if not is_blank(request.system):
+        conversation.add({"role": "system", "content": request.system})
+    conversation.add_all(request.messages)
+    messages = conversation.messages
+    if request.system and messages[:1] == messages[1:2]:  # LiteLLM logs it in both places
+        del messages[:1]
+    answer = Conversation()
+    answer.add_all(reply)
+    conversation.had_media |= answer.had_media
+    if any(message["role"] != "assistant" for message in answer.messages):
+        raise RowError("the response has messages that are not the assistant's")
+    if answer.messages:
+        message = _joined(answer.messages, "\n")
+        if request.allows_prefill and messages and messages[-1]["role"] == "assistant":
+            message = _joined([messages.pop(), message], "")
+        messages.append(message)
+
+    chat = _chat(conversation, request.tools, request.grammar, origin, is_logged=True)
+    all_text = str((chat.messages, chat.tools, chat.grammar))
+    if any(mark in all_text for mark in REDACTIONS):
+        raise RowError("the log has redacted or shortened its text")
+    chat.form = f"{request.api} requests ({', '.join(request.columns)})"
+    chat.model, chat.time = request.model, seconds_since_1970(request.time)
+    chat.sampling, chat.template_options = request.sampling, request.template_options
+    return chat
+
+
+def _chat(
+    conversation: Conversation, tools: Any, grammar: Any, origin: str, is_logged: bool = False
+) -> Chat:
+    prompts = [message["content"] for message in conversation.messages if message["role"] == "user"]
     if not prompts:
         raise RowError("there is no user message")
-    had_media = _has_media(fields)
-    if any(map(is_blank, prompts)):
-        raise RowError("a user message is empty" + " without its images or other media" * had_media)
-    pair_results(messages)
+    if any(map(is_blank, prompts)) and not conversation.had_media:
+        raise RowError("a user message is empty")
+    pair_results(conversation.messages)
     return Chat(
-        messages,
-        tools=read_tools(fields.get("tools")),
-        category=as_text(fields.get("category")).strip() or None,
+        conversation.messages,
+        tools=read_tools(as_list(tools, "tools") + conversation.tools, is_logged),
         origin=origin,
-        grammar=read_row_grammar(fields.get("grammar")),
-        had_media=had_media,
+        grammar=read_row_grammar(grammar),
+        had_media=conversation.had_media,
         is_logged=is_logged,
     )
 
 
-def _has_media(fields: dict[str, Any]) -> bool:
-    values = [fields.get(name) for name in ("system", "prompt", "input", "response")]
-    for name in ("messages", "turns", "history"):
-        value = fields.get(name)
-        if isinstance(value, str):  # a cell with JSON in it
-            with suppress(RowError):
-                value = as_list(value, name)
-        values.append(value)
-    return holds_media(values)
+def _joined(replies: list[Message], separator: str) -> Message:
+    """Make one message of the pieces of a reply."""
+    joined: Message = {"role": "assistant", "content": ""}
+    for key in ("content", "reasoning_content"):
+        if texts := [reply[key] for reply in replies if reply.get(key)]:
+            joined[key] = separator.join(texts)
+    if calls := [call for reply in replies for call in reply.get("tool_calls", [])]:
+        joined["tool_calls"] = calls
+    return joined
 
 
 def is_message_list(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and is_message(value[0])
 
 
-def _read_conversation(fields: dict[str, Any]) -> list[Message]:
-    """Use the first form that the row has: messages, turns, or a prompt and a response."""
-    if "messages" in fields and (messages := read_messages(fields["messages"])):
-        awaits_reply = messages[-1]["role"] != "assistant"
-        return _with_response(messages, fields) if awaits_reply else messages
-
-    # Some data sets use `turns` for a count, which is a number or, in a CSV file, a string.
-    turns = fields.get("turns")
-    if isinstance(turns, list) or (isinstance(turns, str) and turns.lstrip().startswith("[")):
-        return _read_turns(as_list(turns, "turns"))
-    if isinstance(turns, str) and "prompt" not in fields:
-        return _read_turns([turns])
-
-    return _with_response(_read_history(fields.get("history")) + _read_prompt(fields), fields)
-
-
-def _as_messages(value: Any) -> list[Any] | None:
+def as_messages(value: Any) -> list[Any] | None:
     """Return a cell as a list if it has messages, one or several, even as JSON text."""
     parsed = unpacked(value)
-    if isinstance(parsed, str) and _MESSAGES_START.match(parsed):
-        raise RowError("a cell starts like JSON messages, but is cut off or damaged")
+    if isinstance(parsed, str):
+        if _MESSAGES_START.match(parsed):
+            raise RowError("a cell starts like JSON messages, but is cut off or damaged")
+        return None
     if isinstance(parsed, dict) and is_message_list(parsed.get("messages")):
         parsed = parsed["messages"]
     items = parsed if isinstance(parsed, list) else [parsed]
-    if is_message_list(value) or are_output_items(value):
+    if is_message_list(value) or are_output_items(parsed):
         return items
     # Text or a lone object may be data with a `role` of its own, so more is asked of those.
-    first = items[0] if items and isinstance(items[0], dict) else {}
-    has_role = is_role(as_text(first_filled(first, "role", "from")))
-    return items if has_role and first.keys() & {"content", "value", "tool_calls"} else None
+    first = items[0] if is_message_list(items) else {}
+    has_role = role_of(as_text(first_filled(first, "role", "from", "type"))) or "lc" in first
+    has_content = first.keys() & {"content", "value", "parts", "tool_calls", "data", "kwargs"}
+    return items if has_role and has_content else None
 
 
-def _with_response(messages: list[Message], fields: dict[str, Any]) -> list[Message]:
+def _add_response(conversation: Conversation, fields: dict[str, Any]) -> None:
     response = fields.get("response")
-    if items := _as_messages(response):
-        replies = read_messages(items)
+    items = read_response(response) if is_response(unpacked(response)) else as_messages(response)
+    if not items and is_unreadable_response(unpacked(response)):
+        raise RowError(f"the response is cut off, or has an unknown form. {USE_A_FUNCTION}")
+    if items:
+        start = len(conversation.messages)
+        conversation.add_all(items)
         # Preference data often repeats the prompt at the start of `chosen`.
-        repeats_prompt = any(message["role"] == "user" for message in replies)
-        return replies if repeats_prompt else messages + replies
-    if response is not None or "reasoning" in fields:
-        messages.append(assistant_message(response, fields.get("reasoning")))
-    return messages
+        if any(message["role"] == "user" for message in conversation.messages[start:]):
+            del conversation.messages[:start]
+    elif response is not None or "reasoning" in fields:
+        conversation.add_reply(response, fields.get("reasoning"))
 
 
-def _read_prompt(fields: dict[str, Any]) -> list[Message]:
-    """Read the prompt, followed by Alpaca's `input`. Without a prompt, the input stands for it."""
+def _add_prompt(conversation: Conversation, fields: dict[str, Any]) -> None:
+    """Add the prompt, followed by Alpaca's `input`. Without a prompt, the input stands for it."""
     prompt, extra_input = fields.get("prompt"), fields.get("input")
     if prompt is None:
         prompt, extra_input = extra_input, None
-    if items := _as_messages(prompt):
-        return read_messages(items)
     turns = unpacked(prompt)
-    if isinstance(turns, list) and turns and all(map(is_message_list, turns)):
-        return _read_turns(turns)
-    if isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt):
-        return _read_turns(prompt)
-    extra_text = (
-        as_text(extra_input) if isinstance(extra_input, dict) else content_text(extra_input)
-    )
-    paragraphs = [text for text in (content_text(prompt), extra_text) if text]
-    return [{"role": "user", "content": "\n\n".join(paragraphs)}]
+    if items := as_messages(prompt):
+        conversation.add_all(items)
+    elif isinstance(turns, list) and turns and all(map(is_message_list, turns)):
+        _add_turns(conversation, turns)
+    elif isinstance(prompt, list) and all(isinstance(turn, str) for turn in prompt):
+        _add_turns(conversation, prompt)
+    else:
+        read = as_text if isinstance(extra_input, dict) else conversation.text
+        paragraphs = filter(None, (conversation.text(prompt), read(extra_input)))
+        conversation.messages.append({"role": "user", "content": "\n\n".join(paragraphs)})
 
 
-def _read_turns(turns: list[Any]) -> list[Message]:
-    """Read a list of user turns. An empty reply between two of them marks where one belongs."""
+def _add_turns(conversation: Conversation, turns: list[Any]) -> None:
+    """Add a list of user turns. An empty reply between two of them marks where one belongs."""
     if is_message_list(turns):
-        return read_messages(turns)
-    messages: list[Message] = []
+        conversation.add_all(turns)
+        return
     for turn in turns:
-        if messages and messages[-1]["role"] == "user":
-            messages.append(assistant_message(None))
+        if conversation.messages and conversation.messages[-1]["role"] == "user":
+            conversation.add_reply(None)
         if is_message_list(turn):
-            messages += read_messages(turn)
+            conversation.add_all(turn)
         else:
             is_object = isinstance(turn, dict) and "type" not in turn
             text = first_filled(turn, "content", "text", "value", "prompt") if is_object else None
-            messages.append({"role": "user", "content": content_text(text or turn)})
-    return messages
+            conversation.messages.append(
+                {"role": "user", "content": conversation.text(text or turn)}
+            )
 
 
-def _read_history(value: Any) -> list[Message]:
-    history = as_list(value, "history")
+def _add_history(conversation: Conversation, history: list[Any]) -> None:
     if is_message_list(history):
-        return read_messages(history)
-    messages = []
+        conversation.add_all(history)
+        return
     for pair in history:
         if not (isinstance(pair, list) and len(pair) == 2):
             raise RowError("history must be a list of [prompt, response] pairs")
-        prompt, response = pair
-        messages += [{"role": "user", "content": content_text(prompt)}, assistant_message(response)]
-    return messages
+        conversation.messages.append({"role": "user", "content": conversation.text(pair[0])})
+        conversation.add_reply(pair[1])

@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from specflow.data.readers.values import RowError, as_text, parse_if_text, without_null_padding
+from specflow.data.readers.values import (
+    RowError,
+    as_text,
+    first_filled,
+    parse_if_text,
+    without_null_padding,
+)
 
 
 def read_row_grammar(value: Any) -> str | None:
@@ -23,7 +29,10 @@ def read_row_grammar(value: Any) -> str | None:
         schema = {"type": "object"}
     elif schema.get("type") == "json_schema":
         wrapper = schema.get("json_schema", schema)
-        schema = wrapper.get("schema") if isinstance(wrapper, dict) else None
+        # vLLM's log has it under the names of vLLM's own fields.
+        keys = ("schema", "json_schema", "schema_")
+        wrapper = wrapper if isinstance(wrapper, dict) else {}
+        schema = first_filled(wrapper, *keys)
         if not isinstance(schema, dict):
             raise RowError("response_format has no json_schema.schema")
     return as_text(schema)

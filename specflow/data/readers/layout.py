@@ -4,34 +4,26 @@ A "column" is a name in the user's data. A "field" is what specflow takes that c
 """
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
 
 from specflow.base.errors import UserError, suggest
 from specflow.base.quotes import quote_key
+from specflow.base.settings import locate
+from specflow.data.logs.rows import has_log_columns, logged_request
 from specflow.data.readers.columns import (
     cell_at,
     column_key,
     has_path,
-    nested_cells,
     path_parts,
     starts_like_object,
     unpacked,
 )
 from specflow.data.readers.conversations import is_message_list
-from specflow.data.readers.envelopes import (
-    LOG_KEYS,
-    REQUEST_KEYS,
-    Found,
-    find_request_around,
-    find_wrapped_request,
-    is_request_itself,
-    prompt_key,
-)
-from specflow.data.readers.message_tables import TABLE_COLUMNS, TABLE_KEYS, table_columns
+from specflow.data.readers.message_tables import TABLE_COLUMNS, table_columns
 from specflow.data.readers.messages import REASONING_KEYS
-from specflow.data.readers.values import RowError, is_blank
-
-RowFormat = Literal["auto", "messages", "sharegpt", "alpaca", "prompt", "turns", "text"]
+from specflow.data.readers.values import RowError, UnknownFormError, is_blank
 
 # Each field, and the columns that it is looked for in. The first filled one wins.
 _USUAL_COLUMNS = {
@@ -49,6 +41,7 @@ _USUAL_COLUMNS = {
     "tools": ("tools", "functions", "function"),
     "category": ("category",),
     "grammar": ("grammar", "json_schema", "response_format"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
 }
 # The fields that can carry the user's words, in each format.
 _PROMPT_FIELDS = {
@@ -59,13 +52,27 @@ _PROMPT_FIELDS = {
     "prompt": ("prompt", "input"),
     "turns": ("turns",),
     "text": ("prompt",),
+    "vllm": (),
 }
 # Columns that stand for a field only in a row that has no other column with the user's words.
 _FALLBACK_COLUMNS = {"text": "prompt", "chosen": "messages"}
 # Beside a list of messages, only these are its reply. An `answer` there is one to grade by.
 _REPLY_COLUMNS = ("response", "completion", "reply", "output")
 # Columns that may say who wrote a row, or in which chat, and then do not hold the user's words.
-_LABEL_COLUMNS = {"user", "human", "conversation", "chat", "dialog", "dialogue"}
+SPEAKER_COLUMNS = ("user", "human")
+_LABEL_COLUMNS = {*SPEAKER_COLUMNS, "conversation", "chat", "dialog", "dialogue"}
+# Beside one of these, and without `assistant`, a column `user` is as likely a name as the prompt.
+_TEXT_COLUMNS = {"text", "message", "content", "body", "input", "inputs"}
+
+
+def _checked_format(name: str) -> str:
+    if name not in _PROMPT_FIELDS and "." not in name:
+        hint = suggest(name, _PROMPT_FIELDS)
+        raise ValueError(f"data.format={name} is unknown. {hint} Or name your own MODULE.FUNCTION.")
+    return name
+
+
+RowFormat = Annotated[str, AfterValidator(_checked_format)]
 
 
 class Layout:
@@ -74,17 +81,24 @@ class Layout:
     `format` and `columns` are the settings `data.format` and `data.columns`.
     """
 
-    def __init__(self, format: RowFormat, columns: dict[str, str]) -> None:
+    def __init__(self, format: str, columns: dict[str, str]) -> None:
         for field in columns:
             if field not in _USUAL_COLUMNS and field not in TABLE_COLUMNS:
                 hint = suggest(field, [*_USUAL_COLUMNS, *TABLE_COLUMNS])
                 raise UserError(f"data.columns has no field '{field}'. {hint}")
         self.format = format
         self.mapped_columns = columns
+        self.function: Any = locate(format) if "." in format else None  # from a row to a request
+        if self.function is not None and not callable(self.function):
+            raise UserError(
+                f"data.format={format} is not a function. Name one, as MODULE.FUNCTION."
+            )
+        if columns and (self.function or format == "vllm"):
+            raise UserError(f"data.format={format} takes no data.columns. Remove one of the two.")
         mapped_keys = {column_key(column) for column in columns.values()}
 
         # Once the user has said where the prompt is, it is not looked for anywhere else.
-        prompt_fields = list(_PROMPT_FIELDS[format])
+        prompt_fields = list(_PROMPT_FIELDS.get(format, ()))
         mapped_prompt_fields = [
             field for field in prompt_fields if field in columns and field != "input"
         ]
@@ -121,18 +135,18 @@ class Layout:
         self._used_columns = set(self._fallback_columns).union(*self._columns_by_field.values())
         self._used_columns |= mapped_keys | {path_parts(key)[0] for key in mapped_keys}
         self._prompt_paths = [columns[field] for field in mapped_prompt_fields]
-        self._detects_logs = format in ("auto", "messages") and not mapped_prompt_fields
+        self.reads_logs = format in ("auto", "messages") and not mapped_prompt_fields
 
-    def is_prompt_column(self, column: str) -> bool:
-        return column_key(column) in self._prompt_columns
+    def has_prompt_column(self, columns: Iterable[str]) -> bool:
+        return not self._prompt_columns.isdisjoint(map(column_key, columns))
+
+    def has_own_prompt(self, row: dict[str, Any]) -> bool:
+        """Tell whether a row fills a column, such as `question`, in which no log has a request."""
+        columns = self._prompt_columns - _LABEL_COLUMNS - {"messages", "prompt", "input", "inputs"}
+        return any(column_key(name) in columns and not is_blank(row[name]) for name in row)
 
     def uses(self, column: str) -> bool:
         return column_key(column) in self._used_columns
-
-    def may_use(self, column: str) -> bool:
-        """Tell whether a column matters, at least in a log or in a table of messages."""
-        outer_key = path_parts(column)[0]
-        return outer_key in self._used_columns or outer_key in LOG_KEYS or outer_key in TABLE_KEYS
 
     def finds_prompt(self, columns: Iterable[str]) -> bool:
         """Tell whether one of these columns holds the user's words. A whole row tells for sure."""
@@ -141,15 +155,12 @@ class Layout:
             return True
         if any(has_path(columns, path) for path in self._prompt_paths):
             return True
-        if not self._detects_logs:
+        if not (self.reads_logs and has_log_columns(columns)):
             return False
-        if isinstance(columns, dict):
-            try:
-                return self.find_request(nested_cells(columns)) is not None
-            except RowError:  # it has one, which is damaged
-                return True
-        outer_keys = {path_parts(key)[0] for key in keys}
-        return not outer_keys.isdisjoint((*REQUEST_KEYS, "custom_id"))
+        try:
+            return not isinstance(columns, dict) or logged_request(columns, False) is not None
+        except RowError:  # it has a request, which cannot be used
+            return True
 
     def _names_prompt(self, keys: set[str]) -> bool:
         if keys & self._prompt_columns:
@@ -163,35 +174,20 @@ class Layout:
         has_prompt = bool(keys & self._prompt_columns - _LABEL_COLUMNS)
         if isinstance(columns, dict):
             has_prompt |= any(is_message_list(unpacked(cell_at(columns, key))) for key in keys)
-        if not self._detects_logs or (has_prompt and "role" not in self.mapped_columns):
+        if not self.reads_logs or (has_prompt and "role" not in self.mapped_columns):
             return {}
         return table_columns(columns, self.mapped_columns)
 
-    def find_request(self, cells: dict[str, Any]) -> Found | None:
-        """Find the body of a logged request in a row's `nested_cells`."""
-        if self._detects_logs:
-            # A column with the user's words comes before a request that is kept beside it.
-            columns = cells.keys() & self._prompt_columns - _LABEL_COLUMNS - {*REQUEST_KEYS}
-            if "messages" in columns and prompt_key(cells) != "messages":
-                columns.remove("messages")
-            if not columns and (request := find_wrapped_request(cells)):
-                return request
-            is_request = columns <= {"messages"} and is_request_itself(cells)
-            return Found("", cells, []) if is_request else None
-        path = self.mapped_columns.get("messages")
-        return find_request_around(cells, path) if path else None
-
     def missing_fields(self, columns: Iterable[str]) -> list[str]:
         """List the fields that the user has mapped to a column that is not among these."""
-        return [field for field, path in self.mapped_columns.items() if not has_path(columns, path)]
+        mapped = self.mapped_columns.items()
+        return [field for field, path in mapped if path and not has_path(columns, path)]
 
     def columns_error(self, name: str, columns: Iterable[str]) -> UserError:
         """Build the error for a file or data set whose columns do not fit this layout."""
         columns = list(columns)
         column_list = ", ".join(map(quote_key, columns[:30])) or "none"
-        keys = set(map(column_key, columns))
-        unseen = [f for f, path in self.mapped_columns.items() if column_key(path) not in keys]
-        if missing := self.missing_fields(columns) or unseen:
+        if missing := self.missing_fields(dict.fromkeys(columns)):
             field = missing[0]
             return UserError(
                 f"{name} has no column '{self.mapped_columns[field]}', which "
@@ -202,7 +198,8 @@ class Layout:
             f"No column of {name} is recognised{as_format}. Its columns are: {column_list}.\n"
             "Name the one that holds the prompt or the messages, as in "
             "+data.columns.prompt=question or +data.columns.messages=call.messages. "
-            "For a prompt per line and no header, use data.format=text."
+            "For a log of another form, write a function that makes a chat request of a row, and "
+            "set data.format=MODULE.FUNCTION. For a prompt per line, use data.format=text."
         )
 
     def as_columns(self, row: Any) -> dict[str, Any]:
@@ -213,7 +210,7 @@ class Layout:
             return {self.mapped_columns.get("prompt", "prompt"): row}
         if is_message_list(row):
             return {self.mapped_columns.get("messages", "messages"): row}
-        raise RowError(f"a row must be an object or a string, not {type(row).__name__}")
+        raise UnknownFormError(f"a row must be an object or a string, not {type(row).__name__}")
 
     def fields(self, row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         """Return the value of each field that a row fills, and the column that it is in."""
@@ -233,10 +230,17 @@ class Layout:
         has_mapped_prompt = any(has_path(row, path) for path in self._prompt_paths)
         if self._prompt_columns.isdisjoint(row_keys) and not has_mapped_prompt:
             if not self._names_prompt(row_keys):
-                raise RowError("no column holds a prompt or messages")
+                raise UnknownFormError("no column holds a prompt or messages")
             for key, field in self._fallback_columns.items():
                 if key in names:
                     fields[field], columns[field] = row[names[key]], names[key]
+        is_guessed = "prompt" not in self.mapped_columns and "messages" not in fields
+        if is_guessed and column_key(columns.get("prompt", "")) in SPEAKER_COLUMNS:
+            rivals = _TEXT_COLUMNS.union(self._columns_by_field["prompt"]) - {*SPEAKER_COLUMNS}
+            if row_keys & rivals and "assistant" not in row_keys:
+                raise UnknownFormError(
+                    f"its column {columns['prompt']} may be a name or the prompt"
+                )
         if fields.get("messages") not in (None, "[]"):
             is_reply = column_key(columns.get("response", "")) in _REPLY_COLUMNS
             ignored = {"turns", "prompt", "input", "history"}

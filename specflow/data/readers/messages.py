@@ -1,13 +1,17 @@
-"""Brings messages in OpenAI's, Anthropic's, ShareGPT's and similar forms to that of `Chat`.
+"""Brings messages in any of the known forms to that of `Chat`.
 
-A message's content is a string, or a list of "parts" such as {"type": "text", "text": "Hi"}.
+A message's content is a string, or a list of "parts" such as {"type": "text", "text": "Hi"}. Each
+role, part and key is read, is listed here as harmless, or refuses the row.
 """
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from specflow.chat.messages import Message
-from specflow.data.readers.media import document_text, is_media_part
+from specflow.data.logs import bedrock, gemini
+from specflow.data.logs.harmony import HARMONY_KEYS, HarmonyMessage
+from specflow.data.logs.langchain import is_langchain_message, langchain_message
+from specflow.data.readers.columns import bare_keys, check_keys
+from specflow.data.readers.media import MEDIA_PARTS, is_media_key
 from specflow.data.readers.tools import read_calls
 from specflow.data.readers.values import (
     RowError,
@@ -29,89 +33,277 @@ _SPELLINGS = {
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
+_CALL_ID_KEYS = ("tool_call_id", "tool_use_id", "call_id")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 
+# What APIs and data sets note about a message or a part. No chat template shows it.
+_HARMLESS = bare_keys(
+    "type id name status phase finish_reason stop_reason stop_sequence model usage annotations "
+    "citations logprobs cache_control prompt_cache_breakpoint signature thought_signature "
+    "encrypted_content provider_specific_fields metadata timestamp time created created_at "
+    "message_id parent_id turn_identifier language lang country state hashed_ip header markdown "
+    "weight loss_mask label source openai_id system_fingerprint"
+)
+_MESSAGE_KEYS = _HARMLESS | bare_keys(" ".join(_ROLE_KEYS + _CONTENT_KEYS))
+_KEYS_BY_ROLE = {
+    "assistant": _MESSAGE_KEYS
+    | bare_keys(" ".join(REASONING_KEYS))
+    | bare_keys("tool_calls function_call parsed thinking_blocks reasoning_details"),
+    "tool": _MESSAGE_KEYS | bare_keys(" ".join(_CALL_ID_KEYS)),
+}
+
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
-_REASONING_AND_TOOL_PARTS = (
-    "thinking",
-    "reasoning",
-    "redacted_thinking",
-    "tool_use",
-    "tool_call",
-    "tool_result",
+_THOUGHT_PARTS = ("thinking", "reasoning")
+_CALL_PARTS = ("tool_use", "tool_call")
+_RESULT_PARTS = ("tool_result", "tool_call_response")
+_PARTS = MEDIA_PARTS.union(
+    _TEXT_PARTS, _THOUGHT_PARTS, _CALL_PARTS, _RESULT_PARTS, ["redacted_thinking"]
 )
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and any(str(key).strip().lower() in _ROLE_KEYS for key in value)
+    if not isinstance(value, dict):
+        return False
+    return any(str(key).strip().lower() in _ROLE_KEYS for key in value) or (
+        is_langchain_message(value) and bool(value.keys() & {"content", "data", "kwargs"})
+    )
 
 
-def is_role(word: str) -> bool:
-    return word.lower() in _ROLES
+def role_of(spelling: str) -> str | None:
+    return _ROLES.get(spelling.strip().lower())
 
 
-def read_messages(value: Any) -> list[Message]:
-    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
-        value = _columns_to_messages(value)
-    messages: list[Message] = []
-    items = (as_object(item, "a message") for item in as_list(value, "messages"))
-    for fields in _items_as_messages(items):
-        role = _read_role(fields)
-        content = first_filled(fields, *_CONTENT_KEYS)
-        if role == _CALL_ROLE:
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append(assistant_message(None))
-            if calls := read_calls(content):
-                messages[-1].setdefault("tool_calls", []).extend(calls)
-        elif role == "assistant":
-            calls = read_calls(first_filled(fields, "tool_calls", "function_call"))
-            reasoning = first_filled(fields, *REASONING_KEYS)
-            if isinstance(content, list):
-                _check_reply_parts(content)
-            messages.append(assistant_message(content, reasoning, calls))
-        elif role == "tool":
-            messages.append(_tool_message(fields))
+def is_part(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    if value.get("type") is None:
+        return [key for key, child in value.items() if child is not None] == ["text"]
+    return as_text(value["type"]) in _PARTS
+
+
+class Conversation:
+    """Collects the messages of one row."""
+
+    def __init__(self, keeps_names: bool = False) -> None:
+        self.messages: list[Message] = []
+        self.tools: list[Any] = []  # those that stood among the messages
+        self.had_media = False
+        self._keeps_names = keeps_names  # of speakers, which a server gives to the template
+        self._thinker: Message | None = None  # the last message, if it has only reasoning so far
+
+    def add_all(self, value: Any) -> None:
+        if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+            value = _columns_to_messages(value)
+        for item in as_list(value, "messages"):
+            self.add(item)
+
+    def add(self, item: Any) -> None:
+        """Add a message, or an item of the Responses API."""
+        fields = as_object(item, "a message")
+        if len(fields) != 2 or "role" not in fields:
+            if is_langchain_message(fields):
+                fields = as_object(langchain_message(fields), "a message")
+            elif not HARMONY_KEYS.isdisjoint(fields) or isinstance(fields.get("author"), dict):
+                fields = as_object(HarmonyMessage.read(fields).item(), "a message")
+        if "type" in fields and fields.keys().isdisjoint(_ROLE_KEYS):
+            self._add_item(fields)
         else:
-            # Anthropic's form puts the results of tools inside the user's message.
-            results = [_tool_message(part) for part in _parts_of_type(content, "tool_result")]
-            messages += results
-            text = content_text(content)
-            # An empty user message is kept, so that the row is refused for it.
-            if not is_blank(text) or (role == "user" and not results):
-                messages.append({"role": role, "content": text})
-    return messages
+            self._add_message(fields)
 
-
-def _items_as_messages(items: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Give roles to the Responses API's items. Its reasoning is an item before the reply."""
-    reasoning: dict[str, Any] = {}
-    for item in items:
-        kind = None if is_message(item) else item.get("type")
+    def _add_item(self, item: dict[str, Any]) -> None:
+        kind = item["type"]
         if kind == "reasoning":
-            texts = [
-                reasoning.get("reasoning"),
-                *as_list(first_filled(item, "content", "summary"), kind),
-            ]
-            reasoning = {"reasoning": content_text(texts)}
-            continue
-        if kind == "function_call":
-            if reasoning:
-                yield {"role": "assistant", **reasoning}
-            yield {"role": _CALL_ROLE, "content": item}
+            check_keys(item, _HARMLESS | {"content", "summary"}, "the reasoning")
+            self._add_reply("", self.text(first_filled(item, "content", "summary")), [])
+            self._thinker = self.messages[-1]
+        elif kind == "function_call":
+            self._add_calls(item)
+        elif kind == "harmony_call":
+            self._add_calls({"name": item["name"], "arguments": self.text(item.get("content"))})
         elif kind == "function_call_output":
-            yield item | {"role": "tool", "content": item.get("output")}
-        elif kind is None or kind == "message":
-            yield reasoning | item
+            check_keys(item, _HARMLESS | {"callid", "output"}, "a tool's result")
+            self._add_result(item, item.get("output"))
         else:
             raise RowError(f"unknown kind of item {kind!r:.40}")
-        reasoning = {}
+
+    def _add_message(self, fields: dict[str, Any]) -> None:
+        role = _read_role(fields)
+        for key in [key for key in fields if is_media_key(key)]:
+            self.had_media |= not is_blank(fields.pop(key))
+        check_keys(fields, _KEYS_BY_ROLE.get(role, _MESSAGE_KEYS), "a message")
+        content = _only(fields, _CONTENT_KEYS, "a message")
+        if isinstance(content, list) and (role not in ("tool", _CALL_ROLE) or "parts" in fields):
+            content = _typed_parts(content, gemini.Part if "parts" in fields else bedrock.Block)
+
+        if role == _CALL_ROLE:
+            self._add_calls(content)
+        elif role == "assistant":
+            calls = read_calls(_only(fields, ("tool_calls", "function_call"), "a message"))
+            self.add_reply(content, _reasoning(fields), calls)
+        elif role == "tool" and _is_tool_definition(content, fields):
+            self.tools.append(content)
+        else:
+            self._add_turn(role, content, fields)
+
+    def _add_turn(self, role: str, content: Any, fields: dict[str, Any]) -> None:
+        """Add what the user, the system or a tool says. Tools' results may be among its parts."""
+        results, content = _split_parts(content, _RESULT_PARTS)
+        keys = ("content", "response", "result")
+        for part in results:
+            known = _HARMLESS | bare_keys(" ".join(keys + _CALL_ID_KEYS))
+            check_keys(part, known, "a tool's result")
+            call_id = first_filled(part, *_CALL_ID_KEYS, "id")
+            self._add_result(part | {"tool_call_id": call_id}, _only(part, keys, "a tool's result"))
+        if results and not content:
+            return
+        if role == "tool":
+            self._add_result(fields, content)
+            return
+        text = self.text(content)
+        # An empty user message is kept, so that the row is refused for it.
+        if not is_blank(text) or (role == "user" and not results):
+            self.messages.append({"role": role, "content": text})
+            if self._keeps_names and not is_blank(fields.get("name")):
+                self.messages[-1]["name"] = as_text(fields["name"])
+
+    def add_reply(
+        self, content: Any, reasoning: Any = None, calls: list[dict[str, Any]] | None = None
+    ) -> None:
+        """Add an assistant's message. Reasoning and calls may also be among the content's parts."""
+        thought_parts, content = _split_parts(content, _THOUGHT_PARTS)
+        call_parts, content = _split_parts(content, _CALL_PARTS)
+        _, content = _split_parts(content, ("redacted_thinking",))
+        keys = ("text", *REASONING_KEYS, "value", "content")
+        thought = self._reply_text(reasoning)
+        if thought_parts:
+            in_parts = self.text([self._part_text(part, keys) for part in thought_parts])
+            thought = in_parts if thought in ("", in_parts) else f"{thought}\n{in_parts}"
+        all_calls = (calls or []) + read_calls(list(map(_call_in_part, call_parts)))
+        self._add_reply(self._reply_text(content), thought, all_calls)
+
+    def _add_reply(self, text: str, thought: str, calls: list[dict[str, Any]]) -> None:
+        if self.messages and self.messages[-1] is self._thinker:
+            thought = self.text([self.messages.pop().get("reasoning_content"), thought])
+        message: Message = {"role": "assistant", "content": text}
+        if thought:
+            message["reasoning_content"] = thought
+        if calls:
+            message["tool_calls"] = calls
+        self.messages.append(message)
+
+    def _add_calls(self, value: Any) -> None:
+        if not self.messages or self.messages[-1]["role"] != "assistant":
+            self.add_reply(None)
+        self._thinker = None
+        if calls := read_calls(value):
+            self.messages[-1].setdefault("tool_calls", []).extend(calls)
+
+    def _add_result(self, fields: dict[str, Any], content: Any) -> None:
+        message = {"role": "tool", "content": self._reply_text(content)}
+        if call_id := as_text(first_filled(fields, *_CALL_ID_KEYS)):
+            message["tool_call_id"] = call_id
+        if name := as_text(first_filled(fields, "name")):
+            message["name"] = name
+        self.messages.append(message)
+
+    def _reply_text(self, content: Any) -> str:
+        """Return the text of a model's or a tool's reply. One that is data is kept as JSON."""
+        parts = content if isinstance(content, list) else [content]
+        has_text_parts = bool(_split_parts(content, _TEXT_PARTS)[0])
+        if has_text_parts or all(isinstance(part, str | None) or is_part(part) for part in parts):
+            return self.text(content)
+        return as_text(content)
+
+    def text(self, content: Any) -> str:
+        """Return the text of a string or a list of parts, one part per line. Media are left out."""
+        if not isinstance(content, list | dict):
+            return as_text(content)
+        texts = []
+        for part in content if isinstance(content, list) else [content]:
+            if not isinstance(part, list | dict):
+                texts.append(as_text(part))
+                continue
+            if isinstance(part, list) or not part.keys() & {"type", "text"}:
+                raise RowError(f"expected text, not {content!r:.40}")
+            kind, source = as_text(part.get("type")) or "text", part.get("source") or {}
+            if kind in _TEXT_PARTS:
+                texts.append(self._part_text(part, ("text", "content", "value", "refusal")))
+            elif kind == "document" and _is_text_source(source):  # Anthropic's
+                check_keys(part, _HARMLESS | {"title", "context"}, "a document")
+                check_keys(source, {"type", "mediatype", "data", "content"}, "a document")
+                body = self.text(_only(source, ("data", "content"), "a document"))
+                texts += [as_text(part.get("title")), as_text(part.get("context")), body]
+            elif kind in MEDIA_PARTS:
+                self.had_media = True
+            else:
+                raise _unknown_part(part)
+        return "\n".join(text for text in texts if text)
+
+    def _part_text(self, part: dict[str, Any], keys: tuple[str, ...]) -> str:
+        check_keys(part, _HARMLESS | bare_keys(" ".join(keys)), "a part")
+        return self.text(_only(part, keys, "a part"))
 
 
-def _check_reply_parts(parts: list[Any]) -> None:
+def _only(fields: dict[str, Any], keys: tuple[str, ...], label: str) -> Any:
+    """Return the value under any of these keys. Two that differ would lose one of them."""
+    filled = [key for key in keys if key in fields and not is_blank(fields[key])]
+    for key in filled[1:]:
+        if fields[key] != fields[filled[0]]:
+            raise RowError(f"{label} has both {filled[0]} and {key}")
+    return fields[filled[0]] if filled else None
+
+
+def _reasoning(fields: dict[str, Any]) -> Any:
+    """LiteLLM and OpenRouter also keep it in blocks, for the provider that wrote it."""
+    reasoning = _only(fields, REASONING_KEYS, "a message")
+    if reasoning is not None:
+        return reasoning
+    blocks = as_list(first_filled(fields, "thinking_blocks", "reasoning_details"), "the reasoning")
+    objects = [as_object(block, "the reasoning") for block in blocks]
+    return [first_filled(block, "thinking", "text", "summary") for block in objects]
+
+
+def _typed_parts(parts: list[Any], form: type[gemini.Part | bedrock.Block]) -> list[Any]:
+    """Give a `type` to Gemini's or Bedrock's parts, and refuse those of an unknown type."""
+    typed: list[Any] = []
     for part in parts:
-        is_result = isinstance(part, dict) and part.get("type") == "tool_result"
-        if is_result or (isinstance(part, dict) and not is_part(part)):
+        if isinstance(part, dict) and part.get("type") is None:
+            typed += form.read(part).parts()
+        elif isinstance(part, dict) and not is_part(part):
             raise _unknown_part(part)
+        else:
+            typed.append(part)
+    return typed
+
+
+def _split_parts(content: Any, types: tuple[str, ...]) -> tuple[list[Any], Any]:
+    """Return the parts of these types, and the rest of the content."""
+    if not isinstance(content, list):
+        return [], content
+    chosen: list[Any] = []
+    rest: list[Any] = []
+    for part in content:
+        (chosen if isinstance(part, dict) and part.get("type") in types else rest).append(part)
+    return chosen, rest
+
+
+def _call_in_part(part: dict[str, Any]) -> Any:
+    """A part is a call itself, or has one under one of these keys."""
+    keys = ("value", "tool_call", "content", "text")
+    call = _only(part, keys, "a tool call")
+    if call is not None:
+        check_keys(part, _HARMLESS | bare_keys(" ".join(keys)), "a tool call")
+    return call or part
+
+
+def _is_text_source(source: Any) -> bool:
+    return isinstance(source, dict) and source.get("type") in ("text", "content")
+
+
+def _is_tool_definition(content: Any, fields: dict[str, Any]) -> bool:
+    """Langfuse lists the tools of a LangChain call as messages, which answer no call."""
+    is_function = isinstance(content, dict) and content.get("type") == "function"
+    return is_function and "function" in content and not first_filled(fields, *_CALL_ID_KEYS)
 
 
 def _unknown_part(part: dict[str, Any]) -> RowError:
@@ -133,77 +325,3 @@ def _read_role(fields: dict[str, Any]) -> str:
     if spelling not in _ROLES:
         raise RowError(f"unknown role {spelling!r:.40}")
     return _ROLES[spelling]
-
-
-def assistant_message(
-    content: Any, reasoning: Any = None, calls: list[dict[str, Any]] | None = None
-) -> Message:
-    """Build an assistant's message. Reasoning and calls may also be among the content's parts."""
-    message: Message = {"role": "assistant", "content": _reply_text(content)}
-    if is_blank(reasoning):
-        reasoning = [
-            first_filled(part, "text", *REASONING_KEYS, "value", "content")
-            for part in _parts_of_type(content, "thinking", "reasoning")
-        ]
-    if reasoning_text := _reply_text(reasoning):
-        message["reasoning_content"] = reasoning_text
-    call_parts = _parts_of_type(content, "tool_use", "tool_call")
-    all_calls = (calls or []) + read_calls(
-        [first_filled(part, "value", "tool_call", "content", "text") or part for part in call_parts]
-    )
-    if all_calls:
-        message["tool_calls"] = all_calls
-    return message
-
-
-def _tool_message(fields: dict[str, Any]) -> Message:
-    message = {"role": "tool", "content": _reply_text(first_filled(fields, *_CONTENT_KEYS))}
-    if call_id := as_text(first_filled(fields, "tool_call_id", "tool_use_id", "call_id")):
-        message["tool_call_id"] = call_id
-    if name := as_text(first_filled(fields, "name")):
-        message["name"] = name
-    return message
-
-
-def _parts_of_type(content: Any, *types: str) -> list[dict[str, Any]]:
-    parts = content if isinstance(content, list) else []
-    return [part for part in parts if isinstance(part, dict) and part.get("type") in types]
-
-
-def _reply_text(content: Any) -> str:
-    """Return the text of a model's or a tool's reply. One that is data is kept as JSON."""
-    parts = content if isinstance(content, list) else [content]
-    has_typed_parts = bool(_parts_of_type(content, *_TEXT_PARTS, *_REASONING_AND_TOOL_PARTS))
-    if has_typed_parts or all(isinstance(part, str | None) or is_part(part) for part in parts):
-        return content_text(content)
-    return as_text(content)
-
-
-def is_part(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return False
-    part_type = as_text(value.get("type"))
-    if not part_type:
-        return [key for key, child in value.items() if child is not None] == ["text"]
-    known_types = (*_TEXT_PARTS, *_REASONING_AND_TOOL_PARTS, "document")
-    return is_media_part(value) or part_type in known_types
-
-
-def content_text(content: Any) -> str:
-    """Return the text of a string or a list of parts. Images and other media are left out."""
-    if not isinstance(content, list | dict):
-        return as_text(content)
-    parts = content if isinstance(content, list) else [content]
-    texts = []
-    for part in parts:
-        if not isinstance(part, list | dict):
-            texts.append(as_text(part))
-        elif isinstance(part, list) or not ("type" in part or "text" in part):
-            raise RowError(f"expected text, not {content!r:.40}")
-        elif (part.get("type") or "text") in _TEXT_PARTS:
-            texts.append(content_text(first_filled(part, "text", "content", "value", "refusal")))
-        elif (document := document_text(part)) is not None:
-            texts.append(content_text(document))
-        elif not is_part(part):
-            raise _unknown_part(part)
-    return "\n".join(text for text in texts if text)

@@ -1,122 +1,148 @@
 """Converts one raw row to a `Chat`: as a logged request if it is one, and else by its columns."""
 
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from specflow.chat.messages import BadRow, Chat
-from specflow.data.readers.columns import cell_at, column_key, nested_cells, unpacked
-from specflow.data.readers.conversations import chat_from_fields
-from specflow.data.readers.envelopes import Found, check_succeeded, find_response
-from specflow.data.readers.id_columns import SPEAKER_COLUMNS, Guess, is_id, may_be_id
-from specflow.data.readers.layout import Layout
-from specflow.data.readers.logged_requests import LoggedRequests
-from specflow.data.readers.media import has_media_field
-from specflow.data.readers.responses import is_api_response, reply_messages
+from specflow.chat.messages import Chat
+from specflow.data.logs.apis import read_request, read_response, response_id
+from specflow.data.logs.form import USE_A_FUNCTION, Request
+from specflow.data.logs.gateway import ENVELOPE_COLUMNS, SHARED_COLUMNS, check_succeeded
+from specflow.data.logs.rows import logged_request, request_around
+from specflow.data.readers.columns import (
+    bare_cells,
+    bare_key,
+    cell_at,
+    key_name,
+    starts_like_object,
+    unpacked,
+)
+from specflow.data.readers.conversations import (
+    as_messages,
+    chat_from_fields,
+    chat_from_request,
+    is_message_list,
+)
+from specflow.data.readers.layout import SPEAKER_COLUMNS, Layout
+from specflow.data.readers.media import is_media_key
+from specflow.data.readers.scratch import ScratchTable
 from specflow.data.readers.tools import drop_padded_arguments
-from specflow.data.readers.values import Assembled, RowError, to_json_data
+from specflow.data.readers.values import (
+    Assembled,
+    RowError,
+    UnknownFormError,
+    as_text,
+    is_blank,
+    to_json_data,
+)
 
-_PLAIN_LAYOUT = Layout("auto", {})
+_PLAIN_LAYOUT = Layout("messages", {})
 
 
 class RowReader:
-    """Reads the rows of one source, in order."""
+    """Reads the rows of one source in order, since a request may continue an earlier response."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self._requests = LoggedRequests()
-        self._is_in_log = False
-
-    def start_file(self) -> None:
-        self._is_in_log = False
+        self._items_by_response_id = ScratchTable()
 
     def close(self) -> None:
-        self._requests.close()
+        self._items_by_response_id.close()
 
-    def read(self, raw_row: Any, origin: str) -> Chat | BadRow:
-        """Return the chat, or the reason why there is none."""
+    def read(self, raw_row: Any, origin: str) -> Chat:
+        """Return a row's chat, or raise a `RowError` that says why there is none."""
+        if isinstance(raw_row, RowError):
+            raise raw_row
+        if isinstance(raw_row, Request):
+            return self._logged_chat(raw_row, {}, origin)
+        if isinstance(raw_row, Assembled):
+            return replace(_plain_chat(raw_row.cells, origin, _PLAIN_LAYOUT), form=raw_row.form)
+        if self.layout.function:
+            return self._logged_chat(self._users_request(raw_row), {}, origin)
+        row = self.layout.as_columns(raw_row)
+        request = None
+        if self.layout.reads_logs:
+            request = logged_request(row, self.layout.has_own_prompt(row))
+        elif "messages" in self.layout.mapped_columns:
+            request = request_around(row, self.layout.mapped_columns["messages"])
+        if request:
+            return self._logged_chat(request, row, origin)
+        return _plain_chat(row, origin, self.layout)
+
+    def _users_request(self, raw_row: Any) -> Request:
+        name, row = self.layout.format, to_json_data(raw_row)
         try:
-            if isinstance(raw_row, RowError):
-                raise raw_row
-            if isinstance(raw_row, Assembled):
-                chat = self._chat(raw_row.cells, origin, _PLAIN_LAYOUT)
-                chat.form = raw_row.form
-                return chat
-            return self._chat(self.layout.as_columns(raw_row), origin, self.layout)
-        except RowError as error:
-            return BadRow(origin, str(error))
+            body = self.layout.function(row)
+        except Exception as error:  # the user's code may raise anything
+            raise RowError(f"{name} raised {type(error).__name__}: {str(error)!r:.200}") from None
+        if not isinstance(body, dict):
+            raise RowError(f"{name} must return a chat request as a dict, not {body!r:.40}")
+        body = dict(body)
+        response, time = body.pop("response", None), body.pop("timestamp", None)
+        return replace(read_request(body), api=name, response=response, time=time)
 
-    def guess(self, row: dict[str, Any]) -> Guess | None:
-        """Return a row's prompt if only the name of its column speaks for it."""
-        with suppress(RowError):
-            if not self.layout.find_request(nested_cells(row)):
-                return _guess(row, self.layout.fields(row)[1], self.layout)
-        return None
-
-    def _chat(self, row: dict[str, Any], origin: str, layout: Layout) -> Chat:
-        cells = nested_cells(row)
-        if request := layout.find_request(cells):
-            self._is_in_log = True
-            chat = self._logged_chat(cells, request, origin, layout)
-        else:
-            chat = self._plain_chat(row, origin, layout)
-        unused_cells = {name: cell for name, cell in row.items() if not layout.uses(name)}
-        chat.had_media |= has_media_field(unused_cells)
+    def _logged_chat(self, request: Request, row: dict[str, Any], origin: str) -> Chat:
+        mapped = self.layout.mapped_columns
+        fields = {"system", "tools", "grammar", "response"}
+        if request.messages and bare_cells(request.messages[0]).get("role") == "system":
+            fields.remove("system")
+        for field in fields & mapped.keys():
+            setattr(request, field, to_json_data(cell_at(row, mapped[field])))
+        if request.previous_response_id:
+            earlier = self._items_by_response_id.get(request.previous_response_id, 1)
+            if not earlier:
+                raise RowError("its previous_response_id is that of no earlier response in the log")
+            request.messages = earlier[0] + request.messages
+        reply = [] if request.response is None else read_response(request.response)
+        chat = chat_from_request(request, reply, origin)
+        if later_requests_key := response_id(request.response):
+            self._items_by_response_id.add(later_requests_key, request.messages + reply)
+        category = to_json_data(cell_at(row, mapped.get("category", "category")))
+        chat.category = as_text(category).strip() or None
+        chat.had_media |= _has_media_column(row, self.layout)
         return chat
 
-    def _logged_chat(
-        self, cells: dict[str, Any], request: Found, origin: str, layout: Layout
-    ) -> Chat:
-        mapped = {
-            field: cell_at(cells, column)
-            for field, column in layout.mapped_columns.items()
-            if field in ("system", "tools", "category", "grammar")
-        }
-        if column := layout.mapped_columns.get("response"):
-            value = cell_at(cells, column)
-            value = unpacked(value) if is_api_response(unpacked(value)) else value
-            response = None if value is None else Found(column, value, [])
-        else:
-            response = find_response(cells)
-        return self._requests.chat(cells, request, response, mapped, origin)
 
-    def _plain_chat(self, row: dict[str, Any], origin: str, layout: Layout) -> Chat:
-        if self._is_in_log:
-            check_succeeded(nested_cells(row))
+def _has_media_column(row: dict[str, Any], layout: Layout) -> bool:
+    return any(
+        is_media_key(name) and not is_blank(cell) and not layout.uses(name)
+        for name, cell in row.items()
+    )
+
+
+def _plain_chat(row: dict[str, Any], origin: str, layout: Layout) -> Chat:
+    try:
         fields, columns = layout.fields(row)
-        if guess := _guess(row, columns, layout):
-            self._check_guess(guess)
-        drop_padded_arguments(fields)
-        fields = to_json_data(fields)
-        response = unpacked(fields.get("response"))
-        is_logged = is_api_response(response)
-        # A path into a log names its parts, but the row as a whole says whether it failed.
-        is_in_envelope = any("." in column for column in layout.mapped_columns.values())
-        if is_logged or is_in_envelope:
-            check_succeeded(nested_cells(row))
-        if is_logged:
-            fields["response"] = reply_messages(response)
-        chat = chat_from_fields(fields, origin, is_logged)
-        kind = next((field for field in ("messages", "turns") if field in fields), "prompt")
-        chat.form = f"{'prompts' if kind == 'prompt' else kind} ({', '.join(columns.values())})"
-        return chat
+    except UnknownFormError as error:
+        _check_is_no_log(row, None)
+        raise UnknownFormError(f"{error}. {_advice(row)}") from None
+    if layout.reads_logs and "messages" not in columns and "turns" not in columns:
+        _check_is_no_log(row, columns.get("prompt", columns.get("input")))
+    drop_padded_arguments(fields)
+    chat = chat_from_fields(to_json_data(fields), origin, _has_media_column(row, layout))
+    kind = next((field for field in ("messages", "turns") if field in fields), "prompts")
+    chat.form = f"{kind} ({', '.join(columns.values())})"
+    return chat
 
-    def _check_guess(self, guess: Guess) -> None:
-        column, cell = guess.column, guess.cell
-        if self._is_in_log and column_key(column) in (*SPEAKER_COLUMNS, "text"):
-            raise RowError("this row of the log has no request")
-        # Where the real prompt is missing, `user` must not step in with somebody's name.
-        steps_in = column_key(column) in SPEAKER_COLUMNS and any(
-            map(self.layout.is_prompt_column, guess.other_cells)
+
+def _check_is_no_log(row: dict[str, Any], column: str | None) -> None:
+    """Refuse a log's row that fits no form, whose JSON or whose user's name would be the prompt."""
+    key = bare_key(column or "")
+    is_log = not (ENVELOPE_COLUMNS - SHARED_COLUMNS).isdisjoint(map(bare_key, row))
+    if is_log and key in ("", "text", *SPEAKER_COLUMNS):
+        check_succeeded(bare_cells(row))
+        raise UnknownFormError(f"this row of the log has no request. {_advice(row)}")
+    cell = row.get(column or "")
+    parsed = unpacked(cell)
+    # A prompt may start with JSON and go on in words. A log's `input` may be cut off.
+    is_json = parsed is not cell or (key in ("input", "inputs") and starts_like_object(cell))
+    is_turns = isinstance(parsed, list) and all(map(is_message_list, parsed))
+    has_own_keys = isinstance(parsed, dict) and "messages" in parsed and len(parsed) > 1
+    if is_json and (has_own_keys or not (is_turns or as_messages(cell))):
+        raise RowError(
+            f"its column {key_name(str(column))} has JSON of no known form. {_advice(row)}. If the "
+            "JSON is the prompt, set data.format=prompt"
         )
-        if is_id(column, cell) or (steps_in and may_be_id(column, cell)):
-            raise RowError(f"its column '{column}' holds an id or a name, and not a prompt")
 
 
-def _guess(row: dict[str, Any], columns: dict[str, str], layout: Layout) -> Guess | None:
-    """`columns` has the column of each field that the row fills."""
-    field = "prompt" if "prompt" in columns else "input"
-    if field not in columns or field in layout.mapped_columns or layout.format == "text":
-        return None
-    used = {columns[field], *(column for name, column in columns.items() if name != "input")}
-    other_cells = {column: cell for column, cell in row.items() if column not in used}
-    return Guess(columns[field], row[columns[field]], other_cells)
+def _advice(row: dict[str, Any]) -> str:
+    return f"Its keys are {', '.join(map(key_name, list(row)[:30]))}. {USE_A_FUNCTION}"

@@ -4,6 +4,7 @@ from typing import Any
 
 from specflow.base.files import digest
 from specflow.chat.messages import Message
+from specflow.data.readers.columns import bare_key, bare_keys, check_keys
 from specflow.data.readers.values import (
     MAX_DEPTH,
     TOO_DEEP,
@@ -19,22 +20,36 @@ from specflow.data.readers.values import (
 
 _ID_LENGTH = 9  # Mistral's template takes no other length
 _MAX_CALLS_PER_TURN = 1000  # pairing by name takes time quadratic in this
+# The keys of a function that vLLM gives to the template, in its order, and those that it drops.
+_FUNCTION_KEYS = ("name", "description", "parameters", "strict", "defer_loading")
+_DROPPED_KEYS = bare_keys("type cache_control input_examples eager_input_streaming allowed_callers")
+_CALL_KEYS = bare_keys(
+    "id call_id type function index status caller name arguments parameters args input "
+    "parsed_arguments cache_control thought_signature extra_content provider_specific_fields"
+)
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    return [_read_tool(tool) for tool in as_list(value, "tools")] or None
+def read_tools(value: Any, is_logged: bool = False) -> list[dict[str, Any]] | None:
+    return [_read_tool(tool, is_logged) for tool in as_list(value, "tools")] or None
 
 
-def _read_tool(value: Any) -> dict[str, Any]:
+def _read_tool(value: Any, is_logged: bool) -> dict[str, Any]:
     tool = as_object(value, "a tool")
     function = as_object(tool.get("function", tool), "a tool")
-    if not isinstance(function.get("name"), str):
-        raise RowError("a tool has no name")
-    function.pop("type", None)
     if "input_schema" in function:  # Anthropic's name for it
         function["parameters"] = function.pop("input_schema")
+    if tool.get("type", "function") != "function" and "parameters" not in function:
+        raise RowError(f"it uses the built-in tool {tool['type']!r:.40}")
+    if not isinstance(function.get("name"), str):
+        raise RowError("a tool has no name")
     if "parameters" in function:
         function["parameters"] = parse_if_text(function["parameters"], "a tool's parameters")
+    function = {key: cell for key, cell in function.items() if bare_key(key) not in _DROPPED_KEYS}
+    if "function" in tool:
+        check_keys(tool, _DROPPED_KEYS | {"function", "id"}, "a tool")
+    if is_logged:
+        check_keys(function, set(map(bare_key, _FUNCTION_KEYS)), "a tool")
+        function = {key: function[key] for key in _FUNCTION_KEYS if key in function}
     return {"type": "function", "function": without_null_padding(function)}
 
 
@@ -45,6 +60,7 @@ def read_calls(value: Any) -> list[dict[str, Any]]:
 def _read_call(value: Any) -> dict[str, Any]:
     call = as_object(value, "a tool call")
     function = as_object(call.get("function", call), "a tool call")
+    check_keys(call | function, _CALL_KEYS, "a tool call")
     name = first_filled(function, "name")
     if not isinstance(name, str):
         raise RowError("a tool call has no name")

@@ -32,6 +32,10 @@ class KnownFormError(RowError):
     """A row cannot be used, although its file is of a known form."""
 
 
+class UnknownFormError(RowError):
+    """A row fits no form. If no row of its file does, the file is refused."""
+
+
 class LogLine(str):
     """A line of a server's log, which may hold a request and is no prompt itself."""
 

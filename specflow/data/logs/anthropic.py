@@ -1,0 +1,95 @@
+"""Reads Anthropic's Messages API as vLLM serves it, and the events of its streams."""
+
+from typing import Any, Literal
+
+from specflow.data.logs.form import Form, Items, Object, Request, Response, checked_format
+from specflow.data.logs.openai_chat import ChatRequest
+from specflow.data.readers.columns import bare_keys, unpacked
+from specflow.data.readers.values import RowError, as_object, as_text
+
+
+class SystemBlock(Form):
+    label = "a part of the system prompt"
+    harmless = bare_keys("cache_control citations")
+
+    type: Literal["text"] = "text"
+    text: str = ""
+
+
+class Thinking(Form):
+    label = "the request's thinking"
+    harmless = bare_keys("budget_tokens display")
+
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+
+
+class OutputConfig(Form):
+    label = "the request's output_config"
+
+    effort: str | None = None
+    format: Object | None = None
+
+
+class MessagesRequest(ChatRequest):
+    """It has the keys of OpenAI's request too, since gateways let clients mix the two."""
+
+    harmless = ChatRequest.harmless | bare_keys(
+        "anthropic_version anthropic_beta betas inference_geo speed diagnostics "
+        "user_profile_id workspace_id"
+    )
+
+    system: Any = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: Object | None = None
+    container: None = None
+    mcp_servers: None = None
+    context_management: None = None
+
+    def request(self) -> Request:
+        config = self.output_config or OutputConfig()
+        effort = config.effort or self.reasoning_effort
+        if self.thinking and self.thinking.type in ("disabled", "between_tools"):
+            effort = "none"
+        request = self.served("Anthropic", self.messages, effort)
+        request.system = _system_prompt(self.system) or self.system_prompt
+        request.tools = self.tools or self.functions
+        request.grammar = request.grammar or checked_format(config.format or self.output_format)
+        request.allows_prefill = True
+        return request
+
+
+def _system_prompt(system: Any) -> Any:
+    blocks = unpacked(system)
+    if not isinstance(blocks, list):
+        return system
+    texts = [block if isinstance(block, str) else SystemBlock.read(block).text for block in blocks]
+    # vLLM joins them with nothing between, and leaves out the line that Claude Code is billed by.
+    return "".join(text for text in texts if not text.startswith("x-anthropic-billing-header"))
+
+
+class MessagesResponse(Response):
+    content: Items = []
+
+    def reply(self) -> list[Any]:
+        return [{"role": "assistant", "content": self.content}]
+
+
+def join_blocks(events: list[dict[str, Any]]) -> list[Any]:
+    """Put a stream together."""
+    if not any(event.get("type") == "message_stop" for event in events):
+        raise RowError("the response's stream is cut off")
+    blocks: list[dict[str, Any]] = []
+    for event in events:
+        if event.get("type") == "content_block_start":
+            blocks.append(as_object(event.get("content_block"), "a content block"))
+        elif event.get("type") == "content_block_delta":
+            if not blocks:
+                raise RowError("the response's stream lacks its start")
+            for key, piece in as_object(event.get("delta"), "a delta").items():
+                if key not in ("type", "citation"):
+                    blocks[-1][key] = as_text(blocks[-1].get(key)) + as_text(piece)
+    for block in blocks:
+        if arguments := block.pop("partial_json", None):
+            block["input"] = arguments
+    return [{"role": "assistant", "content": blocks}]
