@@ -85,7 +85,9 @@ class Generation(Form):
     label = "a generation"
     harmless = bare_keys("generation_info")
 
-    type: Literal["Generation", "GenerationChunk", "ChatGeneration", "ChatGenerationChunk"] = "Generation"
+    type: Literal["Generation", "GenerationChunk", "ChatGeneration", "ChatGenerationChunk"] = (
+        "Generation"
+    )
     text: str | None = None
     message: Object | None = None
 

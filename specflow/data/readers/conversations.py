@@ -4,7 +4,12 @@ import re
 from typing import Any
 
 from specflow.chat.messages import Chat, Message
-from specflow.data.logs.apis import are_output_items, is_response, is_unreadable_response, read_response
+from specflow.data.logs.apis import (
+    are_output_items,
+    is_response,
+    is_unreadable_response,
+    read_response,
+)
 from specflow.data.logs.form import USE_A_FUNCTION, Request, template_options
 from specflow.data.logs.litellm import REDACTIONS
 from specflow.data.readers.columns import unpacked
