@@ -15,6 +15,7 @@ from itertools import islice
 from specflow.base.errors import UserError
 from specflow.base.quotes import quote
 from specflow.chat.messages import BadRow, Chat
+from specflow.data.readers import Source, read_chats
 
 Models = str | list[str]  # a model's name in a log, or all the names that it has there
 
@@ -58,6 +59,11 @@ class RequestFilter:
     _first_time: float = math.inf
     _last_time: float = -math.inf
 
+    def read(self, sources: list[Source], seed: int) -> Iterator[Chat | BadRow]:
+        """Yield the `chosen` rows of the sources. A mix's weights apply to those."""
+        rows = read_chats(sources, seed, lambda chat: not self._reason_to_leave_out(chat))
+        return self.chosen(rows)
+
     def chosen(self, rows: Iterable[Chat | BadRow]) -> Iterator[Chat | BadRow]:
         """Yield the chosen chats and the bad rows. At the end, raise if the choice leaves none."""
         rows, has_chat = iter(rows), False
@@ -79,22 +85,25 @@ class RequestFilter:
     def takes(self, chat: Chat, later_rows: Iterator[Chat | BadRow]) -> bool:
         """Count a chat, and tell whether it is chosen. `later_rows` are only read for an error."""
         reason = self._reason_to_leave_out(chat)
-        if reason:
-            self.left_out[reason] += 1
+        self._count(chat, reason)
         if not self.model and len(self.models) > 1:
             raise self._several_models_error(later_rows)
         return not reason
 
-    def _reason_to_leave_out(self, chat: Chat) -> str | None:
+    def _count(self, chat: Chat, reason: str | None) -> None:
+        if reason:
+            self.left_out[reason] += 1
+        if chat.model and reason != _OTHER_PERIOD:
+            self.models[chat.model] += 1
         if chat.time is not None:
             self._first_time = min(self._first_time, chat.time)
             self._last_time = max(self._last_time, chat.time)
-            if not self.since <= chat.time < self.until:
-                return _OTHER_PERIOD
-        if chat.model:
-            self.models[chat.model] += 1
-            if not self._is_chosen(chat.model):
-                return _OTHER_MODEL
+
+    def _reason_to_leave_out(self, chat: Chat) -> str | None:
+        if chat.time is not None and not self.since <= chat.time < self.until:
+            return _OTHER_PERIOD
+        if chat.model and not self._is_chosen(chat.model):
+            return _OTHER_MODEL
         if chat.time is None and self._has_period:
             raise UserError(
                 f"{chat.origin} has no time, so it may or may not be in the period. Remove "
@@ -121,7 +130,7 @@ class RequestFilter:
     def _several_models_error(self, later_rows: Iterator[Chat | BadRow]) -> UserError:
         for row in islice(later_rows, _MAX_COUNTED_ROWS):
             if isinstance(row, Chat):
-                self._reason_to_leave_out(row)
+                self._count(row, self._reason_to_leave_out(row))
         return UserError(
             f"{self.setting} has requests to several models, and a draft serves one. The "
             f"{self.models.total()} requests that were read are to:\n{self._listing()}\n"

@@ -12,7 +12,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import digest, file_digest
 from specflow.chat.messages import BadRow, Chat, Turns
 from specflow.data.config import Paths, pin_revisions, sources_of
-from specflow.data.readers import Source, read_chats
+from specflow.data.readers import Source
 from specflow.data.request_filter import Models, RequestFilter
 from specflow.data.screening import check_first_rows
 from specflow.data.split import read_split
@@ -119,7 +119,7 @@ class Evaluation(DecodingOptions):
         return RequestFilter("eval.prompts", "eval.prompts_model", self.prompts_model)
 
     def _given_rows(self, seed: int, request_filter: RequestFilter) -> Iterable[Chat | BadRow]:
-        return self.suite_chats() or request_filter.chosen(read_chats(self.sources(), seed))
+        return self.suite_chats() or request_filter.read(self.sources(), seed)
 
     def given_chats(self, seed: int) -> Iterator[Chat]:
         """Up to `max_prompts` chats of `suite` or `prompts`."""

@@ -15,7 +15,6 @@ from specflow.base.files import json_line
 from specflow.chat.messages import Chat, Message, is_reply, reply_points
 from specflow.data.config import Data
 from specflow.data.own_prompts import MAX_DOCUMENT_TOKENS, MAX_PROMPT_TOKENS
-from specflow.data.readers import read_chats
 from specflow.data.split import SPLITS, chat_to_row, read_split, rows_set_aside
 from specflow.generation.config import Generation
 from specflow.target.config import Target
@@ -62,7 +61,7 @@ def sample_sources(data: Data, rows: int | None) -> DataSample:
     should_count = not rows and not any(source.is_hub for source in sources)
     limit = _MAX_SOURCE_ROWS if should_count else _SAMPLE_SIZE
     limit = min(limit, data.max_samples or limit)
-    chosen = data.request_filter().chosen(read_chats(sources, data.seed))
+    chosen = data.request_filter().read(sources, data.seed)
     chats = (row for row in chosen if isinstance(row, Chat))
     sample, rows_read = _reservoir_sample(islice(chats, limit))
     if rows_read < limit and not rows:  # the data ended, so all of it was counted

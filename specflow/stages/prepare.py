@@ -18,7 +18,6 @@ from specflow.data.config import Data
 from specflow.data.lengths import measurable_part
 from specflow.data.overview import Overview, show_chat
 from specflow.data.own_prompts import MAX_DOCUMENT_TOKENS, document_prompts, own_prompts
-from specflow.data.readers import read_chats
 from specflow.data.request_filter import RequestFilter, describe_left_out
 from specflow.data.same_prompt import Prompts, measured_keys
 from specflow.data.screening import RowFilter, check_first_rows, check_stored_skipped
@@ -202,7 +201,7 @@ class Prepare(Stage):
         self, template: ChatTemplate, request_filter: RequestFilter, context: Context
     ) -> Iterable[Chat | BadRow]:
         if sources := self.data.sources():
-            return request_filter.chosen(read_chats(sources, self.data.seed))
+            return request_filter.read(sources, self.data.seed)
         # With no data, the target writes the prompts.
         total, document_count = self.data.own_prompt_counts()
         written = count(1)

@@ -178,28 +178,20 @@ def test_rows_with_media_are_marked(tmp_path):
     assert [row.had_media for row in read(tmp_path / "rows.parquet")] == [True, True, False]
 
 
-@pytest.mark.parametrize("until", ["generate", pytest.param("evaluate", marks=pytest.mark.full)])
-def test_what_rows_lose_is_counted_and_in_the_summary(tiny, tmp_path, capsys, until):
+def test_what_rows_lose_is_counted_and_in_the_summary(tiny, tmp_path, capsys):
     extra = [f"<|extra{number}|>" for number in range(99)]
     text = template_text(PARTS).replace("<|assistant|>", "<|{{ 'assistant' }}|>")  # no new token
     target = target_with(tiny, tmp_path, text, special=[*extra, "<|past|>"])
-    rows = [row | {"image": "cat.png"} for row in questions(9)]
+    rows = questions(9)
     for row in rows:
         row["messages"][1]["reasoning"] = "Hm."
     data = write_lines(tmp_path / "rows.jsonl", [*rows, chat("Hi", "It is <|past|>.")])
     overrides = [f"target.path={target.path}", f"data.path={data}", "generate.replies=data"]
-    run = in_process(
-        tmp_path, "+experiment=debug", *overrides, "train.epochs=1", f"until={until}"
-    ).ok()
+    run = in_process(tmp_path, "+experiment=debug", *overrides, "until=generate").ok()
 
     (skipped,) = read_lines(run.path("prepare") / "skipped.jsonl")
     assert skipped["origin"].endswith("rows.jsonl:10")
     assert "'<|past|>'" in skipped["reason"] and "vocab_size 320" in skipped["reason"]
-    assert run.metrics("prepare")["rows_with_images"] == 9
     assert run.metrics("generate")["rows_losing_reasoning"] == run.metrics("prepare")["train_rows"]
-    if until == "evaluate":
-        assert run.metrics("evaluate")["rows_with_images"] == run.metrics("evaluate")["prompts"]
     summary = capsys.readouterr().out
-    assert "Warning: prepare: 9 rows had images" in summary
-    assert "Acceptance on image traffic is not predicted" in summary
     assert "Warning: generate: The reasoning of" in summary

@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime
+from itertools import islice
 
 import pytest
 
@@ -114,6 +115,14 @@ def test_prepare_and_the_plan_take_the_chosen_rows_and_none_is_bad(tmp_path):
     assert counts.items() <= run.metrics("prepare").items()
     data = Data(path=str(tmp_path / "chats.jsonl"), model="a", since="2026-03-02")
     assert sample_sources(data, None).rows == 12
+
+
+def test_the_weights_of_a_mix_hold_for_the_chosen_rows(tmp_path):
+    sparse = write_lines(tmp_path / "log.jsonl", log(["a", "b", "b", "b"] * 100))
+    plain = write_lines(tmp_path / "plain.jsonl", questions(100))
+    data = Data(path=[str(sparse), str(plain)], model="a")
+    first = islice(data.request_filter().read(data.sources(), seed=0), 100)
+    assert 40 <= sum(row.model == "a" for row in first) <= 60
 
 
 def test_rows_with_images_are_counted_and_in_no_split(tmp_path):

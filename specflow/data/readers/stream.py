@@ -1,7 +1,7 @@
 """Turns one source, or a weighted mix of sources, into one stream of chats."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from itertools import chain
 from typing import Any
@@ -31,19 +31,25 @@ from specflow.data.readers.values import (
 _MAX_UNRECOGNISED_ROWS = 1000  # a file that shows no known form in so many rows is refused
 
 
-def read_chats(sources: list[Source], seed: int) -> Iterator[Chat | BadRow]:
-    """Yield every row once. Each next row comes from a source drawn by weight, in its order."""
+def read_chats(
+    sources: list[Source], seed: int, is_wanted: Callable[[Chat], bool] = lambda chat: True
+) -> Iterator[Chat | BadRow]:
+    """Yield every row once. Each next row comes from a source drawn by weight, in its order.
+
+    A chat that is not wanted does not use up its source's draw, so the weights hold for the others.
+    """
     rng = random.Random(seed)
     with closing(Batches(sources)) as batches:
         streams = [_source_chats(source, batches) for source in sources]
         weights = [source.weight for source in sources]
         while len(streams) > 1:
             (index,) = rng.choices(range(len(streams)), weights)
-            row = next(streams[index], None)
-            if row is None:
-                del streams[index], weights[index]
-            else:
+            for row in streams[index]:
                 yield row
+                if isinstance(row, BadRow) or is_wanted(row):
+                    break
+            else:
+                del streams[index], weights[index]
         for stream in streams:
             yield from stream
 
