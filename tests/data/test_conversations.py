@@ -206,6 +206,8 @@ def test_prepare_shows_what_it_read(tmp_path, capsys):
     metrics = prepare(tmp_path, questions(6), "show_text=true").ok().metrics("prepare")
     printed = capsys.readouterr().out
     assert "messages" in metrics["forms"][0] and metrics["forms"][0] in printed
+    (file,) = metrics["files"]
+    assert file.endswith(".jsonl") and "Files, in reading order:" in printed
     assert "user: What is 0 times 0?\n  assistant: It is 0." in printed
     assert metrics["warnings"] == []
 

@@ -7,8 +7,6 @@ import gzip
 import io
 import json
 import random
-import subprocess
-import sys
 import tracemalloc
 
 import pyarrow as pa
@@ -220,37 +218,25 @@ def test_rows_past_the_size_limit(tmp_path):
         read(write(tmp_path / "a.json", json.dumps([huge + "a" * 200_000])))
 
 
-EXPANDS = """
-import sys, pyarrow as pa
-from specflow.base.errors import UserError
-from specflow.data.readers import Source, read_chats
-for path in sys.argv[1:]:
-    try:
-        print({row.reason for row in read_chats([Source(path=path)], 0)})
-    except UserError as error:
-        print(str(error).replace("\\n", " "))
-print(pa.default_memory_pool().max_memory())
-"""
-
-
-def test_a_small_parquet_file_that_expands_takes_little_memory(tmp_path):
-    texts = pa.DictionaryArray.from_arrays(pa.array([0] * 40, pa.int32()), ["a " * 8_500_000])
-    messages = pa.ListArray.from_arrays([0, 40], pa.StructArray.from_arrays([texts], ["content"]))
-    plain = {"use_dictionary": False, "write_batch_size": 1}
-    files = {
-        "rows": ({"prompt": texts}, {}),
-        "one row": ({"messages": messages}, {}),
-        "pages": ({"prompt": pa.chunked_array([texts.dictionary] * 17)}, plain),
+@pytest.mark.parametrize("shape", ["many rows", "one row", "no dictionary"])
+def test_a_small_parquet_file_that_expands_is_refused_in_little_memory(tmp_path, shape):
+    texts = pa.DictionaryArray.from_arrays(pa.array([0] * 300, pa.int32()), ["a " * 500_000])
+    messages = pa.ListArray.from_arrays([0, 300], pa.StructArray.from_arrays([texts], ["content"]))
+    columns = {
+        "many rows": {"prompt": texts},
+        "one row": {"messages": messages},
+        "no dictionary": {"prompt": pa.chunked_array([texts.dictionary] * 300)},
     }
-    for name, (columns, options) in files.items():
-        options |= {"store_schema": False, "write_statistics": False, "compression": "zstd"}
-        path = tmp_path / f"{name}.parquet"
-        pq.write_table(pa.table(columns), path, dictionary_pagesize_limit=1 << 30, **options)
-    command = [sys.executable, "-c", EXPANDS, *(f"{tmp_path}/{name}.parquet" for name in files)]
-    rows, one_row, pages, peak = subprocess.check_output(command, text=True).splitlines()
-    assert "more than 16,000,000 characters" in rows
-    assert "expands to 648 MiB" in one_row and "expands to 275 MiB" in pages
-    assert int(peak) < 200e6
+    options = {"store_schema": False, "write_statistics": False, "compression": "zstd"}
+    path = tmp_path / "a.parquet"
+    pq.write_table(
+        pa.table(columns[shape]), path, use_dictionary=shape != "no dictionary", **options
+    )
+    before = pa.total_allocated_bytes()
+    with pytest.raises(UserError, match="expands to over 256 MiB") as caught:
+        read(path)
+    # The traceback keeps alive whatever the reader held.
+    assert caught.traceback and pa.total_allocated_bytes() - before < 20e6
 
 
 def calling(name, **arguments):
@@ -277,6 +263,15 @@ def test_parquet_types_become_json(tmp_path):
     (chat,) = read(write(tmp_path / "a.parquet", parquet([row])))
     arguments = chat.messages[1]["tool_calls"][0]["function"]["arguments"]
     assert arguments == {"day": "2024-01-02T00:00:00", "price": 1.5, "odd": None, "raw": "x"}
+
+
+def test_parquet_maps_and_json_cells(tmp_path):
+    columns = {
+        "messages": pa.array([dumps([user("q")])], pa.json_()),
+        "labels": pa.array([[("a", "b")]], pa.map_(pa.string(), pa.string())),
+        "notes": pa.array([None], pa.list_(pa.string())),
+    }
+    assert prompts(read(write(tmp_path / "a.parquet", parquet(pa.table(columns))))) == ["q"]
 
 
 def test_a_broken_parquet_cell_costs_one_row(tmp_path):

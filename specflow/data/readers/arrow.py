@@ -4,10 +4,10 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -19,10 +19,10 @@ from specflow.data.readers.media import is_media_key
 from specflow.data.readers.values import MAX_CHARACTERS, TOO_LONG, RawRows, RowError, parse_json
 
 BATCH_ROWS = 256
-# What cannot be read a row at a time is refused above this size: a page, or a single row.
-_MAX_UNPACKED_BYTES = 256 << 20
-_MAX_COMPRESSION_RATIO = 500
-_MAX_SCANNED_BYTES = 1 << 20  # on disk, of a column whose rows are measured before it is read
+# A file is refused if its rows take more than both of these.
+_MAX_EXPANDED_BYTES = 256 << 20
+_MAX_EXPANSION = 1000  # times the file's size
+_SMALL_FILE_BYTES = 16 << 20  # up to here, a file's repeated texts are measured before it is read
 
 
 def parquet_rows(file: Path, layout: Layout) -> RawRows:
@@ -34,8 +34,7 @@ def parquet_rows(file: Path, layout: Layout) -> RawRows:
             shutil.copyfileobj(packed, stream)
         try:
             parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            for group in range(parquet.num_row_groups):
-                _check_expansion(stream, parquet, group, name)
+            _check_expansion(stream, parquet, file)
             # One stored value may stand for any number of rows, so a batch could have any size.
             yield from table_rows(parquet.iter_batches(1, use_threads=False), name, layout)
         except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -45,43 +44,36 @@ def parquet_rows(file: Path, layout: Layout) -> RawRows:
             ) from error
 
 
-def _check_expansion(stream: IO[bytes], parquet: pq.ParquetFile, group: int, name: str) -> None:
-    """Refuse a row group in which a small column would take gigabytes to read even one row."""
-    metadata = parquet.metadata.row_group(group)
-    for index in range(metadata.num_columns):
-        chunk, column = metadata.column(index), parquet.schema.column(index)
-        size = 8 * chunk.num_values // max(metadata.num_rows, 1)
-        if chunk.total_uncompressed_size > _MAX_COMPRESSION_RATIO * chunk.total_compressed_size:
-            size = max(size, chunk.total_uncompressed_size)
-        # A list of texts may name one long entry of the column's dictionary many times.
-        is_text_list = column.max_repetition_level and column.physical_type == "BYTE_ARRAY"
-        is_small = chunk.total_compressed_size <= _MAX_SCANNED_BYTES and size <= _MAX_UNPACKED_BYTES
-        if is_text_list and chunk.has_dictionary_page and is_small:
-            encoded = pq.ParquetFile(
-                stream, metadata=parquet.metadata, read_dictionary=[column.path]
-            )
-            table = encoded.reader.read_row_group(group, [index], use_threads=False)
-            size = max([size, *map(_longest_row, table.column(0).chunks)])
-        if size > _MAX_UNPACKED_BYTES:
+def _check_expansion(stream: IO[bytes], parquet: pq.ParquetFile, file: Path) -> None:
+    """Refuse a small file whose rows would take gigabytes, without building any of them."""
+    file_bytes = file.stat().st_size
+    limit = max(_MAX_EXPANDED_BYTES, _MAX_EXPANSION * file_bytes)
+    paths = [column.path for column in parquet.schema]
+    encoded = pq.ParquetFile(stream, metadata=parquet.metadata, read_dictionary=paths)
+    size = 0
+    for group, column in product(range(parquet.num_row_groups), range(len(paths))):
+        chunk = parquet.metadata.row_group(group).column(column)
+        size += chunk.total_uncompressed_size + 8 * chunk.num_values
+        # A dictionary holds a text once, however many rows have it.
+        repeats_texts = chunk.has_dictionary_page and chunk.physical_type == "BYTE_ARRAY"
+        if repeats_texts and size <= limit and file_bytes <= _SMALL_FILE_BYTES:
+            table = encoded.reader.read_row_group(group, [column], use_threads=False)
+            size += sum(map(_repeated_bytes, table.column(0).chunks))
+        if size > limit:
             raise UserError(
-                f"{name} expands to {size >> 20:,} MiB at once, and the limit is "
-                f"{_MAX_UNPACKED_BYTES >> 20}. Write it with shorter rows, or smaller row groups."
+                f"{printable_name(file)} has {file_bytes:,} bytes, and expands to over "
+                f"{limit >> 20:,} MiB. Check its rows; if they are right, write them as JSON Lines."
             )
 
 
-def _longest_row(cells: pa.Array) -> int:
-    """Return the most bytes that a row takes, in nested lists with one dictionary-encoded leaf."""
-    row_of_value = np.arange(len(cells))
+def _repeated_bytes(cells: pa.Array) -> int:
+    """Return how much a dictionary-encoded column grows when decoded. It may lie inside lists."""
     while cells.type.num_fields:
-        if pa.types.is_struct(cells.type):
-            cells = cells.field(0)
-        else:
-            row_of_value = row_of_value[pc.list_parent_indices(cells).to_numpy()]
-            cells = pc.list_flatten(cells)
+        cells = cells.field(0) if pa.types.is_struct(cells.type) else cells.values
     if not pa.types.is_dictionary(cells.type):
         return 0
-    lengths = pc.binary_length(cells.dictionary).take(cells.indices).fill_null(0)
-    return int(np.bincount(row_of_value, lengths.to_numpy()).max(initial=0))
+    lengths = pc.binary_length(cells.dictionary)
+    return int(pc.sum(lengths.take(cells.indices), min_count=0).as_py()) - cells.dictionary.nbytes
 
 
 def table_rows(tables: Iterable[pa.Table | pa.RecordBatch], name: str, layout: Layout) -> RawRows:
