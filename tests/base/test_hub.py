@@ -176,5 +176,5 @@ def test_what_was_last_seen_is_used_only_while_the_hub_is_down(plan, hub):
     plan(*refresh, f"draft.revision={seen}", status=503).ok()
     assert plan(*refresh, offline=True).ok().results["warnings"] == []
     plan(data, status=403).refused("org/chats", "the hub refuses it (HTTP 403)")
-    (warning,) = plan(data, status=503).ok().results["warnings"]
+    (warning,) = plan(data, status=503).refused("Cannot read").results["warnings"]
     assert "The hub is down" in warning
