@@ -222,7 +222,7 @@ def test_a_run_says_what_changed_since_the_nearest_artifact(numbers, tmp_path, c
     assert downstream.endswith("its input left changed.")
     numbers("seed=1", "force=[first]")
     own, downstream = reasons(capsys)
-    assert own == "first runs again: it is forced." and "before it was forced" in downstream
+    assert own == "first runs again: it is forced." and "its input left changed" in downstream
 
 
 @pytest.mark.parametrize(
