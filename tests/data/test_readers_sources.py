@@ -28,7 +28,7 @@ def folder(tmp_path):
         "empty.jsonl": "",
     }
     others = "README.md readme.txt LICENSE LICENCE.txt manifest.json .x.txt .git/x.txt make.py"
-    others += " LICENSE-MIT README_zh.md LICENSES/MIT.txt cat.png"
+    others += " LICENSE-MIT README_zh.md LICENSES/MIT.txt cat.png 0123456789abcdef0123.forced"
     for name, content in (files | dict.fromkeys(others.split(), "not data")).items():
         write(tmp_path / "data" / name, content)
     (tmp_path / "data/sub/up").symlink_to(tmp_path / "data")

@@ -42,6 +42,7 @@ _NEVER_DATA = re.compile(
     r"|(md5|sha\d*|check)sums?)(\.txt|\.md|\.rst|\.cff)?"
     rf"|{_LICENCE_OR_README}\.(md|rst)|.*[._-]licen[cs]e|licen[cs]e-\w+|thumbs\.db|desktop\.ini"
     r"|(manifest|metadata|state|config|stats|schema|croissant|dataset_(infos?|dict))\.json"
+    r"|[0-9a-f]{20}\.(used|forced|pinned|migrated)"  # beside an entry of a store
     r"|.*\.(py|sh|ipynb|lock|pid|crc|md5|sha\d+|png|jpe?g|gif|webp|wav|mp3|flac|mp4)",
     re.IGNORECASE,
 )

@@ -83,7 +83,7 @@ def _without_surrogates(text: str) -> str:
     if not _SURROGATE.search(text):
         return text
     if _UNDECODED_BYTE.search(text):
-        raise RowError("the row has bytes that are not UTF-8")
+        raise RowError("the row has bytes that are not UTF-8; see data.encoding")
     # The trip through UTF-16 joins surrogate pairs, and turns half a pair into U+FFFD.
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
