@@ -8,7 +8,7 @@ from specflow.base.errors import UserError, suggest
 from specflow.base.files import human_size
 from specflow.cli.config import Config
 from specflow.cli.store_show import print_entries, show_entry, show_run
-from specflow.flow.inventory import Entry, Store, entries, migration_note, pin, prune, unpin
+from specflow.flow.inventory import Entry, Store, entries, new_names, pin, prune, unpin
 from specflow.reporting.terminal import say
 
 _SECONDS_PER_DAY = 86400
@@ -132,7 +132,7 @@ def _matches(entry: Entry, options: argparse.Namespace) -> bool:
         return False
     if options.keys and not any(_has_key(entry, key) for key in options.keys):
         return False
-    if options.migrated and not migration_note(entry.path):
+    if options.migrated and not new_names(entry):
         return False
     states = [state for state in ("unfinished", "damaged") if getattr(options, state)]
     if states and entry.state not in states:

@@ -12,11 +12,20 @@ from specflow.cli.config import Config
 from specflow.cli.job import read_graph
 from specflow.cli.recording import record_provenance
 from specflow.cli.repeating import recipe_of_run
-from specflow.flow.inventory import Entry, migration_note, note_migration
+from specflow.flow.inventory import Entry, new_names, note_migration
 from specflow.flow.manifest import Recipe, provenance_of
 from specflow.flow.plan import Plan, make_plan
 from specflow.flow.results import FILE
-from specflow.migration.moves import RUN_AGAIN, carry, carry_cache, find_moves, old_entries
+from specflow.migration.faults import find_faults
+from specflow.migration.format_1 import todays_config
+from specflow.migration.moves import (
+    RUN_AGAIN,
+    carry,
+    carry_cache,
+    find_all_formers,
+    find_moves,
+    old_entries,
+)
 from specflow.reporting.terminal import say
 
 _KINDS_THAT_RUN_AGAIN = ("convert", "evaluate", "evaluateserver", "tune", "gate", "publish")
@@ -47,20 +56,22 @@ def migrate(store: Path, run_folders: list[Path]) -> None:
             except UserError as error:
                 errors.add(first_line(error))
                 continue
-            for move in find_moves(plan, keys):
-                if move.fault:
-                    faults[move.source] = move.fault
+            found = find_all_formers(plan)
+            fault_by_step = find_faults(plan, found, keys)
+            for move in find_moves(plan, found):
+                if move.step.name in fault_by_step:
+                    faults[move.source] = fault_by_step[move.step.name]
+                    note_migration(move.source, {move.asker: ""})
                     continue
-                note_migration(move.source, carry(move, plan))
                 for source, cache_name in carry_cache(move):
-                    note_migration(source, cache_name)
+                    note_migration(source, {move.asker: cache_name})
+                note_migration(move.source, {move.asker: carry(move, plan)})
 
     for entry in old:
-        new_name = migration_note(entry.path)
-        if new_name:
-            say(f"{entry.name} is now also {new_name}.")
+        note_migration(entry.path, {})
+        if new_names(entry):
+            say(f"{entry.name} is now also {' and '.join(new_names(entry))}.")
         else:
-            note_migration(entry.path, "")
             say(f"{entry.name} is left behind: {faults.get(entry.path) or _why_not_found(entry)}.")
     for message in sorted(errors):
         say(f"Warning: a run's settings could not be planned: {message}", "yellow")
@@ -69,7 +80,10 @@ def migrate(store: Path, run_folders: list[Path]) -> None:
 
 def _plan(recipe: Recipe, store: Path) -> Plan:
     """Plan the stages whose results are worth carrying. The others may need an absent engine."""
-    values = unparse(parse(Config, recipe.config)) | {"objective": None, "publish": {}}
+    values = unparse(parse(Config, todays_config(recipe.config))) | {
+        "objective": None,
+        "publish": {},
+    }
     config, graph = read_graph(OmegaConf.create(values), values)
     for name, spec in list(graph.items()):
         is_unused = not config.draft.is_trained and name in ("generate", "train")
@@ -93,4 +107,4 @@ def _why_not_found(entry: Entry) -> str:
         return "this stage has been mended since, and runs again on the drafts that were trained"
     if provenance and "served_model" in provenance.identity:
         return "its server was not checked against the target before it wrote"
-    return "its files have changed, a force outdated it, or no run that was given has its settings"
+    return "no run that was given has its settings and its files, or a force outdated it"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.base.files import file_size
+from specflow.base.files import file_size, read_json, write_json
 from specflow.flow.manifest import MANIFEST, read_manifest
 from specflow.flow.store import ATTEMPT, ENTRY_NAME, in_use, remove
 
@@ -92,14 +92,22 @@ def _pin_file(path: Path) -> Path:
     return path.with_suffix(".pinned")
 
 
-def migration_note(folder: Path) -> str | None:
-    """Return where `store migrate` has linked a folder: "" if nowhere, None if it never saw it."""
-    note = folder.with_name(f"{folder.name}.migrated")
-    return note.read_text() if note.exists() else None
+def migration_notes(folder: Path) -> dict[str, str] | None:
+    """Return what `store migrate` did with a folder, or None if it has never seen it.
+
+    For each artifact that asked for the folder, that is its new name, or "" if it was left behind.
+    """
+    file = folder.with_name(f"{folder.name}.migrated")
+    return dict(read_json(file)) if file.exists() else None
 
 
-def note_migration(folder: Path, new_name: str) -> None:
-    folder.with_name(f"{folder.name}.migrated").write_text(new_name)
+def note_migration(folder: Path, notes: dict[str, str]) -> None:
+    all_notes = (migration_notes(folder) or {}) | notes
+    write_json(folder.with_name(f"{folder.name}.migrated"), all_notes)
+
+
+def new_names(entry: Entry) -> list[str]:
+    return sorted(set((migration_notes(entry.path) or {}).values()) - {""})
 
 
 def pin(entry: Entry) -> None:

@@ -4,15 +4,14 @@ A result that is only made otherwise today, such as another split of the same ro
 """
 
 import re
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from specflow.base.errors import UserError
+from specflow.base.errors import UserError, first_line
+from specflow.base.files import digest
 from specflow.chat.messages import Chat
-from specflow.data.readers import read_chats
-from specflow.data.same_prompt import Prompts
-from specflow.data.split import read_split
+from specflow.data.same_prompt import message_text
+from specflow.data.split import SPLITS, read_split
 from specflow.drafts.layered import MaskTokenAlgorithm
 from specflow.flow.plan import Plan, Step
 from specflow.migration.format_1 import Formers
@@ -20,16 +19,25 @@ from specflow.stages import Generate, Prepare, Train
 from specflow.target.families import is_listed
 from specflow.target.tokenizer import saved_template
 
-_CHECKED_ROWS = 2000
+
+def find_faults(plan: Plan, found: dict[str, Formers], made_keys: set[str]) -> dict[str, str]:
+    """Return the faults by step. A run with these very settings made the `made_keys`."""
+    faults: dict[str, str] = {}
+    for name in found:
+        wrong_inputs = [need for need in plan[name].needs.values() if need in faults]
+        if wrong_inputs:
+            faults[name] = f"it was made from the result of {wrong_inputs[0]} that is left behind"
+        elif fault := _fault(plan[name], plan, found, made_keys):
+            faults[name] = fault
+    return faults
 
 
-def find_fault(
-    step: Step, plan: Plan, found: dict[str, Formers], made_keys: set[str]
-) -> str | None:
-    """Judge what is stored for a step. A run with these very settings made the `made_keys`."""
+def _fault(step: Step, plan: Plan, found: dict[str, Formers], made_keys: set[str]) -> str | None:
     stage, former = step.stage, found[step.name].used()
     folder, manifest = former.folder(), former.manifest()
     inputs = [found[need].used().manifest() for need in step.needs.values()]
+    if isinstance(stage, Prepare) and manifest:
+        return _fault_of_rows(stage, former.artifact.path)
     if folder is None:
         return None
     if not (manifest or all(inputs)):
@@ -51,8 +59,6 @@ def find_fault(
 
 def _fault_of_first_release(step: Step, plan: Plan, found: dict[str, Formers]) -> str | None:
     stage, former = step.stage, found[step.name].used()
-    if isinstance(stage, Prepare) and _has_misread_rows(stage, former.artifact.path):
-        return "it read other text from the data than the data holds"
     if isinstance(stage, Generate):
         prepared = found[step.needs["prepare"]].used().manifest()
         return _fault_of_replies(stage, prepared.get("metrics", {}))
@@ -69,18 +75,38 @@ def _fault_of_first_release(step: Step, plan: Plan, found: dict[str, Formers]) -
     return fault and f"its hidden states were wrong: {fault}"
 
 
-def _has_misread_rows(stage: Prepare, folder: Path) -> bool:
-    """Look for the first stored rows among those that are read today. No hub data is fetched."""
+def _fault_of_rows(stage: Prepare, folder: Path) -> str | None:
+    """Look for each stored row among those that are read today. No hub data is fetched."""
     sources = stage.data.sources()
     if not sources or any(source.is_hub for source in sources):
-        return False
-    stored = list(islice(read_split(folder, "train"), _CHECKED_ROWS))
+        return None
+    unseen = {_content(chat) for split in SPLITS for chat in read_split(folder, split)}
     try:
-        rows = read_chats(sources, stage.data.seed)
-        prompts = Prompts.of(row for row in rows if isinstance(row, Chat))
-    except UserError:
-        return True
-    return len(Prompts.of(stored) | prompts) > len(prompts)
+        for row in stage.data.request_filter().read(sources, stage.data.seed):
+            if not unseen:
+                break
+            if isinstance(row, Chat) and _content(row) in unseen:
+                if _has_own_settings(row, stage):
+                    return "it dropped its requests' own sampling or template options"
+                unseen.remove(_content(row))
+    except UserError as error:
+        return f"its data is refused today. {first_line(error).rstrip('.')}"
+    return f"{len(unseen)} of its rows are read otherwise today, or left out" if unseen else None
+
+
+def _content(chat: Chat) -> str:
+    """Hash a chat, but for the ids of its tool calls, which a reader may have made up."""
+    messages = [[message_text(one), one.get("reasoning_content") or ""] for one in chat.messages]
+    return digest([messages, chat.tools or None, chat.grammar])
+
+
+def _has_own_settings(chat: Chat, stage: Prepare) -> bool:
+    """Return whether the chat would be rendered or sampled as a chat without settings is not."""
+    target = stage.target
+    options = target.template_options | chat.template_options | target.forced_options()
+    sampling = stage.generate.sampling(chat)
+    is_sampled = sampling.temperature > 0 and sampling != stage.generate.sampling()
+    return is_sampled or options != target.template_options
 
 
 def _fault_of_replies(stage: Generate, prepared: dict[str, Any]) -> str | None:

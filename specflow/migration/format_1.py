@@ -19,11 +19,18 @@ from specflow.drafts.eagle3.config import Eagle3
 from specflow.flow.manifest import read_manifest
 from specflow.flow.stage import Stage
 from specflow.flow.store import ATTEMPT, Artifact, shared_path
-from specflow.generation.config import replies_identity
+from specflow.generation.config import Generation, replies_identity
 from specflow.stages import Generate, Mix, Prepare, Train
 from specflow.target.config import Target
 
 _VERSIONS: dict[type[Stage], int] = {Prepare: 1, Mix: 1, Generate: 1, Train: 2}
+_SAMPLING_DEFAULTS = {"temperature": 0.0, "top_k": 0, "top_p": 1.0}  # which are null today
+_KIND_BY_SUFFIX = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines"], "jsonl"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".txt", ".text"], "text"),
+    **{f".{kind}": kind for kind in ("json", "csv", "tsv")},
+}
 _DOCUMENTATION = re.compile(r"(README|LICEN[CS]E|NOTICE)([-_.][\w.-]+)?|\..*", re.IGNORECASE)
 
 
@@ -59,6 +66,18 @@ class Formers:
         return self.second if self.is_forced or self.second.folder() else self.first
 
 
+def todays_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a recorded config as its command composes it today."""
+    if "show_text" in config:  # which neither release had
+        return config
+    generate = {
+        name: value
+        for name, value in config.get("generate", {}).items()
+        if name not in _SAMPLING_DEFAULTS or value != _SAMPLING_DEFAULTS[name]
+    }
+    return config | {"generate": generate}
+
+
 def find_formers(stage: Stage, inputs: dict[str, Formers], store: Path) -> Formers:
     """Return a resolved stage's keys, given those of its inputs."""
     if isinstance(stage, Prepare):
@@ -77,6 +96,7 @@ def replies_folders(stage: Generate, former: Former, prepared: Former) -> set[Pa
     for is_first in (True, False):
         key = prepared.artifact.key
         identity = replies_identity(key, stage.target, stage.generate, 1, former.stamp)
+        identity[0][2] = _SAMPLING_DEFAULTS | identity[0][2]
         identity[0][1] = _target_identity(stage.target, is_first)
         folders.add(shared_path(former.artifact.store, "replies", identity))
     return {folder for folder in folders if folder.is_dir()}
@@ -103,6 +123,8 @@ def _identity(stage: Stage, is_first: bool) -> dict[str, Any]:
             identity[name] = _target_identity(settings, is_first)
         elif name in identity and isinstance(settings, Data):
             identity[name] = _data_identity(settings, is_first)
+        elif name in identity and isinstance(settings, Generation):
+            identity[name] = _SAMPLING_DEFAULTS | identity[name]
         elif name in identity and isinstance(settings, Method):
             identity[name][-1] = _draft_identity(settings, is_first)
     return identity
@@ -111,7 +133,7 @@ def _identity(stage: Stage, is_first: bool) -> dict[str, Any]:
 def _target_identity(target: Target, is_first: bool) -> dict[str, Any]:
     model, adapter = _model_identity(target.repository(), is_first), target.find_adapter()
     sources = [model, _model_identity(adapter.repository, is_first)] if adapter else model
-    return target.identity() | {"model": sources}
+    return target.model_copy(update={"default_options": None}).identity() | {"model": sources}
 
 
 def _model_identity(repository: Repository, is_first: bool) -> str:
@@ -127,10 +149,17 @@ def _model_identity(repository: Repository, is_first: bool) -> str:
 
 
 def _data_identity(data: Data, is_first: bool) -> dict[str, Any]:
+    """What it leaves out may change the rows, so `faults.py` compares those."""
     identity = data.identity()
+    for name in ("model", "since", "until"):
+        identity.pop(name, None)
     for source, keyed in zip(data.sources(), identity["sources"], strict=True):
+        keyed.pop("encoding", None)
         if keyed.pop("content", None):
             keyed["revision"] = source.commit()
+        for file, digest_and_kind in zip(source.files(), keyed.get("files", []), strict=True):
+            suffix = Path(file.name.lower().removesuffix(".gz")).suffix
+            digest_and_kind[1] = _KIND_BY_SUFFIX.get(suffix)
     if is_first:
         return identity | {"max_skipped": data.max_skipped, "own_prompts": data.own_prompts}
     return {"max_skipped": 0.2, "own_prompts": 1000} | identity

@@ -1,7 +1,7 @@
 """Work out which folders of format 1 belong under the keys of a plan, and link them there.
 
-The old folders stay as they are. Beside each one that has been looked at, a file KEY.migrated has
-the name of its new folder, or is empty if it was left behind.
+The old folders stay as they are. Beside each one that has been looked at, a file KEY.migrated
+says what became of it.
 """
 
 from collections.abc import Iterator
@@ -15,12 +15,11 @@ from specflow.base.files import read_json, read_jsonl, write_json
 from specflow.chat.messages import Chat
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts
 from specflow.data.split import trained_prompts
-from specflow.flow.inventory import Entry, entries, migration_note
+from specflow.flow.inventory import Entry, entries, migration_notes
 from specflow.flow.manifest import MANIFEST, SPARE_MANIFEST, read_manifest
 from specflow.flow.plan import Plan, Step, inputs_of, product_contents
 from specflow.flow.store import ATTEMPT, Artifact, remove, share_files, shared_folder, shared_path
 from specflow.generation.config import replies_identity
-from specflow.migration.faults import find_fault
 from specflow.migration.format_1 import Formers, find_formers, is_format_1, replies_folders
 from specflow.stages import Convert, Generate, Mix, Prepare, Train
 from specflow.stages.engine_stage import EngineStage
@@ -38,7 +37,11 @@ class Move:
 
     source: Path
     step: Step
-    fault: str | None
+
+    @property
+    def asker(self) -> str:
+        assert self.step.artifact
+        return self.step.artifact.name
 
 
 def old_entries(store: Path) -> list[Entry]:
@@ -49,13 +52,13 @@ def old_entries(store: Path) -> list[Entry]:
 def check_migrated(plan: Plan, store: Path, run_folder: Path) -> None:
     """Stop a run that has work to do, if an earlier release may have done it in this store."""
     has_work = any(step.action == "run" for step in plan.values())
-    notes = [migration_note(entry.path) for entry in old_entries(store)] if has_work else []
+    notes = [migration_notes(entry.path) for entry in old_entries(store)] if has_work else []
     if not notes:
         return
     missed = (
         move
-        for move in find_moves(plan, made_keys=set())
-        if move.step.action == "run" and not (move.fault or migration_note(move.source))
+        for move in find_moves(plan, find_all_formers(plan))
+        if move.step.action == "run" and move.asker not in (migration_notes(move.source) or {})
     )
     if None in notes or any(missed):
         raise UserError(
@@ -64,29 +67,27 @@ def check_migrated(plan: Plan, store: Path, run_folder: Path) -> None:
         )
 
 
-def find_moves(plan: Plan, made_keys: set[str]) -> Iterator[Move]:
-    """Yield what is stored for the plan's steps. `made_keys` is as for `find_fault`."""
+def find_all_formers(plan: Plan) -> dict[str, Formers]:
+    """Return the earlier keys of each step whose result could be carried over."""
     found: dict[str, Formers] = {}
-    wrong: set[str] = set()
     for name, step in plan.items():
-        needs = set(step.needs.values())
-        is_new = isinstance(step.stage, RUN_AGAIN) or needs - found.keys()
-        if is_new or not step.artifact or step.artifact.is_successor:
-            continue
-        inputs = {role: found[need] for role, need in step.needs.items()}
-        found[name] = find_formers(step.stage, inputs, step.artifact.store)
-        fault = find_fault(step, plan, found, made_keys)
-        if needs & wrong:
-            fault = f"it was made from the result of {min(needs & wrong)} that is left behind"
-        if fault:
-            wrong.add(name)
-        former = found[name].used()
-        folder = former.folder()
+        runs_again = isinstance(step.stage, RUN_AGAIN) or set(step.needs.values()) - found.keys()
+        if step.artifact and not (runs_again or step.artifact.is_successor):
+            inputs = {role: found[need] for role, need in step.needs.items()}
+            found[name] = find_formers(step.stage, inputs, step.artifact.store)
+    return found
+
+
+def find_moves(plan: Plan, found: dict[str, Formers]) -> Iterator[Move]:
+    """Yield what is stored under the earlier keys, right or wrong."""
+    for name, formers in found.items():
+        step, folder = plan[name], formers.used().folder()
         if folder:
-            yield Move(folder, step, fault)
-        if folder and isinstance(step.stage, Generate) and inputs["prepare"].used().manifest():
-            for replies in replies_folders(step.stage, former, inputs["prepare"].used()):
-                yield Move(replies, step, fault)
+            yield Move(folder, step)
+        if folder and isinstance(step.stage, Generate):
+            prepared = found[step.needs["prepare"]].used()
+            replies = replies_folders(step.stage, formers.used(), prepared)
+            yield from (Move(shared, step) for shared in replies if prepared.manifest())
 
 
 def carry(move: Move, plan: Plan) -> str:

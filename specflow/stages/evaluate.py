@@ -25,7 +25,7 @@ class Evaluate(EngineStage):
     With `eval.url`, it resolves to `EvaluateServer`.
     """
 
-    version = 2
+    version = 3
     result_type = EvaluateResult
 
     from_path: bool | Literal["if_set"] = False  # as in `Convert`

@@ -30,7 +30,7 @@ class Gate(EngineStage):
     the run. With `on_earlier_data`, only a clear loss does, and `eval.prompts` is not used.
     """
 
-    version = 2
+    version = 3
     inputs = (*EngineStage.inputs, "baseline")
     result_type = GateResult
 

@@ -73,6 +73,7 @@ class Prepare(Stage):
     rows are not set aside here, and its held-out rows are not trained on.
     """
 
+    version = 2
     result_type = PrepareResult
 
     target: Target

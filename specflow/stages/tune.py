@@ -11,7 +11,7 @@ from specflow.stages.engine_stage import EngineStage
 class Tune(EngineStage):
     """Times `tune`'s draft lengths and concurrencies, in the place of those of `eval`."""
 
-    version = 2
+    version = 3
     result_type = TuneResult
 
     tune: Tuning

@@ -13,11 +13,13 @@ import released
 from specflow.base.errors import Interrupted
 from specflow.cli import store_command
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts
-from specflow.data.split import read_split
-from specflow.migration import moves
+from specflow.data.split import SPLITS, read_split
+from specflow.migration import faults, moves
+from specflow.stages import Prepare
 from tests.support import ROOT, in_process, questions, write_lines
 
 SMALL_RUN = [*released.SMALL_RUN, released.NARROW_DRAFT]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 # The overrides that give an experiment the recipe that it had in a release. See CHANGELOG.md.
 _HYBRID = "generate.mode=hybrid train.batch_tokens=16384"
 _SHORT_RUN = "data=ultrachat train.momentum=0.8 train.weight_decay=0.01"
@@ -129,6 +131,32 @@ def test_wrong_states_stay_behind_with_all_that_came_of_them(
     assert "the result of generate that is left behind" in by_kind["train"]
     assert len(moves.old_entries(tmp_path / "store")) == 4
     assert len(list(tmp_path.glob("store/generate/*/"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("now", "fault"),
+    [
+        ({}, None),
+        ({"temperature": 0, "top_p": 0.9}, None),
+        ({"temperature": 0.7}, "own sampling"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "template options"),
+        ({"messages": [{"role": "user", "content": "Why not?"}]}, "1 of its rows"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": "Why?"}, IMAGE]}]},
+            "1 of",
+        ),
+    ],
+)
+def test_stored_rows_are_kept_only_if_they_are_read_the_same(tiny, tmp_path, now, fault):
+    stored = {"messages": [{"role": "user", "content": "Why?"}]}
+    for split in SPLITS:
+        write_lines(tmp_path / f"{split}.jsonl", [stored] if split == "train" else [])
+    requests = [stored | now, {"messages": [{"role": "user", "content": "How?"}]}]
+    log = write_lines(
+        tmp_path / "log.jsonl", [{"request": one | {"model": "m"}} for one in requests]
+    )
+    found = faults._fault_of_rows(Prepare(target=tiny, data={"path": str(log)}), tmp_path)
+    assert fault in found if fault else found is None
 
 
 def test_a_stopped_run_resumes_and_the_example_stage_follows(command, refused, release, tmp_path):
