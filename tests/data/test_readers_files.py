@@ -89,6 +89,8 @@ def test_compressed_files(tmp_path, name):
         ("a.csv", "Prompts,\nExported today,\n,\n" + table() + ",\n"),
         ("a.csv", table(rows=PAIRS[:1]) + "\ufeff" + table(rows=PAIRS[1:])),
         ("a.csv", "Prompts\n" + table(header=("prompt", "answer"))),
+        ("a.csv", f"```csv\n{table()}```\n"),
+        ("a.json", f"```json\n{TEXTS['a.json']}\n```"),
         ("a.json", "// made by hand\n" + TEXTS["a.json"].replace("},\n", "},\n  # next\n")),
         ("a.jsonl", f"# made by hand\n{TEXTS['a.jsonl']}\n"),
     ],

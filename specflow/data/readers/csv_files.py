@@ -69,8 +69,8 @@ def csv_rows(text: TextIO, name: str, layout: Layout) -> RawRows:
             ) from None
         if cells is None:
             return
-        if not "".join(cells).strip() or (header.width > 1 and cells == columns):
-            continue  # an empty row, or the header of an appended file
+        if "".join(cells).strip() in ("", "```") or (header.width > 1 and cells == columns):
+            continue  # an empty row, the end of a pasted block, or an appended file's header
         if len(columns) == 1:
             yield origin, {columns[0]: header.delimiter.join(cells)}
         elif "".join(cells[len(columns) :]).strip():

@@ -24,7 +24,7 @@ from specflow.data.readers.values import (
 
 # The usual keys under which an object holds the rows, as in {"version": 1, "data": [...]}.
 _WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "samples", "instances", "prompts")
-_COMMENT_LINE = re.compile(r"^[ \t]*(//|#).*", re.MULTILINE)
+_COMMENT_LINE = re.compile(r"^[ \t]*(//|#|```).*", re.MULTILINE)  # or a pasted block's fence
 _WHITESPACE = re.compile(r"[\s\ufeff]*")
 _CHUNK_CHARACTERS = 1 << 16
 
