@@ -2,7 +2,6 @@
 
 import json
 from datetime import UTC, datetime
-from itertools import islice
 
 import pytest
 
@@ -20,7 +19,7 @@ from specflow.planning.workload import sample_sources
 from tests.data.support import user
 from tests.data.test_split import prepare
 from tests.flow.planning import plan_of
-from tests.support import chat, compose, questions, write_lines
+from tests.support import chat, compose, in_process, questions, write_lines
 
 MARCH = datetime(2026, 3, 1, tzinfo=UTC).timestamp()
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -118,11 +117,14 @@ def test_prepare_and_the_plan_take_the_chosen_rows_and_none_is_bad(tmp_path):
 
 
 def test_the_weights_of_a_mix_hold_for_the_chosen_rows(tmp_path):
-    sparse = write_lines(tmp_path / "log.jsonl", log(["a", "b", "b", "b"] * 100))
-    plain = write_lines(tmp_path / "plain.jsonl", questions(100))
-    data = Data(path=[str(sparse), str(plain)], model="a")
-    first = islice(data.request_filter().read(data.sources(), seed=0), 100)
-    assert 40 <= sum(row.model == "a" for row in first) <= 60
+    rows = log(["a", "b", "b", "b"] * 30)
+    plain = str(write_lines(tmp_path / "plain.jsonl", questions(30)))
+
+    def mixed(logged):
+        data = Data(path=[str(write_lines(tmp_path / "log.jsonl", logged)), plain], model="a")
+        return list(data.request_filter().read(data.sources(), seed=0))
+
+    assert mixed(rows) == mixed(rows[::4])
 
 
 def test_rows_with_images_are_counted_and_in_no_split(tmp_path):
@@ -139,6 +141,7 @@ def test_the_earlier_data_is_read_as_the_new_data_is_but_without_its_period():
     settings = {"format": "prompt", "columns": {"prompt": "frage"}, "encoding": "cp1252"}
     overrides = ["data.format=prompt", "+data.columns.prompt=frage", "data.encoding=cp1252"]
     overrides += ["data.path=new.csv", "data.model=a", "data.since=2026-03-01", "draft.path=old"]
+    overrides += ["++gate.baseline_draft=${draft}"]  # as the command line sets it
     config = compose("+experiment=debug", "refresh.earlier=old.csv", *overrides)
     pipelines = packaged_folder("pipelines")
     graph = build_graph(read_pipeline(pipelines / "refresh.yaml", pipelines), config)
@@ -158,3 +161,13 @@ def test_measured_prompts_are_chosen_by_the_same_rule(tmp_path):
     of_a, of_b = (plan["evaluate"].stage.eval for plan in plans)
     assert [len(list(settings.given_chats(0))) for settings in (of_a, of_b)] == [3, 1]
     assert of_a.identity() != of_b.identity()
+
+
+def test_rows_that_are_left_out_are_neither_measured_nor_skipped(tmp_path):
+    rows = [*map(with_image, range(9)), *log(["b", "a", "a", "a"])]
+    prompts = write_lines(tmp_path / "log.jsonl", rows)
+    overrides = ["pipeline=evaluate", "draft=ngram", f"eval.prompts={prompts}", "data.model=a"]
+    overrides += ["eval.max_prompts=2", "eval.max_new_tokens=4", "eval.repeats=1"]
+    run = in_process(tmp_path, "+experiment=debug", *overrides).ok()
+    counts = {"prompts": 2, "skipped_prompts": 0, "rows_with_images": 9, "rows_of_other_models": 1}
+    assert counts.items() <= run.metrics("evaluate").items()

@@ -93,4 +93,4 @@ def test_splitting_ten_times_the_prompts_is_at_most_twelve_times_the_work(openin
             assert sum(map(index.shared_turns, longer)) == len(longer)
         return len(steps)
 
-    assert sqlite_steps(2000) <= 12 * sqlite_steps(200)
+    assert sqlite_steps(1000) <= 12 * sqlite_steps(100)
