@@ -102,8 +102,11 @@ def _content(chat: Chat) -> str:
 
 def _has_own_settings(chat: Chat, stage: Prepare) -> bool:
     """Return whether the chat would be rendered or sampled as a chat without settings is not."""
-    target = stage.target
-    options = target.template_options | chat.template_options | target.forced_options()
+    target, options = stage.target, stage.target.template_options
+    if chat.template_options:
+        template = str(saved_template(target.repository()))
+        own = {name: value for name, value in chat.template_options.items() if name in template}
+        options = options | own | target.forced_options()
     sampling = stage.generate.sampling(chat)
     is_sampled = sampling.temperature > 0 and sampling != stage.generate.sampling()
     return is_sampled or options != target.template_options

@@ -139,7 +139,8 @@ def test_wrong_states_stay_behind_with_all_that_came_of_them(
         ({}, None),
         ({"temperature": 0, "top_p": 0.9}, None),
         ({"temperature": 0.7}, "own sampling"),
-        ({"chat_template_kwargs": {"enable_thinking": False}}, "template options"),
+        ({"chat_template_kwargs": {"unread": False}}, None),
+        ({"chat_template_kwargs": {"content": "which the template names"}}, "template options"),
         ({"messages": [{"role": "user", "content": "Why not?"}]}, "1 of its rows"),
         (
             {"messages": [{"role": "user", "content": [{"type": "text", "text": "Why?"}, IMAGE]}]},
