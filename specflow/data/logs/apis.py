@@ -81,6 +81,8 @@ def read_request(body: dict[str, Any], is_whole_row: bool = False) -> Request:
 def _response_form(value: Any) -> Any:
     """Return the form of an API's response, or None for other data, such as a reply in JSON."""
     cells = bare_cells(value)
+    if not cells:
+        return None
     if "choices" in cells and _has_any(cells["choices"], "message delta finish_reason"):
         return openai_chat.ChatResponse
     if "usage" in cells and "choices" in value:

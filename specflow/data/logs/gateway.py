@@ -1,5 +1,6 @@
 """Reads a gateway's row: a request at one of the declared paths, or bare, and its response."""
 
+from functools import lru_cache
 from typing import Any
 
 from specflow.data.logs.apis import (
@@ -31,8 +32,9 @@ REQUEST_PATHS = (
 )
 RESPONSE_PATHS = (
     *("response", "response.body", "response.json", "response.data", "response.chunks"),
-    *("response.events", "response.message", "response.body.json", "response_body"),
-    *("response_json", "response_data", "response_payload", "res", "res.body", "resp", "resp.body"),
+    *("response.events", "response.message", "response.body.json", "response.response"),
+    *("response_body", "response_json", "response_data", "response_payload"),
+    *("res", "res.body", "resp", "resp.body"),
     *("resp_payload", "result", "result.message", "result.response", "result.body", "model_output"),
     *("payload.response", "payload.response.body", "body.response", "output"),
     *("output.outputBodyJson", "output.body", "outputs", "completion"),
@@ -59,6 +61,7 @@ _LOG_COLUMNS = frozenset(TIME_COLUMNS) | bare_keys(
 _DATA_SET_COLUMNS = bare_keys(
     "instruction question query problem turns conversations system system_prompt history context"
 )
+_OTHER_ENDPOINTS = ("embeddings", "pooling", "classify", "tokenize", "count_tokens")
 _NOTES = bare_keys("status status_code error id request_id model headers usage type")
 _SUCCESSES = bare_keys(
     "ok success successful succeeded complete completed done finished incomplete true"
@@ -122,14 +125,19 @@ def failure(cells: dict[str, Any]) -> str | None:
     return None
 
 
+@lru_cache
+def _paths_in(columns: tuple[str, ...], paths: tuple[str, ...]) -> list[str]:
+    return [path for path in paths if bare_key(path.partition(".")[0]) in columns]
+
+
 def _values_at(cells: dict[str, Any], paths: tuple[str, ...]) -> list[tuple[str, Any]]:
     """Return those of the paths that a row has, each with its value."""
     objects, found = {"": cells}, []
-    for path in paths:
+    for path in _paths_in(tuple(cells), paths):
         outer, _, key = path.rpartition(".")
-        if outer and outer not in objects and "." not in outer and bare_key(outer) in cells:
+        if outer not in objects and "." not in outer:
             objects[outer] = bare_cells(unpacked(cells[bare_key(outer)]))
-        if outer in objects and bare_key(key) in objects[outer]:
+        if bare_key(key) in objects.get(outer, ()):
             value = unpacked(objects[outer][bare_key(key)])
             objects[path] = bare_cells(value)
             found.append((path, nested(value) if isinstance(value, dict) else value))
@@ -190,8 +198,8 @@ def gateway_request(cells: dict[str, Any], path: str, body: dict[str, Any]) -> R
     """Read the request that is at this path, which is empty for a bare one, with its response."""
     check_succeeded(cells)
     request = read_request(body, is_whole_row=not path)
-    if request.columns[0] in ("input", "prompt"):
-        _check_endpoint(cells | bare_cells(unpacked(cells.get("request"))))
+    envelope = cells.get("request") if path.startswith("request.") else None
+    _check_endpoint(cells | bare_cells(unpacked(envelope)), request.columns[0])
     request.columns = [f"{path}.{request.columns[0]}".lstrip(".")]
     if "customid" in cells:
         request.api = "Anthropic Batch" if path == "params" else f"{request.api} Batch"
@@ -204,12 +212,16 @@ def check_succeeded(cells: dict[str, Any]) -> None:
         raise RowError(f"the request failed: {sign}")
 
 
-def _check_endpoint(cells: dict[str, Any]) -> None:
-    """Requests for embeddings, speech and images have an `input` or a `prompt` too."""
+def _check_endpoint(cells: dict[str, Any], prompt_key: str) -> None:
+    """Refuse a request that asks for no text, by the last step of its endpoint's path."""
     for key in ("url", "path", "endpoint", "route"):
         endpoint = as_text(cells.get(key))
         name = endpoint.partition("?")[0].rstrip("/").rpartition("/")[2]
-        if name and name not in ("responses", "completions", "generate", "invoke"):
+        if prompt_key in ("input", "prompt"):  # as those for embeddings, speech and images have
+            is_for_text = name in ("", "responses", "completions", "generate", "invoke")
+        else:  # a gateway may call its endpoint for messages anything
+            is_for_text = name not in _OTHER_ENDPOINTS
+        if not is_for_text:
             raise RowError(f"it is not a chat request: {key} is {endpoint!r:.60}")
 
 

@@ -47,7 +47,8 @@ def chat_from_fields(fields: dict[str, Any], origin: str, had_media: bool = Fals
     elif isinstance(turns, str) and "prompt" not in fields:
         _add_turns(conversation, [turns])
     else:
-        _add_history(conversation, as_list(fields.get("history"), "history"))
+        if "history" in fields:
+            _add_history(conversation, as_list(fields["history"], "history"))
         _add_prompt(conversation, fields)
         _add_response(conversation, fields)
 
@@ -57,7 +58,7 @@ def chat_from_fields(fields: dict[str, Any], origin: str, had_media: bool = Fals
         messages.insert(0, {"role": "system", "content": system_prompt})
     chat = _chat(conversation, fields.get("tools"), fields.get("grammar"), origin)
     chat.category = as_text(fields.get("category")).strip() or None
-    chat.is_logged = is_response(unpacked(fields.get("response")))
+    chat.is_logged = "response" in fields and is_response(unpacked(fields["response"]))
     if options := parse_if_text(fields.get("chat_template_kwargs"), "chat_template_kwargs"):
         chat.template_options = template_options(options)
     return chat
@@ -148,6 +149,8 @@ def as_messages(value: Any) -> list[Any] | None:
 
 def _add_response(conversation: Conversation, fields: dict[str, Any]) -> None:
     response = fields.get("response")
+    if response is None and "reasoning" not in fields:
+        return
     items = read_response(response) if is_response(unpacked(response)) else as_messages(response)
     if not items and is_unreadable_response(unpacked(response)):
         raise RowError(f"the response is cut off, or has an unknown form. {USE_A_FUNCTION}")
@@ -157,7 +160,7 @@ def _add_response(conversation: Conversation, fields: dict[str, Any]) -> None:
         # Preference data often repeats the prompt at the start of `chosen`.
         if any(message["role"] == "user" for message in conversation.messages[start:]):
             del conversation.messages[:start]
-    elif response is not None or "reasoning" in fields:
+    else:
         conversation.add_reply(response, fields.get("reasoning"))
 
 

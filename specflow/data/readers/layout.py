@@ -127,6 +127,8 @@ class Layout:
         }
         if "context" not in mapped_keys:  # it adds to a prompt, and is not one by itself
             self._prompt_columns.discard("context")
+        in_logs_too = {"messages", "prompt", "input", "inputs"}
+        self._own_columns = self._prompt_columns - _LABEL_COLUMNS - in_logs_too
         self._fallback_columns = {
             key: field
             for key, field in _FALLBACK_COLUMNS.items()
@@ -142,8 +144,9 @@ class Layout:
 
     def has_own_prompt(self, row: dict[str, Any]) -> bool:
         """Tell whether a row fills a column, such as `question`, in which no log has a request."""
-        columns = self._prompt_columns - _LABEL_COLUMNS - {"messages", "prompt", "input", "inputs"}
-        return any(column_key(name) in columns and not is_blank(row[name]) for name in row)
+        return any(
+            column_key(name) in self._own_columns and not is_blank(row[name]) for name in row
+        )
 
     def uses(self, column: str) -> bool:
         return column_key(column) in self._used_columns
@@ -223,7 +226,8 @@ class Layout:
             if path := self.mapped_columns.get(field):
                 if not is_blank(cell := cell_at(row, path)):
                     fields[field], columns[field] = cell, path
-            elif column := next((names[key] for key in keys if key in names), None):
+            elif not names.keys().isdisjoint(keys):
+                column = next(names[key] for key in keys if key in names)
                 fields[field], columns[field] = row[column], column
 
         row_keys = set(map(column_key, row))

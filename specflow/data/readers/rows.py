@@ -36,6 +36,7 @@ from specflow.data.readers.values import (
 )
 
 _PLAIN_LAYOUT = Layout("messages", {})
+_LOG_ONLY_COLUMNS = ENVELOPE_COLUMNS - SHARED_COLUMNS
 
 
 class RowReader:
@@ -127,7 +128,7 @@ def _plain_chat(row: dict[str, Any], origin: str, layout: Layout) -> Chat:
 def _check_is_no_log(row: dict[str, Any], column: str | None) -> None:
     """Refuse a log's row that fits no form, whose JSON or whose user's name would be the prompt."""
     key = bare_key(column or "")
-    is_log = not (ENVELOPE_COLUMNS - SHARED_COLUMNS).isdisjoint(map(bare_key, row))
+    is_log = not _LOG_ONLY_COLUMNS.isdisjoint(map(bare_key, row))
     if is_log and key in ("", "text", *SPEAKER_COLUMNS):
         check_succeeded(bare_cells(row))
         raise UnknownFormError(f"this row of the log has no request. {_advice(row)}")
