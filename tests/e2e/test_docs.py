@@ -21,6 +21,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from specflow.cli import main
 from specflow.target.tiny import tiny_target
+from tests.data.test_request_filter import log
 from tests.evaluation.suite_copies import deepspec_copy, spec_bench_copy
 from tests.support import ROOT, in_process, questions, write_lines
 from tests.target.test_adapters import make_adapter
@@ -105,6 +106,7 @@ def workspace(tmp_path_factory):
         "PROMPTS",
     ):
         write_lines(folder / name, rows)
+    write_lines(folder / "requests.jsonl", log(["support-v1", "support-v2"] * 20))
     spec_bench_copy(folder / "Spec-Bench/data/spec_bench", 2)
     deepspec_copy(folder / "DeepSpec/eval_datasets", 2)
     (folder / "faq.csv").write_text("frage,antwort\n" + "".join(f"{n}?,Ja\n" for n in range(40)))
