@@ -226,4 +226,6 @@ def test_vllm_serves_a_mixed_log_as_predicted(thinker, tmp_path):
     print("predicted", offline["predicted_acceptance_length"], offline["sampled_prompts"])
     assert served["sampled_prompts"] == offline["sampled_prompts"]
     low, high = offline["acceptance_interval"]
-    assert low <= served["acceptance_length"] <= high
+    # The server drafts in the way that is predicted to accept more.
+    predicted = offline["predicted_by_draft_sample_method"][offline["served_draft_sample_method"]]
+    assert served["acceptance_length"] == pytest.approx(predicted, abs=(high - low) / 2)
