@@ -75,7 +75,10 @@ def todays_config(config: dict[str, Any]) -> dict[str, Any]:
         for name, value in config.get("generate", {}).items()
         if name not in _SAMPLING_DEFAULTS or value != _SAMPLING_DEFAULTS[name]
     }
-    return config | {"generate": generate}
+    draft = config["draft"]
+    if "gate" not in config and draft.get("norm_output") is False:  # the default in 081a037
+        draft = draft | {"norm_output": None}
+    return config | {"generate": generate, "draft": draft}
 
 
 def find_formers(stage: Stage, inputs: dict[str, Formers], store: Path) -> Formers:

@@ -207,7 +207,7 @@ def test_an_example_runs_on_the_old_states(command, refused, release, tmp_path, 
     assert results["stages"]["generate"]["status"] != "ran"
     measured = results["stages"]["evaluate"]["metrics"]
     assert measured["acceptance_length"] > 1
-    if example != "own_engine":
+    if example in ("own_draft", "own_format"):  # the head has a near tie in these bfloat16 states
         assert measured["acceptance_length"] == measured["predicted_acceptance_length"]
 
 

@@ -41,7 +41,8 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        blank = {"config": CONFIG, "about": None, "shapes": {}, "files": ["model.safetensors"]}
+        files = ["model.safetensors", "published.json", "README.md", "trained_prompts.bin"]
+        blank = {"config": CONFIG, "about": None, "shapes": {}, "files": files}
         self.old, self.new = (blank | {"id": n, "name": n, "rate": 2} for n in ("old", "new"))
         self.served, self.lock, self.paused = self.old, threading.Lock(), False
         self.steps = self.accepted = self.loads = 0

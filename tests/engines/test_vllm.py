@@ -89,7 +89,7 @@ def chance_that_the_target_sampled_them(debug_run, tiny):
         chosen = probabilities.gather(1, torch.tensor(reply.tokens)[:, None])
         likelier = (probabilities * (probabilities > chosen)).sum(-1)
         places += (likelier + torch.rand(len(chosen), generator=generator) * chosen[:, 0]).tolist()
-    return kstest(places, "uniform").pvalue
+    return float(kstest(places, "uniform").pvalue)
 
 
 @pytest.mark.full
