@@ -298,6 +298,11 @@ def test_a_large_json_document_gives_the_same_rows(tmp_path, wrap, request):
     assert read(path) == expected and expected[:3] == CHATS
 
 
+def test_a_large_json_document_keeps_the_characters_at_a_chunks_edge(tmp_path, streamed):
+    texts = ["a" + "\ufeff" * 20, 'a\\"b"\\', '""'] * 20
+    assert prompts(read(write(tmp_path / "a.json", dumps(texts)), encoding="utf-8")) == texts
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -26,7 +26,8 @@ from tests.data.support import assistant, jsonl, prompts, read, seeded_examples,
 from tests.support import ROOT
 
 S, Q, A = system("Be brief."), user("Is it wet?"), assistant("It is.")
-FUNCTION = {"name": "rain", "parameters": {"type": "object"}}
+NAMED = {"name": "rain", "description": "Look it up."}
+FUNCTION = {**NAMED, "parameters": {"type": "object"}}
 TOOL = {"type": "function", "function": FUNCTION}
 CALL = {"id": "c1", "type": "function", "function": {"name": "rain", "arguments": {"day": 1}}}
 RESULT = {"role": "tool", "content": "yes", "tool_call_id": "c1", "name": "rain"}
@@ -53,7 +54,7 @@ ANTHROPIC = {
     "model": "m",
     "system": [{"type": "text", "text": S["content"]}],
     "messages": [Q],
-    "tools": [{"name": "rain", "input_schema": {"type": "object"}}],
+    "tools": [{**NAMED, "input_schema": {"type": "object"}}],
 }
 ANTHROPIC_REPLY = {"type": "message", **assistant([{"type": "text", "text": "It is."}])}
 RESPONSES = {
@@ -226,6 +227,46 @@ def test_a_request_keeps_its_own_settings(rows_of, body, options):
         assert chat.template_options == options
 
 
+def test_a_logged_tool_is_what_vllm_gives_the_template(rows_of):
+    schema = {"properties": {"day": {"title": None}}}
+    tools = [{"function": {"name": "a"}}, {"function": {"parameters": schema, "name": "b"}}]
+    logged, plain = rows_of({"request": BODY | {"tools": tools}}, {"prompt": "q", "tools": tools})
+    assert [list(tool["function"].items()) for tool in logged.tools] == [
+        [("name", "a"), ("description", None), ("parameters", None)],
+        [("name", "b"), ("description", None), ("parameters", schema)],
+    ]
+    assert plain.tools[0]["function"] == {"name": "a"}
+
+
+def gemini_mode(mode):
+    return {"contents": "Is it wet?", "toolConfig": {"functionCallingConfig": {"mode": mode}}}
+
+
+def bedrock_choice(choice):
+    return {"messages": [Q], "toolConfig": {"toolChoice": choice}}
+
+
+@pytest.mark.parametrize(
+    ("free", "forced"),
+    [
+        (BODY | {"tool_choice": "none"}, BODY | {"tool_choice": "required"}),
+        (BODY | {"tool_choice": "auto"}, BODY | {"tool_choice": {"function": {"name": "rain"}}}),
+        (BODY | {"function_call": "auto"}, BODY | {"function_call": {"name": "rain"}}),
+        (RESPONSES, RESPONSES | {"tool_choice": {"type": "function", "name": "rain"}}),
+        (
+            ANTHROPIC | {"tool_choice": {"type": "auto"}},
+            ANTHROPIC | {"tool_choice": {"type": "any"}},
+        ),
+        (gemini_mode("AUTO"), gemini_mode("ANY")),
+        (bedrock_choice({"auto": {}}), bedrock_choice({"any": {}})),
+    ],
+)
+def test_a_request_that_forces_a_call_is_skipped(rows_of, free, forced):
+    good, bad = rows_of({"request": free}, {"request": forced})
+    assert Q in good.messages
+    assert "tool_choice forces a call" in bad.reason
+
+
 def test_an_ambiguous_date_is_no_time(rows_of):
     assert rows_of({"request": BODY, "timestamp": "01/02/2026"})[0].time is None
 
@@ -312,9 +353,7 @@ TRACES = {
     "gemini": {
         "request": {
             "systemInstruction": {"parts": [{"text": "Be brief."}]},
-            "tools": [
-                {"functionDeclarations": [{"name": "rain", "parameters": {"type": "OBJECT"}}]}
-            ],
+            "tools": [{"functionDeclarations": [{**NAMED, "parameters": {"type": "OBJECT"}}]}],
             "contents": [
                 {"parts": [{"text": "Is it wet?"}]},
                 {
@@ -337,9 +376,7 @@ TRACES = {
             "inputBodyJson": {
                 "system": [{"text": "Be brief."}, {"cachePoint": {"type": "default"}}],
                 "toolConfig": {
-                    "tools": [
-                        {"toolSpec": {"name": "rain", "inputSchema": {"json": {"type": "object"}}}}
-                    ]
+                    "tools": [{"toolSpec": {**NAMED, "inputSchema": {"json": {"type": "object"}}}}]
                 },
                 "messages": [
                     user([{"text": "Is it wet?"}]),
@@ -597,12 +634,26 @@ def echoes(*questions):
     return [Chat([user(question), assistant(question)]) for question in questions]
 
 
-def test_batches_that_use_the_same_ids_are_told_apart_by_name(tmp_path):
-    batch(tmp_path, "a", ["a?", "b?"])
+def test_batches_that_use_the_same_ids_are_paired_in_order_if_their_names_agree(tmp_path):
+    _, first_results = batch(tmp_path, "a", ["a?", "b?"])
     _, results = batch(tmp_path, "b", ["c?", "d?"])
     assert read(tmp_path) == echoes("a?", "b?", "c?", "d?")
     results.rename(tmp_path / "other.jsonl")
-    assert ["several requests" in row.reason for row in read(tmp_path)[2:]] == [True, True]
+    with pytest.raises(UserError, match="cannot be told apart"):
+        read(tmp_path)
+    first_results.unlink()
+    assert ["several requests" in row.reason for row in read(tmp_path)] == [True] * 4
+
+
+def test_names_never_give_other_rows_under_the_same_cache_key(tmp_path):
+    files = [*batch(tmp_path, "a", ["a?"]), *batch(tmp_path, "b", ["b?"])]
+    key = Source(path=str(tmp_path)).identity()
+    # In the same order, the first results are now named like the second requests.
+    for file, name in zip(files, ["input_a", "output_b", "request_b", "result_a"], strict=True):
+        file.rename(tmp_path / f"{name}.jsonl")
+    assert Source(path=str(tmp_path)).identity() == key
+    with pytest.raises(UserError, match="cannot be told apart"):
+        read(tmp_path)
 
 
 def test_a_batch_is_joined_across_sources_and_its_results_alone_are_refused(tmp_path):
@@ -669,6 +720,18 @@ def test_vllms_json_body_stands_for_its_request(tmp_path):
     lines = [f"Request 1 JSON body: {json.dumps(BODY)}", f"Request 1 details: prompt: {LLAMA!r}"]
     log = "".join(f"{PREFIX}{line}\n" for line in lines)
     assert read(write(tmp_path / "a.txt", log), format="vllm") == [Chat([S, Q], [TOOL])]
+
+
+def test_a_rotated_part_of_vllms_log_may_have_no_request(tmp_path):
+    write(tmp_path / "a.log.2", f"{PREFIX}Avg prompt throughput: 0.0 tokens/s\n")
+    write(tmp_path / "a.log", ACCESS)
+    with pytest.raises(UserError, match="is a log with no prompts"):
+        read(tmp_path)
+    write(tmp_path / "a.log.1", f"{PREFIX}Request 1 JSON body: {json.dumps(BODY)}\n")
+    assert read(tmp_path) == [Chat([S, Q], [TOOL])]
+    write(tmp_path / "b.log", "ann asked: Is it wet?\n")
+    with pytest.raises(UserError, match=r"b\.log is a log with no prompts"):
+        read(tmp_path)
 
 
 def test_vllms_logged_prompt_keeps_its_settings(tmp_path):

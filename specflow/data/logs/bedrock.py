@@ -3,7 +3,16 @@
 from typing import Any
 
 from specflow.data.logs.anthropic import Thinking
-from specflow.data.logs.form import Form, Items, Object, Request, Response, Sampling, check_finish
+from specflow.data.logs.form import (
+    Form,
+    Items,
+    Object,
+    Request,
+    Response,
+    Sampling,
+    check_finish,
+    check_tool_choice,
+)
 from specflow.data.readers.columns import bare_keys
 from specflow.data.readers.values import as_text
 
@@ -93,9 +102,8 @@ class Tool(Form):
 
 
 class ToolConfig(Form):
-    harmless = bare_keys("tool_choice")
-
     tools: list[Tool] = []
+    tool_choice: Object = {}  # such as {"auto": {}}
 
 
 class ModelFields(Sampling):
@@ -122,11 +130,13 @@ class ConverseRequest(Form):
     def request(self) -> Request:
         request = Request("Bedrock", self.messages, self.system, model=self.model_id)
         request.allows_prefill = True
-        tools = self.tool_config.tools if self.tool_config else []
+        config = self.tool_config or ToolConfig()
+        for kind, options in config.tool_choice.items():
+            check_tool_choice(None if options is None else kind)
         request.tools = [
             spec.model_dump(exclude={"input_schema"})
             | {"parameters": spec.input_schema.json_ if spec.input_schema else None}
-            for spec in filter(None, (tool.tool_spec for tool in tools))
+            for spec in filter(None, (tool.tool_spec for tool in config.tools))
         ]
         for fields in filter(None, (self.inference_config, self.additional_model_request_fields)):
             request.sampling |= fields.sampling()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from specflow.data.readers.columns import bare_key, bare_keys, key_name
+from specflow.data.readers.columns import bare_key, bare_keys, key_name, unpacked
 from specflow.data.readers.values import RowError, as_list, parse_if_text
 
 # An object and a list, which a table may keep as JSON text.
@@ -127,7 +127,7 @@ class ServedRequest(Sampling):
         "stop_token_ids ignore_eos n best_of seed stream stream_options stream_interval logprobs "
         "top_logprobs prompt_logprobs logprob_token_ids echo user metadata store service_tier "
         "safety_identifier prompt_cache_key prompt_cache_retention prompt_cache_options "
-        "cache_control cache_salt priority request_id session_id tool_choice function_call "
+        "cache_control cache_salt priority request_id session_id "
         "parallel_tool_calls include_reasoning thinking_token_budget include_stop_str_in_output "
         "skip_special_tokens spaces_between_special_tokens return_token_ids return_token_offsets "
         "return_tokens_as_token_ids return_prompt_text return_weight_versions return_mm_kwargs "
@@ -150,11 +150,16 @@ class ServedRequest(Sampling):
     allowed_token_ids: None = None
     bad_words: None = None
     use_beam_search: bool = False
+    tool_choice: Any = None
+    function_call: Any = None
 
     def served(self, api: str, messages: list[Any], effort: str | None = None) -> Request:
         """Begin the request. `effort` is its reasoning effort, wherever the API has that."""
         if self.use_beam_search:
             raise RowError("the request sets use_beam_search, which no draft speeds up")
+        for choice in (self.tool_choice, self.function_call):
+            choice = unpacked(choice)
+            check_tool_choice(choice.get("type", "named") if isinstance(choice, dict) else choice)
         return Request(
             api,
             messages,
@@ -171,6 +176,15 @@ class ServedRequest(Sampling):
                 return grammar
         older_keys = self.json_schema or self.grammar or self.guided_json or self.guided_grammar
         return older_keys or checked_format(self.response_format)
+
+
+def check_tool_choice(kind: Any) -> None:
+    """Refuse a forced call, which vLLM constrains by a grammar of the server's tool parser.
+
+    With "none", vLLM renders the same prompt and samples freely. It only parses no calls.
+    """
+    if kind is not None and str(kind).lower() not in ("auto", "none"):
+        raise RowError("its tool_choice forces a call, whose grammar specflow cannot reproduce")
 
 
 def template_options(kwargs: Any, effort: str | None = None) -> dict[str, Any]:

@@ -2,8 +2,17 @@
 
 from typing import Any, Literal
 
-from specflow.data.logs.form import Form, Items, Object, Request, Response, Sampling, check_finish
-from specflow.data.readers.columns import bare_keys, unpacked
+from specflow.data.logs.form import (
+    Form,
+    Items,
+    Object,
+    Request,
+    Response,
+    Sampling,
+    check_finish,
+    check_tool_choice,
+)
+from specflow.data.readers.columns import bare_cells, bare_keys, unpacked
 from specflow.data.readers.values import RowError, as_object, as_text
 
 
@@ -68,12 +77,13 @@ class ThinkingConfig(Form):
 class Config(Sampling):
     harmless = bare_keys(
         "max_output_tokens stop_sequences candidate_count seed response_logprobs logprobs labels "
-        "safety_settings tool_config http_options automatic_function_calling response_modalities "
+        "safety_settings http_options automatic_function_calling response_modalities "
         "media_resolution"
     )
 
     system_instruction: Any = None
     tools: Items = []
+    tool_config: Object = {}
     response_mime_type: Literal["text/plain", "application/json"] = "text/plain"
     response_schema: Object | None = None
     response_json_schema: Object | None = None
@@ -91,6 +101,8 @@ class GeminiRequest(Config):
 
     def request(self) -> Request:
         config = self.generation_config or self.config or self
+        calling = bare_cells(self.tool_config or config.tool_config).get("functioncallingconfig")
+        check_tool_choice(bare_cells(calling).get("mode"))
         contents = unpacked(self.contents)
         if isinstance(self.contents, str) and not isinstance(contents, list):
             contents = self.contents
@@ -135,6 +147,7 @@ def _schema(value: Any) -> Any:
     return {
         key: child.lower() if key == "type" and isinstance(child, str) else _schema(child)
         for key, child in value.items()
+        if child is not None  # the SDK writes every key that a schema could have
     }
 
 

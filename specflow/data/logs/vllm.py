@@ -23,6 +23,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LINE_START = re.compile(
     r"[^'\"\n]{0,160}?\b(DEBUG|INFO|WARNING|ERROR|CRITICAL) "
     r"\d\d-\d\d \d\d:\d\d:\d\d\S* \[?\S+:\d+\] "
+    r"|[^'\"\n]{0,160}?\bINFO: {5}"  # of Uvicorn, its web server
 )
 _REQUEST = re.compile(
     r"(?:Received request|Request) (?P<id>\S+?)"
@@ -60,8 +61,11 @@ def _record(row: Any) -> Record | None:
 
 
 def logged_requests(raw_rows: RawRows, name: str) -> RawRows:
-    """Yield each request as a `Request`, from its JSON body, or else from its formatted prompt."""
-    has_requests = has_bodies = False
+    """Yield each request as a `Request`, from its JSON body, or else from its formatted prompt.
+
+    A part of a rotated log may have no request. A file without a line of vLLM's is refused.
+    """
+    is_vllms = has_bodies = False
     waiting: dict[str, tuple[str, Request]] = {}  # a prompt, whose settings may be on a later line
     for origin, row in raw_rows:
         try:
@@ -69,11 +73,12 @@ def logged_requests(raw_rows: RawRows, name: str) -> RawRows:
             match = _REQUEST.match(line.message) if line else None
             if isinstance(row, RowError):
                 raise row
+            is_vllms |= bool(line and line.message)
             if not line or not match or (has_bodies and not match["body"]):
                 continue
             text = line.message[match.end() :]
             if match["body"] or match["prompt"]:
-                has_requests, has_bodies = True, bool(match["body"])
+                has_bodies = bool(match["body"])
                 yield from _drained(waiting)
             if match["body"]:
                 request = _body_request(match["id"], text)
@@ -93,12 +98,16 @@ def logged_requests(raw_rows: RawRows, name: str) -> RawRows:
         except RowError as error:
             yield origin, KnownFormError(str(error))
     yield from _drained(waiting)
-    if not has_requests:
-        raise UserError(
-            f"{name} is a log with no prompts in it. vLLM logs them with --enable-log-requests and "
-            "VLLM_REQUEST_BODY_LOG_LEVEL=INFO. If each line really is a prompt, use "
-            "data.format=text, and for another program's log, data.format=MODULE.FUNCTION."
-        )
+    if not is_vllms:
+        raise no_prompts_error(name)
+
+
+def no_prompts_error(name: str) -> UserError:
+    return UserError(
+        f"{name} is a log with no prompts in it. vLLM logs them with --enable-log-requests and "
+        "VLLM_REQUEST_BODY_LOG_LEVEL=INFO. If each line really is a prompt, use "
+        "data.format=text, and for another program's log, data.format=MODULE.FUNCTION."
+    )
 
 
 def _drained(waiting: dict[str, tuple[str, Request]]) -> Iterator[tuple[str, Request]]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.files import digest
+from specflow.base.quotes import quote_values
 from specflow.data.logs.gateway import failure
 from specflow.data.readers.columns import bare_cells, column_key
 from specflow.data.readers.layout import Layout
@@ -21,7 +22,8 @@ from specflow.data.readers.values import KnownFormError, RawRows, RowError
 _REQUEST_KEYS = {"body", "params"}
 _RESULT_KEYS = {"response", "result", "error"}
 _ROWS_TO_JUDGE_BY = 20  # a batch file shows a batch's row among its first ones
-_MAX_ATTEMPTS = 8  # how many rows with one id are looked at
+_MAX_ATTEMPTS = 8  # how many results of one request are looked at
+_MAX_BATCHES = 1000  # that may use the same id
 _SIDE_IN_NAME = re.compile(r"input|output|request|result|response|error|\bin\b|\bout\b")
 _LAYOUT = Layout("auto", {})
 
@@ -66,14 +68,14 @@ class Batches:
     def __init__(self, sources: list[Source]) -> None:
         self._sources = sources
         self._is_indexed = self._has_requests = False
-        # Each row is entered under its id, and under its batch's name with the id.
-        self._requests = ScratchTable()  # only their digests
-        self._results = ScratchTable()
+        self._batch_names: list[str] = []  # of each file
+        # "requests/ID" has each request's digest and file number, and "answers/ID" each result's
+        # file number. The results themselves are under "results/ID" and "results of BATCH/ID".
+        self._table = ScratchTable()
         self.has_joined_results = False
 
     def close(self) -> None:
-        self._requests.close()
-        self._results.close()
+        self._table.close()
 
     def joined(self, raw_rows: RawRows, file: Path, encoding: str | None) -> RawRows:
         """Add to each request its result, and leave out the results that have a request."""
@@ -97,7 +99,7 @@ class Batches:
                     f"{file} holds a batch's results, which have no prompts. Give a folder or a "
                     "glob that has the batch's input file too: they are joined by custom_id."
                 )
-            elif self._requests.get(custom_id, 1):
+            elif self._table.get(f"requests/{custom_id}", 1):
                 self.has_joined_results = True
             else:
                 yield origin, KnownFormError(f"no request has the custom_id {custom_id!r:.60}")
@@ -107,33 +109,42 @@ class Batches:
             return
         self._is_indexed = True
         files = [(file, source.encoding) for source in self._sources for file in source.files()]
-        for file, encoding in files:
-            batch_name = _batch_name(file)
+        self._batch_names = [_batch_name(file) for file, _ in files]
+        for number, (file, encoding) in enumerate(files):
             for cells in _batch_rows(file, encoding):
                 custom_id = str(cells["customid"]).strip()
-                value: Any
                 if cells.keys() & _REQUEST_KEYS:
                     self._has_requests = True
-                    table, value = self._requests, digest(ascii(cells))
+                    self._table.add(f"requests/{custom_id}", (digest(ascii(cells)), number))
                 else:
-                    table, value = self._results, {k: cells[k] for k in cells.keys() & _RESULT_KEYS}
-                table.add(custom_id, value)
-                table.add(f"{batch_name}/{custom_id}", value)
+                    result = {key: cells[key] for key in cells.keys() & _RESULT_KEYS}
+                    self._table.add(f"answers/{custom_id}", number)
+                    self._table.add(f"results/{custom_id}", result)
+                    self._table.add(f"results of {self._batch_names[number]}/{custom_id}", result)
 
     def _result(self, custom_id: str, batch_name: str) -> dict[str, Any]:
         """Return a request's result, or none. Of several attempts, one that succeeded wins."""
-        results = self._results.get(custom_id, _MAX_ATTEMPTS)
-        if results and self._is_reused(custom_id):
-            # An id is unique only within its batch, so the files' names have to tell.
-            id_in_batch = f"{batch_name}/{custom_id}"
-            results = self._results.get(id_in_batch, _MAX_ATTEMPTS)
-            if not results or self._is_reused(id_in_batch):
-                raise KnownFormError(
-                    f"several requests have the custom_id {custom_id!r:.60}. Name each batch's "
-                    "files alike, such as a_input.jsonl and a_output.jsonl"
-                )
+        results = self._table.get(f"results/{custom_id}", _MAX_ATTEMPTS)
+        requests = self._table.get(f"requests/{custom_id}", _MAX_BATCHES)
+        if results and (len(dict(requests)) > 1 or len(requests) == _MAX_BATCHES):
+            self._check_order(custom_id, [number for _, number in requests])
+            results = self._table.get(f"results of {batch_name}/{custom_id}", 1)
         return min(results, key=lambda result: bool(failure(result)), default={})
 
-    def _is_reused(self, key: str) -> bool:
-        digests = self._requests.get(key, _MAX_ATTEMPTS)
-        return len(set(digests)) > 1 or len(digests) == _MAX_ATTEMPTS
+    def _check_order(self, custom_id: str, request_files: list[int]) -> None:
+        """Check that the nth request with a reused id has the nth result with it.
+
+        A cache key has the files' order and not their names. So names may stop the run, and must
+        never decide which rows it gets.
+        """
+        result_files = self._table.get(f"answers/{custom_id}", _MAX_BATCHES)
+        problem = f"several requests have the custom_id {custom_id!r:.60}"
+        if not len(set(request_files)) == len(request_files) == len(result_files) < _MAX_BATCHES:
+            raise KnownFormError(f"{problem}, and not each has a file and a result of its own")
+        names = [self._batch_names[number] for number in request_files]
+        if names != [self._batch_names[n] for n in result_files] or len(set(names)) < len(names):
+            raise UserError(
+                f"The batches cannot be told apart: {quote_values(problem)}. Start the names of "
+                "each batch's files alike, as in a_input.jsonl and a_output.jsonl, or give each "
+                "batch a folder."
+            )

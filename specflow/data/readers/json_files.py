@@ -27,6 +27,7 @@ _WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "samples", "ins
 _COMMENT_LINE = re.compile(r"^[ \t]*(//|#|```).*", re.MULTILINE)  # or a pasted block's fence
 _WHITESPACE = re.compile(r"[\s\ufeff]*")
 _CHUNK_CHARACTERS = 1 << 16
+_AFTER_QUOTE = re.compile(r'(?<=[^\\]")')  # one that starts or ends a string
 
 
 def json_rows(text: TextIO, name: str, kind: str, layout: Layout) -> RawRows:
@@ -170,9 +171,13 @@ def _events_by_chunk(text: TextIO) -> Iterator[list[tuple[str, Any]]]:
     events = ijson.sendable_list()
     # The C backend turns half a surrogate pair and the character after it into another character.
     parser = ijson.get_backend("python").basic_parse_coro(events, use_float=True)
+    if text.read(1) != "\ufeff":
+        text.seek(0)
     try:
         while chunk := text.read(_CHUNK_CHARACTERS):
-            parser.send(chunk.removeprefix("\ufeff").encode("utf-8", "backslashreplace"))
+            # This backend frees what it has read only when a piece ends outside a string.
+            for piece in filter(None, _AFTER_QUOTE.split(chunk, maxsplit=4)):
+                parser.send(piece.encode("utf-8", "backslashreplace"))
             yield events
             events.clear()
         parser.close()

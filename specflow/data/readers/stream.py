@@ -67,18 +67,26 @@ def _source_chats(source: Source, batches: Batches) -> Iterator[Chat | BadRow]:
         if not layout.function:
             raw_rows = batches.joined(raw_rows, file, source.encoding)
         named_rows.append((str(file), raw_rows))
-    is_empty = True
+    is_empty, has_logged_requests = True, False
+    vllm_logs: list[str] = []
     with closing(RowReader(layout)) as reader:
         for name, raw_rows in named_rows:
-            for row in _file_chats(_whole_requests(raw_rows, name, layout), name, reader):
+            requests = _whole_requests(raw_rows, name, layout, vllm_logs)
+            for row in _file_chats(requests, name, reader):
                 is_empty = False
+                has_logged_requests |= vllm_logs[-1:] == [name]
                 yield row
+    if vllm_logs and not has_logged_requests:
+        raise vllm.no_prompts_error(vllm_logs[-1])
     if is_empty and not batches.has_joined_results:
         raise UserError(f"{source.path} has no rows. Give data with at least one.")
 
 
-def _whole_requests(raw_rows: RawRows, name: str, layout: Layout) -> RawRows:
-    """Put requests together, if the first row is a line of vLLM's log or a single message."""
+def _whole_requests(raw_rows: RawRows, name: str, layout: Layout, vllm_logs: list[str]) -> RawRows:
+    """Put requests together, if the first row is a line of vLLM's log or a single message.
+
+    The name of such a log is added to `vllm_logs`.
+    """
     if layout.function:
         yield from raw_rows
         return
@@ -89,6 +97,7 @@ def _whole_requests(raw_rows: RawRows, name: str, layout: Layout) -> RawRows:
             continue
         all_rows = chain([(origin, row)], raw_rows)
         if layout.format == "vllm" or isinstance(row, LogLine) or vllm.is_json_record(row):
+            vllm_logs.append(name)
             yield from vllm.logged_requests(all_rows, name)
         elif isinstance(row, dict) and (columns := layout.table_columns(row)):
             if layout.missing_fields(row):

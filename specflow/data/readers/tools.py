@@ -20,7 +20,6 @@ from specflow.data.readers.values import (
 
 _ID_LENGTH = 9  # Mistral's template takes no other length
 _MAX_CALLS_PER_TURN = 1000  # pairing by name takes time quadratic in this
-# The keys of a function that vLLM gives to the template, in its order, and those that it drops.
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict", "defer_loading")
 _DROPPED_KEYS = bare_keys("type cache_control input_examples eager_input_streaming allowed_callers")
 _CALL_KEYS = bare_keys(
@@ -47,10 +46,15 @@ def _read_tool(value: Any, is_logged: bool) -> dict[str, Any]:
     function = {key: cell for key, cell in function.items() if bare_key(key) not in _DROPPED_KEYS}
     if "function" in tool:
         check_keys(tool, _DROPPED_KEYS | {"function", "id"}, "a tool")
-    if is_logged:
-        check_keys(function, set(map(bare_key, _FUNCTION_KEYS)), "a tool")
-        function = {key: function[key] for key in _FUNCTION_KEYS if key in function}
-    return {"type": "function", "function": without_null_padding(function)}
+    if not is_logged:
+        return {"type": "function", "function": without_null_padding(function)}
+
+    # vLLM gives the template these keys in this order, with None for the two that may be missing.
+    check_keys(function, set(map(bare_key, _FUNCTION_KEYS)), "a tool")
+    deferral = {key: tool[key] for key in ["defer_loading"] if "function" in tool and key in tool}
+    function = {"description": None, "parameters": None} | deferral | function
+    function = {key: function[key] for key in _FUNCTION_KEYS if key in function}
+    return {"type": "function", "function": function} | deferral
 
 
 def read_calls(value: Any) -> list[dict[str, Any]]:
