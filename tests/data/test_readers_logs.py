@@ -187,6 +187,8 @@ def test_a_request_without_a_response_has_no_reply(rows_of, row):
         ({"request": BODY | {"temperature": "warm"}}, "temperature of the request is wrong"),
         ({"request": BODY | {"tools": [{"name": "litellm_truncated"}]}}, "redacted"),
         ({"request": BODY | {"tools": [{"type": "web_search", "name": "web"}]}}, "built-in tool"),
+        ({"run_type": "llm", "inputs": BODY}, "a run of LangSmith"),
+        ({"response": {"generations": [[{"text": "It is."}]]}}, "unknown form"),
         ({"call_type": "aembedding", "messages": [Q]}, "not a chat request"),
         ({"response": [{"choices": [{"delta": A, "finish_reason": None}]}]}, "cut off"),
     ],
@@ -411,12 +413,7 @@ TRACES = {
         ],
         "output": THOUGHT,
     },
-    "langsmith": {
-        "run_type": "llm",
-        "inputs": {"messages": [LANGCHAIN]},
-        "outputs": {"generations": [[{"text": "It is.", "message": LANGCHAIN_REPLY}]]},
-        "extra": {"invocation_params": {"_type": "openai-chat", "tools": [TOOL]}},
-    },
+    "langchain": {"input": {"messages": LANGCHAIN, "tools": [TOOL]}, "output": LANGCHAIN_REPLY},
     "harmony": {
         "tools": [TOOL],
         "messages": [
@@ -452,8 +449,8 @@ def places(value, path=()):
 
 
 # Where a log notes things of its own, and where a response does: the last key of each place.
-NOTES = {"response", "choices", "candidates", "output", "outputs", "generations", "outputBodyJson"}
-NOTES |= {"attributes", "extra", "cache_control", "cachePoint", "id"}
+NOTES = {"response", "choices", "candidates", "output", "outputBodyJson"}
+NOTES |= {"attributes", "cache_control", "cachePoint", "id"}
 
 
 @pytest.mark.parametrize("form", TRACES)
@@ -513,7 +510,7 @@ def sdk_types():
 @pytest.mark.parametrize("api", ["chat", "completions", "responses", "anthropic"])
 def test_every_key_of_the_providers_own_types_is_declared(api):
     form, params = sdk_types()[api]
-    declared = form.harmless | form.fields_by_key().keys()
+    declared = form.listed("harmless") | form.listed("groups") | form.fields_by_key().keys()
     assert [key for key in params.__annotations__ if bare_key(key) not in declared] == []
     if api in TRACES:
         TypeAdapter(params).validate_python(TRACES[api]["request"])

@@ -2,8 +2,8 @@
 
 - An API's form gives a `Request` from a request's body, and messages from a response. `apis.py`
   lists them: OpenAI's three, Anthropic's, Gemini's and Bedrock's.
-- A log's form gives a `Request` from a whole row. `rows.py` lists them: LiteLLM's, Langfuse's,
-  LangSmith's and OpenTelemetry's, and `gateway.py` for bare requests and those in an envelope.
+- A log's form gives a `Request` from a whole row. `rows.py` lists them: LiteLLM's, Langfuse's
+  and OpenTelemetry's, and `gateway.py` for bare requests and those in an envelope.
 """
 
 # The readers import the forms, which use the readers' values. This order resolves the cycle.

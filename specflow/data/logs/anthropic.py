@@ -2,61 +2,51 @@
 
 from typing import Any, Literal
 
-from specflow.data.logs.form import Form, Items, Object, Request, Response, checked_format
+from specflow.data.logs.form import Form, Object, Request
 from specflow.data.logs.openai_chat import ChatRequest
-from specflow.data.readers.columns import bare_keys, unpacked
+from specflow.data.readers.columns import unpacked
 from specflow.data.readers.values import RowError, as_object, as_text
+
+ThinkingType = Literal["enabled", "adaptive", "disabled", "between_tools"]
 
 
 class SystemBlock(Form):
     label = "a part of the system prompt"
-    harmless = bare_keys("cache_control citations")
+    harmless = "cache_control citations"
 
     type: Literal["text"] = "text"
     text: str = ""
 
 
-class Thinking(Form):
-    label = "the request's thinking"
-    harmless = bare_keys("budget_tokens display")
-
-    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
-
-
-class OutputConfig(Form):
-    label = "the request's output_config"
-
-    effort: str | None = None
-    format: Object | None = None
-
-
 class MessagesRequest(ChatRequest):
     """It has the keys of OpenAI's request too, since gateways let clients mix the two."""
 
-    harmless = ChatRequest.harmless | bare_keys(
+    harmless = (
         "anthropic_version anthropic_beta betas inference_geo speed diagnostics "
-        "user_profile_id workspace_id"
+        "user_profile_id workspace_id budget_tokens display"
     )
+    groups = "thinking output_config"
 
     system: Any = None
-    thinking: Thinking | None = None
-    output_config: OutputConfig | None = None
+    thinking_type: ThinkingType | None = None
+    output_config_effort: str | None = None
+    output_config_format: Object | None = None
     output_format: Object | None = None
     container: None = None
     mcp_servers: None = None
     context_management: None = None
 
     def request(self) -> Request:
-        config = self.output_config or OutputConfig()
-        effort = config.effort or self.reasoning_effort
-        if self.thinking and self.thinking.type in ("disabled", "between_tools"):
-            effort = "none"
-        request = self.served("Anthropic", self.messages, effort)
-        request.system = _system_prompt(self.system) or self.system_prompt
-        request.tools = self.tools or self.functions
-        request.grammar = request.grammar or checked_format(config.format or self.output_format)
-        request.allows_prefill = True
-        return request
+        effort = self.output_config_effort or self.reasoning_effort
+        return self.served(
+            "Anthropic",
+            self.messages,
+            "none" if self.thinking_type in ("disabled", "between_tools") else effort,
+            system=_system_prompt(self.system) or self.system_prompt,
+            tools=self.tools or self.functions,
+            grammar=self.output_config_format or self.output_format,
+            allows_prefill=True,
+        )
 
 
 def _system_prompt(system: Any) -> Any:
@@ -68,11 +58,8 @@ def _system_prompt(system: Any) -> Any:
     return "".join(text for text in texts if not text.startswith("x-anthropic-billing-header"))
 
 
-class MessagesResponse(Response):
-    content: Items = []
-
-    def reply(self) -> list[Any]:
-        return [{"role": "assistant", "content": self.content}]
+def read_blocks(cells: dict[str, Any]) -> list[Any]:
+    return [{"role": "assistant", "content": unpacked(cells["content"])}]
 
 
 def join_blocks(events: list[dict[str, Any]]) -> list[Any]:

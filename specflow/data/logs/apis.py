@@ -1,10 +1,9 @@
 """Says which API's form a request's body or a response has, by the keys that only that API has."""
 
 import re
-from collections.abc import Set
 from typing import Any
 
-from specflow.data.logs import anthropic, bedrock, gemini, langchain, openai_chat, openai_responses
+from specflow.data.logs import anthropic, bedrock, gemini, openai_chat, openai_responses
 from specflow.data.logs.form import USE_A_FUNCTION, Request
 from specflow.data.logs.openai_completions import CompletionRequest
 from specflow.data.readers.columns import (
@@ -17,26 +16,21 @@ from specflow.data.readers.columns import (
 )
 from specflow.data.readers.values import RowError, as_object, as_text, parse_json, to_json_data
 
+_BEDROCK_KEYS = "model_id tool_config inference_config additional_model_request_fields"
+_ANTHROPIC_KEYS = "system thinking output_config output_format anthropic_version mcp_servers"
 # Each form of request, the key of its prompt, and the keys of which it must have one, if any.
-_REQUESTS: list[tuple[Any, str, Set[str]]] = [
-    (
-        bedrock.ConverseRequest,
-        "messages",
-        bare_keys("model_id tool_config inference_config additional_model_request_fields"),
-    ),
-    (
-        anthropic.MessagesRequest,
-        "messages",
-        bare_keys("system thinking output_config output_format anthropic_version mcp_servers"),
-    ),
-    (openai_chat.ChatRequest, "messages", set()),
-    (gemini.GeminiRequest, "contents", set()),
-    (openai_responses.ResponsesRequest, "input", set()),
-    (CompletionRequest, "prompt", set()),
+_REQUESTS: list[tuple[Any, str, str]] = [
+    (bedrock.ConverseRequest, "messages", _BEDROCK_KEYS),
+    (anthropic.MessagesRequest, "messages", _ANTHROPIC_KEYS),
+    (openai_chat.ChatRequest, "messages", ""),
+    (gemini.GeminiRequest, "contents", ""),
+    (openai_responses.ResponsesRequest, "input", ""),
+    (CompletionRequest, "prompt", ""),
 ]
 PROMPT_KEYS = ("messages", "contents", "input", "prompt")
 REQUEST_KEYS = bare_keys("extra_body").union(
-    key for form, _, _ in _REQUESTS for key in (*form.fields_by_key(), *form.harmless)
+    *(form.listed(name) for form, _, _ in _REQUESTS for name in ("harmless", "groups")),
+    *(form.fields_by_key() for form, _, _ in _REQUESTS),
 )
 
 _EVENT_STREAM = re.compile(r"\s*(data: ?\{|event: ?[\w.]+\s+data:)")
@@ -67,10 +61,11 @@ def read_request(body: dict[str, Any], is_whole_row: bool = False) -> Request:
     form = next(
         form
         for form, prompt, marks in _REQUESTS
-        if prompt == key and (not marks or not marks.isdisjoint(cells))
+        if prompt == key and (not marks or not bare_keys(marks).isdisjoint(cells))
     )
     if is_whole_row:
-        body = {name: cell for name, cell in cells.items() if name in form.fields_by_key()}
+        keys = form.listed("groups").union(form.fields_by_key())
+        body = {name: cell for name, cell in cells.items() if name in keys}
     else:  # with the keys as they are written, for messages
         body = {name: cell for name, cell in body.items() if bare_key(name) in cells}
     request: Request = form.read(to_json_data(body)).request()
@@ -78,26 +73,24 @@ def read_request(body: dict[str, Any], is_whole_row: bool = False) -> Request:
     return request
 
 
-def _response_form(value: Any) -> Any:
-    """Return the form of an API's response, or None for other data, such as a reply in JSON."""
+def _response_reader(value: Any) -> Any:
+    """Return the function that reads a response's `bare_cells`, or None for other data."""
     cells = bare_cells(value)
     if not cells:
         return None
     if "choices" in cells and _has_any(cells["choices"], "message delta finish_reason"):
-        return openai_chat.ChatResponse
+        return openai_chat.read_choices
     if "usage" in cells and "choices" in value:
-        return openai_chat.ChatResponse
+        return openai_chat.read_choices
     if cells.get("object") == "response" or are_output_items(unpacked(cells.get("output"))):
-        return openai_responses.ResponsesResponse
+        return openai_responses.read_items
     if "role" in cells and ("stopreason" in cells or "usage" in cells) and "content" in cells:
         is_blocks = isinstance(unpacked(cells["content"]), list)
-        return anthropic.MessagesResponse if is_blocks else None
+        return anthropic.read_blocks if is_blocks else None
     if _has_any(cells.get("candidates"), "content finish_reason") or "promptfeedback" in cells:
-        return gemini.GeminiResponse
+        return gemini.read_candidates
     if "stopreason" in cells and cells.keys() & {"output", "generation"}:
-        return bedrock.BedrockResponse
-    if isinstance(cells.get("generations"), list) and isinstance(cells["generations"][0], list):
-        return langchain.LangChainResult
+        return bedrock.read_output
     return None
 
 
@@ -124,10 +117,10 @@ def _stream_reader(event: Any) -> Any:
     if kind in ("message_start", "content_block_start"):
         return anthropic.join_blocks
     joiners = {
-        openai_chat.ChatResponse: openai_chat.join_chunks,
-        gemini.GeminiResponse: gemini.join_candidates,
+        openai_chat.read_choices: openai_chat.join_chunks,
+        gemini.read_candidates: gemini.join_candidates,
     }
-    return joiners.get(_response_form(event))
+    return joiners.get(_response_reader(event))
 
 
 def is_response(value: Any) -> bool:
@@ -137,7 +130,7 @@ def is_response(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(_stream_reader, value[:2]))  # Azure's first chunk has no choices
     is_message = isinstance(value, dict) and value.get("type") == "message" and "role" in value
-    return is_message or _response_form(value) is not None
+    return is_message or _response_reader(value) is not None
 
 
 def is_unreadable_response(value: Any) -> bool:
@@ -146,7 +139,9 @@ def is_unreadable_response(value: Any) -> bool:
         return bool(_RESPONSE_START.match(value))
     cells = bare_cells(value)
     has_usage = isinstance(cells.get("usage", cells.get("usagemetadata")), dict)
-    return has_usage or "role" in bare_cells(cells.get("message"))
+    generations = cells.get("generations")
+    is_langchains = isinstance(generations, list) and isinstance(generations[0], list)
+    return has_usage or is_langchains or "role" in bare_cells(cells.get("message"))
 
 
 def read_response(response: Any) -> list[Any]:
@@ -154,8 +149,8 @@ def read_response(response: Any) -> list[Any]:
     response = to_json_data(unpacked(response))
     if isinstance(response, str | list) and is_response(response):
         return _read_stream(_events(response))
-    if form := _response_form(response):
-        return list(form.read(response).reply())
+    if reader := _response_reader(response):
+        return list(reader(bare_cells(response)))
     if isinstance(response, dict):
         if response.keys() & {"role", "type", "lc"}:
             return [response]
@@ -196,4 +191,4 @@ def _read_stream(events: list[dict[str, Any]]) -> list[Any]:
         raise RowError("the request failed: its stream has an error")
     for reader in filter(None, map(_stream_reader, events)):
         return list(reader(events))
-    raise RowError("the response's stream has an unknown form")
+    raise RowError(f"the response's stream has an unknown form. {USE_A_FUNCTION}")

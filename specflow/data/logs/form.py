@@ -1,9 +1,9 @@
 """Defines what all forms share: how a row is matched against one, and the request that it gives."""
 
-from collections.abc import Set
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
@@ -48,7 +48,9 @@ class Form(BaseModel):
     model_config = ConfigDict(defer_build=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
     label: ClassVar[str] = "the request"
-    harmless: ClassVar[Set[str]] = frozenset()
+    # These two list keys, with spaces between them, and add to those of the base classes.
+    harmless: ClassVar[str] = ""
+    groups: ClassVar[str] = ""  # objects whose keys are fields: text.format is `text_format`
     # Of a log's row or a response, in which no other key can have changed the prompt.
     ignores_other_keys: ClassVar[bool] = False
 
@@ -57,21 +59,33 @@ class Form(BaseModel):
     def fields_by_key(cls) -> dict[str, str]:
         return {bare_key(name): name for name in cls.model_fields}
 
+    @classmethod
+    @cache
+    def listed(cls, name: str) -> frozenset[str]:
+        """Return the `bare_key`s of the list "harmless" or "groups"."""
+        return bare_keys(" ".join(vars(base).get(name, "") for base in cls.__mro__))
+
     @model_validator(mode="before")
     @classmethod
-    def _declared_keys(cls, value: Any) -> dict[str, Any]:
-        value = parse_if_text(value, cls.label)
+    def _fields(cls, value: Any) -> dict[str, Any]:
+        return dict(cls._declared(value, ()))
+
+    @classmethod
+    def _declared(cls, value: Any, group: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        label = key_name(".".join(group)) if group else cls.label
+        value = parse_if_text(value, label)
         if not isinstance(value, dict):
-            raise RowError(f"{cls.label} must be an object, not {value!r:.40}")
-        names, fields = cls.fields_by_key(), {}
+            raise RowError(f"{label} must be an object, not {value!r:.40}")
         for key, cell in value.items():
             if cell in (None, "", [], {}):
                 continue
-            if bare_key(key) in names:
-                fields[names[bare_key(key)]] = cell
-            elif not cls.ignores_other_keys and bare_key(key) not in cls.harmless:
-                raise RowError(f"{cls.label} has the unknown key {key_name(key)}. {USE_A_FUNCTION}")
-        return fields
+            path = bare_key("".join((*group, key)))
+            if path in cls.fields_by_key():
+                yield cls.fields_by_key()[path], cell
+            elif bare_key(key) and path in cls.listed("groups"):
+                yield from cls._declared(cell, (*group, key))
+            elif not cls.ignores_other_keys and bare_key(key) not in cls.listed("harmless"):
+                raise RowError(f"{label} has the unknown key {key_name(key)}. {USE_A_FUNCTION}")
 
     @classmethod
     def read(cls, value: Any) -> Self:
@@ -106,23 +120,11 @@ class Sampling(Form):
         return {name: value for name, value in settings.items() if value not in (None, {})}
 
 
-class StructuredOutputs(Form):
-    label = "structured_outputs"
-    harmless = bare_keys(
-        "disable_fallback disable_any_whitespace disable_additional_properties whitespace_pattern "
-        "backend backend_was_auto"
-    )
-
-    grammar: Any = None
-    json_object: bool = False
-    json_: Any = None
-
-
 class ServedRequest(Sampling):
     """What OpenAI's and Anthropic's requests share, with the keys that vLLM adds to them."""
 
     # These say where a reply ends, how it is delivered, or who asked. None reaches the prompt.
-    harmless = bare_keys(
+    harmless = (
         "max_tokens max_completion_tokens max_output_tokens min_tokens stop stop_sequences "
         "stop_token_ids ignore_eos n best_of seed stream stream_options stream_interval logprobs "
         "top_logprobs prompt_logprobs logprob_token_ids echo user metadata store service_tier "
@@ -133,13 +135,18 @@ class ServedRequest(Sampling):
         "return_tokens_as_token_ids return_prompt_text return_weight_versions return_mm_kwargs "
         "routed_experts_prompt_start mm_payload mm_processor_kwargs media_io_kwargs length_penalty "
         "kv_transfer_params ec_transfer_params truncation_side repetition_detection prediction "
-        "modalities moderation timeout max_retries extra_headers"
+        "modalities moderation timeout max_retries extra_headers disable_fallback "
+        "disable_any_whitespace disable_additional_properties whitespace_pattern backend "
+        "backend_was_auto"
     )
+    groups = "structured_outputs"
 
     model: str | None = None
     chat_template_kwargs: Object = {}
     response_format: Object | None = None
-    structured_outputs: StructuredOutputs | None = None
+    structured_outputs_json: Any = None
+    structured_outputs_grammar: Any = None
+    structured_outputs_json_object: bool = False
     json_schema: Any = None
     grammar: Any = None
     guided_json: Any = None
@@ -149,33 +156,25 @@ class ServedRequest(Sampling):
     truncate_prompt_tokens: None = None
     allowed_token_ids: None = None
     bad_words: None = None
-    use_beam_search: bool = False
+    use_beam_search: Literal[False] = False
     tool_choice: Any = None
     function_call: Any = None
 
-    def served(self, api: str, messages: list[Any], effort: str | None = None) -> Request:
-        """Begin the request. `effort` is its reasoning effort, wherever the API has that."""
-        if self.use_beam_search:
-            raise RowError("the request sets use_beam_search, which no draft speeds up")
-        for choice in (self.tool_choice, self.function_call):
-            choice = unpacked(choice)
+    def served(self, api: str, messages: Any, effort: str | None = None, **more: Any) -> Request:
+        """Build the request. `effort` is its reasoning effort, wherever the API has that."""
+        for choice in map(unpacked, (self.tool_choice, self.function_call)):
             check_tool_choice(choice.get("type", "named") if isinstance(choice, dict) else choice)
-        return Request(
-            api,
-            messages,
-            grammar=self._grammar(),
-            model=self.model,
-            sampling=self.sampling(),
-            template_options=template_options(self.chat_template_kwargs, effort),
+        request = Request(api, messages, model=self.model, sampling=self.sampling(), **more)
+        request.template_options = template_options(self.chat_template_kwargs, effort)
+        request.grammar = (
+            self.structured_outputs_json
+            or self.structured_outputs_grammar
+            or ({"type": "json_object"} if self.structured_outputs_json_object else None)
+            or (self.json_schema or self.grammar or self.guided_json or self.guided_grammar)
+            or _checked_format(self.response_format)
+            or _checked_format(request.grammar)
         )
-
-    def _grammar(self) -> Any:
-        if outputs := self.structured_outputs:
-            any_object = {"type": "json_object"} if outputs.json_object else None
-            if grammar := outputs.json_ or outputs.grammar or any_object:
-                return grammar
-        older_keys = self.json_schema or self.grammar or self.guided_json or self.guided_grammar
-        return older_keys or checked_format(self.response_format)
+        return request
 
 
 def check_tool_choice(kind: Any) -> None:
@@ -204,23 +203,16 @@ def template_options(kwargs: Any, effort: str | None = None) -> dict[str, Any]:
     return options
 
 
-def checked_format(response_format: dict[str, Any] | None) -> dict[str, Any] | None:
+def _checked_format(response_format: dict[str, Any] | None) -> dict[str, Any] | None:
     kind = response_format.get("type") if response_format else None
     if kind not in (None, "text", "json_object", "json_schema"):
         raise RowError(f"the request has a response format of the unknown type {kind!r:.40}")
     return response_format if kind else None
 
 
-class Response(Form):
-    """A response. Its messages are read as strictly as a request's."""
-
-    label = "the response"
-    ignores_other_keys = True
-
-
-def check_finish(reason: str | None) -> None:
+def check_finish(reason: Any) -> None:
     """Raise a `RowError` unless a reply has come to its own end, a stop string or its limit."""
-    if reason and bare_key(reason) not in _FINISHES:
+    if reason and bare_key(str(reason)) not in _FINISHES:
         raise RowError(f"the request failed: its finish reason is {reason!r:.40}")
 
 

@@ -10,7 +10,7 @@ from specflow.data.logs.apis import (
     prompt_key,
     read_request,
 )
-from specflow.data.logs.form import Form, Request, Sampling
+from specflow.data.logs.form import Request, Sampling
 from specflow.data.readers.columns import (
     bare_cells,
     bare_key,
@@ -68,61 +68,30 @@ _SUCCESSES = bare_keys(
 )
 
 
-class Outcome(Form):
-    """What a log's row, or an object on the way to its response, says of how the request went."""
-
-    ignores_other_keys = True
-
-    status: Any = None
-    status_code: Any = None
-    http_status: Any = None
-    response_status: Any = None
-    success: Any = None
-    error: Any = None
-    error_str: Any = None
-    error_message: Any = None
-    error_code: Any = None
-    exception: Any = None
-
-    def failure(self) -> str | None:
+def failure(cells: dict[str, Any]) -> str | None:
+    """Return the sign by which a log's row, or an object around its response, says it failed."""
+    inner = [bare_cells(value) for _, value in _values_at(cells, RESPONSE_PATHS)]
+    for fields in inner:
+        if fields.get("type") in ("error", "errored", "expired", "canceled"):  # Anthropic's
+            return f"type is {fields['type']}"
+    for fields in (cells, *inner):
         for key in ("status", "status_code", "http_status", "response_status", "success"):
-            value = getattr(self, key)
-            if value is None or isinstance(value, dict):
-                continue
-            status = str(value).strip()
-            code = status[:3]  # as in "200 OK"
-            if int(code) >= 400 if code.isdecimal() else bare_key(status) not in _SUCCESSES:
+            value = fields.get(bare_key(key))
+            if not isinstance(value, dict | None) and not _is_success(status := str(value).strip()):
                 # More than a word, such as "expired", may be the user's text.
                 return f"{key} is {status if status.isalnum() else repr(status):.40}"
-        for error in (
-            self.error,
-            self.error_str,
-            self.error_message,
-            self.error_code,
-            self.exception,
-        ):
-            error = unpacked(error)
+        for key in ("error", "errorstr", "errormessage", "errorcode", "exception"):
+            error = unpacked(fields.get(key))
             if isinstance(error, dict):  # of which a table may leave only the keys
                 error = first_filled(error, "message", "code", *error)
             if str(error).lower() not in ("none", "false", "0", "nan"):
                 return f"{error!r:.80}"
-        return None
-
-
-def failure(cells: dict[str, Any]) -> str | None:
-    """Return the sign by which a log's row says that its request failed."""
-    objects = [cells]
-    for _, value in _values_at(cells, RESPONSE_PATHS):
-        inner = bare_cells(value)
-        if inner.get("type") in ("error", "errored", "expired", "canceled"):  # Anthropic's
-            return f"type is {inner['type']}"
-        objects.append(inner)
-    for fields in objects:
-        if not fields.keys().isdisjoint(Outcome.fields_by_key()):
-            sign = Outcome.read(fields).failure()
-            if sign:
-                return sign
     return None
+
+
+def _is_success(status: str) -> bool:
+    code = status[:3]  # as in "200 OK"
+    return int(code) < 400 if code.isdecimal() else bare_key(status) in _SUCCESSES
 
 
 @lru_cache

@@ -7,44 +7,35 @@ from specflow.data.logs.form import (
     Items,
     Object,
     Request,
-    Response,
     Sampling,
     check_finish,
     check_tool_choice,
 )
-from specflow.data.readers.columns import bare_cells, bare_keys, unpacked
-from specflow.data.readers.values import RowError, as_object, as_text
-
-
-class FunctionResponse(Form):
-    label = "a function's response"
-
-    id: str | None = None
-    name: str | None = None
-    response: Any = None
+from specflow.data.readers.columns import bare_cells, check_keys, starts_like_object, unpacked
+from specflow.data.readers.values import RowError, as_list, as_object, as_text
 
 
 class Part(Form):
     label = "a part"
-    harmless = bare_keys("thought_signature video_metadata media_resolution")
+    harmless = "thought_signature video_metadata media_resolution"
 
     text: str | None = None
     thought: bool = False
     function_call: Object | None = None
-    function_response: FunctionResponse | None = None
+    function_response: Object | None = None
     inline_data: Any = None
     file_data: Any = None
 
     def parts(self) -> list[dict[str, Any]]:
-        """Return the same as parts that have a `type`."""
+        """Return the same as parts that have a `type`, whose keys are checked as any part's are."""
         parts: list[dict[str, Any]] = []
         if self.text:
             parts.append({"type": "thinking" if self.thought else "text", "text": self.text})
         if self.function_call:
             parts.append(self.function_call | {"type": "tool_use"})
-        if result := self.function_response:
-            ids = {"id": result.id, "name": result.name}
-            parts.append({"type": "tool_result", "content": as_text(result.response), **ids})
+        if self.function_response:
+            text = as_text(self.function_response.get("response") or None)
+            parts.append(self.function_response | {"type": "tool_result", "response": text})
         if self.inline_data or self.file_data:
             parts.append({"type": "file"})
         return parts
@@ -52,12 +43,16 @@ class Part(Form):
 
 class Declaration(Form):
     label = "a tool"
-    harmless = bare_keys("behavior")
+    harmless = "behavior"
 
     name: str
     description: str | None = None
     parameters: Object | None = None
     parameters_json_schema: Object | None = None
+
+    def function(self) -> dict[str, Any]:
+        parameters = self.parameters_json_schema or _schema(self.parameters)
+        return {"name": self.name, "description": self.description, "parameters": parameters}
 
 
 class Tool(Form):
@@ -66,28 +61,22 @@ class Tool(Form):
     function_declarations: list[Declaration]
 
 
-class ThinkingConfig(Form):
-    label = "the request's thinking_config"
-    harmless = bare_keys("include_thoughts")
-
-    thinking_budget: int | None = None
-    thinking_level: str | None = None
-
-
 class Config(Sampling):
-    harmless = bare_keys(
+    harmless = (
         "max_output_tokens stop_sequences candidate_count seed response_logprobs logprobs labels "
         "safety_settings http_options automatic_function_calling response_modalities "
-        "media_resolution"
+        "media_resolution include_thoughts"
     )
+    groups = "thinking_config tool_config tool_config_function_calling_config"
 
     system_instruction: Any = None
     tools: Items = []
-    tool_config: Object = {}
+    tool_config_function_calling_config_mode: str | None = None
     response_mime_type: Literal["text/plain", "application/json"] = "text/plain"
     response_schema: Object | None = None
     response_json_schema: Object | None = None
-    thinking_config: ThinkingConfig | None = None
+    thinking_config_thinking_budget: int | None = None
+    thinking_config_thinking_level: str | None = None
     cached_content: None = None
 
 
@@ -101,41 +90,37 @@ class GeminiRequest(Config):
 
     def request(self) -> Request:
         config = self.generation_config or self.config or self
-        calling = bare_cells(self.tool_config or config.tool_config).get("functioncallingconfig")
-        check_tool_choice(bare_cells(calling).get("mode"))
-        contents = unpacked(self.contents)
-        if isinstance(self.contents, str) and not isinstance(contents, list):
-            contents = self.contents
-        messages = list(map(_content, contents if isinstance(contents, list) else [contents]))
-        request = Request("Gemini", messages, model=self.model, sampling=config.sampling())
+        for level in (self, config):
+            check_tool_choice(level.tool_config_function_calling_config_mode)
+        messages = _messages(self.contents)
         if system := self.system_instruction or config.system_instruction:
-            messages.insert(0, _content(system) | {"role": "system"})
-        request.tools = [
-            {
-                "name": function.name,
-                "description": function.description,
-                "parameters": function.parameters_json_schema or _schema(function.parameters),
-            }
-            for tool in self.tools or config.tools
-            for function in Tool.read(tool).function_declarations
-        ]
+            messages[:0] = [message | {"role": "system"} for message in _messages(system)]
+        request = Request("Gemini", messages, model=self.model, sampling=config.sampling())
+        tools = map(Tool.read, self.tools or config.tools)
+        request.tools = [one.function() for tool in tools for one in tool.function_declarations]
         request.grammar = config.response_json_schema or _schema(config.response_schema)
         if not request.grammar and config.response_mime_type == "application/json":
             request.grammar = {"type": "json_object"}
-        if thinking := config.thinking_config:
-            if thinking.thinking_level:
-                request.template_options["reasoning_effort"] = thinking.thinking_level.lower()
-            if thinking.thinking_level or thinking.thinking_budget is not None:
-                request.template_options["enable_thinking"] = thinking.thinking_budget != 0
+        effort, budget = (
+            config.thinking_config_thinking_level,
+            config.thinking_config_thinking_budget,
+        )
+        if effort:
+            request.template_options["reasoning_effort"] = effort.lower()
+        if effort or budget is not None:
+            request.template_options["enable_thinking"] = budget != 0
         return request
 
 
-def _content(value: Any) -> dict[str, Any]:
-    """Return a content as a message. It is the user's unless it names a role."""
-    content = unpacked(value)
-    if isinstance(content, dict) and "parts" in content:
-        return {"role": "user"} | as_object(content, "a content")
-    return {"role": "user", "parts": value if isinstance(value, list) else [value]}
+def _messages(value: Any) -> list[dict[str, Any]]:
+    """Read contents, or the texts and parts of one. One without a role is the user's."""
+    items = unpacked(value)
+    if starts_like_object(items):
+        raise RowError("the request's contents are cut off, or are not JSON")
+    items = items if isinstance(items, list) else [items]
+    if not all(isinstance(item, dict) and "parts" in item for item in items):
+        items = [{"parts": items}]
+    return [{"role": "user"} | as_object(item, "a content") for item in items]
 
 
 def _schema(value: Any) -> Any:
@@ -151,38 +136,23 @@ def _schema(value: Any) -> Any:
     }
 
 
-class Content(Form):
-    label = "the response's content"
-    harmless = bare_keys("role")
-
-    parts: Items = []
-
-
-class Candidate(Response):
-    content: Object = {}
-    finish_reason: str | None = None
-
-
-class GeminiResponse(Response):
-    candidates: Items = []
-
-    def reply(self) -> list[Any]:
-        return join_candidates([{"candidates": self.candidates}])
+def read_candidates(cells: dict[str, Any]) -> list[Any]:
+    return join_candidates([cells])
 
 
 def join_candidates(chunks: list[dict[str, Any]]) -> list[Any]:
     """Put the first candidate together, of a stream or of one response."""
-    firsts = [first for chunk in chunks for first in GeminiResponse.read(chunk).candidates[:1]]
-    if not firsts:
-        raise RowError("the request failed: its response has no candidates")
+    firsts = [one for chunk in chunks for one in as_list(chunk.get("candidates"), "candidates")[:1]]
     parts: list[dict[str, Any]] = []
-    for candidate in map(Candidate.read, firsts):
-        check_finish(candidate.finish_reason)
-        if not (candidate.content or candidate.finish_reason):
-            raise RowError("the response's first candidate has no content")
-        for raw_part in Content.read(candidate.content).parts:
+    for candidate in map(bare_cells, firsts or [None]):
+        if not candidate.keys() & {"content", "finishreason"}:
+            raise RowError("the request failed: its response has no candidate")
+        check_finish(candidate.get("finishreason"))
+        content = as_object(candidate.get("content", {}), "the response's content")
+        check_keys(content, {"role", "parts"}, "the response's content")
+        for raw_part in as_list(content.get("parts"), "parts"):
             for part in Part.read(raw_part).parts():
-                if "text" in part and parts and parts[-1]["type"] == part["type"]:
+                if parts and parts[-1]["type"] == part["type"] in ("text", "thinking"):
                     parts[-1]["text"] += part["text"]
                 else:
                     parts.append(part)

@@ -3,25 +3,19 @@
 from typing import Any
 
 from specflow.data.logs.form import Form
-from specflow.data.readers.columns import bare_keys
 from specflow.data.readers.values import RowError
 
 HARMONY_KEYS = frozenset(("channel", "recipient"))
 _FUNCTIONS = "functions."  # the namespace of the user's own tools
 
 
-class Author(Form):
-    label = "a message's author"
-
-    role: str
-    name: str | None = None
-
-
 class HarmonyMessage(Form):
     label = "a message"
-    harmless = bare_keys("content_type")
+    harmless = "content_type"
+    groups = "author"
 
-    author: Author | None = None
+    author_role: str | None = None
+    author_name: str | None = None
     role: str | None = None
     name: str | None = None
     channel: str = "final"
@@ -30,7 +24,7 @@ class HarmonyMessage(Form):
 
     def item(self) -> dict[str, Any]:
         """Return the same as an item of the Responses API."""
-        role, name = (self.author.role, self.author.name) if self.author else (self.role, self.name)
+        role, name = self.author_role or self.role, self.author_name or self.name
         if self.channel not in ("analysis", "commentary", "final"):
             raise RowError(f"unknown channel {self.channel!r:.40}")
         if role != "assistant":

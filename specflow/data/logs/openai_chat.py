@@ -2,20 +2,12 @@
 
 from typing import Any, Literal
 
-from specflow.data.logs.form import (
-    Form,
-    Items,
-    Object,
-    Request,
-    Response,
-    ServedRequest,
-    check_finish,
-)
+from specflow.data.logs.form import Form, Items, Object, Request, ServedRequest, check_finish
 from specflow.data.readers.values import RowError, as_list, as_object, as_text
 
 
 class ChatRequest(ServedRequest):
-    harmless = ServedRequest.harmless | {"verbosity"}
+    harmless = "verbosity"
 
     messages: Items
     tools: Items = []
@@ -36,10 +28,8 @@ class ChatRequest(ServedRequest):
     options: None = None
 
     def request(self) -> Request:
-        request = self.served("OpenAI", self.messages, self.reasoning_effort)
-        request.system = self.system_prompt
-        request.tools = self.tools or self.functions
-        return request
+        more = {"system": self.system_prompt, "tools": self.tools or self.functions}
+        return self.served("OpenAI", self.messages, self.reasoning_effort, **more)
 
 
 class Choice(Form):
@@ -53,19 +43,17 @@ class Choice(Form):
     finish_reason: str | None = None
 
 
-class ChatResponse(Response):
-    choices: Items = []
-
-    def reply(self) -> list[Any]:
-        if not self.choices:
-            raise RowError("the request failed: its response has no choices")
-        choice = Choice.read(self.choices[0])
-        check_finish(choice.finish_reason)
-        if choice.message is None and choice.delta is not None:
-            raise RowError("the response is only one chunk of a stream")
-        if not (choice.message or choice.text or choice.finish_reason):
-            raise RowError("the response's first choice has no message")
-        return [{"role": "assistant"} | (choice.message or {"content": choice.text})]
+def read_choices(cells: dict[str, Any]) -> list[Any]:
+    choices = as_list(cells.get("choices"), "choices")
+    if not choices:
+        raise RowError("the request failed: its response has no choices")
+    choice = Choice.read(choices[0])
+    check_finish(choice.finish_reason)
+    if choice.message is None and choice.delta is not None:
+        raise RowError("the response is only one chunk of a stream")
+    if not (choice.message or choice.text or choice.finish_reason):
+        raise RowError("the response's first choice has no message")
+    return [{"role": "assistant"} | (choice.message or {"content": choice.text})]
 
 
 def join_chunks(chunks: list[dict[str, Any]]) -> list[Any]:
@@ -74,7 +62,7 @@ def join_chunks(chunks: list[dict[str, Any]]) -> list[Any]:
     calls: dict[str, dict[str, Any]] = {}
     finishes = []  # of the chunks that have a place for one
     for chunk in chunks:
-        for raw_choice in ChatResponse.read(chunk).choices:
+        for raw_choice in as_list(chunk.get("choices"), "choices"):
             choice = Choice.read(raw_choice)
             if choice.index:
                 continue

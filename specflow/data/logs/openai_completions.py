@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from specflow.data.logs.form import Request, ServedRequest
-from specflow.data.readers.columns import bare_keys
 from specflow.data.readers.values import RowError
 
 # How each family of templates starts a turn, with the role, and how it ends one.
@@ -28,7 +27,7 @@ _LLAMA_DATES = re.compile(r"\ACutting Knowledge Date: .*\nToday Date: .*\n*")
 
 class CompletionRequest(ServedRequest):
     # `max_gen_len` is of Llama on Bedrock, whose requests are otherwise the same.
-    harmless = ServedRequest.harmless | bare_keys("add_special_tokens max_gen_len")
+    harmless = "add_special_tokens max_gen_len"
 
     prompt: Any
     suffix: None = None

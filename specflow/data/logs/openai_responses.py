@@ -2,44 +2,23 @@
 
 from typing import Any
 
-from specflow.data.logs.form import (
-    Form,
-    Items,
-    Object,
-    Request,
-    Response,
-    ServedRequest,
-    checked_format,
-)
-from specflow.data.readers.columns import bare_keys, unpacked
-from specflow.data.readers.values import RowError
-
-
-class Reasoning(Form):
-    label = "the request's reasoning"
-    harmless = bare_keys("summary generate_summary")
-
-    effort: str | None = None
-
-
-class Text(Form):
-    label = "the request's text"
-    harmless = bare_keys("verbosity")
-
-    format: Object | None = None
+from specflow.data.logs.form import Items, Object, Request, ServedRequest
+from specflow.data.readers.columns import unpacked
+from specflow.data.readers.values import RowError, as_list, as_object
 
 
 class ResponsesRequest(ServedRequest):
-    harmless = ServedRequest.harmless | bare_keys(
+    harmless = (
         "background background_options include max_tool_calls truncation access_programs "
-        "storage_routing image enable_response_messages"
+        "storage_routing image enable_response_messages summary generate_summary verbosity"
     )
+    groups = "text reasoning"
 
     input: Any
     instructions: str | None = None
     tools: Items = []
-    text: Text | None = None
-    reasoning: Reasoning | None = None
+    text_format: Object | None = None
+    reasoning_effort: str | None = None
     previous_response_id: str | None = None
     # These stand for text that is kept on the server, and not in the log.
     conversation: None = None
@@ -56,25 +35,24 @@ class ResponsesRequest(ServedRequest):
             if not isinstance(self.input, str):
                 raise RowError("it is not a chat request: its input is neither text nor messages")
             items = [{"role": "user", "content": self.input}]
-        effort = self.reasoning.effort if self.reasoning else None
-        request = self.served("OpenAI Responses", items, effort)
-        request.system = self.instructions
-        request.tools = self.tools
-        request.grammar = request.grammar or checked_format(self.text.format if self.text else None)
-        request.previous_response_id = self.previous_response_id
-        return request
+        return self.served(
+            "OpenAI Responses",
+            items,
+            self.reasoning_effort,
+            system=self.instructions,
+            tools=self.tools,
+            grammar=self.text_format,
+            previous_response_id=self.previous_response_id,
+        )
 
 
-class ResponsesResponse(Response):
-    output: Items = []
-
-    def reply(self) -> list[Any]:
-        return self.output
+def read_items(cells: dict[str, Any]) -> list[Any]:
+    return as_list(cells.get("output"), "the response's output")
 
 
 def last_response(events: list[dict[str, Any]]) -> list[Any]:
     """Return the output of a stream, whose last event repeats the whole response."""
     for event in events:
         if event.get("type") in ("response.completed", "response.incomplete"):
-            return ResponsesResponse.read(event.get("response")).reply()
+            return read_items(as_object(event.get("response"), "the response"))
     raise RowError("the response's stream is cut off")

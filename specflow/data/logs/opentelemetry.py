@@ -2,28 +2,21 @@
 
 from typing import Any
 
-from specflow.data.logs.form import Form, Items, Request, Sampling
+from specflow.data.logs.form import Items, Request, Sampling
 from specflow.data.readers.columns import bare_cells, unpacked
 from specflow.data.readers.values import RowError, to_json_data
 
 MESSAGES = "gen_ai.input.messages"
 
 
-class Parameters(Sampling):
-    """The attributes that start with `gen_ai.request`."""
-
-    ignores_other_keys = True
-
-    model: str | None = None
-    reasoning_effort: None = None
-
-
-class Span(Form):
-    """The attributes that start with `gen_ai`, with underscores for their dots."""
+class Span(Sampling):
+    """The attributes after `gen_ai.` or `gen_ai.request.`, with underscores for their dots."""
 
     label = "the span"
     ignores_other_keys = True
 
+    model: str | None = None
+    reasoning_effort: None = None
     operation_name: str = "chat"
     input_messages: Items
     output_messages: Items = []
@@ -45,12 +38,12 @@ def attributes(row: dict[str, Any]) -> dict[str, Any]:
 
 def span_request(row: dict[str, Any]) -> Request:
     found = to_json_data(attributes(row))
-
-    def under(prefix: str) -> dict[str, Any]:
-        names = [name for name in found if name.startswith(prefix)]
-        return {name.removeprefix(prefix).replace(".", "_"): found[name] for name in names}
-
-    span, parameters = Span.read(under("gen_ai.")), Parameters.read(under("gen_ai.request."))
+    cells = {
+        name.removeprefix("gen_ai.").removeprefix("request.").replace(".", "_"): value
+        for name, value in found.items()
+        if name.startswith("gen_ai.")
+    }
+    span = Span.read(cells)
     if span.operation_name not in ("chat", "text_completion", "generate_content"):
         raise RowError(f"it is not a chat request: its operation is {span.operation_name!r:.40}")
     status = bare_cells(unpacked(row.get("status")))
@@ -63,8 +56,8 @@ def span_request(row: dict[str, Any]) -> Request:
         span.input_messages,
         system=parts if isinstance(parts, list) else span.system_instructions,
         tools=span.tool_definitions,
-        model=parameters.model,
-        sampling=parameters.sampling(),
+        model=span.model,
+        sampling=span.sampling(),
         response=span.output_messages[:1] or None,
         columns=[MESSAGES],
     )

@@ -5,9 +5,8 @@ from typing import Any
 
 from specflow.data.logs import gateway, opentelemetry
 from specflow.data.logs.apis import prompt_key
-from specflow.data.logs.form import Request
+from specflow.data.logs.form import USE_A_FUNCTION, Request
 from specflow.data.logs.langfuse import Observation
-from specflow.data.logs.langsmith import Run
 from specflow.data.logs.litellm import LiteLLMRow
 from specflow.data.readers.columns import (
     bare_cells,
@@ -17,9 +16,8 @@ from specflow.data.readers.columns import (
     path_parts,
     unpacked,
 )
-from specflow.data.readers.values import as_text, first_filled, to_json_data
+from specflow.data.readers.values import RowError, as_text, first_filled, to_json_data
 
-_FORMS = (LiteLLMRow, Observation, Run)
 _PROMPT_COLUMNS = gateway.ENVELOPE_COLUMNS | bare_keys("contents attributes gen_ai custom_id")
 
 
@@ -36,7 +34,9 @@ def logged_request(row: dict[str, Any], has_own_prompt: bool) -> Request | None:
     cells = bare_cells(row)
     if cells.keys() & {"attributes", "genai"} and _is_span(row):
         return _with_columns(opentelemetry.span_request(row), cells)
-    for form in _FORMS:
+    if cells.keys() >= {"runtype", "inputs"}:  # whose tools and settings lie elsewhere
+        raise RowError(f"it is a run of LangSmith. {USE_A_FUNCTION}")
+    for form in (LiteLLMRow, Observation):
         if form.fits(cells):
             gateway.check_succeeded(cells)
             request = form.read(cells).request()
