@@ -27,7 +27,6 @@ class LiteLLMRow(Form):
     ignores_other_keys = True
 
     call_type: str
-    model: str | None = None
     messages: Any = None
     model_parameters: Object = {}
     proxy_server_request: Object = {}

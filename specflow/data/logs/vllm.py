@@ -2,18 +2,18 @@
 
 import ast
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.data.logs.apis import read_request
-from specflow.data.logs.form import Form, Request, Sampling
+from specflow.data.logs.form import Request, Sampling
 from specflow.data.logs.openai_completions import CompletionRequest
 from specflow.data.readers.columns import starts_like_object
 from specflow.data.readers.values import (
     KnownFormError,
     RawRows,
     RowError,
+    as_text,
     parse_json,
     to_json_data,
 )
@@ -34,16 +34,6 @@ _SETTING = re.compile(rf"\b({'|'.join(Sampling.model_fields)})=(-?[\d.e-]+)[,)]"
 _GRAMMAR = re.compile(r"\b(structured_outputs|guided_decoding)=(?!None)")
 
 
-class Record(Form):
-    """A line of the log. Those of text have no `asctime`, since their dates lack the year."""
-
-    label = "the log's line"
-    ignores_other_keys = True
-
-    message: str = ""
-    asctime: str | None = None
-
-
 def is_json_record(row: Any) -> bool:
     """Tell a line that vLLM writes with `--logging-config.formatter json`."""
     if not isinstance(row, dict) or not row.keys() >= {"levelname", "name", "message"}:
@@ -51,13 +41,15 @@ def is_json_record(row: Any) -> bool:
     return str(row["name"]).partition(".")[0] in ("vllm", "uvicorn")
 
 
-def _record(row: Any) -> Record | None:
-    """Return a row as a line of vLLM's log, or None if it is not one."""
+def _message(row: Any) -> str:
+    """Return what a line of vLLM's log says, or nothing if the row is not one."""
+    if isinstance(row, RowError):
+        raise row
     if isinstance(row, dict):
-        return Record.read(row)
+        return as_text(row.get("message"))
     line = _COLOUR.sub("", row) if isinstance(row, str) else ""
     start = _LINE_START.match(line)
-    return Record.model_construct(message=line[start.end() :].strip()) if start else None
+    return line[start.end() :].strip() if start else ""
 
 
 def logged_requests(raw_rows: RawRows, name: str) -> RawRows:
@@ -69,25 +61,25 @@ def logged_requests(raw_rows: RawRows, name: str) -> RawRows:
     waiting: dict[str, tuple[str, Request]] = {}  # a prompt, whose settings may be on a later line
     for origin, row in raw_rows:
         try:
-            line = _record(row)
-            match = _REQUEST.match(line.message) if line else None
-            if isinstance(row, RowError):
-                raise row
-            is_vllms |= bool(line and line.message)
-            if not line or not match or (has_bodies and not match["body"]):
+            message = _message(row)
+            is_vllms |= bool(message)
+            match = _REQUEST.match(message)
+            if not match or (has_bodies and not match["body"]):
                 continue
-            text = line.message[match.end() :]
+            text = message[match.end() :]
+            time = row.get("asctime") if isinstance(row, dict) else None  # text lacks the year
             if match["body"] or match["prompt"]:
                 has_bodies = bool(match["body"])
-                yield from _drained(waiting)
+                yield from waiting.values()
+                waiting.clear()
             if match["body"]:
                 request = _body_request(match["id"], text)
-                request.time = line.asctime
+                request.time = time
                 yield origin, request
                 continue
             if match["prompt"]:
                 request, text = _prompt_request(match["id"], text)
-                request.time = line.asctime
+                request.time = time
                 waiting[match["id"]] = origin, request
             if match["id"] in waiting and "SamplingParams(" in text:
                 origin, request = waiting.pop(match["id"])
@@ -97,7 +89,7 @@ def logged_requests(raw_rows: RawRows, name: str) -> RawRows:
                 yield origin, request
         except RowError as error:
             yield origin, KnownFormError(str(error))
-    yield from _drained(waiting)
+    yield from waiting.values()
     if not is_vllms:
         raise no_prompts_error(name)
 
@@ -108,11 +100,6 @@ def no_prompts_error(name: str) -> UserError:
         "VLLM_REQUEST_BODY_LOG_LEVEL=INFO. If each line really is a prompt, use "
         "data.format=text, and for another program's log, data.format=MODULE.FUNCTION."
     )
-
-
-def _drained(waiting: dict[str, tuple[str, Request]]) -> Iterator[tuple[str, Request]]:
-    while waiting:
-        yield waiting.popitem()[1]
 
 
 def _body_request(request_id: str, text: str) -> Request:

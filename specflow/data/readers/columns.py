@@ -10,6 +10,16 @@ from specflow.base.quotes import quote_key
 from specflow.data.readers.values import RowError, is_blank, parse_if_text
 
 _OBJECT_START = re.compile(r"""\s*(\[\s*)*\{\s*["'}]""")
+# Columns, or keys of a message, that hold media beside the text.
+_MEDIA_KEYS = {
+    f"{kind}{suffix}"
+    for kind in ("image", "img", "audio", "video")
+    for suffix in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_1")
+}
+
+
+def is_media_key(name: object) -> bool:
+    return str(name).strip().lower() in _MEDIA_KEYS
 
 
 @lru_cache(maxsize=1024)

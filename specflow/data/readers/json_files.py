@@ -10,7 +10,6 @@ from typing import Any, TextIO
 from specflow.base.errors import UserError, first_line
 from specflow.base.quotes import quote, quote_key
 from specflow.data.readers.layout import Layout
-from specflow.data.readers.lines import numbered_lines
 from specflow.data.readers.values import (
     JSON_DECODER,
     MAX_CHARACTERS,
@@ -19,6 +18,7 @@ from specflow.data.readers.values import (
     TOO_LONG,
     RawRows,
     RowError,
+    numbered_lines,
     parse_json,
 )
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.quotes import quote
-from specflow.data.readers.columns import cell_at, column_key, filled_cells, unpacked
+from specflow.data.readers.columns import cell_at, column_key, filled_cells, is_media_key, unpacked
 from specflow.data.readers.dates import as_number, date_readings
-from specflow.data.readers.media import is_media_key
 from specflow.data.readers.messages import REASONING_KEYS, is_part, role_of
 from specflow.data.readers.scratch import ScratchTable
 from specflow.data.readers.values import Assembled, KnownFormError, RawRows, RowError, first_filled

@@ -10,8 +10,7 @@ from specflow.chat.messages import Message
 from specflow.data.logs import bedrock, gemini
 from specflow.data.logs.harmony import HARMONY_KEYS, HarmonyMessage
 from specflow.data.logs.langchain import is_langchain_message, langchain_message
-from specflow.data.readers.columns import bare_keys, check_keys
-from specflow.data.readers.media import MEDIA_PARTS, is_media_key
+from specflow.data.readers.columns import bare_keys, check_keys, is_media_key
 from specflow.data.readers.tools import read_calls
 from specflow.data.readers.values import (
     RowError,
@@ -52,11 +51,16 @@ _KEYS_BY_ROLE = {
     "tool": _MESSAGE_KEYS | bare_keys(" ".join(_CALL_ID_KEYS)),
 }
 
+_MEDIA_PARTS = frozenset(
+    f"{prefix}{kind}{suffix}"
+    for kind in ("image", "audio", "video", "file", "document")
+    for prefix, suffix in (("", ""), ("input_", ""), ("", "_url"), ("", "_embeds"), ("", "_pil"))
+) | {"blob", "uri"}  # OpenTelemetry's
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 _THOUGHT_PARTS = ("thinking", "reasoning")
 _CALL_PARTS = ("tool_use", "tool_call")
 _RESULT_PARTS = ("tool_result", "tool_call_response")
-_PARTS = MEDIA_PARTS.union(
+_PARTS = _MEDIA_PARTS.union(
     _TEXT_PARTS, _THOUGHT_PARTS, _CALL_PARTS, _RESULT_PARTS, ["redacted_thinking"]
 )
 
@@ -121,8 +125,7 @@ class Conversation:
         elif kind == "harmony_call":
             self._add_calls({"name": item["name"], "arguments": self.text(item.get("content"))})
         elif kind == "function_call_output":
-            check_keys(item, _HARMLESS | {"callid", "output"}, "a tool's result")
-            self._add_result(item, item.get("output"))
+            self._add_result(item, _payload(item, ("output",), ("call_id",)))
         else:
             raise RowError(f"unknown kind of item {kind!r:.40}")
 
@@ -148,12 +151,10 @@ class Conversation:
     def _add_turn(self, role: str, content: Any, fields: dict[str, Any]) -> None:
         """Add what the user, the system or a tool says. Tools' results may be among its parts."""
         results, content = _split_parts(content, _RESULT_PARTS)
-        keys = ("content", "response", "result")
         for part in results:
-            known = _HARMLESS | bare_keys(" ".join(keys + _CALL_ID_KEYS))
-            check_keys(part, known, "a tool's result")
+            result = _payload(part, ("content", "response", "result"), _CALL_ID_KEYS)
             call_id = first_filled(part, *_CALL_ID_KEYS, "id")
-            self._add_result(part | {"tool_call_id": call_id}, _only(part, keys, "a tool's result"))
+            self._add_result(part | {"tool_call_id": call_id}, result)
         if results and not content:
             return
         if role == "tool":
@@ -176,7 +177,7 @@ class Conversation:
         keys = ("text", *REASONING_KEYS, "value", "content")
         thought = self._reply_text(reasoning)
         if thought_parts:
-            in_parts = self.text([self._part_text(part, keys) for part in thought_parts])
+            in_parts = self.text([self.text(_payload(part, keys)) for part in thought_parts])
             thought = in_parts if thought in ("", in_parts) else f"{thought}\n{in_parts}"
         all_calls = (calls or []) + read_calls(list(map(_call_in_part, call_parts)))
         self._add_reply(self._reply_text(content), thought, all_calls)
@@ -227,21 +228,22 @@ class Conversation:
                 raise RowError(f"expected text, not {content!r:.40}")
             kind, source = as_text(part.get("type")) or "text", part.get("source") or {}
             if kind in _TEXT_PARTS:
-                texts.append(self._part_text(part, ("text", "content", "value", "refusal")))
+                texts.append(self.text(_payload(part, ("text", "content", "value", "refusal"))))
             elif kind == "document" and _is_text_source(source):  # Anthropic's
                 check_keys(part, _HARMLESS | {"title", "context"}, "a document")
-                check_keys(source, {"type", "mediatype", "data", "content"}, "a document")
-                body = self.text(_only(source, ("data", "content"), "a document"))
+                body = self.text(_payload(source, ("data", "content"), ("media_type",)))
                 texts += [as_text(part.get("title")), as_text(part.get("context")), body]
-            elif kind in MEDIA_PARTS:
+            elif kind in _MEDIA_PARTS:
                 self.had_media = True
             else:
                 raise _unknown_part(part)
         return "\n".join(text for text in texts if text)
 
-    def _part_text(self, part: dict[str, Any], keys: tuple[str, ...]) -> str:
-        check_keys(part, _HARMLESS | bare_keys(" ".join(keys)), "a part")
-        return self.text(_only(part, keys, "a part"))
+
+def _payload(part: dict[str, Any], keys: tuple[str, ...], other_keys: tuple[str, ...] = ()) -> Any:
+    """Return what a part holds under any of `keys`, once all its keys are known."""
+    check_keys(part, _HARMLESS | bare_keys(" ".join(keys + other_keys)), "a part")
+    return _only(part, keys, "a part")
 
 
 def _only(fields: dict[str, Any], keys: tuple[str, ...], label: str) -> Any:
@@ -290,10 +292,7 @@ def _split_parts(content: Any, types: tuple[str, ...]) -> tuple[list[Any], Any]:
 def _call_in_part(part: dict[str, Any]) -> Any:
     """A part is a call itself, or has one under one of these keys."""
     keys = ("value", "tool_call", "content", "text")
-    call = _only(part, keys, "a tool call")
-    if call is not None:
-        check_keys(part, _HARMLESS | bare_keys(" ".join(keys)), "a tool call")
-    return call or part
+    return _payload(part, keys) if _only(part, keys, "a tool call") else part
 
 
 def _is_text_source(source: Any) -> bool:

@@ -12,6 +12,7 @@ from specflow.data.readers.columns import (
     bare_cells,
     bare_key,
     cell_at,
+    is_media_key,
     key_name,
     starts_like_object,
     unpacked,
@@ -23,7 +24,6 @@ from specflow.data.readers.conversations import (
     is_message_list,
 )
 from specflow.data.readers.layout import SPEAKER_COLUMNS, Layout
-from specflow.data.readers.media import is_media_key
 from specflow.data.readers.scratch import ScratchTable
 from specflow.data.readers.tools import drop_padded_arguments
 from specflow.data.readers.values import (

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, TextIO
 
 MAX_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
@@ -50,6 +50,20 @@ class Assembled:
 
 # Each row's origin, such as "chats.jsonl:12", and its parsed value, an Assembled or a RowError.
 RawRows = Iterator[tuple[str, Any]]
+
+
+def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | RowError]]:
+    """Yield each line with its number from 1, without holding an overlong one in memory."""
+    number = 0
+    while line := text.readline(MAX_CHARACTERS + 1):
+        number += 1
+        if len(line) <= MAX_CHARACTERS or line.endswith("\n"):
+            # Joined files have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
+            yield number, line.lstrip("\ufeff\x1a")
+            continue
+        yield number, RowError(TOO_LONG)
+        while line and not line.endswith("\n"):
+            line = text.readline(1 << 20)
 
 
 def to_json_data(value: Any) -> Any:
