@@ -77,7 +77,7 @@ def test_a_wrong_objective_is_named(run):
 def test_each_metric_of_a_built_in_stage_is_a_field_of_its_result(debug_run):
     for name, stage in Results.load(debug_run.folder).stages.items():
         assert stage.result.kind == name
-        assert stage.result.other.keys() <= set(RowWarning)
+        assert stage.result.other.keys() <= {*RowWarning, "rows_with_images"}
         assert stage.result.metrics() == stage.metrics
 
 

@@ -169,9 +169,8 @@ def test_rows_with_media_are_marked(tmp_path):
         },
         chat([IMAGE]),
     ]
-    *chats, only_image = read(write(tmp_path / "rows.jsonl", jsonl(rows)))
-    assert [row.had_media for row in chats] == [True] * 4 + [False] * 2
-    assert "images" in only_image.reason
+    chats = read(write(tmp_path / "rows.jsonl", jsonl(rows)))
+    assert [row.had_media for row in chats] == [True] * 4 + [False] * 2 + [True]
 
     columns = {"image": [{"bytes": b"\xff"}, None, None], "videos": [[], ["a.mp4"], []]}
     pq.write_table(pa.table({"prompt": list("abc"), **columns}), tmp_path / "rows.parquet")

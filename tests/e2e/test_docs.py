@@ -103,10 +103,14 @@ def workspace(tmp_path_factory):
         "bench.jsonl",
         "monday.jsonl",
         "mt_bench.jsonl",
-        "PROMPTS",
+        "prompts.jsonl",
     ):
         write_lines(folder / name, rows)
     write_lines(folder / "requests.jsonl", log(["support-v1", "support-v2"] * 20))
+    blocks = CODE_BLOCK.findall((ROOT / "docs/data-formats.md").read_text())
+    (folder / "my_logs.py").write_text(next(code for _, code in blocks if "my_logs.py" in code))
+    call = {"engine": "support", "heat": 0, "said": "Yes.", "at": "2026-01-13"}
+    write_lines(folder / "calls.jsonl", [call | {"log": [["you", f"{n}?"]]} for n in range(40)])
     spec_bench_copy(folder / "Spec-Bench/data/spec_bench", 2)
     deepspec_copy(folder / "DeepSpec/eval_datasets", 2)
     (folder / "faq.csv").write_text("frage,antwort\n" + "".join(f"{n}?,Ja\n" for n in range(40)))
