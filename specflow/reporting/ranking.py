@@ -168,7 +168,7 @@ def rank(sweep: Path, invocation: str) -> Ranking:
     for path in sweep.rglob(FILE):
         with suppress(ValueError, TypeError, KeyError):  # some other program's file
             results = Results.load(path.parent)
-            if results.invocation == invocation:
+            if results.invocation in (invocation, ""):  # a launcher may drop the environment
                 jobs[str(path.parent.relative_to(sweep))] = results
     overrides: dict[str, dict[str, str]] = {job: {} for job in jobs}
     for job, results in jobs.items():

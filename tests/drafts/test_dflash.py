@@ -145,7 +145,7 @@ def test_a_z_lab_checkpoint_imports_with_equal_logits(tiny, tmp_path):
         other = copy_with(
             tmp_path / "z", tmp_path / key, {"dflash_config": dflash_config | {key: True}}
         )
-        with pytest.raises(UserError, match=f"{key}=true"):
+        with pytest.raises(UserError, match=f"(?i){key}=true"):
             DFlash(path=str(other)).check(tiny)
 
 

@@ -116,6 +116,7 @@ def test_a_kernel_that_does_not_build(check, working_gpus, monkeypatch):
 
 def test_the_kernel_builds_for_an_h100(two_gpus, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_HOME", str(tmp_path))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     build = """if True:
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource, compile

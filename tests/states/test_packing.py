@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from specflow.base.files import read_json, write_json
+from specflow.base.files import read_json
+from specflow.flow.manifest import write_manifest
 from specflow.states import files
 from specflow.states.corpus import Corpus
 from specflow.states.packing import pack_tokens
@@ -39,7 +40,7 @@ def test_samples_with_nan_states_are_skipped_and_many_stop_the_run(run, spoilt, 
     files.save_tensors(path, tensors, about)
     manifest = read_json(folder / "manifest.json")  # without these, the change goes unnoticed
     del manifest["checksum"], manifest["checksums"]
-    write_json(folder / "manifest.json", manifest)
+    write_manifest(folder, manifest)
     result = run("until=train")
     if outcome:
         result.refused(outcome, "target.dtype")
