@@ -176,4 +176,4 @@ def test_every_public_file_is_taken_whole(shared_data, tmp_path):
         metrics = in_process(tmp_path, "+experiment=debug", *overrides).ok().metrics("prepare")
         text = path.read_text()
         rows = len(json.loads(text)) if path.suffix == ".json" else len(text.strip().splitlines())
-        assert (metrics["rows"], metrics["skipped_rows"]) == (rows, 0)
+        assert (metrics["rows"] + metrics["rows_with_images"], metrics["skipped_rows"]) == (rows, 0)

@@ -163,6 +163,8 @@ def test_vllm_gives_the_states_that_quantised_weights_stand_for(
             (stored,) = backends.extractor([1, 5]).states([list(range(40, 80))])
         return stored["states"].float().cpu()
 
+    if not (torch.cuda.is_available() or torch.backends.cpu.get_cpu_capability() == "AVX512"):
+        pytest.skip("vLLM's CPU build has its quantised kernels only for AVX-512")
     quantised, plain = quantise(tiny.path, tmp_path, layout)
     expected = states(plain, "transformers")
     error = (states(quantised, "vllm") - expected).norm() / expected.norm()
