@@ -72,7 +72,12 @@ class FinishedStore:
 
     def read_draft(self, run):
         files = sorted((run.path("convert") / "speculators").iterdir())
-        texts = {file.name: file.read_bytes() for file in files if file.suffix != ".safetensors"}
+        key = run.path("convert").name.encode()  # which changes if the forced `train` is deleted
+        texts = {
+            file.name: file.read_bytes().replace(key, b"KEY")
+            for file in files
+            if file.suffix != ".safetensors"
+        }
         return texts, load_file(run.path("convert") / "speculators" / "model.safetensors")
 
     def check_recovery(self, name, damage, is_read=False):
@@ -93,9 +98,10 @@ class FinishedStore:
         # States that are extracted from stored replies differ in their last bits.
         tolerance = 2e-3 if is_read else 0
         torch.testing.assert_close(weights, self.draft[1], atol=tolerance, rtol=0, msg=case)
-        for metric in ("acceptance_length", "serve_command"):
-            expected = self.reference.metrics("evaluate")[metric]
-            assert run.metrics("evaluate")[metric] == expected, case
+        measured, expected = (one.metrics("evaluate") for one in (run, self.reference))
+        assert measured["acceptance_length"] == expected["acceptance_length"], case
+        folders = [str(one.path("convert")) for one in (self.reference, run)]
+        assert measured["serve_command"] == expected["serve_command"].replace(*folders), case
         return run
 
 

@@ -66,6 +66,7 @@ UNKEYED = [
 ]
 # For the settings whose type does not tell which values are valid.
 OTHER_VALUES = {
+    "data.encoding": "cp1252",
     "convert.formats": "[sglang]",
     "data.columns": "{messages:chat}",
     "data.format": "sharegpt",
