@@ -23,7 +23,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 BESIDE_WEIGHTS = {".json", ".jinja", ".model", ".txt", ".py", ".tiktoken"}
 NAMED_TEMPLATES = "additional_chat_templates"  # a subfolder, with templates such as tool_use
 _WEIGHTS = re.compile(r".+\.(safetensors|bin)|mask_embedding\.pt")
-PUBLISHED = "published.json"  # has the SHA-256 of each file that `publish` wrote
+FILE_LIST = "published.json"  # has the SHA-256 of each file that `publish` wrote
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
@@ -44,19 +44,19 @@ class Repository:
         if _WEIGHTS.fullmatch(name) and (path or not may_be_absent):
             published = self._published_digests().get(name)
             if published and (path is None or file_digest(path) != published):
-                fault = "is missing" if path is None else f"differs from its hash in {PUBLISHED}"
+                fault = "is missing" if path is None else f"differs from its hash in {FILE_LIST}"
                 raise UserError(
                     f"{self.name} is damaged: {name} {fault}. Copy or publish it again or, if you "
-                    f"changed it on purpose, delete {PUBLISHED}."
+                    f"changed it on purpose, delete {FILE_LIST}."
                 )
         return path
 
     def _published_digests(self) -> dict[str, str]:
         """Those of this model's own files. A merged target is published in its draft's folder."""
         owner, folder, subfolder = self, Path(self.name), Path()
-        if self.commit is None and folder.name == "target" and not self._find(PUBLISHED):
+        if self.commit is None and folder.name == "target" and not self._find(FILE_LIST):
             owner, subfolder = Repository(str(folder.parent)), Path(folder.name)
-        digests = owner.read(PUBLISHED).get("sha256")
+        digests = owner.read(FILE_LIST).get("sha256")
         listed = digests.items() if isinstance(digests, dict) else []
         return {Path(name).name: value for name, value in listed if Path(name).parent == subfolder}
 

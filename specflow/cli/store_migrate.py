@@ -61,11 +61,11 @@ def migrate(store: Path, run_folders: list[Path]) -> None:
             for move in find_moves(plan, found):
                 if move.step.name in fault_by_step:
                     faults[move.source] = fault_by_step[move.step.name]
-                    note_migration(move.source, {move.asker: ""})
+                    note_migration(move.source, {move.artifact_name: ""})
                     continue
                 for source, cache_name in carry_cache(move):
-                    note_migration(source, {move.asker: cache_name})
-                note_migration(move.source, {move.asker: carry(move, plan)})
+                    note_migration(source, {move.artifact_name: cache_name})
+                note_migration(move.source, {move.artifact_name: carry(move, plan)})
 
     for entry in old:
         note_migration(entry.path, {})

@@ -43,6 +43,7 @@ from specflow.flow.manifest import FORMAT, MANIFEST, SPARE_MANIFEST, read_manife
 KEY_LENGTH = 20
 ENTRY_NAME = re.compile(r"[0-9a-f]{20}(\.partial|\.removed)?")  # of a folder under STORE/KIND/
 ATTEMPT = ".attempt"  # in a partial folder, with the store's format
+OWN_FILES = (MANIFEST, SPARE_MANIFEST, ATTEMPT)  # which the store writes, and no stage
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,7 @@ class Artifact:
         Its files are hashed, unless `details` has their checksums already.
         """
         if "files" not in details:
-            own_files = (MANIFEST, SPARE_MANIFEST, ATTEMPT)
-            details = details | describe_files(self.partial, leave_out=own_files)
+            details = details | describe_files(self.partial, leave_out=OWN_FILES)
             for name in details["files"]:
                 sync(self.partial / name)
         where = {"format": FORMAT, "store": self.store, "kind": self.kind, "key": self.key}

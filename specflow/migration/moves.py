@@ -16,9 +16,17 @@ from specflow.chat.messages import Chat
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts
 from specflow.data.split import trained_prompts
 from specflow.flow.inventory import Entry, entries, migration_notes
-from specflow.flow.manifest import MANIFEST, SPARE_MANIFEST, read_manifest
+from specflow.flow.manifest import read_manifest
 from specflow.flow.plan import Plan, Step, inputs_of, product_contents
-from specflow.flow.store import ATTEMPT, Artifact, remove, share_files, shared_folder, shared_path
+from specflow.flow.store import (
+    ATTEMPT,
+    OWN_FILES,
+    Artifact,
+    remove,
+    share_files,
+    shared_folder,
+    shared_path,
+)
 from specflow.generation.config import replies_identity
 from specflow.migration.format_1 import Formers, find_formers, is_format_1, replies_folders
 from specflow.stages import Convert, Generate, Mix, Prepare, Train
@@ -28,7 +36,6 @@ from specflow.training.config import DRAFT
 
 RUN_AGAIN = (Convert, EngineStage)  # their versions have risen, and they take minutes
 _UNCHANGED_KINDS = ("exports", "merged")  # caches whose keys do not depend on the format
-_OWN_FILES = (MANIFEST, SPARE_MANIFEST, ATTEMPT)
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class Move:
     step: Step
 
     @property
-    def asker(self) -> str:
+    def artifact_name(self) -> str:
         assert self.step.artifact
         return self.step.artifact.name
 
@@ -58,7 +65,8 @@ def check_migrated(plan: Plan, store: Path, run_folder: Path) -> None:
     missed = (
         move
         for move in find_moves(plan, find_all_formers(plan))
-        if move.step.action == "run" and move.asker not in (migration_notes(move.source) or {})
+        if move.step.action == "run"
+        and move.artifact_name not in (migration_notes(move.source) or {})
     )
     if None in notes or any(missed):
         raise UserError(
@@ -175,7 +183,7 @@ def _add_todays_files(step: Step, folder: Path, inputs: dict[str, Artifact]) -> 
 
 def _file_names(folder: Path) -> list[str]:
     names = (str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
-    return [name for name in names if name not in _OWN_FILES]
+    return [name for name in names if name not in OWN_FILES]
 
 
 def _link(source: Path, destination: Path, names: list[str]) -> None:

@@ -14,11 +14,11 @@ from pathlib import Path
 from specflow.base.checksums import checksum
 from specflow.base.errors import UserError
 from specflow.base.files import file_digest
+from specflow.base.hub import FILE_LIST
 from specflow.flow.manifest import read_manifest
 from specflow.target.config import Target
 from specflow.target.model_files import companion_names, weight_names
 
-FILE_LIST = "published.json"
 _FORMAT_VERSION = 1
 UNKNOWN_LICENSE = "unknown"  # the hub's own word
 LICENSE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "USE_POLICY.md")

@@ -23,7 +23,8 @@ from filelock import FileLock
 
 from specflow.base.errors import UserError
 from specflow.base.files import TEMPORARY, copy_file, file_digest, free_bytes, human_size, sync
-from specflow.publishing.contents import FILE_LIST, Digests, first_edit, names_in, read_file_list
+from specflow.base.hub import FILE_LIST
+from specflow.publishing.contents import Digests, first_edit, names_in, read_file_list
 
 _SCRATCH, _SPARE, _REPLACED = "scratch", "spare", "replaced.json"
 _ACCESS_LISTS = ("system.posix_acl_access", "system.posix_acl_default")

@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import file_digest
-from specflow.publishing.contents import FILE_LIST, Digests, file_list, first_edit, read_file_list
+from specflow.base.hub import FILE_LIST
+from specflow.publishing.contents import Digests, file_list, first_edit, read_file_list
 
 
 def check_upload(repo: str, private: bool) -> None:

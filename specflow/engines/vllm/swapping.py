@@ -8,7 +8,7 @@ from typing import Any
 
 from specflow.base.errors import Interrupted, UserError
 from specflow.base.files import read_json, write_json
-from specflow.base.hub import PUBLISHED, Repository
+from specflow.base.hub import FILE_LIST, Repository
 from specflow.base.processes import on_stop_signal
 from specflow.base.settings import flatten_keys, parse
 from specflow.drafts.builtin import identify_draft
@@ -159,7 +159,7 @@ def _read(summary: Summary) -> tuple[Method, DraftHeader]:
     is_first = summary["id"] == "first"
     files = [file for file in summary["files"] if not (is_first and file.endswith(".safetensors"))]
     with TemporaryDirectory() as folder:
-        for file in {*files, WEIGHTS_FILE} - {ABOUT_FILE, PUBLISHED}:  # which would be read
+        for file in {*files, WEIGHTS_FILE} - {ABOUT_FILE, FILE_LIST}:  # which would be read
             Path(folder, Path(file).name).touch()
         write_json(Path(folder) / "config.json", config)
         try:
