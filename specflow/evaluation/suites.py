@@ -19,7 +19,7 @@ from specflow.data.readers.conversations import chat_from_fields
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.local import file_rows
 from specflow.data.readers.paths import data_files
-from specflow.data.readers.values import RowError
+from specflow.data.values import RowError
 
 SuiteName = Literal["spec_bench", "redhat", "deepspec"]
 

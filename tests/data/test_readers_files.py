@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from specflow.base.errors import UserError
 from specflow.chat.messages import Chat
 from specflow.data.readers import Source, json_files, read_chats
-from specflow.data.readers.values import MAX_CHARACTERS
+from specflow.data.values import MAX_CHARACTERS
 from tests.data.support import assistant, jsonl, prompts, read, user, write
 
 PAIRS = [("Un café, “noir”; 2 €?", 'Say "yes"\nor no'), ("007", "NA"), ("null", "1.50")]

@@ -16,12 +16,12 @@ from pydantic import TypeAdapter
 
 from specflow.base.errors import UserError
 from specflow.chat.messages import BadRow, Chat
+from specflow.data.columns import bare_key
 from specflow.data.logs.anthropic import MessagesRequest
 from specflow.data.logs.openai_chat import ChatRequest
 from specflow.data.logs.openai_completions import CompletionRequest
 from specflow.data.logs.openai_responses import ResponsesRequest
 from specflow.data.readers import Source, is_batch_output, read_chats
-from specflow.data.readers.columns import bare_key
 from tests.data.support import assistant, jsonl, prompts, read, seeded_examples, system, user, write
 from tests.support import ROOT
 

@@ -5,6 +5,3 @@
 - A log's form gives a `Request` from a whole row. `rows.py` lists them: LiteLLM's, Langfuse's
   and OpenTelemetry's, and `gateway.py` for bare requests and those in an envelope.
 """
-
-# The readers import the forms, which use the readers' values. This order resolves the cycle.
-import specflow.data.readers  # noqa: F401

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
+from specflow.data.columns import unpacked
 from specflow.data.logs.form import Form, Object, Request
 from specflow.data.logs.openai_chat import ChatRequest
-from specflow.data.readers.columns import unpacked
-from specflow.data.readers.values import RowError, as_object, as_text
+from specflow.data.values import RowError, as_object, as_text
 
 ThinkingType = Literal["enabled", "adaptive", "disabled", "between_tools"]
 

@@ -3,10 +3,7 @@
 import re
 from typing import Any
 
-from specflow.data.logs import anthropic, bedrock, gemini, openai_chat, openai_responses
-from specflow.data.logs.form import USE_A_FUNCTION, Request
-from specflow.data.logs.openai_completions import CompletionRequest
-from specflow.data.readers.columns import (
+from specflow.data.columns import (
     bare_cells,
     bare_key,
     bare_keys,
@@ -14,7 +11,10 @@ from specflow.data.readers.columns import (
     starts_like_object,
     unpacked,
 )
-from specflow.data.readers.values import RowError, as_object, as_text, parse_json, to_json_data
+from specflow.data.logs import anthropic, bedrock, gemini, openai_chat, openai_responses
+from specflow.data.logs.form import USE_A_FUNCTION, Request
+from specflow.data.logs.openai_completions import CompletionRequest
+from specflow.data.values import RowError, as_object, as_text, parse_json, to_json_data
 
 _BEDROCK_KEYS = "model_id tool_config inference_config additional_model_request_fields"
 _ANTHROPIC_KEYS = "system thinking output_config output_format anthropic_version mcp_servers"

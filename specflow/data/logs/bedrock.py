@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from specflow.data.columns import bare_cells
 from specflow.data.logs.anthropic import ThinkingType
 from specflow.data.logs.form import (
     Form,
@@ -13,8 +14,7 @@ from specflow.data.logs.form import (
     check_tool_choice,
     template_options,
 )
-from specflow.data.readers.columns import bare_cells
-from specflow.data.readers.values import as_list, as_object, as_text
+from specflow.data.values import as_list, as_object, as_text
 
 
 class Block(Form):

@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from specflow.data.readers.columns import bare_key, bare_keys, key_name, unpacked
-from specflow.data.readers.values import RowError, as_list, parse_if_text
+from specflow.data.columns import bare_key, bare_keys, key_name, unpacked
+from specflow.data.values import RowError, as_list, parse_if_text
 
 # An object and a list, which a table may keep as JSON text.
 _FROM_TEXT = BeforeValidator(lambda value: parse_if_text(value, "a cell"))

@@ -3,6 +3,14 @@
 from functools import lru_cache
 from typing import Any
 
+from specflow.data.columns import (
+    bare_cells,
+    bare_key,
+    bare_keys,
+    nested,
+    starts_like_object,
+    unpacked,
+)
 from specflow.data.logs.apis import (
     REQUEST_KEYS,
     are_output_items,
@@ -11,15 +19,7 @@ from specflow.data.logs.apis import (
     read_request,
 )
 from specflow.data.logs.form import Request, Sampling
-from specflow.data.readers.columns import (
-    bare_cells,
-    bare_key,
-    bare_keys,
-    nested,
-    starts_like_object,
-    unpacked,
-)
-from specflow.data.readers.values import RowError, as_text, first_filled
+from specflow.data.values import RowError, as_text, first_filled
 
 # Where logs keep a request and its response. Any step may be JSON text. The first that fits wins.
 REQUEST_PATHS = (

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from specflow.data.columns import bare_cells, check_keys, starts_like_object, unpacked
 from specflow.data.logs.form import (
     Form,
     Items,
@@ -11,8 +12,7 @@ from specflow.data.logs.form import (
     check_finish,
     check_tool_choice,
 )
-from specflow.data.readers.columns import bare_cells, check_keys, starts_like_object, unpacked
-from specflow.data.readers.values import RowError, as_list, as_object, as_text
+from specflow.data.values import RowError, as_list, as_object, as_text
 
 
 class Part(Form):

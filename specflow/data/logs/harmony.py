@@ -3,7 +3,7 @@
 from typing import Any
 
 from specflow.data.logs.form import Form
-from specflow.data.readers.values import RowError
+from specflow.data.values import RowError
 
 HARMONY_KEYS = frozenset(("channel", "recipient"))
 _FUNCTIONS = "functions."  # the namespace of the user's own tools

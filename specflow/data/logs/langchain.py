@@ -3,7 +3,7 @@
 from typing import Any
 
 from specflow.data.logs.form import Form, Items
-from specflow.data.readers.values import as_object, as_text
+from specflow.data.values import as_object, as_text
 
 # By a message's `type`, or by its class without "Message" and "Chunk".
 _TYPES = ("system", "human", "ai", "tool", "function", "chat")

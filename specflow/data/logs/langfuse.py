@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from specflow.data.columns import starts_like_object, unpacked
 from specflow.data.logs.apis import read_request
 from specflow.data.logs.form import Form, Object, Request
-from specflow.data.readers.columns import starts_like_object, unpacked
-from specflow.data.readers.values import RowError
+from specflow.data.values import RowError
 
 
 class Observation(Form):

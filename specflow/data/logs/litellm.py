@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from specflow.data.columns import bare_cells, unpacked
 from specflow.data.logs.apis import prompt_key, read_request
 from specflow.data.logs.form import Form, Object, Request
-from specflow.data.readers.columns import bare_cells, unpacked
-from specflow.data.readers.values import RowError, as_list, as_object
+from specflow.data.values import RowError, as_list, as_object
 
 # The key that a call's prompt had in the request. LiteLLM logs each under `messages`.
 _CALL_TYPES = {

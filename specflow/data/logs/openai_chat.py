@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from specflow.data.logs.form import Form, Items, Object, Request, ServedRequest, check_finish
-from specflow.data.readers.values import RowError, as_list, as_object, as_text
+from specflow.data.values import RowError, as_list, as_object, as_text
 
 
 class ChatRequest(ServedRequest):

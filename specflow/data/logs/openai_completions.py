@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from specflow.data.logs.form import Request, ServedRequest
-from specflow.data.readers.values import RowError
+from specflow.data.values import RowError
 
 # How each family of templates starts a turn, with the role, and how it ends one.
 _TURN_MARKERS = [

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from specflow.data.columns import unpacked
 from specflow.data.logs.form import Items, Object, Request, ServedRequest
-from specflow.data.readers.columns import unpacked
-from specflow.data.readers.values import RowError, as_list, as_object
+from specflow.data.values import RowError, as_list, as_object
 
 
 class ResponsesRequest(ServedRequest):

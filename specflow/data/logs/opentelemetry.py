@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from specflow.data.columns import bare_cells, unpacked
 from specflow.data.logs.form import Items, Request, Sampling
-from specflow.data.readers.columns import bare_cells, unpacked
-from specflow.data.readers.values import RowError, to_json_data
+from specflow.data.values import RowError, to_json_data
 
 MESSAGES = "gen_ai.input.messages"
 

@@ -3,12 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from specflow.data.logs import gateway, opentelemetry
-from specflow.data.logs.apis import prompt_key
-from specflow.data.logs.form import USE_A_FUNCTION, Request
-from specflow.data.logs.langfuse import Observation
-from specflow.data.logs.litellm import LiteLLMRow
-from specflow.data.readers.columns import (
+from specflow.data.columns import (
     bare_cells,
     bare_key,
     bare_keys,
@@ -16,7 +11,12 @@ from specflow.data.readers.columns import (
     path_parts,
     unpacked,
 )
-from specflow.data.readers.values import RowError, as_text, first_filled, to_json_data
+from specflow.data.logs import gateway, opentelemetry
+from specflow.data.logs.apis import prompt_key
+from specflow.data.logs.form import USE_A_FUNCTION, Request
+from specflow.data.logs.langfuse import Observation
+from specflow.data.logs.litellm import LiteLLMRow
+from specflow.data.values import RowError, as_text, first_filled, to_json_data
 
 _PROMPT_COLUMNS = gateway.ENVELOPE_COLUMNS | bare_keys("contents attributes gen_ai custom_id")
 

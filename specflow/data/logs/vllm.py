@@ -5,11 +5,11 @@ import re
 from typing import Any
 
 from specflow.base.errors import UserError
+from specflow.data.columns import starts_like_object
 from specflow.data.logs.apis import read_request
 from specflow.data.logs.form import Request, Sampling
 from specflow.data.logs.openai_completions import CompletionRequest
-from specflow.data.readers.columns import starts_like_object
-from specflow.data.readers.values import (
+from specflow.data.values import (
     KnownFormError,
     RawRows,
     RowError,

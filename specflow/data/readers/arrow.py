@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 
 from specflow.base.errors import UserError, first_line
 from specflow.base.text import open_bytes, printable_name
-from specflow.data.readers.columns import is_media_key
+from specflow.data.columns import is_media_key
 from specflow.data.readers.layout import Layout
-from specflow.data.readers.values import MAX_CHARACTERS, TOO_LONG, RawRows, RowError, parse_json
+from specflow.data.values import MAX_CHARACTERS, TOO_LONG, RawRows, RowError, parse_json
 
 BATCH_ROWS = 256
 # A file is refused if its rows take more than both of these.

@@ -11,13 +11,13 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.files import digest
 from specflow.base.quotes import quote_values
+from specflow.data.columns import bare_cells, column_key
 from specflow.data.logs.gateway import failure
-from specflow.data.readers.columns import bare_cells, column_key
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.local import file_rows
 from specflow.data.readers.scratch import ScratchTable
 from specflow.data.readers.source import Source
-from specflow.data.readers.values import KnownFormError, RawRows, RowError
+from specflow.data.values import KnownFormError, RawRows, RowError
 
 _REQUEST_KEYS = {"body", "params"}
 _RESULT_KEYS = {"response", "result", "error"}

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from specflow.chat.messages import Chat, Message
+from specflow.data.columns import unpacked
 from specflow.data.logs.apis import (
     are_output_items,
     is_response,
@@ -12,12 +13,11 @@ from specflow.data.logs.apis import (
 )
 from specflow.data.logs.form import USE_A_FUNCTION, Request, template_options
 from specflow.data.logs.litellm import REDACTIONS
-from specflow.data.readers.columns import unpacked
 from specflow.data.readers.dates import seconds_since_1970
 from specflow.data.readers.grammars import read_row_grammar
 from specflow.data.readers.messages import Conversation, is_message, role_of
 from specflow.data.readers.tools import pair_results, read_tools
-from specflow.data.readers.values import (
+from specflow.data.values import (
     RowError,
     as_list,
     as_text,

@@ -10,9 +10,9 @@ from itertools import islice
 from typing import TextIO
 
 from specflow.base.errors import UserError
-from specflow.data.readers.columns import column_key
+from specflow.data.columns import column_key
 from specflow.data.readers.layout import Layout
-from specflow.data.readers.values import MAX_CHARACTERS, RawRows, RowError, numbered_lines
+from specflow.data.values import MAX_CHARACTERS, RawRows, RowError, numbered_lines
 
 _DELIMITERS = ",\t;|"
 _MAX_HEADER_LINE = 20  # titles may stand above the header

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from specflow.data.readers.values import (
+from specflow.data.values import (
     RowError,
     as_text,
     first_filled,

@@ -14,7 +14,7 @@ from specflow.base.revisions import (
     resolve_commit,
 )
 from specflow.data.readers.layout import Layout
-from specflow.data.readers.values import RawRows
+from specflow.data.values import RawRows
 
 if TYPE_CHECKING:
     from specflow.data.readers.source import Source

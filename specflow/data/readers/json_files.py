@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from specflow.base.errors import UserError, first_line
 from specflow.base.quotes import quote, quote_key
 from specflow.data.readers.layout import Layout
-from specflow.data.readers.values import (
+from specflow.data.values import (
     JSON_DECODER,
     MAX_CHARACTERS,
     MAX_DEPTH,

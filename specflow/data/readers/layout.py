@@ -11,8 +11,7 @@ from pydantic import AfterValidator
 from specflow.base.errors import UserError, suggest
 from specflow.base.quotes import quote_key
 from specflow.base.settings import locate
-from specflow.data.logs.rows import has_log_columns, logged_request
-from specflow.data.readers.columns import (
+from specflow.data.columns import (
     cell_at,
     column_key,
     has_path,
@@ -20,10 +19,11 @@ from specflow.data.readers.columns import (
     starts_like_object,
     unpacked,
 )
+from specflow.data.logs.rows import has_log_columns, logged_request
 from specflow.data.readers.conversations import is_message_list
 from specflow.data.readers.message_tables import TABLE_COLUMNS, table_columns
 from specflow.data.readers.messages import REASONING_KEYS
-from specflow.data.readers.values import RowError, UnknownFormError, is_blank
+from specflow.data.values import RowError, UnknownFormError, is_blank
 
 # Each field, and the columns that it is looked for in. The first filled one wins.
 _USUAL_COLUMNS = {

@@ -10,7 +10,7 @@ from specflow.data.readers.csv_files import csv_rows
 from specflow.data.readers.json_files import json_rows
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.paths import file_kind
-from specflow.data.readers.values import LogLine, RawRows, RowError, numbered_lines
+from specflow.data.values import LogLine, RawRows, RowError, numbered_lines
 
 # Tables, JSON and logs are often saved as .txt too, and their lines must not become prompts.
 _JSON_START = re.compile(r'[\[{]$|\[?\s*\{\s*"[^"]*"\s*:|\[\s*".*"\s*[,\]]')

@@ -7,11 +7,11 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.quotes import quote
-from specflow.data.readers.columns import cell_at, column_key, filled_cells, is_media_key, unpacked
+from specflow.data.columns import cell_at, column_key, filled_cells, is_media_key, unpacked
 from specflow.data.readers.dates import as_number, date_readings
 from specflow.data.readers.messages import REASONING_KEYS, is_part, role_of
 from specflow.data.readers.scratch import ScratchTable
-from specflow.data.readers.values import Assembled, KnownFormError, RawRows, RowError, first_filled
+from specflow.data.values import Assembled, KnownFormError, RawRows, RowError, first_filled
 
 _CONVERSATIONS = ("conversation", "conv", "chat", "thread", "session", "dialog", "dialogue")
 # Each field, and the columns that it is looked for in. The first one that the table has wins.

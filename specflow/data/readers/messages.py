@@ -7,12 +7,12 @@ role, part and key is read, is listed here as harmless, or refuses the row.
 from typing import Any
 
 from specflow.chat.messages import Message
+from specflow.data.columns import bare_keys, check_keys, is_media_key
 from specflow.data.logs import bedrock, gemini
 from specflow.data.logs.harmony import HARMONY_KEYS, HarmonyMessage
 from specflow.data.logs.langchain import is_langchain_message, langchain_message
-from specflow.data.readers.columns import bare_keys, check_keys, is_media_key
 from specflow.data.readers.tools import read_calls
-from specflow.data.readers.values import (
+from specflow.data.values import (
     RowError,
     as_list,
     as_object,

@@ -4,11 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from specflow.chat.messages import Chat
-from specflow.data.logs.apis import read_request, read_response, response_id
-from specflow.data.logs.form import USE_A_FUNCTION, Request
-from specflow.data.logs.gateway import ENVELOPE_COLUMNS, SHARED_COLUMNS, check_succeeded
-from specflow.data.logs.rows import logged_request, request_around
-from specflow.data.readers.columns import (
+from specflow.data.columns import (
     bare_cells,
     bare_key,
     cell_at,
@@ -17,6 +13,10 @@ from specflow.data.readers.columns import (
     starts_like_object,
     unpacked,
 )
+from specflow.data.logs.apis import read_request, read_response, response_id
+from specflow.data.logs.form import USE_A_FUNCTION, Request
+from specflow.data.logs.gateway import ENVELOPE_COLUMNS, SHARED_COLUMNS, check_succeeded
+from specflow.data.logs.rows import logged_request, request_around
 from specflow.data.readers.conversations import (
     as_messages,
     chat_from_fields,
@@ -26,7 +26,7 @@ from specflow.data.readers.conversations import (
 from specflow.data.readers.layout import SPEAKER_COLUMNS, Layout
 from specflow.data.readers.scratch import ScratchTable
 from specflow.data.readers.tools import drop_padded_arguments
-from specflow.data.readers.values import (
+from specflow.data.values import (
     Assembled,
     RowError,
     UnknownFormError,

@@ -8,17 +8,17 @@ from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.chat.messages import BadRow, Chat
+from specflow.data.columns import column_paths, starts_like_object
 from specflow.data.logs import vllm
 from specflow.data.logs.form import Request
 from specflow.data.readers.batches import Batches, holds_only_results
-from specflow.data.readers.columns import column_paths, starts_like_object
 from specflow.data.readers.hub import hub_rows
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.local import file_rows
 from specflow.data.readers.message_tables import grouped
 from specflow.data.readers.rows import RowReader
 from specflow.data.readers.source import Source
-from specflow.data.readers.values import (
+from specflow.data.values import (
     Assembled,
     KnownFormError,
     LogLine,

@@ -4,8 +4,8 @@ from typing import Any
 
 from specflow.base.files import digest
 from specflow.chat.messages import Message
-from specflow.data.readers.columns import bare_key, bare_keys, check_keys
-from specflow.data.readers.values import (
+from specflow.data.columns import bare_key, bare_keys, check_keys
+from specflow.data.values import (
     MAX_DEPTH,
     TOO_DEEP,
     RowError,

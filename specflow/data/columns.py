@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from specflow.base.quotes import quote_key
-from specflow.data.readers.values import RowError, is_blank, parse_if_text
+from specflow.data.values import RowError, is_blank, parse_if_text
 
 _OBJECT_START = re.compile(r"""\s*(\[\s*)*\{\s*["'}]""")
 # Columns, or keys of a message, that hold media beside the text.
