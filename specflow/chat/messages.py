@@ -43,6 +43,7 @@ class Chat:
     # The rest is what a request says beside its prompt. A plain row has none of it.
     model: str | None = field(default=None, compare=False)
     time: float | None = field(default=None, compare=False)  # in seconds since 1970, UTC
+    ambiguous_date: str | None = field(default=None, compare=False)  # in its place. Not stored.
     # Only the settings that it names, by vLLM's names: temperature, top_k, top_p, min_p, and the
     # repetition_penalty, frequency_penalty, presence_penalty and logit_bias.
     sampling: dict[str, Any] = field(default_factory=dict)

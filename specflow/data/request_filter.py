@@ -104,6 +104,12 @@ class RequestFilter:
             return _OTHER_PERIOD
         if chat.model and not self._is_chosen(chat.model):
             return _OTHER_MODEL
+        if chat.ambiguous_date and self._has_period:
+            raise UserError(
+                f"{chat.origin}: the date {quote(repr(chat.ambiguous_date), 40)} is ambiguous: the "
+                "day or the month may come first. Write dates as 2026-01-31 10:00, or remove "
+                "data.since and data.until."
+            )
         if chat.time is None and self._has_period:
             raise UserError(
                 f"{chat.origin} has no time, so it may or may not be in the period. Remove "

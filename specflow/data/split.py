@@ -28,7 +28,8 @@ _NO_PROMPTS = Prompts()
 
 
 def chat_to_row(chat: Chat) -> dict[str, Any]:
-    return {name: value for name, value in vars(chat).items() if value and name != "form"}
+    not_stored = ("form", "ambiguous_date")
+    return {name: value for name, value in vars(chat).items() if value and name not in not_stored}
 
 
 def read_split(folder: Path, split: str) -> Iterator[Chat]:

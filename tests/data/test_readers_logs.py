@@ -269,10 +269,6 @@ def test_a_request_that_forces_a_call_is_skipped(rows_of, free, forced):
     assert "tool_choice forces a call" in bad.reason
 
 
-def test_an_ambiguous_date_is_no_time(rows_of):
-    assert rows_of({"request": BODY, "timestamp": "01/02/2026"})[0].time is None
-
-
 def text(value, kind="text", key="text"):
     return {"type": kind, key: value}
 

@@ -104,6 +104,22 @@ def test_a_choice_that_cannot_be_made_says_why(rows, settings, message):
         choose(rows, **settings)
 
 
+@pytest.mark.parametrize("period", [{"since": "2026-01-01"}, {"until": "2027-01-01"}])
+def test_a_period_stops_at_an_ambiguous_date_and_says_so(tmp_path, period):
+    def times(*dates, **settings):
+        rows = [row | {"timestamp": date} for date in dates for row in log("a")]
+        data = Data(path=str(write_lines(tmp_path / "log.jsonl", rows)), **settings)
+        return [row.time for row in data.request_filter().read(data.sources(), seed=0)]
+
+    day = 24 * 3600
+    assert times("13/03/2026", "03/03/2026", **period) == [MARCH + 12 * day, MARCH + 2 * day]
+    assert times("03/04/2026") == [None]
+    with pytest.raises(UserError, match=r"log\.jsonl:2: the date .*03/04/2026.* is ambiguous"):
+        times("13/03/2026", "03/04/2026", **period)
+    with pytest.raises(UserError, match="has no time"):
+        times("03/04", **period)
+
+
 def test_prepare_and_the_plan_take_the_chosen_rows_and_none_is_bad(tmp_path):
     rows = log(["a", "b", "b"] * 20)
     prepare(tmp_path, rows, "data.max_samples=1").refused("b: 40", "a: 20", "data.model=NAME")

@@ -13,7 +13,7 @@ from specflow.data.logs.apis import (
 )
 from specflow.data.logs.form import USE_A_FUNCTION, Request, template_options
 from specflow.data.logs.litellm import REDACTIONS
-from specflow.data.readers.dates import seconds_since_1970
+from specflow.data.readers.dates import possible_times
 from specflow.data.readers.grammars import read_row_grammar
 from specflow.data.readers.messages import Conversation, is_message, role_of
 from specflow.data.readers.tools import pair_results, read_tools
@@ -89,7 +89,10 @@ def chat_from_request(request: Request, reply: list[Any], origin: str) -> Chat:
     if any(mark in all_text for mark in REDACTIONS):
         raise RowError("the log has redacted or shortened its text")
     chat.form = f"{request.api} requests ({', '.join(request.columns)})"
-    chat.model, chat.time = request.model, seconds_since_1970(request.time)
+    chat.model = request.model
+    times = possible_times(request.time)
+    chat.time = min(times) if len(times) == 1 else None
+    chat.ambiguous_date = str(request.time) if len(times) > 1 else None
     chat.sampling, chat.template_options = request.sampling, request.template_options
     return chat
 

@@ -41,14 +41,14 @@ def as_number(text: str) -> float | None:
     return None
 
 
-def seconds_since_1970(value: Any) -> float | None:
-    """Return the time of a request, or None unless the value is beyond doubt one."""
+def possible_times(value: Any) -> set[float]:
+    """Return a request's time in seconds since 1970: none, one, or two if it is ambiguous."""
     text = "" if value is None else str(value).strip()
     seconds = as_number(text)
-    if seconds is not None:
+    if seconds is None:
+        times = set(date_readings(text).values()) if text else set()
+    else:
         while seconds > 1e11:  # it counts milli-, micro- or nanoseconds
             seconds /= 1000
-        return seconds if seconds > 1e9 else None  # a smaller number is a duration
-    readings = set(date_readings(text).values()) if text else set()
-    has_year = bool(readings) and min(readings) > 1e9
-    return readings.pop() if has_year and len(readings) == 1 else None
+        times = {seconds}
+    return {time for time in times if time > 1e9}  # less is a duration, or a date without a year
