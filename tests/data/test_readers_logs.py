@@ -229,6 +229,26 @@ def test_a_request_keeps_its_own_settings(rows_of, body, options):
         assert chat.template_options == options
 
 
+@pytest.mark.parametrize(
+    ("body", "wrapper"),
+    [
+        ({"contents": "Is it wet?", "thinkingConfig": {"thinkingBudget": 0}}, "generationConfig"),
+        ({"contents": "Is it wet?", "thinkingConfig": {"thinkingBudget": 0}}, "config"),
+        ({"messages": [Q], "thinking": {"type": "disabled"}}, "additionalModelRequestFields"),
+        ({"messages": [Q], "thinking": {"type": "disabled"}}, "inferenceConfig"),
+    ],
+)
+def test_settings_are_read_from_their_wrapper_and_never_overwritten(rows_of, body, wrapper):
+    prompt, thinking = body.items()
+    body = dict([prompt, (wrapper, dict([thinking], topP=0.5))])
+    rows = [{"request": body}, body | {"model": "m"}, {"request": body | {"top_p": 1}}]
+    wrapped, bare, conflicting = rows_of(*rows)
+    for chat in (wrapped, bare):
+        assert (chat.messages, chat.sampling) == ([Q], {"top_p": 0.5})
+        assert chat.template_options["enable_thinking"] is False
+    assert "two values for top_p" in conflicting.reason
+
+
 def test_a_logged_tool_is_what_vllm_gives_the_template(rows_of):
     schema = {"properties": {"day": {"title": None}}}
     tools = [{"function": {"name": "a"}}, {"function": {"parameters": schema, "name": "b"}}]
@@ -506,7 +526,7 @@ def sdk_types():
 @pytest.mark.parametrize("api", ["chat", "completions", "responses", "anthropic"])
 def test_every_key_of_the_providers_own_types_is_declared(api):
     form, params = sdk_types()[api]
-    declared = form.listed("harmless") | form.listed("groups") | form.fields_by_key().keys()
+    declared = form.listed("harmless") | form.read_keys()
     assert [key for key in params.__annotations__ if bare_key(key) not in declared] == []
     if api in TRACES:
         TypeAdapter(params).validate_python(TRACES[api]["request"])

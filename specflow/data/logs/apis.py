@@ -29,8 +29,7 @@ _REQUESTS: list[tuple[Any, str, str]] = [
 ]
 PROMPT_KEYS = ("messages", "contents", "input", "prompt")
 REQUEST_KEYS = bare_keys("extra_body").union(
-    *(form.listed(name) for form, _, _ in _REQUESTS for name in ("harmless", "groups")),
-    *(form.fields_by_key() for form, _, _ in _REQUESTS),
+    *(form.listed("harmless") | form.read_keys() for form, _, _ in _REQUESTS)
 )
 
 _EVENT_STREAM = re.compile(r"\s*(data: ?\{|event: ?[\w.]+\s+data:)")
@@ -63,11 +62,8 @@ def read_request(body: dict[str, Any], is_whole_row: bool = False) -> Request:
         for form, prompt, marks in _REQUESTS
         if prompt == key and (not marks or not bare_keys(marks).isdisjoint(cells))
     )
-    if is_whole_row:
-        keys = form.listed("groups").union(form.fields_by_key())
-        body = {name: cell for name, cell in cells.items() if name in keys}
-    else:  # with the keys as they are written, for messages
-        body = {name: cell for name, cell in body.items() if bare_key(name) in cells}
+    keys = cells.keys() & form.read_keys() if is_whole_row else cells.keys()
+    body = {name: cell for name, cell in body.items() if bare_key(name) in keys}
     request: Request = form.read(to_json_data(body)).request()
     request.columns = [key]
     return request

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import Field
+
 from specflow.data.columns import bare_cells
 from specflow.data.logs.anthropic import ThinkingType
 from specflow.data.logs.form import (
@@ -52,53 +54,41 @@ class Block(Form):
 class Tool(Form):
     label = "a tool"
     harmless = "cache_point"
-    groups = "tool_spec tool_spec_input_schema"
+    groups = "input_schema"
+    wrappers = "tool_spec"
 
-    tool_spec_name: str | None = None
-    tool_spec_description: str | None = None
-    tool_spec_input_schema_json: Object | None = None
-    tool_spec_strict: bool | None = None
-
-    def function(self) -> dict[str, Any]:
-        cells = {name.removeprefix("tool_spec_"): value for name, value in self}
-        cells["parameters"] = cells.pop("input_schema_json")
-        return cells
+    name: str | None = None
+    description: str | None = None
+    input_schema_json: Object | None = Field(None, serialization_alias="parameters")
+    strict: bool | None = None
 
 
-class ModelFields(Sampling):
-    harmless = "max_tokens stop_sequences anthropic_beta budget_tokens display"
-    groups = "thinking"
-
-    thinking_type: ThinkingType | None = None
-
-
-class ConverseRequest(Form):
+class ConverseRequest(Sampling):
     harmless = (
         "request_metadata performance_config service_tier additional_model_response_field_paths "
-        "guardrail_config"
+        "guardrail_config max_tokens stop_sequences anthropic_beta budget_tokens display"
     )
-    groups = "tool_config"
+    groups = "tool_config thinking"
+    wrappers = "inference_config additional_model_request_fields"
 
     model_id: str | None = None
     messages: Items
     system: Items = []
     tool_config_tools: list[Tool] = []
     tool_config_tool_choice: Object = {}  # such as {"auto": {}}
-    inference_config: ModelFields | None = None
-    additional_model_request_fields: ModelFields | None = None
+    thinking_type: ThinkingType | None = None
     output_config: None = None
     prompt_variables: None = None
 
     def request(self) -> Request:
         for kind in as_object(self.tool_config_tool_choice, "toolChoice"):
             check_tool_choice(kind)
-        tools = [tool.function() for tool in self.tool_config_tools if tool.model_fields_set]
+        specs = [tool for tool in self.tool_config_tools if tool.model_fields_set]
+        tools = [tool.model_dump(by_alias=True) for tool in specs]
         request = Request("Bedrock", self.messages, self.system, tools, model=self.model_id)
-        request.allows_prefill = True
-        for fields in filter(None, (self.inference_config, self.additional_model_request_fields)):
-            request.sampling |= fields.sampling()
-            if fields.thinking_type == "disabled":
-                request.template_options = template_options({}, "none")
+        request.sampling, request.allows_prefill = self.sampling(), True
+        if self.thinking_type == "disabled":
+            request.template_options = template_options({}, "none")
         return request
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from specflow.data.columns import bare_key, bare_keys, key_name, unpacked
-from specflow.data.values import RowError, as_list, parse_if_text
+from specflow.data.values import RowError, as_list, as_text, parse_if_text
 
 # An object and a list, which a table may keep as JSON text.
 _FROM_TEXT = BeforeValidator(lambda value: parse_if_text(value, "a cell"))
@@ -48,9 +48,10 @@ class Form(BaseModel):
     model_config = ConfigDict(defer_build=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
     label: ClassVar[str] = "the request"
-    # These two list keys, with spaces between them, and add to those of the base classes.
+    # These three list keys, with spaces between them, and add to those of the base classes.
     harmless: ClassVar[str] = ""
     groups: ClassVar[str] = ""  # objects whose keys are fields: text.format is `text_format`
+    wrappers: ClassVar[str] = ""  # objects whose keys count as this one's own
     # Of a log's row or a response, in which no other key can have changed the prompt.
     ignores_other_keys: ClassVar[bool] = False
 
@@ -62,13 +63,23 @@ class Form(BaseModel):
     @classmethod
     @cache
     def listed(cls, name: str) -> frozenset[str]:
-        """Return the `bare_key`s of the list "harmless" or "groups"."""
+        """Return the `bare_key`s of the list "harmless", "groups" or "wrappers"."""
         return bare_keys(" ".join(vars(base).get(name, "") for base in cls.__mro__))
+
+    @classmethod
+    @cache
+    def read_keys(cls) -> frozenset[str]:
+        return cls.listed("groups").union(cls.listed("wrappers"), cls.fields_by_key())
 
     @model_validator(mode="before")
     @classmethod
     def _fields(cls, value: Any) -> dict[str, Any]:
-        return dict(cls._declared(value, ()))
+        fields: dict[str, Any] = {}
+        for name, cell in cls._declared(value, ()):
+            if name in fields and as_text(fields[name]) != as_text(cell):
+                raise RowError(f"{cls.label} has two values for {name}")
+            fields[name] = cell
+        return fields
 
     @classmethod
     def _declared(cls, value: Any, group: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
@@ -82,6 +93,8 @@ class Form(BaseModel):
             path = bare_key("".join((*group, key)))
             if path in cls.fields_by_key():
                 yield cls.fields_by_key()[path], cell
+            elif path in cls.listed("wrappers"):
+                yield from cls._declared(cell, ())
             elif bare_key(key) and path in cls.listed("groups"):
                 yield from cls._declared(cell, (*group, key))
             elif not cls.ignores_other_keys and bare_key(key) not in cls.listed("harmless"):

@@ -61,14 +61,19 @@ class Tool(Form):
     function_declarations: list[Declaration]
 
 
-class Config(Sampling):
+class GeminiRequest(Sampling):
+    """The REST API has most settings in `generationConfig`, and the SDK all in `config`."""
+
     harmless = (
         "max_output_tokens stop_sequences candidate_count seed response_logprobs logprobs labels "
         "safety_settings http_options automatic_function_calling response_modalities "
         "media_resolution include_thoughts"
     )
     groups = "thinking_config tool_config tool_config_function_calling_config"
+    wrappers = "generation_config config"
 
+    model: str | None = None
+    contents: Any
     system_instruction: Any = None
     tools: Items = []
     tool_config_function_calling_config_mode: str | None = None
@@ -79,32 +84,18 @@ class Config(Sampling):
     thinking_config_thinking_level: str | None = None
     cached_content: None = None
 
-
-class GeminiRequest(Config):
-    """The REST API has some of a `Config`'s keys beside the contents. The SDK has all inside it."""
-
-    model: str | None = None
-    contents: Any
-    generation_config: Config | None = None
-    config: Config | None = None
-
     def request(self) -> Request:
-        config = self.generation_config or self.config or self
-        for level in (self, config):
-            check_tool_choice(level.tool_config_function_calling_config_mode)
+        check_tool_choice(self.tool_config_function_calling_config_mode)
         messages = _messages(self.contents)
-        if system := self.system_instruction or config.system_instruction:
+        if system := self.system_instruction:
             messages[:0] = [message | {"role": "system"} for message in _messages(system)]
-        request = Request("Gemini", messages, model=self.model, sampling=config.sampling())
-        tools = map(Tool.read, self.tools or config.tools)
+        request = Request("Gemini", messages, model=self.model, sampling=self.sampling())
+        tools = map(Tool.read, self.tools)
         request.tools = [one.function() for tool in tools for one in tool.function_declarations]
-        request.grammar = config.response_json_schema or _schema(config.response_schema)
-        if not request.grammar and config.response_mime_type == "application/json":
+        request.grammar = self.response_json_schema or _schema(self.response_schema)
+        if not request.grammar and self.response_mime_type == "application/json":
             request.grammar = {"type": "json_object"}
-        effort, budget = (
-            config.thinking_config_thinking_level,
-            config.thinking_config_thinking_budget,
-        )
+        effort, budget = self.thinking_config_thinking_level, self.thinking_config_thinking_budget
         if effort:
             request.template_options["reasoning_effort"] = effort.lower()
         if effort or budget is not None:

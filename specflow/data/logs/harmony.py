@@ -12,10 +12,8 @@ _FUNCTIONS = "functions."  # the namespace of the user's own tools
 class HarmonyMessage(Form):
     label = "a message"
     harmless = "content_type"
-    groups = "author"
+    wrappers = "author"
 
-    author_role: str | None = None
-    author_name: str | None = None
     role: str | None = None
     name: str | None = None
     channel: str = "final"
@@ -24,12 +22,11 @@ class HarmonyMessage(Form):
 
     def item(self) -> dict[str, Any]:
         """Return the same as an item of the Responses API."""
-        role, name = self.author_role or self.role, self.author_name or self.name
         if self.channel not in ("analysis", "commentary", "final"):
             raise RowError(f"unknown channel {self.channel!r:.40}")
-        if role != "assistant":
-            name = name and name.removeprefix(_FUNCTIONS)
-            return {"role": role, "name": name, "content": self.content}
+        if self.role != "assistant":
+            name = self.name and self.name.removeprefix(_FUNCTIONS)
+            return {"role": self.role, "name": name, "content": self.content}
         if self.recipient.startswith(_FUNCTIONS):
             name = self.recipient.removeprefix(_FUNCTIONS)
             return {"type": "harmony_call", "name": name, "content": self.content}
@@ -37,4 +34,4 @@ class HarmonyMessage(Form):
             raise RowError(f"it uses the built-in tool {self.recipient!r:.40}")
         if self.channel == "analysis":
             return {"type": "reasoning", "content": self.content}
-        return {"role": role, "content": self.content}
+        return {"role": self.role, "content": self.content}

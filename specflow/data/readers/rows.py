@@ -118,8 +118,9 @@ def _plain_chat(row: dict[str, Any], origin: str, layout: Layout) -> Chat:
         raise UnknownFormError(f"{error}. {_advice(row)}") from None
     if layout.reads_logs and "messages" not in columns and "turns" not in columns:
         _check_is_no_log(row, columns.get("prompt", columns.get("input")))
+    fields = to_json_data(fields)
     drop_padded_arguments(fields)
-    chat = chat_from_fields(to_json_data(fields), origin, _has_media_column(row, layout))
+    chat = chat_from_fields(fields, origin, _has_media_column(row, layout))
     kind = next((field for field in ("messages", "turns") if field in fields), "prompts")
     chat.form = f"{kind} ({', '.join(columns.values())})"
     return chat

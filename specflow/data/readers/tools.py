@@ -6,15 +6,12 @@ from specflow.base.files import digest
 from specflow.chat.messages import Message
 from specflow.data.columns import bare_key, bare_keys, check_keys
 from specflow.data.values import (
-    MAX_DEPTH,
-    TOO_DEEP,
     RowError,
     as_list,
     as_object,
     as_text,
     first_filled,
     parse_if_text,
-    to_json_data,
     without_null_padding,
 )
 
@@ -82,7 +79,7 @@ def _read_call(value: Any) -> dict[str, Any]:
 
 
 def drop_padded_arguments(fields: dict[str, Any]) -> None:
-    """Drop from a raw row the null arguments that a table adds for those of other rows' calls.
+    """Drop from a row the null arguments that a table adds for those of other rows' calls.
 
     Arguments that are a JSON string are exact. So is a null that the tool's schema allows.
     """
@@ -96,7 +93,7 @@ def drop_padded_arguments(fields: dict[str, Any]) -> None:
     ]
     if not functions:
         return
-    tools = [tool["function"] for tool in read_tools(to_json_data(fields.get("tools"))) or []]
+    tools = [tool["function"] for tool in read_tools(fields.get("tools")) or []]
     schemas = {tool["name"]: tool.get("parameters") for tool in tools}
     for function in functions:
         schema = schemas.get(str(function.get("name")))
@@ -107,17 +104,15 @@ def _objects(values: Any) -> list[dict[str, Any]]:
     return [item for item in values if isinstance(item, dict)] if isinstance(values, list) else []
 
 
-def _without_nulls(value: Any, schema: Any, depth: int = 0) -> Any:
-    if depth > MAX_DEPTH:
-        raise RowError(TOO_DEEP)
+def _without_nulls(value: Any, schema: Any) -> Any:
     schema = schema if isinstance(schema, dict) else {}
     if isinstance(value, list):
-        return [_without_nulls(item, schema.get("items"), depth + 1) for item in value]
+        return [_without_nulls(item, schema.get("items")) for item in value]
     if not isinstance(value, dict):
         return value
     properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
     return {
-        key: _without_nulls(child, properties.get(key), depth + 1)
+        key: _without_nulls(child, properties.get(key))
         for key, child in value.items()
         if child is not None or _allows_null(properties.get(key))
     }
