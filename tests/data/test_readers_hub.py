@@ -48,6 +48,11 @@ configs:
   - {split: only, path: fr/only.parquet}
 ---
 """
+FILTERING_CARD = b"""---
+configs:
+- {config_name: default, data_files: train.parquet, filters: [[prompt, "==", b]]}
+---
+"""
 CHATS = {"path": "org/chats", "config": "en", "split": "train_sft"}
 CASES = {
     "streamed": CHATS,
@@ -69,6 +74,10 @@ CASES = {
     "pictures": {"path": "org/pictures"},
     "pictures downloaded": {"path": "org/pictures", "streaming": False},
     "strange": {"path": "org/strange"},
+    "parts": {"path": "org/parts"},
+    "filtered": {"path": "org/filtered"},
+    "expanding": {"path": "org/expanding"},
+    "expanding downloaded": {"path": "org/expanding", "streaming": False},
 }
 
 
@@ -83,6 +92,14 @@ def parquet(rows, features=None):
 
 def chats(*texts):
     return parquet([{"prompt": "x", "messages": [user(text), assistant("ok")]} for text in texts])
+
+
+def expanding():
+    """Return a file of a few kilobytes whose rows take 300 MB."""
+    texts = pa.DictionaryArray.from_arrays(pa.array([0] * 300, pa.int32()), ["a " * 500_000])
+    options = {"store_schema": False, "write_statistics": False, "compression": "zstd"}
+    pq.write_table(pa.table({"prompt": texts}), buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +121,12 @@ def hub():
             "train.parquet": parquet([{"prompt": "What is it?", "image": picture}], pictured)
         },
         "org/strange": {"train.parquet": parquet([{"frage": "a"}])},
+        "org/parts": {"train-0.parquet": chats("one"), "train-1.parquet": chats("two")},
+        "org/filtered": {
+            "README.md": FILTERING_CARD,
+            "train.parquet": parquet([{"prompt": "a"}, {"prompt": "b"}]),
+        },
+        "org/expanding": {"train.parquet": expanding()},
         "org/gated": {},
     }
     server.sets = {name: {"main": content} for name, content in files.items()}
@@ -159,6 +182,8 @@ def offline(run, online):
         ("streamed", [["one", "ok"], ["two", "ok"]]),
         ("downloaded", [["one", "ok"], ["two", "ok"]]),
         ("only split", [["un", "ok"]]),
+        ("parts", [["one", "ok"], ["two", "ok"]]),
+        ("filtered", [["b"]]),
         ("lines", [["a"], ["b"]]),
         ("lines downloaded", [["a"], ["b"]]),
         ("old", [["before"]]),
@@ -172,7 +197,8 @@ def test_rows(online, case, expected):
     rows = online["rows"][case]
     assert isinstance(rows, list), rows
     assert [[message["content"] for message in row["messages"]] for row in rows] == expected
-    assert rows[0]["origin"] == CASES[case]["path"].removeprefix("hf://datasets/") + ":row 1"
+    name = CASES[case]["path"].removeprefix("hf://datasets/")
+    assert rows[-1]["origin"] == f"{name}:row {len(rows)}"
 
 
 @pytest.mark.parametrize(
@@ -187,6 +213,8 @@ def test_rows(online, case, expected):
         ("rows", "wrong config", "no config 'de'. Set data.config to one of: en, fr"),
         ("rows", "no config", "several configs. Set data.config to one of: en, fr"),
         ("rows", "strange", "Its columns are: 'frage'"),
+        ("rows", "expanding", "expands to over 256 MiB"),
+        ("rows", "expanding downloaded", "expands to over 256 MiB"),
     ],
 )
 def test_mistakes_name_the_fix(online, step, case, message):

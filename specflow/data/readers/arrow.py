@@ -18,7 +18,6 @@ from specflow.data.columns import is_media_key
 from specflow.data.readers.layout import Layout
 from specflow.data.values import MAX_CHARACTERS, TOO_LONG, RawRows, RowError, parse_json
 
-BATCH_ROWS = 256
 # A file is refused if its rows take more than both of these.
 _MAX_EXPANDED_BYTES = 256 << 20
 _MAX_EXPANSION = 1000  # times the file's size
@@ -33,10 +32,7 @@ def parquet_rows(file: Path, layout: Layout) -> RawRows:
             packed, stream = stream, stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(packed, stream)
         try:
-            parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            _check_expansion(stream, parquet, file)
-            # One stored value may stand for any number of rows, so a batch could have any size.
-            yield from table_rows(parquet.iter_batches(1, use_threads=False), name, layout)
+            yield from table_rows(parquet_batches(stream, name, file.stat().st_size), name, layout)
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise UserError(
                 f"{name} is not a whole Parquet file ({first_line(error)}). Download or write it "
@@ -44,9 +40,18 @@ def parquet_rows(file: Path, layout: Layout) -> RawRows:
             ) from error
 
 
-def _check_expansion(stream: IO[bytes], parquet: pq.ParquetFile, file: Path) -> None:
+def parquet_batches(stream: IO[bytes], name: str, file_bytes: int) -> Iterator[pa.RecordBatch]:
+    """Check a file's expansion now, and return its rows, which are read as they are asked for."""
+    parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+    _check_expansion(stream, parquet, name, file_bytes)
+    # One stored value may stand for any number of rows, so a larger batch could have any size.
+    return iter(parquet.iter_batches(1, use_threads=False))
+
+
+def _check_expansion(
+    stream: IO[bytes], parquet: pq.ParquetFile, name: str, file_bytes: int
+) -> None:
     """Refuse a small file whose rows would take gigabytes, without building any of them."""
-    file_bytes = file.stat().st_size
     limit = max(_MAX_EXPANDED_BYTES, _MAX_EXPANSION * file_bytes)
     paths = [column.path for column in parquet.schema]
     encoded = pq.ParquetFile(stream, metadata=parquet.metadata, read_dictionary=paths)
@@ -61,7 +66,7 @@ def _check_expansion(stream: IO[bytes], parquet: pq.ParquetFile, file: Path) -> 
             size += sum(map(_repeated_bytes, table.column(0).chunks))
         if size > limit:
             raise UserError(
-                f"{printable_name(file)} has {file_bytes:,} bytes, and expands to over "
+                f"{name} has {file_bytes:,} bytes, and expands to over "
                 f"{limit >> 20:,} MiB. Check its rows; if they are right, write them as JSON Lines."
             )
 
@@ -82,10 +87,9 @@ def table_rows(tables: Iterable[pa.Table | pa.RecordBatch], name: str, layout: L
         for index, column in enumerate(table.column_names):
             if is_media_key(column) and not layout.uses(column):  # only their presence is kept
                 table = table.set_column(index, column, _true_if_filled(table[column]))
-        is_too_long = len(table) == 1 and table.nbytes > MAX_CHARACTERS
-        for row in [RowError(TOO_LONG)] if is_too_long else _python_rows(table):
+        for index in range(len(table)):
             number += 1
-            yield f"{name}:row {number}", row
+            yield f"{name}:row {number}", _python_row(table.slice(index, 1))
 
 
 def _true_if_filled(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
@@ -98,22 +102,14 @@ def _true_if_filled(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedA
     return pc.if_else(is_filled, True, None)
 
 
-def _python_rows(table: pa.Table | pa.RecordBatch) -> Iterator[dict[str, Any] | RowError]:
-    """Convert a table at once or, if a cell is broken, row by row, to lose only that row."""
-    types = {field.name: field.type for field in table.schema}
+def _python_row(row: pa.Table | pa.RecordBatch) -> dict[str, Any] | RowError:
+    if row.nbytes > MAX_CHARACTERS:
+        return RowError(TOO_LONG)
     try:
-        rows = [
-            {column: _original_value(cell, types[column]) for column, cell in row.items()}
-            for row in table.to_pylist()
-        ]
+        cells = row.to_pylist()[0]
+        return {field.name: _original_value(cells[field.name], field.type) for field in row.schema}
     except (ValueError, OverflowError, RowError) as error:
-        if len(table) == 1:
-            yield RowError(f"a cell cannot be read: {first_line(error)!r}")
-        else:
-            for index in range(len(table)):
-                yield from _python_rows(table.slice(index, 1))
-    else:
-        yield from rows
+        return RowError(f"a cell cannot be read: {first_line(error)!r}")
 
 
 def _original_value(value: Any, arrow_type: pa.DataType) -> Any:

@@ -1,5 +1,6 @@
 """Pins a data set on the Hugging Face hub to a commit, and reads its rows."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ from specflow.data.values import RawRows
 
 if TYPE_CHECKING:
     from specflow.data.readers.source import Source
+
+_BATCH_ROWS = 256
 
 
 def resolve_revision(name: str, revision: str | None) -> str:
@@ -85,13 +88,11 @@ def _check_access(name: str, revision: str | None) -> None:
 
 
 def hub_rows(source: "Source", layout: Layout) -> RawRows:
-    from specflow.data.readers.arrow import BATCH_ROWS, table_rows
+    from specflow.data.readers.arrow import table_rows
 
     name = source.hub_name
     try:
-        # As Arrow tables, images and sounds stay undecoded, so their addresses are not fetched.
-        tables = _load_dataset(source).with_format("arrow").iter(BATCH_ROWS)
-        yield from table_rows(tables, name, layout)
+        yield from table_rows(_tables(source), name, layout)
     except UserError:
         raise
     except Exception as error:  # `datasets` passes on the errors of every library under it
@@ -102,7 +103,8 @@ def hub_rows(source: "Source", layout: Layout) -> RawRows:
         ) from error
 
 
-def _load_dataset(source: "Source") -> Any:
+def _tables(source: "Source") -> Iterator[Any]:
+    """Yield Arrow tables. In those, media stay undecoded, so their addresses are not fetched."""
     import datasets
 
     name = source.hub_name
@@ -131,9 +133,29 @@ def _load_dataset(source: "Source") -> Any:
         sample = next(builder.as_streaming_dataset(split).with_format("arrow").iter(1))
         string_columns = {column: datasets.Value("string") for column in sample.column_names}
         options |= {"features": datasets.Features(string_columns), "na_filter": False}
-    return datasets.load_dataset(
+    if builder.name == "parquet":  # `datasets` would expand a whole row group, whatever its size
+        config = builder.config
+        if source.streaming and not (config.columns or config.filters):
+            for batches in _checked_parquet_files(config.data_files[split]):
+                yield from batches
+            return
+        for urls in config.data_files.values():
+            list(_checked_parquet_files(urls))
+    dataset = datasets.load_dataset(
         name, builder.config.name, split=split, streaming=source.streaming, **options
     )
+    yield from dataset.with_format("arrow").iter(_BATCH_ROWS)
+
+
+def _checked_parquet_files(urls: list[str]) -> Iterator[Iterator[Any]]:
+    """Open each file in turn, refuse it if it expands too far, and yield its unread rows."""
+    from datasets.utils.file_utils import xopen
+
+    from specflow.data.readers.arrow import parquet_batches
+
+    for url in urls:
+        with xopen(url, "rb") as stream:
+            yield parquet_batches(stream, url, stream.size)
 
 
 def _choice_error(name: str, setting: str, given: str | None, choices: list[str]) -> UserError:
