@@ -16,6 +16,7 @@ _NAME_THE_ENCODING = "Save it as UTF-8; for data, you can also set data.encoding
 _NON_ASCII_PASSAGE = re.compile(rb"[ -~]{0,12}[\x80-\xff](?:[ -~]{0,12}[\x80-\xff])*[ -~]{0,12}")
 _SURE_CONFIDENCE = 0.2  # chardet's own threshold
 _SURE_LEAD = 1.5  # times the confidence of any other reading
+_SURE_BYTES = 8  # outside ASCII; with fewer, the confidence comes from the words around them
 _CLOSE_SECOND = 0.9  # times the confidence of the best reading in Latin letters
 _OTHER_LATIN_CODE_PAGES = ("cp1250", "cp1254", "cp1257", "cp1258")
 # chardet's modern encodings lack these, which differ from Windows' in a few letters only.
@@ -132,4 +133,5 @@ def _sure_code_page(sample: bytes, best: str, confidences: dict[str, float]) -> 
     if twin != readings[best] and not re.search("[\x80-\x9f\ufffd]", twin):  # it fits as well
         return None
     needed = max(_SURE_CONFIDENCE, _SURE_LEAD * best_rival(readings[best], readings))
-    return best if confidences[best] >= needed else None
+    has_enough_bytes = sum(byte > 127 for byte in sample) >= _SURE_BYTES
+    return best if has_enough_bytes and confidences[best] >= needed else None

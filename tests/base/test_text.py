@@ -76,6 +76,7 @@ def test_a_clear_code_page_is_read(read, caplog, english, text, encoding):
         (POLISH, "iso8859-2"),
         ("Translate мир\n", "cp1251"),
         ("Bana bir şiir yaz, lütfen.\n", "cp1254"),
+        ("Modelio stulpelis iš kurio gaunamas piktogramos\n", "cp1257"),
         ("東京\n", "cp932"),
         ("Ouvre la boîte de dialogue.\n", "mac-roman"),
         ("Où est la gare la plus proche ?\n", "mac-roman"),

@@ -8,7 +8,8 @@ A row passes through four steps, which `stream.py` joins:
 4. `rows.py` builds the `Chat`, by a form in `data/logs/` or by the columns of `layout.py`.
 """
 
+from specflow.data.readers.batches import is_batch_output
 from specflow.data.readers.source import Source
-from specflow.data.readers.stream import is_batch_output, read_chats
+from specflow.data.readers.stream import read_chats
 
 __all__ = ["Source", "is_batch_output", "read_chats"]

@@ -50,10 +50,10 @@ def _batch_rows(file: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
         yield from filter(None, chain(first_rows, rows))
 
 
-def holds_only_results(source: Source) -> bool:
-    """Tell whether a source's files start with a batch's results, which have no prompts."""
+def is_batch_output(source: Source) -> bool:
+    """Tell whether a source has only a batch's results, and so no rows without another source."""
     first_rows = (next(_batch_rows(file, source.encoding), {}) for file in source.files())
-    return all(cells.keys() & _RESULT_KEYS for cells in first_rows)
+    return not source.is_hub and all(cells.keys() & _RESULT_KEYS for cells in first_rows)
 
 
 def _batch_name(file: Path) -> str:

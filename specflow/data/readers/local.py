@@ -32,27 +32,22 @@ def file_rows(file: Path, layout: Layout, encoding: str | None = None) -> RawRow
             yield from json_rows(text, name, kind, layout)
         elif kind in ("csv", "tsv"):
             yield from csv_rows(text, name, layout)
-        elif kind == "log":
-            for number, line in numbered_lines(text):
-                if isinstance(line, RowError):
-                    yield f"{name}:{number}", line
-                elif line.strip():
-                    yield f"{name}:{number}", LogLine(line.strip())
         else:
-            yield from _prompt_lines(text, name, layout)
+            yield from _line_rows(text, name, kind, layout)
 
 
-def _prompt_lines(text: TextIO, name: str, layout: Layout) -> RawRows:
+def _line_rows(text: TextIO, name: str, kind: str, layout: Layout) -> RawRows:
+    """Yield the lines of a log, or of a file with a prompt per line."""
     is_first = True
     for number, line in numbered_lines(text):
         origin = f"{name}:{number}"
         if isinstance(line, RowError):
             yield origin, line
-        elif line.strip():
-            if layout.format != "text":
-                _check_is_prompt(line.strip(), origin, is_first, layout)
+        elif line := line.strip():
+            if kind == "text" and layout.format != "text":
+                _check_is_prompt(line, origin, is_first, layout)
             is_first = False
-            yield origin, line.strip()
+            yield origin, LogLine(line) if kind == "log" else line
 
 
 def _check_is_prompt(line: str, origin: str, is_first: bool, layout: Layout) -> None:

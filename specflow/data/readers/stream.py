@@ -11,7 +11,7 @@ from specflow.chat.messages import BadRow, Chat
 from specflow.data.columns import column_paths, starts_like_object
 from specflow.data.logs import vllm
 from specflow.data.logs.form import Request
-from specflow.data.readers.batches import Batches, holds_only_results
+from specflow.data.readers.batches import Batches
 from specflow.data.readers.hub import hub_rows
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.local import file_rows
@@ -52,11 +52,6 @@ def read_chats(
                 del streams[index], weights[index]
         for stream in streams:
             yield from stream
-
-
-def is_batch_output(source: Source) -> bool:
-    """Tell whether a source has only a batch's results, and so no rows without another source."""
-    return not source.is_hub and holds_only_results(source)
 
 
 def _source_chats(source: Source, batches: Batches) -> Iterator[Chat | BadRow]:
