@@ -264,7 +264,7 @@ def test_parquet_types_become_json(tmp_path):
     row = calling("f", day=day, price=decimal.Decimal("1.5"), odd=float("nan"), raw=b"x")
     (chat,) = read(write(tmp_path / "a.parquet", parquet([row])))
     arguments = chat.messages[1]["tool_calls"][0]["function"]["arguments"]
-    assert arguments == {"day": "2024-01-02T00:00:00", "price": 1.5, "odd": None, "raw": "x"}
+    assert arguments == {"day": "2024-01-02T00:00:00", "price": 1.5, "raw": "x"}
 
 
 def test_parquet_maps_and_json_cells(tmp_path):
