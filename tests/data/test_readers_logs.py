@@ -243,7 +243,8 @@ def test_settings_are_read_from_their_wrapper_and_never_overwritten(rows_of, bod
     body = dict([prompt, (wrapper, dict([thinking], topP=0.5))])
     rows = [{"request": body}, body | {"model": "m"}, {"request": body | {"top_p": 1}}]
     wrapped, bare, conflicting = rows_of(*rows)
-    for chat in (wrapped, bare):
+    unnamed = rows_of(body) if "messages" in body else []
+    for chat in (wrapped, bare, *unnamed):
         assert (chat.messages, chat.sampling) == ([Q], {"top_p": 0.5})
         assert chat.template_options["enable_thinking"] is False
     assert "two values for top_p" in conflicting.reason

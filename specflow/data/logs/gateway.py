@@ -52,7 +52,7 @@ _SETTINGS = frozenset(Sampling.fields_by_key()) | bare_keys(
     "max_tokens max_completion_tokens max_output_tokens stream tool_choice extra_body "
     "chat_template_kwargs reasoning_effort continue_final_message add_generation_prompt "
     "structured_outputs previous_response_id output_config anthropic_version generation_config "
-    "system_instruction inference_config tool_config"
+    "system_instruction inference_config tool_config additional_model_request_fields"
 )
 # What a log may have beside a bare request. A data set has other columns.
 _LOG_COLUMNS = frozenset(TIME_COLUMNS) | bare_keys(
