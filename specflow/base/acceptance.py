@@ -4,8 +4,10 @@ In a verification step, the target accepts some of the draft's tokens and adds o
 Acceptance length is the mean number of tokens that a step adds, so it is 1 for a useless draft.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 from specflow.base.files import digest
@@ -13,6 +15,7 @@ from specflow.base.intervals import Counts
 
 DRAFT_TOKENS = 3  # in each step, for a draft that is not trained for a length of its own
 PREDICTED_DEPTH = 8  # the most draft tokens for which training predicts such a draft's acceptance
+_RATE_DECAY = 0.97  # from one guess to the next; `benchmarks/forecast.py` checks it
 
 
 def acceptance(accepted: Iterable[int], draft_tokens: int) -> dict[str, Any]:
@@ -96,3 +99,29 @@ def expected_acceptance(replies: Sequence[ExpectedSteps]) -> dict[str, Any]:
 def prompt_key(prompt: list[int], grammar: str | None) -> str:
     """Return the key under which training stores its prediction for a request, for evaluate."""
     return digest([prompt, grammar] if grammar else prompt)
+
+
+def length_at_rate(rate: float, draft_tokens: int) -> float:
+    """The acceptance length if a step's first guess is right at `rate`, and later ones a bit less.
+
+    Each guess counts only if all before it were right, so their rates multiply.
+    """
+    rates = (min(rate * _RATE_DECAY**position, 1) for position in range(draft_tokens))
+    return 1 + sum(accumulate(rates, mul))
+
+
+def rate_for(length: float, draft_tokens: int) -> float:
+    """The inverse of `length_at_rate`."""
+    low, high = 0.0, 1 / _RATE_DECAY**draft_tokens
+    for _ in range(30):  # bisection
+        middle = (low + high) / 2
+        low, high = (middle, high) if length_at_rate(middle, draft_tokens) < length else (low, middle)
+    return low
+
+
+def length_with(draft_tokens: int, known: Mapping[int, float]) -> float:
+    """The acceptance length with so many draft tokens, from those that are known for others."""
+    if draft_tokens in known:
+        return known[draft_tokens]
+    nearest = min(known, key=lambda tokens: abs(tokens - draft_tokens))
+    return length_at_rate(rate_for(known[nearest], nearest), draft_tokens)

@@ -139,6 +139,19 @@ def free_bytes(path: Path) -> int:
     return shutil.disk_usage(nearest_existing(path)).free
 
 
+def check_disk(what: str, needed_bytes: float, path: Path, fix: str) -> None:
+    """Raise `UserError` if `what` needs more space than is free at `path`."""
+    if needed_bytes > free_bytes(path):
+        raise UserError(disk_shortage(what, needed_bytes, path, free_bytes(path), fix))
+
+
+def disk_shortage(what: str, needed_bytes: float, place: object, free: float, fix: str) -> str:
+    return (
+        f"{what} needs about {human_size(needed_bytes)} of disk, and {place} has "
+        f"{human_size(free)} free. {fix}"
+    )
+
+
 def nearest_existing(path: Path) -> Path:
     """Return `path` if it exists, or else its nearest parent that does."""
     path = path.absolute()

@@ -24,6 +24,7 @@ from specflow.cli.publishing import pin_merged_target, with_publish_stage
 from specflow.cli.recording import RECIPE_FILE, record_provenance
 from specflow.data.config import Data
 from specflow.evaluation.config import NAMED_SETS, Evaluation
+from specflow.evaluation.forecast import PLAN_FILE
 from specflow.flow.forcing import Forcer
 from specflow.flow.graph import Graph, build_graph, find_pipeline, read_pipeline
 from specflow.flow.manifest import stored_folders_in
@@ -36,13 +37,14 @@ from specflow.flow.runner import Observer, Runner
 from specflow.flow.stage import Event
 from specflow.flow.store import check_locks, in_use
 from specflow.migration.moves import check_migrated
-from specflow.planning.budget import PLAN_FILE, check_with_counted_rows, make_budget
+from specflow.planning.budget import Budget, check_with_counted_rows, make_budget
 from specflow.planning.machine import check_machine
+from specflow.planning.serving import make_forecast
 from specflow.reporting.changes import reasons_to_run
 from specflow.reporting.figures import serve_command
 from specflow.reporting.logger import Logger
 from specflow.reporting.report import write_run_report
-from specflow.reporting.terminal import ProgressBars, print_plan, print_summary, say
+from specflow.reporting.terminal import ProgressBars, print_forecast, print_plan, print_summary, say
 from specflow.stages import Prepare
 from specflow.stages.separation import Separation
 
@@ -223,21 +225,36 @@ def _check(config: Config, plan: Plan, job: Job, node_group: NodeGroup) -> None:
         print_plan(plan)
     for reason in reasons_to_run(plan):
         say(reason)
-    check_plan(plan, store)
-    job.results.warnings += plan_warnings(plan)
+    try:
+        check_plan(plan, store)
+    except UserError:
+        if config.dry_run and config.plan.names_hardware():
+            with suppress(UserError):  # too few GPUs to train on still leave a plan worth having
+                _write_plan(config, plan, job.folder)
+        raise
+    has_work = any(step.action == "run" for step in plan.values())
+    budget = _write_plan(config, plan, job.folder) if config.dry_run or has_work else Budget()
+    job.results.warnings += plan_warnings(plan) + budget.warnings
     for warning in job.results.warnings:
         say(f"Warning: {warning}", "yellow")
-    has_work = any(step.action == "run" for step in plan.values())
-    if not (config.dry_run or has_work):
-        return
-    budget = make_budget(plan, config.plan, store)
-    write_json(job.folder / PLAN_FILE, budget.as_json(plan))
-    if config.dry_run:
-        budget.print(plan)
     if budget.errors:
         raise UserError("\n".join(budget.errors))
-    if not config.dry_run:
+    if has_work and not config.dry_run:
         check_machine(plan, budget, node_group, job.folder / "logs" / "machine")
+
+
+def _write_plan(config: Config, plan: Plan, folder: Path) -> Budget:
+    """Estimate the stages. A dry run also forecasts serving, and prints both."""
+    budget, forecast = make_budget(plan, config.plan, Path(config.store).expanduser()), None
+    if config.dry_run and config.target.path:
+        target, draft = config.engine.served_target(config.target.resolve()), config.draft.resolve()
+        draft_tokens = config.eval.for_draft(draft, target).draft_tokens
+        forecast = make_forecast(target, draft, draft_tokens, plan, budget, config.plan)
+        budget.print(plan)
+        print_forecast(forecast)
+    serving = forecast.model_dump() if forecast else {}
+    write_json(folder / PLAN_FILE, budget.as_json(plan) | serving)
+    return budget
 
 
 def _run_stages(

@@ -60,6 +60,10 @@ class Method(Plugin):
         """Return the guesses in a step at which it is validated, and by default served."""
         return DRAFT_TOKENS
 
+    def longest_draft(self, target: Target) -> int | None:
+        """Return the most guesses that it is trained to make in a step, if it has such a limit."""
+        return None
+
     def lookup(self) -> tuple[int, int] | None:
         """Return the smallest and largest n-gram size, if the method is n-gram lookup."""
         return None
@@ -110,7 +114,7 @@ class Architecture(Settings):
 
 
 class DraftWork(NamedTuple):
-    """The sizes from which `dry_run` estimates the time and memory of training a draft."""
+    """The sizes from which `dry_run` estimates the cost of training and serving a draft."""
 
     layers: int = 1  # decoder layers
     intermediate_size: int | None = None  # None: the target's
@@ -122,6 +126,7 @@ class DraftWork(NamedTuple):
     bias_rank: int = 0  # of a trained bias on all the logits of each guess
     # The hidden-sized vectors that a layer saves for each row, on top of a plain decoder layer's.
     extra_activations: int = 0
+    is_parallel: bool = False  # when it is served, one pass makes all of a step's guesses
 
 
 class Algorithm(Method):

@@ -185,6 +185,10 @@ class Engine(Plugin):
                     "eval.draft_sample_method."
                 )
 
+    def served_target(self, target: Target) -> Target:
+        """Return the target with whatever `args` adds to its `vllm_args`, for the estimates."""
+        return target
+
     def is_installed(self) -> bool:
         """Whether it can run here. Only `engine=auto` and `pipeline=compare` ask, to choose one."""
         return True

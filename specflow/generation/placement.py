@@ -9,6 +9,7 @@ from specflow.base.hardware import cores, gpus
 from specflow.generation.config import Generation
 from specflow.target.checks import runs_in_transformers
 from specflow.target.config import Target
+from specflow.target.size import loaded_bytes
 
 Environment = dict[str, str]  # the variables that give one process its GPUs or its cores
 
@@ -90,7 +91,7 @@ def should_colocate(target: Target, settings: Generation, trainer_on_gpu: bool) 
     if error or settings.online_devices != "auto" or settings.mode != "online":
         return False
     # The target's weights may take half of each GPU, which leaves the rest to train in.
-    weight_bytes = target.shape().parameters * target.bytes_per_value()
+    weight_bytes = loaded_bytes(target, in_vllm=False)
     return not target.on_gpu() or all(2 * weight_bytes <= gpu.memory_gb * 1e9 for gpu in gpus())
 
 

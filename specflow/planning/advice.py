@@ -7,21 +7,21 @@ import math
 from itertools import product
 from operator import attrgetter
 
+from specflow.base.devices import Device
 from specflow.base.errors import UserError
 from specflow.base.hardware import gpus
 from specflow.flow.plan import Plan, Step
-from specflow.planning.config import Device
-from specflow.planning.costs import weight_bytes
 from specflow.planning.estimates import Estimate, estimate_train
 from specflow.planning.workload import Workload
 from specflow.stages import Evaluate, Generate, Prepare, Train
+from specflow.target.size import loaded_bytes
 
 _Overrides = dict[str, object]  # such as {"trainer.devices": 2}
 _DISK_SHARE = 0.9  # of the free space, that advice may fill
 _WEIGHTS_SHARE = 0.8  # of each GPU, when the target is spread over several
 
 
-def memory_error(step: Step, estimate: Estimate, workload: Workload | None, gpu: Device) -> str:
+def memory_shortage(step: Step, estimate: Estimate, workload: Workload | None, gpu: Device) -> str:
     """Write the message for a stage that does not fit on a GPU, with a way to make it fit."""
     stage = step.stage
     assert isinstance(stage, Prepare | Generate | Train | Evaluate)
@@ -31,7 +31,7 @@ def memory_error(step: Step, estimate: Estimate, workload: Workload | None, gpu:
     else:  # spread the target over enough GPUs
         backend = stage.engine.name if isinstance(stage, Evaluate) else stage.generate.backend
         in_vllm = backend == "vllm"
-        gpus_filled = weight_bytes(stage.target, in_vllm) / (_WEIGHTS_SHARE * gpu.memory_gb * 1e9)
+        gpus_filled = loaded_bytes(stage.target, in_vllm) / (_WEIGHTS_SHARE * gpu.memory_gb * 1e9)
         # A power of two, because vLLM has to share the attention heads out evenly.
         gpu_count = 2 ** max(math.ceil(math.log2(gpus_filled)), 1)
         override = "target.device_map=auto"
@@ -42,7 +42,7 @@ def memory_error(step: Step, estimate: Estimate, workload: Workload | None, gpu:
             fix = f"Use a larger GPU, or {gpu_count} of these with {override}."
     return (
         f"{step.name} needs about {estimate.memory.least / 1e9:.0f} GB on a GPU, and the "
-        f"{gpu.name} has {gpu.memory_gb:.0f}. {fix} To try all the same, raise plan.memory_gb."
+        f"{gpu.name} has {gpu.memory_gb:.0f}. {fix}"
     )
 
 

@@ -4,19 +4,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from specflow.base.devices import BANDWIDTH_SHARE, FLOPS_SHARE, cpu
 from specflow.base.errors import UserError
-from specflow.base.files import file_size, free_bytes, human_size
+from specflow.base.files import disk_shortage, file_size, free_bytes, human_size
 from specflow.base.hardware import gpus
 from specflow.flow.plan import Plan, Step
 from specflow.planning import advice, estimates
-from specflow.planning.config import BANDWIDTH_SHARE, FLOPS_SHARE, Planning, cpu
+from specflow.planning.config import Planning
 from specflow.planning.costs import GpuMemory
 from specflow.planning.estimates import Estimate
 from specflow.planning.workload import Workload, measure_workload, sample_prepared, sample_sources
 from specflow.reporting.terminal import print_table, say
 from specflow.stages import Convert, Evaluate, Generate, Prepare, Train
 
-PLAN_FILE = "plan.json"
 _COLUMNS = ["estimate", "hours", "peak GPU memory", "disk, at most", "engine starts"]
 _ESTIMATORS: dict[type, Any] = {
     Prepare: estimates.estimate_prepare,
@@ -33,7 +33,9 @@ class Budget:
 
     stages: dict[str, Estimate] = field(default_factory=dict)  # those that can be estimated
     assumptions: list[str] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)  # why the run does not fit, with advice
+    errors: list[str] = field(default_factory=list)  # why the run cannot fit, with advice
+    warnings: list[str] = field(default_factory=list)  # why it probably does not
+    prompt_tokens: float | None = None  # the mean length of the user's own prompts
 
     def as_json(self, plan: Plan) -> dict[str, Any]:
         """Return the content of plan.json."""
@@ -41,21 +43,25 @@ class Budget:
             name: {"action": plan[name].action, **estimate.figures()}
             for name, estimate in self.stages.items()
         }
-        return {"stages": stages, "assumptions": self.assumptions, "problems": self.errors}
+        notes = {"assumptions": self.assumptions, "warnings": self.warnings}
+        return {"stages": stages, **notes, "problems": self.errors}
 
-    def print(self, plan: Plan) -> None:
-        """Print the estimates as a table, and below it what they assume."""
-        if not self.stages:
-            return
+    def total(self, plan: Plan) -> Estimate:
+        """Add up the stages that have to run."""
         to_run = [estimate for name, estimate in self.stages.items() if plan[name].action == "run"]
-        total = Estimate(
+        return Estimate(
             seconds=sum(estimate.seconds for estimate in to_run),
             disk_bytes=sum(estimate.disk_bytes for estimate in to_run),
             memory=max((estimate.memory for estimate in to_run), default=GpuMemory()),
             engine_starts=sum(estimate.engine_starts for estimate in to_run),
         )
+
+    def print(self, plan: Plan) -> None:
+        """Print the estimates as a table, and below it what they assume."""
+        if not self.stages:
+            return
         rows = []
-        for name, estimate in [*self.stages.items(), ("left to run", total)]:
+        for name, estimate in [*self.stages.items(), ("left to run", self.total(plan))]:
             figures = estimate.figures()
             memory = f"{figures['gpu_memory_gb']:.1f} GB" if figures["gpu_memory_gb"] else ""
             disk, starts = human_size(figures["disk_gb"] * 1e9), str(estimate.engine_starts or "")
@@ -77,13 +83,19 @@ def make_budget(plan: Plan, settings: Planning, store: Path) -> Budget:
             if source.name not in workloads:
                 workloads[source.name] = _workload(source, plan, settings)
                 budget.assumptions += workloads[source.name].assumptions
+                budget.prompt_tokens = workloads[source.name].prompt_tokens
             workload = workloads[source.name]
         elif isinstance(step.stage, Train):
             continue  # it trains on a plug-in's states, whose size is unknown
-        estimate = _ESTIMATORS[type(step.stage)](step.stage, workload, gpu)
+        try:
+            estimate = _ESTIMATORS[type(step.stage)](step.stage, workload, gpu)
+        except UserError:  # it cannot be placed on these GPUs, as the stage's own check says
+            continue
         budget.stages[step.name] = estimate
         if step.action == "run" and estimate.memory.least > gpu.memory_gb * 1e9:
-            budget.errors.append(advice.memory_error(step, estimate, workload, gpu))
+            is_certain = estimate.memory.certain > gpu.memory_gb * 1e9
+            messages = budget.errors if is_certain else budget.warnings
+            messages.append(advice.memory_shortage(step, estimate, workload, gpu))
     hardware = f"No GPU. The CPU is taken to reach {cpu().flops / 1e9:.0f} GFLOP/s."
     if gpus():
         hardware = (
@@ -91,7 +103,7 @@ def make_budget(plan: Plan, settings: Planning, store: Path) -> Budget:
             f"{gpu.tflops:g} TFLOP/s and {BANDWIDTH_SHARE:.0%} of {gpu.bandwidth_gbs:g} GB/s."
         )
     budget.assumptions = [hardware, *dict.fromkeys(budget.assumptions)]
-    budget.errors += _disk_errors(budget, plan, workloads, settings, store)
+    _check_disk(budget, plan, workloads, settings, store)
     return budget
 
 
@@ -130,25 +142,29 @@ def _workload(source: Step, plan: Plan, settings: Planning) -> Workload:
     return measure_workload(sample, stage.target, stage.data, stage.generate, settings.reply_tokens)
 
 
-def _disk_errors(
+def _check_disk(
     budget: Budget, plan: Plan, workloads: dict[str, Workload], settings: Planning, store: Path
-) -> list[str]:
-    """Return a message with advice if the stages that have to run will not fit on the disk."""
+) -> None:
+    """Add an error if the stages that have to run cannot fit the disk, or a warning if they may not.
+
+    The difference is the length of the target's replies, which is a guess until they are written.
+    """
     if settings.names_hardware() and not settings.disk_gb:
-        return []  # the plan is for another machine, whose disk is unknown
+        return  # the plan is for another machine, whose disk is unknown
     if not all(workload.counted for workload in workloads.values()):
-        return []  # the run checks again, once the rows are counted
+        return  # the run checks again, once the rows are counted
     free = settings.disk_gb * 1e9 if settings.disk_gb else free_bytes(store)
-    stage_bytes = {}
+    stage_bytes, guessed_bytes = {}, 0.0
     for name, estimate in budget.stages.items():
         artifact = plan[name].artifact
         if plan[name].action == "run" and artifact and not artifact.manifest():
             stage_bytes[name] = estimate.likely_disk_bytes or estimate.disk_bytes
+            guessed_bytes += estimate.guessed_disk_bytes
             # What an interrupted attempt has written does not have to be written again.
             free += sum(file_size(file) or 0 for file in artifact.partial.rglob("*"))
     needed = sum(stage_bytes.values())
     if needed <= free:
-        return []
+        return
 
     largest = plan[max(stage_bytes, key=lambda name: stage_bytes[name])]
     fixes = []
@@ -157,8 +173,6 @@ def _disk_errors(
         workload = workloads[largest.name]
         fixes = advice.disk_fixes(largest, plan, workload, settings.device(), available)
     fixes.append("store=DIR on a larger disk (`specflow store list` shows what this one holds)")
-    limit = "plan.disk_gb allows" if settings.disk_gb else f"{store} has"
-    return [
-        f"The run needs about {human_size(needed)} of disk, and {limit} {human_size(free)}. "
-        f"Use {', or '.join(fixes)}."
-    ]
+    place = "plan.disk_gb" if settings.disk_gb else store
+    messages = budget.errors if needed - guessed_bytes > free else budget.warnings
+    messages.append(disk_shortage("The run", needed, place, free, f"Use {', or '.join(fixes)}."))

@@ -5,13 +5,15 @@ docs/gpus.md works through it for Llama-3.1-8B, and `make rehearse` checks it ag
 
 from typing import NamedTuple
 
+from specflow.base.devices import Device, cpu
 from specflow.drafts.config import Algorithm
+from specflow.drafts.size import DraftSize
 from specflow.engines.vllm.client import GPU_MEMORY_SHARE
 from specflow.generation.placement import gpus_per_copy
-from specflow.planning.config import Device, cpu
 from specflow.planning.workload import TokenTotals
 from specflow.target.config import Target
 from specflow.target.shape import TargetShape
+from specflow.target.size import loaded_bytes
 from specflow.training.config import Training
 
 # To load a model, and to compile or capture its kernels.
@@ -29,19 +31,12 @@ def target_flops(shape: TargetShape, tokens: TokenTotals) -> float:
     return 2 * shape.active_parameters * tokens.tokens + attention
 
 
-def weight_bytes(target: Target, in_vllm: bool) -> float:
-    """Return the size of the loaded target. Only vLLM keeps a quantised one quantised."""
-    method = target.quantisation() or target.vllm_args.get("quantization")
-    if method and in_vllm:  # methods that may have 4 or 8 bits count as 4, so as not to refuse
-        return target.shape().parameters * (1.0 if "fp8" in method else 0.55)
-    return target.shape().parameters * target.bytes_per_value()
-
-
 class GpuMemory(NamedTuple):
     """Bytes on the fullest GPU."""
 
     peak: float = 0  # that will be used if they are there
-    least: float = 0  # without which the work cannot run at all
+    least: float = 0  # without which the work is estimated not to run
+    certain: float = 0  # without which it cannot: the weights, and an optimizer's state
 
 
 class TargetCosts:
@@ -55,12 +50,10 @@ class TargetCosts:
         self.gpus = gpus_per_copy(target, backend, available_gpus) if target.on_gpu() else 1
         self.speedup = self.gpus if self.in_vllm else 1  # with a device map, they take turns
         self.start_seconds = LARGE_START_SECONDS if shape.parameters > 1e9 else SMALL_START_SECONDS
-        self.weight_bytes = weight_bytes(target, self.in_vllm)
+        self.weight_bytes = loaded_bytes(target, self.in_vllm)
         self.usable_bytes = GPU_MEMORY_SHARE * self.device.memory_gb * 1e9  # of each GPU
         # One token's keys and values, in all the layers.
-        self.kv_bytes = (
-            2 * shape.layers * shape.kv_heads * shape.head_dim * target.bytes_per_value()
-        )
+        self.kv_bytes = len(shape.windows) * shape.kv_values * target.bytes_per_value()
 
     def memory(self, batch_size: int, mean_length: float, longest: int) -> GpuMemory:
         """Estimate the memory for a batch. The least that will do holds one longest sequence."""
@@ -73,7 +66,7 @@ class TargetCosts:
         with_batch = least + kv_per_token * batch_size * self._cached_tokens(mean_length, longest)
         peak = max(least, min(with_batch, self.usable_bytes))
         # A device map spills over to the CPU, and so runs with any GPU.
-        return GpuMemory(peak=peak, least=0 if self.target.device_map else least)
+        return GpuMemory(peak) if self.target.device_map else GpuMemory(peak, least, weights)
 
     def _cached_tokens(self, mean_length: float, longest: int) -> float:
         """vLLM pages its KV cache. The built-in decoder sizes every slot for the longest."""
@@ -104,44 +97,17 @@ class TargetCosts:
         return device_seconds / self.speedup + python_seconds + self.prefill_seconds(tokens)
 
 
-class DraftCosts:
-    """The parameters, FLOPs and memory of training one draft, which is new or is fine-tuned."""
+class DraftCosts(DraftSize):
+    """The FLOPs and memory of training one draft, which is new or is fine-tuned."""
 
     def __init__(self, algorithm: Algorithm, target: Target, settings: Training) -> None:
-        shape, work = target.shape(), algorithm.work()
-        vocab_size = algorithm.draft_vocab_size(shape.vocab_size)
-        if algorithm.source(target):
-            saved = algorithm.header(target).architecture
-            vocab_size = saved["draft_vocab_size"]
-            work = work._replace(
-                layers=saved.get("num_hidden_layers", work.layers),
-                intermediate_size=saved.get("intermediate_size"),
-            )
-        self.shape = shape  # the draft's layers have the target's hidden size and heads
-        self.work = work
+        super().__init__(algorithm, target)
         self.settings = settings
-        self.vocab_size = vocab_size  # the draft's
-        self.states_per_token = len(algorithm.layers(target)) + 1  # with the last state
-        self.intermediate_size = work.intermediate_size or shape.intermediate_size
-
-        # The linear layer that fuses the target's states into one.
-        self.input_parameters = max(self.states_per_token - 1, 2) * shape.hidden_size**2
-        # The input widths of all the layers' attention together.
-        attention_width = (work.attention_inputs + work.layers - 1) * shape.hidden_size
-        self.kv_parameters = attention_width * 2 * shape.kv_heads * shape.head_dim
-        query = attention_width * shape.heads * shape.head_dim
-        output = work.layers * shape.hidden_size * shape.heads * shape.head_dim
-        mlp = 3 * work.layers * shape.hidden_size * self.intermediate_size
-        self.layer_parameters = query + self.kv_parameters + output + mlp
-        self.head_parameters = vocab_size * shape.hidden_size
-        matrices = self.input_parameters + self.layer_parameters
-        tables = work.token_columns * (shape.vocab_size + vocab_size)
-        self.parameters = matrices + self.head_parameters + tables
         frozen = 0 if settings.train_head else self.head_parameters
         self.trained_parameters = self.parameters - frozen
 
         # Muon keeps one float32 for each parameter. AdamW has the rest, with the head, and two.
-        self.muon_parameters = matrices if settings.optimizer == "muon" else 0
+        self.muon_parameters = self.matrix_parameters if settings.optimizer == "muon" else 0
         adamw_parameters = self.trained_parameters - self.muon_parameters
         self.optimizer_bytes = 4 * self.muon_parameters + 8 * adamw_parameters
 
@@ -178,13 +144,16 @@ class DraftCosts:
         updates = 2 * 2 if self.settings.optimizer == "muon" else 0
         return (2 + 4 + updates) * self.trained_parameters
 
-    def weights_memory(self, shards: int, value_bytes: int) -> float:
-        """Count the bytes that a rank holds throughout a step. `shards` is 1 without FSDP."""
-        sharded = 8 * self.trained_parameters + self.optimizer_bytes  # 8: weight and gradient
+    def state_memory(self, shards: int) -> float:
+        """Count the bytes of a rank's trained weights, gradients and optimizer. FSDP shards them."""
+        return (8 * self.trained_parameters + self.optimizer_bytes) / shards
+
+    def copies_memory(self, value_bytes: int) -> float:
+        """Count the other bytes that a rank holds throughout a step."""
         working_copies = 2 * value_bytes * self.trained_parameters  # of weights and gradients
         heads = (4 + 2 * value_bytes) * self.head_parameters  # the draft's and the teacher's
         embedding = 2 * self.shape.vocab_size * self.shape.hidden_size
-        return sharded / shards + working_copies + heads + embedding
+        return working_copies + heads + embedding
 
     def pass_memory(self, tokens: float, reply_tokens: float, value_bytes: int) -> float:
         """Count the bytes of the activations that one compiled pass keeps for its backward pass."""

@@ -6,14 +6,14 @@ Every `estimate_*` function takes the stage, the size of its data, and the kind 
 import math
 from dataclasses import dataclass
 
+from specflow.base.devices import Device, cpu
 from specflow.base.hardware import gpus
 from specflow.chat.messages import measured_points
 from specflow.data.own_prompts import MAX_DOCUMENT_TOKENS, MAX_PROMPT_TOKENS
-from specflow.engines.vllm import Vllm
+from specflow.drafts.size import DraftSize
 from specflow.evaluation.speedup import DEFAULT_REPEATS, can_share
 from specflow.flow.nodes import this_node
 from specflow.generation.placement import generating_copies
-from specflow.planning.config import Device, cpu
 from specflow.planning.costs import (
     LARGE_START_SECONDS,
     SMALL_START_SECONDS,
@@ -21,13 +21,10 @@ from specflow.planning.costs import (
     GpuMemory,
     TargetCosts,
     target_flops,
-    weight_bytes,
 )
 from specflow.planning.workload import TokenTotals, Workload
 from specflow.stages import Convert, Evaluate, Generate, Prepare, Train
-from specflow.stages.engine_stage import EngineStage
-from specflow.target.config import Target
-from specflow.training.config import Training
+from specflow.target.size import loaded_bytes
 
 DISK_BYTES_PER_SECOND = 2e9
 _ROWS_PER_SECOND = 300  # that `prepare` reads and tokenises
@@ -43,7 +40,7 @@ _NO_GPU = GpuMemory()
 
 @dataclass
 class Estimate:
-    """What one stage will cost. Its least memory and likely disk decide if a run is refused."""
+    """What one stage will cost."""
 
     seconds: float
     disk_bytes: float  # at most, without the stage's small files
@@ -51,6 +48,7 @@ class Estimate:
     flops: float = 0.0  # counted only for training
     engine_starts: int = 0  # times that the target is loaded, except by the ranks themselves
     likely_disk_bytes: float | None = None  # if that is less
+    guessed_disk_bytes: float = 0  # the part of that which depends on the replies' length
 
     def figures(self) -> dict[str, float]:
         """Return the stage's entry in plan.json."""
@@ -112,7 +110,15 @@ def estimate_generate(stage: Generate, workload: Workload, gpu: Device) -> Estim
     starts = starts_per_copy * busy_copies + verifications
     memory = costs.memory(settings.batch_size, workload.train.mean_length, workload.most.longest)
     most, likely = disk_bytes(workload.most.tokens), disk_bytes(workload.likely_tokens)
-    return Estimate(seconds, most, memory, engine_starts=starts, likely_disk_bytes=likely)
+    guessed = likely - disk_bytes(workload.likely_tokens - workload.guessed_tokens)
+    return Estimate(
+        seconds,
+        most,
+        memory,
+        engine_starts=starts,
+        likely_disk_bytes=likely,
+        guessed_disk_bytes=guessed,
+    )
 
 
 def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
@@ -135,8 +141,7 @@ def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
     seconds = flops_per_device / device.flops
     if ranks > 1:
         seconds += steps * costs.collective_bytes() / (device.link_gbs * 1e9 / 2)
-    rank_bytes = _rank_memory(stage, costs, tokens, ranks) if on_gpu else 0.0
-    memory = GpuMemory(peak=rank_bytes, least=rank_bytes)
+    memory = _rank_memory(stage, costs, tokens, ranks) if on_gpu else _NO_GPU
 
     # Ranks and their source of states work side by side, so the slower one sets the pace.
     layers = costs.states_per_token - 1
@@ -149,9 +154,7 @@ def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
         served_epochs = min(epochs, 1) + max(epochs - 1, 0) * (1 - cached_share)
         seconds = max(seconds, served_epochs * server.prefill_seconds(tokens) / server_count)
         server_memory = server.memory(1, mean_length=tokens.longest, longest=workload.most.longest)
-        memory = GpuMemory(
-            peak=max(rank_bytes, server_memory.peak), least=max(rank_bytes, server_memory.least)
-        )
+        memory = GpuMemory(*map(max, memory, server_memory))
     elif not placement.colocated:
         seconds = max(seconds, epochs * epoch_bytes / DISK_BYTES_PER_SECOND)
 
@@ -166,24 +169,24 @@ def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
     )
 
 
-def _rank_memory(stage: Train, costs: DraftCosts, tokens: TokenTotals, ranks: int) -> float:
+def _rank_memory(stage: Train, costs: DraftCosts, tokens: TokenTotals, ranks: int) -> GpuMemory:
     """Return the bytes on each rank's GPU, the target's included if it runs there."""
     value_bytes = 4 if stage.train.precision == "float32" else 2
     batch_tokens = min(stage.train.batch_tokens, tokens.tokens)
     mean_pass_tokens = batch_tokens / ranks / stage.trainer.passes(stage.train.batch_tokens, ranks)
     pass_tokens = max(_FULLEST_PASS * mean_pass_tokens, tokens.longest)
     reply_tokens = pass_tokens * tokens.reply_tokens / max(tokens.tokens, 1)
-    shards = ranks if stage.trainer.strategy == "fsdp" else 1
-    memory = costs.weights_memory(shards, value_bytes)
-    memory += costs.pass_memory(pass_tokens, reply_tokens, value_bytes)
+    certain = costs.state_memory(shards=ranks if stage.trainer.strategy == "fsdp" else 1)
     if stage.placement().colocated:
-        memory += weight_bytes(stage.target, in_vllm=False)
-    return memory
+        certain += loaded_bytes(stage.target, in_vllm=False)
+    peak = certain + costs.copies_memory(value_bytes)
+    peak += costs.pass_memory(pass_tokens, reply_tokens, value_bytes)
+    return GpuMemory(peak=peak, least=peak, certain=certain)
 
 
 def estimate_convert(stage: Convert, workload: Workload | None, gpu: Device) -> Estimate:
     """Each format is taken to hold the draft in float32, and the target's embedding."""
-    costs = DraftCosts(stage.draft.trained(), stage.target, Training())
+    costs = DraftSize(stage.draft.trained(), stage.target)
     config = stage.target.read_file("config.json")
     value_bytes = 4 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 2
     # One more byte for each token is for the mask of the draft's vocabulary.
@@ -192,15 +195,9 @@ def estimate_convert(stage: Convert, workload: Workload | None, gpu: Device) -> 
     return Estimate(seconds=10 + disk_bytes / DISK_BYTES_PER_SECOND, disk_bytes=disk_bytes)
 
 
-def target_in_engine(stage: EngineStage) -> Target:
-    """Return the stage's target, with any arguments that `engine.args` adds for vLLM."""
-    engine_args = stage.engine.args if isinstance(stage.engine, Vllm) else {}
-    return stage.target.model_copy(update={"vllm_args": stage.target.vllm_args | engine_args})
-
-
 def estimate_evaluate(stage: Evaluate, workload: Workload | None, gpu: Device) -> Estimate:
     """The prompts are decoded with and without the draft, which is taken to save no time."""
-    costs = TargetCosts(target_in_engine(stage), stage.engine.name, gpu, len(gpus()))
+    costs = TargetCosts(stage.engine.served_target(stage.target), stage.engine.name, gpu, len(gpus()))
 
     held_out = workload.held_out if workload else _USUAL_PROMPTS
     suite_chats = stage.eval.suite_chats()

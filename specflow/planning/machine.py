@@ -27,7 +27,6 @@ from specflow.flow.plan import Plan
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.generation.placement import Environment, generating_copies, gpus_per_copy
 from specflow.planning.budget import Budget
-from specflow.planning.estimates import target_in_engine
 from specflow.reporting.terminal import say
 from specflow.stages import Generate, Prepare, Train
 from specflow.stages.engine_stage import EngineStage
@@ -68,7 +67,8 @@ class Needs:
             self._add_training(stage, least_gb, node)
         elif isinstance(stage, EngineStage) and isinstance(stage.engine, Torch | Vllm):
             python = stage.engine.python if isinstance(stage.engine, Vllm) else None
-            self._add_target(target_in_engine(stage), stage.engine.name, least_gb, python=python)
+            target = stage.engine.served_target(stage.target)
+            self._add_target(target, stage.engine.name, least_gb, python=python)
 
     def _add_training(self, stage: Train, least_gb: float, node: Node) -> None:
         ranks, placement = stage.ranks(node), stage.placement()
@@ -171,7 +171,7 @@ def check_machine(plan: Plan, budget: Budget, node_group: NodeGroup, logs: Path)
     built_in = (Prepare, Generate, Train) + (EngineStage,) * (len(engines) == 1)
     check = MachineCheck(
         stages={name: stage for name, stage in to_run.items() if isinstance(stage, built_in)},
-        least_gb={name: estimate.memory.least / 1e9 for name, estimate in budget.stages.items()},
+        least_gb={name: estimate.memory.certain / 1e9 for name, estimate in budget.stages.items()},
     )
     if not check.needs(node_group.node).trials():
         return

@@ -16,6 +16,7 @@ from specflow.chat.messages import Chat, Message, is_reply, reply_points
 from specflow.data.config import Data
 from specflow.data.own_prompts import MAX_DOCUMENT_TOKENS, MAX_PROMPT_TOKENS
 from specflow.data.split import SPLITS, chat_to_row, read_split, rows_set_aside
+from specflow.evaluation.roofline import Traffic
 from specflow.generation.config import Generation
 from specflow.target.config import Target
 from specflow.target.tokenizer import saved_template
@@ -32,7 +33,6 @@ _LONG_OWN_PROMPT = (
     "suggest a route for five days, and tell me what we should pack for the cold nights?"
 )
 _OWN_DOCUMENT_BYTES = 6 * MAX_DOCUMENT_TOKENS
-_USUAL_REPLY_TOKENS = 550  # of recent chat models on UltraChat
 _CHARACTERS_PER_TOKEN = 4  # for a target whose tokenizer.json is not at hand
 _MAX_COUNTED_CHARACTERS = 200_000  # the rest of a longer text is taken to be like its start
 # What a chat template adds to the names of the roles. These are on the high side.
@@ -168,6 +168,8 @@ class Workload:
     # All the splits together, if every reply were as long as it may be.
     most: TokenTotals = field(default_factory=TokenTotals)
     counted: bool = True  # if not, `rows` is a guess
+    guessed_tokens: float = 0  # those of `likely_tokens` that are in replies of a guessed length
+    prompt_tokens: float | None = None  # the mean, unless the target writes its own prompts
     assumptions: list[str] = field(default_factory=list)  # sentences for the user
 
     @property
@@ -198,10 +200,10 @@ def measure_workload(
         counted=sample.counted,
     )
 
-    max_reply = settings.max_new_tokens
-    usual_reply = min(reply_tokens or max(_USUAL_REPLY_TOKENS, max_reply // 4), max_reply)
+    max_reply, usual_length = settings.max_new_tokens, int(Traffic.reply_tokens)
+    usual_reply = min(reply_tokens or max(usual_length, max_reply // 4), max_reply)
     max_held_out_reply = settings.held_out_length()
-    usual_held_out_reply = min(max_held_out_reply, reply_tokens or _USUAL_REPLY_TOKENS)
+    usual_held_out_reply = min(max_held_out_reply, reply_tokens or usual_length)
     # A reply that is tokenised differently when it is read back also starts a new sample.
     may_split = counter.rewrites_turns or settings.replies == "target"
     set_aside = [(workload.held_out, held_out_rows), (workload.validation, validation_rows)]
@@ -224,6 +226,12 @@ def measure_workload(
             split.add(prompt + usual_held_out_reply, usual_held_out_reply, times)
             workload.most.add(prompt + max_held_out_reply, max_held_out_reply, times)
 
+    if not reply_tokens:
+        written = [workload.held_out, workload.validation]
+        written += [workload.train] if settings.replies == "target" else []
+        workload.guessed_tokens = sum(split.reply_tokens for split in written)
+    if sample.chats and chats[0]:
+        workload.prompt_tokens = fmean(turns[0].prompt for turns in chats)
     assumptions = workload.assumptions = [
         f"{sample.rows:,} rows give {workload.train.samples:,.0f} training samples of about "
         f"{workload.train.mean_length:,.0f} tokens."

@@ -22,7 +22,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from specflow.base.errors import UserError
-from specflow.base.files import TEMPORARY, copy_file, file_digest, free_bytes, human_size, sync
+from specflow.base.files import TEMPORARY, check_disk, copy_file, file_digest, sync
 from specflow.base.hub import FILE_LIST
 from specflow.publishing.contents import Digests, first_edit, names_in, read_file_list
 
@@ -46,11 +46,7 @@ def check_destination(folder: Path, store: Path, needed_bytes: float = 0) -> Non
     parent = next(path for path in folder.parents if os.path.lexists(path))
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
         raise UserError(f"publish.path: nothing can be written in {parent}. Name another folder.")
-    if needed_bytes > free_bytes(parent):
-        raise UserError(
-            f"publish.path needs about {human_size(needed_bytes)} of disk in {parent}. Free some "
-            "space, or name another folder."
-        )
+    check_disk("publish.path", needed_bytes, parent, "Free some space, or name another folder.")
     if parent == folder.parent:
         with _locked(folder) as work:
             _check_replaceable(folder, work / _SPARE)

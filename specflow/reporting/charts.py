@@ -17,6 +17,7 @@ from typing import Any, Concatenate, ParamSpec
 from specflow.base.files import atomic, digest, file_digest, user_cache
 
 Series = dict[str, Sequence[Sequence[float]]]  # label -> (x, y) points
+Band = tuple[int, float, float, float]  # x, y, and the ends of the range of y
 _SPEEDUP_LEGEND_COLUMNS = 3
 _STYLE = {
     "svg.fonttype": "none",  # the browser's fonts have scripts that Matplotlib's lack
@@ -143,17 +144,18 @@ def served_against_predicted(axes: Any, points: dict[str, tuple[float, float]]) 
 
 
 @_chart
-def speedups(axes: Any, grid: list[dict[str, Any]]) -> None:
-    """The `tune` stage's speed-up by number of draft tokens, with a line for each concurrency."""
-    for concurrency in dict.fromkeys(cell["concurrency"] for cell in grid):
-        cells = [cell for cell in grid if cell["concurrency"] == concurrency]
-        draft_tokens, median, low, high = (
-            [cell[name] for cell in cells]
-            for name in ("draft_tokens", "speedup", "speedup_min", "speedup_max")
-        )
-        axes.plot(draft_tokens, median, marker="o", label=f"concurrency {concurrency}")
-        axes.fill_between(draft_tokens, low, high, alpha=0.2)
+def speedups(
+    axes: Any, title: str, x_name: str, series: dict[str, list[Band]], is_log: bool = False
+) -> None:
+    """A line for each series, within the band of its range."""
+    for label, points in series.items():
+        xs, speedup, low, high = zip(*points, strict=True)
+        axes.plot(xs, speedup, marker="o", label=label)
+        axes.fill_between(xs, low, high, alpha=0.2)
     axes.axhline(1, color="grey", linewidth=1, linestyle=":")
-    axes.set(title="Speed-up: median and range", xlabel="draft tokens")
-    axes.set_xticks(sorted({cell["draft_tokens"] for cell in grid}))
-    _legend_below(axes, _SPEEDUP_LEGEND_COLUMNS, *axes.get_legend_handles_labels())
+    axes.set(title=title, xlabel=x_name, xscale="log" if is_log else "linear")
+    ticks = sorted({point[0] for points in series.values() for point in points})
+    axes.set_xticks(ticks, list(map(str, ticks)))
+    axes.minorticks_off()
+    if any(series):
+        _legend_below(axes, _SPEEDUP_LEGEND_COLUMNS, *axes.get_legend_handles_labels())

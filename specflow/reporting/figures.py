@@ -1,6 +1,7 @@
 """What the terminal and the report both show of a job, beyond its stages' own words."""
 
 from specflow.base.intervals import speedup_with_range
+from specflow.evaluation.forecast import Cell, Forecast
 from specflow.evaluation.results import EvaluateResult, group_acceptance
 from specflow.evaluation.suites import SUITES
 from specflow.evaluation.tuning import TuneResult
@@ -74,3 +75,59 @@ def tuning_table(result: TuneResult) -> Table:
         for cell in result.grid
     ]
     return [*columns, "speed-up"], rows
+
+
+def _forecast_table(forecast: Forecast) -> Table:
+    """A row for each load, at its best draft length."""
+    header = ["load", "draft tokens", "acceptance", "break-even", "tokens/s", "speed-up", "verdict"]
+    rows = []
+    for cell in forecast.best:
+        row = [
+            str(cell.concurrency),
+            str(cell.draft_tokens),
+            f"{cell.acceptance_length:.2f}",
+            f"{cell.break_even_acceptance:.2f}" if cell.break_even_acceptance else "none",
+            f"{cell.baseline_tokens_per_second:,.0f} to {cell.tokens_per_second:,.0f}",
+            _forecast_speedup(cell),
+            cell.verdict,
+        ]
+        rows.append(row)
+    return header, rows
+
+
+def _price_table(forecast: Forecast) -> Table:
+    rows = [
+        [
+            str(cell.concurrency),
+            f"{cell.saving_per_million_tokens:.3f}",
+            f"{cell.tokens_to_pay_back / 1e6:,.0f}M tokens"
+            if cell.tokens_to_pay_back is not None
+            else "never",
+        ]
+        for cell in forecast.best
+    ]
+    return ["load", "saving per 1M tokens", f"repays the run's {forecast.run_cost:,.2f} after"], rows
+
+
+def _algorithms_table(forecast: Forecast) -> Table:
+    """A column for each algorithm's published draft, with its best speed-up and draft length."""
+    rows = [
+        [
+            str(cells[0].concurrency),
+            *(f"{_forecast_speedup(cell)} at {cell.draft_tokens}" for cell in cells),
+        ]
+        for cells in zip(*forecast.algorithms.values(), strict=True)
+    ]
+    return ["load", *(f"published {name}" for name in forecast.algorithms)], rows
+
+
+def forecast_tables(forecast: Forecast) -> dict[str, Table]:
+    """All of the forecast's tables, by their titles."""
+    tables = {"forecast": _forecast_table(forecast)}
+    if forecast.run_cost is not None:
+        tables["savings"] = _price_table(forecast)
+    return tables | {"algorithms": _algorithms_table(forecast)}
+
+
+def _forecast_speedup(cell: Cell) -> str:
+    return "{:.2f}x ({:.1f}-{:.1f})".format(cell.speedup, *cell.speedup_range)

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from specflow.base.files import atomic, read_json
 from specflow.base.quotes import shown
 from specflow.evaluation.evaluating import SAMPLES
+from specflow.evaluation.forecast import PLAN_FILE, Forecast
 from specflow.evaluation.gating import GateResult
 from specflow.evaluation.results import EvaluateResult, Groups
 from specflow.evaluation.tuning import TuneResult
@@ -49,6 +50,8 @@ def write_run_report(folder: Path, results: Results, with_samples: bool = False)
     command = figures.serve_command(results)
     outcome = Section("", warnings=errors + results.warnings, command=command)
     sections = [outcome, *_job_sections(results, with_samples=with_samples)]
+    with suppress(FileNotFoundError, ValueError):  # only a dry run's plan has a forecast
+        sections += _forecast_sections(Forecast.model_validate(read_json(folder / PLAN_FILE)))
     return _write_page(folder, f"specflow run: {results.status}", results.overrides, sections)
 
 
@@ -75,6 +78,20 @@ def write_sweep_report(folder: Path, ranking: Ranking) -> Path:
     ]
     title = f"specflow sweep: {len(ranking.entries)} jobs"
     return _write_page(folder, title, shared_overrides, sections)
+
+
+def _forecast_sections(forecast: Forecast) -> list[Section]:
+    tables = figures.forecast_tables(forecast)
+    sections = [Section(title, table=table) for title, table in tables.items()]
+    sections[0].note = " ".join([forecast.conclusion(), *forecast.serving_assumptions])
+    for section, series in [(sections[0], {"": forecast.best}), (sections[-1], forecast.algorithms)]:
+        points = {
+            name: [(cell.concurrency, cell.speedup, *cell.speedup_range) for cell in cells]
+            for name, cells in series.items()
+        }
+        title = f"Speed-up against the load: {section.title}"
+        section.charts[title] = charts.speedups(title, "requests at once", points, is_log=True)
+    return sections
 
 
 def _score_charts(objective: str, entries: list[RankedJob]) -> dict[str, str]:
@@ -162,7 +179,12 @@ def _stage_section(title: str, stage: StageResult, with_samples: bool) -> Sectio
         section.charts |= _groups_chart(chart_title, result.by_category, is_change=True)
     elif isinstance(result, TuneResult):
         section.note, section.table = result.advice, figures.tuning_table(result)
-        section.charts["Speed-up"] = charts.speedups(result.grid)
+        by_load: dict[str, list[charts.Band]] = {}
+        for cell in result.grid:
+            point = cell["draft_tokens"], cell["speedup"], cell["speedup_min"], cell["speedup_max"]
+            by_load.setdefault(f"concurrency {cell['concurrency']}", []).append(point)
+        chart_title = "Speed-up: median and range"
+        section.charts["Speed-up"] = charts.speedups(chart_title, "draft tokens", by_load)
     return section
 
 

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from specflow.base.quotes import may_show_text, shown
+from specflow.evaluation.forecast import Forecast
 from specflow.evaluation.tuning import TuneResult
 from specflow.flow.plan import Plan
 from specflow.flow.results import Results
@@ -92,6 +93,17 @@ def print_plan(plan: Plan) -> None:
         action = "be cached" if step.action == "cached" else step.action
         rows.append([step.name, action, key, ", ".join(step.needs.values())])
     print_table(["stage", "would", "key", "needs"], rows)
+
+
+def print_forecast(forecast: Forecast | None) -> None:
+    if forecast is None:
+        say("\nTo forecast what this draft gains, set plan.acceptance.")
+        return
+    for table in figures.forecast_tables(forecast).values():
+        print_table(*table)
+    say(f"\n{forecast.conclusion()}", "bold")
+    for assumption in forecast.serving_assumptions:
+        say(f"- {assumption}")
 
 
 def print_summary(results: Results) -> None:

@@ -25,6 +25,7 @@ from specflow.publishing.measurements import reason_to_reject, result_lines
 from specflow.publishing.upload import check_upload, upload
 from specflow.stages.convert import ABOUT
 from specflow.target.config import Target
+from specflow.target.size import saved_bytes
 from specflow.target.tokenizer import vllm_template_arguments
 
 MERGED = "target"  # the subfolder for a target with its LoRA adapter merged in
@@ -63,11 +64,8 @@ class Publish(Stage):
         anonymising.check_template_options(self.target.template_options)
         contents.license_files(self.target)  # so that a download fails now, if it does
         if folder := self.publish.folder():
-            target_bytes = 0.0  # of disk, if the target is published too
-            if self.draft.in_target or self.target.adapter:
-                parameter_bytes = 0.5 if self.target.quantisation() else 2
-                target_bytes = self.target.shape().parameters * parameter_bytes
-            check_destination(folder, store, target_bytes)
+            has_target = self.draft.in_target or self.target.adapter  # it is published too
+            check_destination(folder, store, saved_bytes(self.target) if has_target else 0)
             target = Path(str(self.target.path))
             is_inside = target.is_relative_to(folder) or target.is_relative_to(previous_of(folder))
             if is_inside and not self.draft.in_target:

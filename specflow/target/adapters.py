@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specflow.base.errors import UserError
-from specflow.base.files import free_bytes, human_size
+from specflow.base.files import check_disk
 from specflow.base.hub import WEIGHTS_INDEX, Repository
 from specflow.flow.store import build_once
 
@@ -78,15 +78,12 @@ class Adapter:
         name = self.repository.name
 
         def build(folder: Path) -> None:
-            needed = base.shape().parameters * (4 if base.saved_dtype() == "float32" else 2)
-            if needed > free_bytes(folder):
-                raise UserError(
-                    f"Merging {name} needs about {human_size(needed)} of disk in {store}. "
-                    "Free some space, or set store=DIR elsewhere."
-                )
-            note(f"Merging {name} into {base.path}.")
             from specflow.target.merging import merge
+            from specflow.target.size import saved_bytes
 
+            fix = "Free some space, or set store=DIR elsewhere."
+            check_disk(f"Merging {name}", saved_bytes(base), store, fix)
+            note(f"Merging {name} into {base.path}.")
             merge(base, self, folder)
 
         sources = [base.repository().identity(), self.repository.identity()]

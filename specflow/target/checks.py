@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specflow.base.errors import DEMO_HINT, UserError
-from specflow.base.files import free_bytes, human_size
+from specflow.base.files import check_disk
 from specflow.base.hardware import gpus, is_another_machine
-from specflow.base.hub import WEIGHTS_INDEX
 from specflow.target.config import Target
 from specflow.target.families import is_listed
 from specflow.target.integrity import check_files
 from specflow.target.quantisation import read_quantisation
+from specflow.target.size import saved_bytes
 
 if TYPE_CHECKING:
     from specflow.target.anatomy import Anatomy
@@ -26,44 +26,40 @@ def check_machine(target: Target) -> None:
     """Refuse a target that this machine cannot run, and point to the demo that runs anywhere."""
     if is_another_machine():
         return
-    errors = [error for error in (_device_error(target), _weights_error(target)) if error]
+    errors = []
+    for check in (_check_device, _check_has_weights):
+        try:
+            check(target)
+        except UserError as error:
+            errors.append(str(error))
     if errors:
         raise UserError("\n".join([*errors, DEMO_HINT]))
+    if not target.repository().commit:  # a hub model's are checked once they are downloaded
+        check_weights(target)
 
 
-def _device_error(target: Target) -> str | None:
+def _check_device(target: Target) -> None:
     parameters = target.shape().parameters
     if target.device == "cuda" and not gpus():
-        return "target.device=cuda, but no GPU is visible. Use target.device=auto."
+        raise UserError("target.device=cuda, but no GPU is visible. Use target.device=auto.")
     if target.device == "auto" and not gpus() and parameters > _MAX_CPU_PARAMETERS:
-        return (
+        raise UserError(
             f"{target.path} has about {parameters // 1e9:.0f}B parameters and no GPU is visible. "
             "Run it on a GPU machine, or insist with target.device=cpu."
         )
-    return None
 
 
-def _weights_error(target: Target) -> str | None:
-    """A folder has to hold sound weights, and a hub model needs the disk to download them."""
+def _check_has_weights(target: Target) -> None:
+    """A folder has to hold weights, and a hub model needs the disk to download them."""
     from huggingface_hub import constants
 
     repository, cache = target.repository(), Path(constants.HF_HUB_CACHE)
-    has_weights = any((repository.file("config.json") or cache).parent.glob("*.safetensors"))
+    if any((repository.file("config.json") or cache).parent.glob("*.safetensors")):
+        return
     if not repository.commit:
-        if not has_weights:
-            return f"{target.path} has no .safetensors weights. Save the target with them."
-        check_weights(target)
-        return None
-
-    # Without an index to say so, take 16 bits a weight, or the 4 of the usual quantisations.
-    estimate = target.shape().parameters * (0.5 if target.quantisation() else 2)
-    needed = target.read_file(WEIGHTS_INDEX).get("metadata", {}).get("total_size", estimate)
-    if has_weights or float(needed) <= free_bytes(cache):
-        return None
-    return (
-        f"{target.path} needs about {human_size(float(needed))} of disk, and {cache} has "
-        f"{human_size(free_bytes(cache))} free. Free some space, or move it with HF_HOME."
-    )
+        raise UserError(f"{target.path} has no .safetensors weights. Save the target with them.")
+    fix = "Free some space, or move it with HF_HOME."
+    check_disk(str(target.path), saved_bytes(target), cache, fix)
 
 
 def check_weights(target: Target) -> None:

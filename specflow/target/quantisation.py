@@ -66,6 +66,14 @@ class Quantisation:
         inputs = [group.get("input_activations") for group in groups if isinstance(group, dict)]
         return self.method == "fp8" or any(inputs)
 
+    def bits(self) -> int:
+        """The fewest bits that it keeps of a weight. A method that does not say has 4."""
+        groups = (self.settings.get("config_groups") or {}).values()
+        weights = [group.get("weights") or {} for group in groups if isinstance(group, dict)]
+        stated = [self.settings.get("bits"), *(each.get("num_bits") for each in weights)]
+        name = f"{self.method} {self.settings.get('quant_algo')}".lower()
+        return min(filter(None, stated), default=8 if "fp8" in name else 4)
+
     def gptq_layout(self) -> str:
         if self.settings.get("is_marlin_format"):
             return "marlin"

@@ -1,7 +1,8 @@
 """A target's sizes, from its `config.json`. Imports no torch."""
 
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from specflow.target.config_json import text_section
 from specflow.target.families import (
@@ -34,13 +35,30 @@ class TargetShape:
     kv_heads: int
     head_dim: int
     parameters: float  # an estimate
-    active_parameters: float  # those in the layers that one token is multiplied by
+    dense_parameters: float  # those in the layers that every token is multiplied by
+    routed_parameters: float  # those in the experts that a router chooses among
+    routed_share: float  # of those experts, that one token goes through
+    kv_values: int  # that one layer's cache holds for a token
+    windows: tuple[float, ...]  # of each layer that has such a cache; infinite for full attention
     recurrent: bool  # whether some layers have a recurrent state
     own_attention: bool  # whether some have a kind of attention that specflow's does not run
 
     @property
     def family(self) -> Family:
         return family_of(self.model_type)
+
+    @property
+    def active_parameters(self) -> float:
+        """Those in the layers that one token is multiplied by."""
+        return self.dense_parameters + self.routed_share * self.routed_parameters
+
+    @property
+    def head_parameters(self) -> int:
+        return self.vocab_size * self.hidden_size
+
+    def visible_keys(self, length: float) -> float:
+        """Count the tokens that the last of a sequence attends to, over all the layers."""
+        return sum(min(window, length) for window in self.windows)
 
 
 def read_shape(target: "Target") -> TargetShape:
@@ -63,14 +81,12 @@ def read_shape(target: "Target") -> TargetShape:
     head_dim = config.get("head_dim") or hidden // heads
     intermediate = _largest(config.get("intermediate_size")) or 4 * hidden
 
-    # A dense MLP counts as one expert.
-    expert_counts = (config.get(key) for key in _EXPERT_COUNTS)
-    experts = _largest(next(filter(None, expert_counts), 1))
-    experts_per_token = min(_largest(config.get("num_experts_per_tok")) or 1, experts)
-    expert_weights = 3 * hidden * (_largest(config.get("moe_intermediate_size")) or intermediate)
-    attention_weights = 2 * hidden * head_dim * (heads + kv_heads)
+    dense, routed, routed_share = _mlp_parameters(config, intermediate)
+    dense += layers * 2 * hidden * head_dim * (heads + kv_heads)
     is_tied = outer.get("tie_word_embeddings", True)
-    embedding_and_head = vocab_size * hidden * (1 if is_tied else 2)
+    # Latent attention, as in DeepSeek's models, caches one compressed vector for all the heads.
+    latent_values = (config.get("kv_lora_rank") or 0) + (config.get("qk_rope_head_dim") or 0)
+    window = config.get("sliding_window") or math.inf
     return TargetShape(
         architecture=(outer.get("architectures") or [""])[0],
         model_type=config.get("model_type", ""),
@@ -81,13 +97,36 @@ def read_shape(target: "Target") -> TargetShape:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        parameters=layers * (attention_weights + experts * expert_weights) + embedding_and_head,
-        active_parameters=layers * (attention_weights + experts_per_token * expert_weights),
+        parameters=dense + routed + vocab_size * hidden * (1 if is_tied else 2),
+        dense_parameters=dense,
+        routed_parameters=routed,
+        routed_share=routed_share,
+        kv_values=latent_values if config.get("kv_lora_rank") else 2 * kv_heads * head_dim,
+        windows=tuple(
+            window if layer_type == "sliding_attention" else math.inf
+            for layer_type in config.get("layer_types") or ["full_attention"] * layers
+            if layer_type not in RECURRENT_LAYER_TYPES
+        ),
         recurrent=bool(
             RECURRENT_CONFIG_KEYS & config.keys() or RECURRENT_LAYER_TYPES & layer_types
         ),
         own_attention=family.own_attention or not layer_types <= ATTENTION_LAYER_TYPES,
     )
+
+
+def _mlp_parameters(config: dict[str, Any], intermediate_size: int) -> tuple[float, float, float]:
+    """Count the MLPs' dense and routed weights, and give the share of the latter in a token's use."""
+    layers, column = config["num_hidden_layers"], 3 * config["hidden_size"]
+    experts = _largest(next(filter(None, map(config.get, _EXPERT_COUNTS)), 1))
+    if experts == 1:
+        return layers * column * intermediate_size, 0, 0
+    expert_size = _largest(config.get("moe_intermediate_size")) or intermediate_size
+    shared_size = _largest(config.get("shared_expert_intermediate_size"))
+    shared_size += _largest(config.get("n_shared_experts")) * expert_size
+    sparse_layers = max(layers - _largest(config.get("first_k_dense_replace")), 0)
+    dense = column * ((layers - sparse_layers) * intermediate_size + sparse_layers * shared_size)
+    experts_per_token = min(_largest(config.get("num_experts_per_tok")) or 1, experts)
+    return dense, column * sparse_layers * experts * expert_size, experts_per_token / experts
 
 
 def _largest(size: int | list[int] | None) -> int:

@@ -78,6 +78,9 @@ class DFlash(MaskTokenAlgorithm):
             anchor_guesses = self.shape.model_fields["sample_from_anchor"].default
         return block_size if anchor_guesses else block_size - 1
 
+    def longest_draft(self, target: Target) -> int:
+        return self.draft_tokens(target)
+
     def options(self, target_config: Any) -> dict[str, Any]:
         options = super().options(target_config)
         if not options["windows"]:
@@ -91,4 +94,5 @@ class DFlash(MaskTokenAlgorithm):
             intermediate_size=self.intermediate_size,
             rows=rows,
             guesses=rows - self.anchor_share,  # the anchor's own row makes none
+            is_parallel=True,
         )

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from specflow.drafts.config import DraftWork
 from specflow.drafts.eagle3.config import Eagle3Architecture, Eagle3Network
 from specflow.drafts.layered import Masked, MaskTokenAlgorithm
 
@@ -27,3 +28,6 @@ class PEagle(MaskTokenAlgorithm, Eagle3Network):
 
     def depth_shares(self) -> list[float]:
         return [max(self.depth_share**depth, self.min_depth_share) for depth in range(self.depths)]
+
+    def work(self) -> DraftWork:
+        return super().work()._replace(is_parallel=True)
