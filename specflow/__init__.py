@@ -16,14 +16,17 @@ from specflow.engines.engine import Engine, Session
 from specflow.flow.stage import Context, Stage
 from specflow.formats import Export, Format
 
-# The modules of these names import torch, which planning does without. They load on first use.
+# These load on first use, since their modules import torch or Hydra.
 _LAZY = {
     "DFlashDraft": "drafts.dflash.model",
     "Draft": "drafts.draft",
     "Guesses": "drafts.draft",
     "Parallel": "drafts.parallel",
     "ParameterGroup": "drafts.draft",
+    "Run": "cli.running",
     "ScoredGuesses": "drafts.draft",
+    "read_run": "cli.running",
+    "run": "cli.running",
 }
 
 __all__ = [
@@ -44,6 +47,7 @@ __all__ = [
     "Piece",
     "Reply",
     "Request",
+    "Run",
     "ScoredGuesses",
     "Session",
     "Speculator",
@@ -51,6 +55,8 @@ __all__ = [
     "Stream",
     "UserError",
     "load",
+    "read_run",
+    "run",
 ]
 
 

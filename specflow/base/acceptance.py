@@ -96,6 +96,12 @@ def expected_acceptance(replies: Sequence[ExpectedSteps]) -> dict[str, Any]:
     }
 
 
+def greedy_length(runs_by_reply: Iterable[Sequence[int]], draft_tokens: int) -> float:
+    """The acceptance length over the `greedy_steps` of several replies."""
+    steps = [greedy_steps(runs, draft_tokens) for runs in runs_by_reply]
+    return float(expected_acceptance(steps)["acceptance_length"])
+
+
 def prompt_key(prompt: list[int], grammar: str | None) -> str:
     """Return the key under which training stores its prediction for a request, for evaluate."""
     return digest([prompt, grammar] if grammar else prompt)
@@ -115,7 +121,9 @@ def rate_for(length: float, draft_tokens: int) -> float:
     low, high = 0.0, 1 / _RATE_DECAY**draft_tokens
     for _ in range(30):  # bisection
         middle = (low + high) / 2
-        low, high = (middle, high) if length_at_rate(middle, draft_tokens) < length else (low, middle)
+        low, high = (
+            (middle, high) if length_at_rate(middle, draft_tokens) < length else (low, middle)
+        )
     return low
 
 

@@ -6,15 +6,20 @@ Both are kept in `huggingface_hub`'s own cache, which stands in for the hub whil
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 
+from specflow.base.caches import cached_for_run
 from specflow.base.errors import DEMO_HINT, UserError, first_line
 
 TIMEOUT = 10  # seconds, after which the hub counts as down
 _DOCUMENTATION = re.compile(
     r"(.*/)?\.[^/]*|(README|LICEN[CS]E|NOTICE)([-_][\w-]+)?(\.txt)?|[^/]*\.(md|pdf|png|jpe?g|svg)"
 )
-_outages: dict[str, str] = {}  # a warning for each repository that the hub did not answer for
+
+
+@cached_for_run
+def _outages() -> dict[str, str]:
+    """A warning for each repository that the hub did not answer for."""
+    return {}
 
 
 def is_commit(revision: str | None) -> bool:
@@ -26,7 +31,7 @@ def is_documentation(path: str) -> bool:
     return bool(_DOCUMENTATION.fullmatch(path))
 
 
-@cache
+@cached_for_run
 def _ask_hub(name: str, revision: str | None, repo_type: str) -> str | Exception | None:
     """Return the commit that the hub names for a revision, or the error that asking gave."""
     from huggingface_hub import repo_info
@@ -59,7 +64,7 @@ def is_refusal(error: BaseException | None) -> bool:
     return not (status is None or status in (408, 429) or status >= 500)
 
 
-@cache
+@cached_for_run
 def resolve_commit(
     name: str, revision: str | None, repo_type: str, content_of: Callable[[str, str], str]
 ) -> str | None:
@@ -81,7 +86,7 @@ def resolve_commit(
         if is_refusal(newest):
             raise download_error(name, newest, "commit") from newest
         if cached and not is_offline_mode():
-            _outages[name] = (
+            _outages()[name] = (
                 f"The hub is down ({first_line(newest)}), so {name} is used as it was last seen "
                 f"here, at commit {cached}."
             )
@@ -98,10 +103,10 @@ def resolve_commit(
 
 
 def outage_warnings() -> list[str]:
-    return list(_outages.values())
+    return list(_outages().values())
 
 
-@cache
+@cached_for_run
 def list_files(name: str, commit: str, repo_type: str) -> dict[str, str] | None:
     """Return each file's blob id, or None if the hub is down and the list is not cached."""
     from huggingface_hub import errors, get_cached_repo_tree, snapshot_download

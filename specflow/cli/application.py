@@ -1,34 +1,23 @@
 """The entry point: it runs a subcommand, or hands the command line to Hydra to run jobs."""
 
-import logging
 import os
 import sys
-import uuid
-from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import hydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
+from omegaconf import DictConfig
 
 from specflow.base.errors import Interrupted, UserError
 from specflow.base.files import write_json
 from specflow.base.processes import interrupt, on_stop_signal, switch_off_telemetry
-from specflow.base.secrets import refuse_secrets
 from specflow.base.versions import VERSION
 from specflow.cli.callbacks import BeforeSaving, JobFailed, JobRejected
 from specflow.cli.config import packaged_folder, register_defaults
-from specflow.cli.job import run_job
 from specflow.cli.mistakes import reword, unknown_command
-from specflow.cli.sweep_devices import gpus_needed, reserve_devices, stop_with_launcher
+from specflow.cli.running import HYDRA_ERRORS, new_invocation, refuse_secret_overrides, run_in_hydra
 from specflow.flow.nodes import this_node
-from specflow.flow.results import REJECTED_STATUS, Job, Results
+from specflow.flow.results import REJECTED_STATUS
 from specflow.reporting.figures import serve_command
 from specflow.reporting.ranking import rank
 from specflow.reporting.report import write_sweep_report
@@ -41,8 +30,7 @@ _COMMANDS = {
     "swap": "specflow.cli.swap_command",
     "dashboard": "specflow.reporting.dashboard",
 }
-# An invocation is one command line with all its jobs, named "PID-RANDOM". The name travels in the
-# environment, which launchers hand on to their jobs.
+# The name of the invocation travels in the environment, which launchers hand on to their jobs.
 _INVOCATION_VARIABLE = "SPECFLOW_INVOCATION"
 
 
@@ -51,7 +39,7 @@ def main() -> None:
     switch_off_telemetry()
     register_defaults()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises its errors, to be worded here
-    invocation = f"{os.getpid()}-{uuid.uuid4().hex[:12]}"
+    invocation = new_invocation()
     os.environ[_INVOCATION_VARIABLE] = invocation
     status = 0
     try:
@@ -61,7 +49,7 @@ def main() -> None:
         status = failure.exit_status
     except Interrupted:
         status = 130
-    except (UserError, HydraException, OmegaConfBaseException, YAMLError, OSError) as error:
+    except (UserError, OSError, *HYDRA_ERRORS) as error:
         say(f"Error: {reword(error)}", "red", stderr=True)
         status = 1
     except ValueError as error:
@@ -86,36 +74,16 @@ def _dispatch(arguments: list[str]) -> None:
     # Hydra takes options (-m), overrides (a=1) and deletions (~a).
     if arguments and not ("=" in arguments[0] or arguments[0].startswith(("-", "+", "~"))):
         raise UserError(unknown_command(arguments[0], _COMMANDS))
-    # Hydra quotes a faulty override in its errors, so secrets are refused before it sees them.
-    for key, _, value in (argument.partition("=") for argument in arguments):
-        refuse_secrets({key.lstrip("+~"): value})
+    refuse_secret_overrides(arguments)
     hydra.main(str(packaged_folder("conf")), "config", version_base="1.3")(_hydra_task)()
 
 
 def _hydra_task(config: DictConfig) -> float | None:
     """Run one job, alone or in a sweep, and return its objective for sweepers that search."""
-    for library in ("httpx", "httpx2"):  # Hydra's logging would show each request to the hub
-        logging.getLogger(library).setLevel(logging.WARNING)
-    hydra_config: Any = HydraConfig.get()
-    invocation = os.environ.get(_INVOCATION_VARIABLE, "")
-    # The overrides are kept as they were typed: resolved, they could hold a secret.
-    overrides: Any = OmegaConf.to_container(hydra_config.overrides.task)
-    results = Results(invocation=invocation, overrides=overrides)
-    job = Job(Path(hydra_config.runtime.output_dir), results)
-    with ExitStack() as stack:
-        if hydra_config.mode == RunMode.MULTIRUN:
-            job.sweep = Path(hydra_config.sweep.dir).absolute()
-            launcher = hydra_config.launcher._target_.rpartition(".")[2]
-            job.parallel = launcher in ("JoblibLauncher", "LocalLauncher")
-            if job.parallel:
-                jobs_at_once = max(hydra_config.launcher.get("n_jobs", 0), 0)
-                stack.enter_context(reserve_devices(job.sweep, jobs_at_once, gpus_needed(config)))
-            if launcher == "JoblibLauncher":
-                stop_with_launcher(int(invocation.partition("-")[0]))
-        run_job(config, job)
-    if results.status != "ok":
-        raise (JobRejected if results.rejected else JobFailed)(results.error)
-    return results.objective["value"] if results.objective else None
+    run = run_in_hydra(config, os.environ.get(_INVOCATION_VARIABLE, ""))
+    if run.status != "ok":
+        raise (JobRejected if run.rejected else JobFailed)(run.error)
+    return run.objective["value"] if run.objective else None
 
 
 def _close_sweep(folder: Path, invocation: str) -> int:

@@ -59,12 +59,16 @@ class BeforeSaving(Callback):
         BeforeSaving.sweep_folder = Path(config.hydra.sweep.dir).absolute()
 
 
-def _exit_on_secrets(config: DictConfig) -> None:
+def refuse_saved_secrets(config: DictConfig) -> None:
     """Check the config as Hydra saves it. Of Hydra's own part, check what users fill in."""
     values: Any = OmegaConf.to_container(config)
     values["hydra"] = {name: values["hydra"].get(name) for name in ("job", "launcher", "sweeper")}
+    refuse_secrets(values)
+
+
+def _exit_on_secrets(config: DictConfig) -> None:
     try:
-        refuse_secrets(values)
+        refuse_saved_secrets(config)
     except UserError as error:
         sys.exit(f"Error: {error}")
 

@@ -9,12 +9,14 @@ _MIN_NEWCOMER_COUNT = 2  # a token that was seen once is no likelier than the on
 _RIDGE = 1e-4  # as a share of the mean eigenvalue
 
 
-def choose_vocabulary(counts: Tensor, size: int) -> Tensor:
-    """Return the sorted ids of the `size` most frequent tokens.
+def commonest_first(counts: Tensor) -> Tensor:
+    """Return all the ids. Ties go to low ids, which in a BPE vocabulary are the common tokens."""
+    return counts.argsort(descending=True, stable=True)
 
-    Ties, and so any shortfall, go to low ids, which in a BPE vocabulary are the common tokens.
-    """
-    return counts.argsort(descending=True, stable=True)[:size].sort().values
+
+def choose_vocabulary(counts: Tensor, size: int) -> Tensor:
+    """Return the sorted ids of the `size` most frequent tokens."""
+    return commonest_first(counts)[:size].sort().values
 
 
 def refreshed_vocabulary(
@@ -26,7 +28,7 @@ def refreshed_vocabulary(
     as a BPE vocabulary has its rare tokens there. The `protected` ones stay.
     """
     outside = counts.index_fill(0, vocabulary, 0)
-    newcomers = outside.argsort(descending=True, stable=True)
+    newcomers = commonest_first(outside)
     newcomers = newcomers[outside[newcomers] >= _MIN_NEWCOMER_COUNT]
     is_protected = torch.isin(vocabulary, torch.tensor(protected, dtype=torch.long))
     unused = vocabulary[(counts[vocabulary] == 0) & ~is_protected].sort(descending=True).values

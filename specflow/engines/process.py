@@ -13,11 +13,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from specflow.base.caches import cached_for_run
 from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import StageCrash, UserError, first_line
 from specflow.base.processes import OutputReader, loopback_env, spawn
@@ -48,7 +48,7 @@ def find_program(name: str) -> str | None:
     return str(Path(path).absolute()) if path else None
 
 
-@cache
+@cached_for_run
 def _package_versions(python: str) -> dict[str, str]:
     try:
         command = [find_program(python) or python, "-c", _PRINT_VERSIONS]

@@ -6,7 +6,7 @@ from os.path import commonprefix
 from typing import Any
 
 from specflow.base.acceptance import acceptance
-from specflow.base.decode_requests import Reply
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.intervals import Counts, acceptance_interval, length_of
 from specflow.decoding.lookup import look_up
 from specflow.drafts.ngram.config import Ngram
@@ -45,10 +45,15 @@ def by_group(
 def by_prompt_length(
     prompt_set: PromptSet, replies: Sequence[Reply], draft_tokens: int
 ) -> dict[str, Any]:
-    """The acceptance length in bands of prompt length that double: "32-63", "64-127" and so on."""
-    band_starts = [1 << (len(request.prompt).bit_length() - 1) for request in prompt_set.requests]
-    bands = by_group(prompt_set, replies, band_starts, draft_tokens)
-    return {f"{start}-{2 * start - 1}": figures for start, figures in bands.items()}
+    """The acceptance length in each band of prompt length, from the shortest up."""
+    bands = by_group(prompt_set, replies, list(map(prompt_band, prompt_set.requests)), draft_tokens)
+    return dict(sorted(bands.items(), key=lambda item: int(item[0].partition("-")[0])))
+
+
+def prompt_band(request: Request) -> str:
+    """Bands of prompt length double: "32-63", "64-127" and so on."""
+    start = 1 << (len(request.prompt).bit_length() - 1)
+    return f"{start}-{2 * start - 1}"
 
 
 def repeated_ngrams(replies: Sequence[Reply], size: int = 4) -> float:

@@ -7,7 +7,7 @@ peak, plus a fixed time for each layer. docs/forecast.md says how well that pred
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from specflow.base.devices import Device
+from specflow.base.devices import USABLE_MEMORY, Device
 from specflow.drafts.config import Method
 from specflow.drafts.size import DraftSize
 from specflow.engines.vllm.client import GPU_MEMORY_SHARE
@@ -127,7 +127,8 @@ class Roofline:
 
     def capacity(self, has_draft: bool) -> float:
         """Return how many requests the KV cache holds at once. Further ones wait."""
-        usable_bytes = GPU_MEMORY_SHARE * self.device.memory_gb * 1e9 - _RESERVED_BYTES
+        total_bytes = self.device.memory_gb * 1e9 / USABLE_MEMORY  # as the driver reports it
+        usable_bytes = GPU_MEMORY_SHARE * total_bytes - _RESERVED_BYTES
         free_bytes = self.gpus * usable_bytes - self._target_bytes
         request_bytes = self._target.cache_bytes
         if has_draft and self._draft:

@@ -8,12 +8,13 @@ from specflow.base.devices import BANDWIDTH_SHARE, FLOPS_SHARE, cpu
 from specflow.base.errors import UserError
 from specflow.base.files import disk_shortage, file_size, free_bytes, human_size
 from specflow.base.hardware import gpus
+from specflow.data.sample import sample_prepared, sample_sources
 from specflow.flow.plan import Plan, Step
 from specflow.planning import advice, estimates
 from specflow.planning.config import Planning
 from specflow.planning.costs import GpuMemory
 from specflow.planning.estimates import Estimate
-from specflow.planning.workload import Workload, measure_workload, sample_prepared, sample_sources
+from specflow.planning.workload import Workload, measure_workload
 from specflow.reporting.terminal import print_table, say
 from specflow.stages import Convert, Evaluate, Generate, Prepare, Train
 
@@ -89,7 +90,8 @@ def make_budget(plan: Plan, settings: Planning, store: Path) -> Budget:
             continue  # it trains on a plug-in's states, whose size is unknown
         try:
             estimate = _ESTIMATORS[type(step.stage)](step.stage, workload, gpu)
-        except UserError:  # it cannot be placed on these GPUs, as the stage's own check says
+        except UserError as error:  # it cannot be placed on these GPUs
+            budget.errors += [str(error)] if step.action == "run" else []
             continue
         budget.stages[step.name] = estimate
         if step.action == "run" and estimate.memory.least > gpu.memory_gb * 1e9:
@@ -145,7 +147,7 @@ def _workload(source: Step, plan: Plan, settings: Planning) -> Workload:
 def _check_disk(
     budget: Budget, plan: Plan, workloads: dict[str, Workload], settings: Planning, store: Path
 ) -> None:
-    """Add an error if the stages that have to run cannot fit the disk, or a warning if they may not.
+    """Add an error if the stages to run cannot fit the disk, or a warning if they may not.
 
     The difference is the length of the target's replies, which is a guess until they are written.
     """

@@ -145,7 +145,7 @@ class DraftCosts(DraftSize):
         return (2 + 4 + updates) * self.trained_parameters
 
     def state_memory(self, shards: int) -> float:
-        """Count the bytes of a rank's trained weights, gradients and optimizer. FSDP shards them."""
+        """Count a rank's bytes of trained weights, gradients and optimizer. FSDP shards them."""
         return (8 * self.trained_parameters + self.optimizer_bytes) / shards
 
     def copies_memory(self, value_bytes: int) -> float:

@@ -197,7 +197,9 @@ def estimate_convert(stage: Convert, workload: Workload | None, gpu: Device) -> 
 
 def estimate_evaluate(stage: Evaluate, workload: Workload | None, gpu: Device) -> Estimate:
     """The prompts are decoded with and without the draft, which is taken to save no time."""
-    costs = TargetCosts(stage.engine.served_target(stage.target), stage.engine.name, gpu, len(gpus()))
+    costs = TargetCosts(
+        stage.engine.served_target(stage.target), stage.engine.name, gpu, len(gpus())
+    )
 
     held_out = workload.held_out if workload else _USUAL_PROMPTS
     suite_chats = stage.eval.suite_chats()

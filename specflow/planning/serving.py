@@ -34,7 +34,12 @@ _RELATIVES = {"peagle": "eagle3", "mtp": "eagle3", "dflash2": "dflash"}  # whose
 
 
 def make_forecast(
-    target: Target, method: Method, draft_tokens: int, plan: Plan, budget: Budget, settings: Planning
+    target: Target,
+    method: Method,
+    draft_tokens: int,
+    plan: Plan,
+    budget: Budget,
+    settings: Planning,
 ) -> Forecast | None:
     """Return None if nothing says what the draft accepts."""
     acceptance = _given(settings, draft_tokens) or _measured(plan) or _recorded(method, target)
@@ -55,7 +60,8 @@ def make_forecast(
     longest = max(draft_tokens, method.longest_draft(target) or PREDICTED_DEPTH)
     serving, run_cost = cells(roofline, acceptance, longest), None
     if settings.price:
-        run_cost = settings.price * max(len(gpus()), 1) * budget.total(plan).seconds / 3600
+        if not budget.errors:  # a run that does not fit has no cost
+            run_cost = settings.price * max(len(gpus()), 1) * budget.total(plan).seconds / 3600
         for cell in serving:
             _add_saving(cell, settings.price * roofline.gpus, run_cost)
     algorithms = {}
@@ -86,11 +92,11 @@ def make_forecast(
     )
 
 
-def _add_saving(cell: Cell, price_per_hour: float, run_cost: float) -> None:
+def _add_saving(cell: Cell, price_per_hour: float, run_cost: float | None) -> None:
     seconds_saved = 1 / cell.baseline_tokens_per_second - 1 / cell.tokens_per_second  # by a token
     saving = price_per_hour * seconds_saved / 3600
     cell.saving_per_million_tokens = 1e6 * saving
-    cell.tokens_to_pay_back = run_cost / saving if saving > 0 else None
+    cell.tokens_to_pay_back = run_cost / saving if run_cost is not None and saving > 0 else None
 
 
 def _given(settings: Planning, draft_tokens: int) -> Acceptance | None:
@@ -98,8 +104,8 @@ def _given(settings: Planning, draft_tokens: int) -> Acceptance | None:
         return None
     if settings.acceptance > draft_tokens + 1:
         raise UserError(
-            f"plan.acceptance={settings.acceptance:g} is more than a step with {draft_tokens} draft "
-            "tokens can give. Set eval.num_draft_tokens to the number that it was measured with."
+            f"plan.acceptance={settings.acceptance:g} is more than a step with {draft_tokens} "
+            "draft tokens can give. Set eval.num_draft_tokens to the number that it is for."
         )
     source = f"{settings.acceptance:g} with {draft_tokens} draft tokens (plan.acceptance)"
     return Acceptance({draft_tokens: settings.acceptance}, source)
@@ -110,8 +116,7 @@ def _measured(plan: Plan) -> Acceptance | None:
     for step in reversed(plan.values()):
         manifest = step.artifact and step.artifact.manifest()
         if manifest and isinstance(step.stage, Evaluate | Train):
-            if acceptance := _from_metrics(manifest["metrics"], f"as {step.name} found"):
-                return acceptance
+            return _from_metrics(manifest["metrics"], f"as {step.name} found")
     return None
 
 

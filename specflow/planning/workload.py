@@ -2,12 +2,10 @@
 
 import json
 import math
-import random
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
-from pathlib import Path
+from itertools import takewhile
 from statistics import fmean
 from typing import NamedTuple
 
@@ -15,16 +13,13 @@ from specflow.base.files import json_line
 from specflow.chat.messages import Chat, Message, is_reply, reply_points
 from specflow.data.config import Data
 from specflow.data.own_prompts import MAX_DOCUMENT_TOKENS, MAX_PROMPT_TOKENS
-from specflow.data.split import SPLITS, chat_to_row, read_split, rows_set_aside
+from specflow.data.sample import SAMPLE_SIZE, DataSample
+from specflow.data.split import chat_to_row, rows_set_aside
 from specflow.evaluation.roofline import Traffic
 from specflow.generation.config import Generation
 from specflow.target.config import Target
 from specflow.target.tokenizer import saved_template
 
-_SAMPLE_SIZE = 512  # chats
-# The most rows to read for a sample. Reading on would keep the user waiting.
-_MAX_SOURCE_ROWS = 200_000
-_MAX_PREPARED_ROWS = 40 * _SAMPLE_SIZE
 # These two stand for a prompt that the target writes itself. They are longer than most, so that
 # the disk is not underestimated.
 _OWN_PROMPT_BYTES = 400
@@ -38,57 +33,6 @@ _MAX_COUNTED_CHARACTERS = 200_000  # the rest of a longer text is taken to be li
 # What a chat template adds to the names of the roles. These are on the high side.
 _MARKERS_PER_TURN = 8
 _DEFAULT_SYSTEM_TOKENS = 28
-
-
-@dataclass(frozen=True)
-class DataSample:
-    """Some chats that stand for a whole data set."""
-
-    chats: list[Chat]  # empty if the target writes its own prompts
-    rows: int  # in the whole set
-    counted: bool = True  # if not, `rows` is a guess
-
-
-def sample_sources(data: Data, rows: int | None) -> DataSample:
-    """Sample the user's data before `prepare` has run.
-
-    `rows` is `plan.rows`. With it, the data is taken to be a sample of a set with that many rows.
-    """
-    sources = data.sources()
-    if not sources:
-        return DataSample(chats=[], rows=data.max_samples or data.own_prompts)
-    # A hub set is not downloaded for this. It is taken to have as many rows as were asked for.
-    should_count = not rows and not any(source.is_hub for source in sources)
-    limit = _MAX_SOURCE_ROWS if should_count else _SAMPLE_SIZE
-    limit = min(limit, data.max_samples or limit)
-    chosen = data.request_filter().read(sources, data.seed)
-    chats = (row for row in chosen if isinstance(row, Chat))
-    sample, rows_read = _reservoir_sample(islice(chats, limit))
-    if rows_read < limit and not rows:  # the data ended, so all of it was counted
-        return DataSample(sample, rows_read)
-    stated_sizes = [size for size in (rows, data.max_samples) if size]
-    if stated_sizes:
-        return DataSample(sample, min(stated_sizes))
-    return DataSample(sample, _MAX_SOURCE_ROWS, counted=False)
-
-
-def sample_prepared(folder: Path, rows: int) -> DataSample:
-    """Sample a `prepare` artifact that has `rows` rows."""
-    chats = (chat for split in SPLITS for chat in read_split(folder, split))
-    sample, _ = _reservoir_sample(islice(chats, _MAX_PREPARED_ROWS))
-    return DataSample(sample, rows)
-
-
-def _reservoir_sample(chats: Iterable[Chat]) -> tuple[list[Chat], int]:
-    """Return a uniform sample of the chats, and how many there were."""
-    sample: list[Chat] = []
-    generator, count = random.Random(0), 0
-    for count, chat in enumerate(chats, 1):
-        if len(sample) < _SAMPLE_SIZE:
-            sample.append(chat)
-        elif generator.random() < _SAMPLE_SIZE / count:
-            sample[generator.randrange(_SAMPLE_SIZE)] = chat
-    return sample, count
 
 
 class TokenCounter:
@@ -256,9 +200,9 @@ def _chats_as_turns(sample: DataSample, counter: TokenCounter, data: Data) -> li
     if not chats:  # the target writes its own prompts
         question = min(counter.count(_LONG_OWN_PROMPT), MAX_PROMPT_TOKENS)
         question += counter.system_tokens + counter.turn_tokens
-        documents = round(_SAMPLE_SIZE * (data.own_documents or 0))
+        documents = round(SAMPLE_SIZE * (data.own_documents or 0))
         chats = [[_Turn(question + MAX_DOCUMENT_TOKENS, reply=0)]] * documents
-        chats += [[_Turn(question, reply=0)]] * (_SAMPLE_SIZE - documents)
+        chats += [[_Turn(question, reply=0)]] * (SAMPLE_SIZE - documents)
     return [turns for turns in chats if turns and turns[0].prompt < data.max_length] or [[]]
 
 

@@ -1,5 +1,7 @@
 """What the terminal and the report both show of a job, beyond its stages' own words."""
 
+import math
+
 from specflow.base.intervals import speedup_with_range
 from specflow.evaluation.forecast import Cell, Forecast
 from specflow.evaluation.results import EvaluateResult, group_acceptance
@@ -79,14 +81,13 @@ def tuning_table(result: TuneResult) -> Table:
 
 def _forecast_table(forecast: Forecast) -> Table:
     """A row for each load, at its best draft length."""
-    header = ["load", "draft tokens", "acceptance", "break-even", "tokens/s", "speed-up", "verdict"]
+    header = ["load", "draft", "accepts/needs", "tokens/s", "speed-up", "verdict"]
     rows = []
     for cell in forecast.best:
         row = [
             str(cell.concurrency),
             str(cell.draft_tokens),
-            f"{cell.acceptance_length:.2f}",
-            f"{cell.break_even_acceptance:.2f}" if cell.break_even_acceptance else "none",
+            f"{cell.acceptance_length:.2f} / {cell.break_even_acceptance or math.inf:.2f}",
             f"{cell.baseline_tokens_per_second:,.0f} to {cell.tokens_per_second:,.0f}",
             _forecast_speedup(cell),
             cell.verdict,
@@ -96,17 +97,16 @@ def _forecast_table(forecast: Forecast) -> Table:
 
 
 def _price_table(forecast: Forecast) -> Table:
-    rows = [
-        [
-            str(cell.concurrency),
-            f"{cell.saving_per_million_tokens:.3f}",
-            f"{cell.tokens_to_pay_back / 1e6:,.0f}M tokens"
-            if cell.tokens_to_pay_back is not None
-            else "never",
-        ]
-        for cell in forecast.best
-    ]
-    return ["load", "saving per 1M tokens", f"repays the run's {forecast.run_cost:,.2f} after"], rows
+    """The last column is left out for a run that does not fit, and so has no cost."""
+    header, rows = ["load", "saving per 1M tokens"], []
+    for cell in forecast.best:
+        rows.append([str(cell.concurrency), f"{cell.saving_per_million_tokens:.3f}"])
+        if forecast.run_cost is not None:
+            tokens = cell.tokens_to_pay_back
+            rows[-1].append("never" if tokens is None else f"{tokens / 1e6:,.1f}M tokens")
+    if forecast.run_cost is not None:
+        header.append(f"repays the run's {forecast.run_cost:,.2f} after")
+    return header, rows
 
 
 def _algorithms_table(forecast: Forecast) -> Table:
@@ -124,10 +124,10 @@ def _algorithms_table(forecast: Forecast) -> Table:
 def forecast_tables(forecast: Forecast) -> dict[str, Table]:
     """All of the forecast's tables, by their titles."""
     tables = {"forecast": _forecast_table(forecast)}
-    if forecast.run_cost is not None:
+    if forecast.best[0].saving_per_million_tokens is not None:
         tables["savings"] = _price_table(forecast)
     return tables | {"algorithms": _algorithms_table(forecast)}
 
 
 def _forecast_speedup(cell: Cell) -> str:
-    return "{:.2f}x ({:.1f}-{:.1f})".format(cell.speedup, *cell.speedup_range)
+    return "{:.1f}x ({:.1f}-{:.1f})".format(cell.speedup, *cell.speedup_range)

@@ -84,7 +84,10 @@ def _forecast_sections(forecast: Forecast) -> list[Section]:
     tables = figures.forecast_tables(forecast)
     sections = [Section(title, table=table) for title, table in tables.items()]
     sections[0].note = " ".join([forecast.conclusion(), *forecast.serving_assumptions])
-    for section, series in [(sections[0], {"": forecast.best}), (sections[-1], forecast.algorithms)]:
+    for section, series in [
+        (sections[0], {"": forecast.best}),
+        (sections[-1], forecast.algorithms),
+    ]:
         points = {
             name: [(cell.concurrency, cell.speedup, *cell.speedup_range) for cell in cells]
             for name, cells in series.items()

@@ -44,10 +44,13 @@ class TrainResult(Result):
     acceptance_by_position: list[float]
     acceptance_interval: Interval = ABSENT
     num_draft_tokens: int = ABSENT
+    acceptance_by_draft_tokens: dict[str, float] = ABSENT
     held_out_prompts: int
+    training_acceptance_length: float = ABSENT  # on as many of the rows that it has learned
     val_acceptance_length: float
     best_step: int
     steps: int
+    epochs: int = ABSENT  # that it has begun
     loss: float
     lr: float = ABSENT
     tokens_seen: int = ABSENT

@@ -115,7 +115,7 @@ def read_shape(target: "Target") -> TargetShape:
 
 
 def _mlp_parameters(config: dict[str, Any], intermediate_size: int) -> tuple[float, float, float]:
-    """Count the MLPs' dense and routed weights, and give the share of the latter in a token's use."""
+    """Count the MLPs' dense and routed weights, and the share of the latter that a token uses."""
     layers, column = config["num_hidden_layers"], 3 * config["hidden_size"]
     experts = _largest(next(filter(None, map(config.get, _EXPERT_COUNTS)), 1))
     if experts == 1:

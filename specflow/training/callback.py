@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 
-from specflow.base.acceptance import expected_acceptance, greedy_steps
+from specflow.base.acceptance import greedy_length
 from specflow.base.errors import Interrupted, UserError
 from specflow.base.transfers import to_device
 from specflow.flow.stage import Context
@@ -104,8 +104,9 @@ class TrainingCallback(Callback):
             or _is_due(step, self.module.settings.validate_every)
         )
         should_save = should_validate or _is_due(step, self.trainer_settings.checkpoint_steps)
+        is_halfway = step == last_step // 2  # advice on training longer needs this point
         should_read = _is_due(step, _READ_EVERY.get(self.module.device.type, 1))
-        if not (should_log or should_save or should_read):
+        if not (should_log or should_save or should_read or is_halfway):
             return  # everything below waits for the device
 
         metrics = self.module.read_steps()
@@ -117,7 +118,7 @@ class TrainingCallback(Callback):
             self.context.progress(label, step, last_step)
 
         paused_at = time.monotonic()
-        if should_validate or validate_by_clock:
+        if should_validate or validate_by_clock or is_halfway:
             values |= self._validate(may_be_best=should_validate)
         if self.is_first_rank and validate_by_clock and "val_acceptance_length" in values:
             score = values["val_acceptance_length"]
@@ -174,8 +175,7 @@ class TrainingCallback(Callback):
             bf16=self.module.bf16,
         )
         self._validated_at = time.monotonic()
-        steps = [greedy_steps(row.runs, self.draft_tokens) for row in predictions]
-        score = expected_acceptance(steps)["acceptance_length"]
+        score = greedy_length([row.runs for row in predictions], self.draft_tokens)
         # Without validation rows all the scores are equal, and the latest draft wins.
         if may_be_best and score >= self.best["score"]:
             self.best = {"score": score, "step": self.module.step}

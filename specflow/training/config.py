@@ -16,6 +16,7 @@ from specflow.flow.nodes import Node
 CHECKPOINTS = "checkpoints"  # the folder, within the stage's
 DRAFT = "draft"  # the folder with the trained checkpoint
 PREDICTIONS = "predictions.jsonl"  # for the held-out rows, which `evaluate` compares with
+TOKEN_ORDER = "token_order.json"  # the target's token ids, the commonest in the replies first
 METRICS = "metrics.json"  # carries the metrics from rank 0 to the process that launched it
 LOSSES = ("kl", "ce", "soft_ce", "tv", "lk", "lk_hybrid")  # in losses.py
 PASS_TOKENS = 8192  # in one forward pass: enough to keep a GPU busy, and to hold several samples

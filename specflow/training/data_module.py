@@ -226,13 +226,15 @@ class DraftDataModule(LightningDataModule):
                 for indices in self.shares("train", batch)[self.rank.index]:
                     yield partial(read, indices, seed=[self.seed, epoch], contexts=contexts)
 
-    def in_order(self, split: str) -> Iterator[Pack]:
-        """Yield this rank's packs of a whole split, unshuffled and on its device.
+    def in_order(self, split: str, limit: int | None = None) -> Iterator[Pack]:
+        """Yield this rank's packs of a split, unshuffled and on its device.
 
-        Every rank gets the same number of packs, some of which may be fillers.
+        Every rank gets the same number of packs, some of which may be fillers. With `limit`, the
+        split is the training one, and so many of its samples are drawn.
         """
         lengths = self.splits[split].corpus.lengths
-        batches = batch_by_tokens(np.arange(len(lengths)), lengths, self.settings.batch_tokens)
+        samples = np.sort(self._order(epoch=0)[:limit]) if limit else np.arange(len(lengths))
+        batches = batch_by_tokens(samples, lengths, self.settings.batch_tokens)
         reads = (
             partial(self.splits[split].read, indices)
             for batch in batches

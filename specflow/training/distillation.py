@@ -18,6 +18,7 @@ from specflow.training.chunked import DraftHooks, head_and_loss
 from specflow.training.losses import RowLoss
 
 _BANNED_LOGIT = -1e4  # for tokens that a grammar forbids; -inf would make the losses NaN
+_CHUNK_ROWS = 256  # whose probabilities `teacher_probs` holds at a time
 
 
 class PassResult(NamedTuple):
@@ -110,6 +111,19 @@ class Distillation(nn.Module):
             hit=self.draft.vocabulary[best_ids] == true_tokens,
             counts=is_usable,
         )
+
+    def teacher_probs(self, pack: Pack) -> Tensor:
+        """Return the target's probability [T] of each reply token, among the draft's tokens.
+
+        It is on the CPU. It means nothing for other tokens, or for those outside the vocabulary.
+        """
+        probs = torch.ones(len(pack.mask))
+        for positions in pack.mask.nonzero()[:, 0].split(_CHUNK_ROWS):
+            indices = to_device(positions, pack.tokens.device)
+            untempered = (self._teacher(pack, indices) * self.temperature).softmax(-1)
+            draft_ids = self.draft.draft_ids(pack.tokens[indices]).clamp(min=0)
+            probs[positions] = untempered.gather(1, draft_ids[:, None])[:, 0].cpu()
+        return probs
 
     def _teacher(self, pack: Pack, indices: Tensor) -> Tensor:
         """Return the target's log-probabilities [n, D] for the tokens at these indices."""

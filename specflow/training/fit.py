@@ -18,18 +18,27 @@ from specflow.base.acceptance import (
     DRAFT_TOKENS,
     PREDICTED_DEPTH,
     expected_acceptance,
+    greedy_length,
     greedy_steps,
 )
 from specflow.base.errors import UserError
 from specflow.base.files import write_json, write_jsonl
 from specflow.base.intervals import acceptance_interval, counts_by_prompt, write_counts
+from specflow.drafts.vocabulary import commonest_first
 from specflow.flow.stage import Context
 from specflow.grammars.state import Grammars
 from specflow.runtime.cpu.linear import limit_kernel_caches
 from specflow.target.head import load_head
 from specflow.training import checkpoints
 from specflow.training.callback import TrainingCallback
-from specflow.training.config import CHECKPOINTS, METRICS, PREDICTIONS, TrainerSettings, Training
+from specflow.training.config import (
+    CHECKPOINTS,
+    METRICS,
+    PREDICTIONS,
+    TOKEN_ORDER,
+    TrainerSettings,
+    Training,
+)
 from specflow.training.data_module import Constraints, DraftDataModule, Split
 from specflow.training.distillation import Distillation
 from specflow.training.distributed import Rank
@@ -94,6 +103,8 @@ def fit(
     predictions = _predict_held_out(
         unsharded.to(rank.device), data_module, measured_tokens, bf16=served_in_bf16
     )
+    packs = data_module.in_order("train", limit=len(splits["held_out"].corpus))
+    _, learned = predict(unsharded, packs, draft_tokens, measured_tokens, served_in_bf16)
     trainer.strategy.barrier()
     if not rank.is_first:
         return
@@ -107,10 +118,13 @@ def fit(
     metrics = expected_acceptance(steps) | {
         "acceptance_interval": acceptance_interval(prompt_counts, draft_tokens),
         "num_draft_tokens": draft_tokens,
+        "acceptance_by_draft_tokens": _by_draft_tokens(predictions),
         "held_out_prompts": len(as_served),
+        "training_acceptance_length": greedy_length([row.runs for row in learned], draft_tokens),
         "val_acceptance_length": callback.best["score"],
         "best_step": callback.best["step"],
         "steps": data_module.steps,
+        "epochs": len(data_module.epoch_ends),
         "loss": losses[-1],
         "skipped_samples": module.skipped_samples,
         "precision": "bfloat16" if bf16 else "float32",
@@ -125,6 +139,9 @@ def fit(
     weights = unsharded.draft.export(weights)
     save_draft(job, draft.architecture, weights, lengths, metrics, measured_tokens, context)
     write_jsonl(context.folder / PREDICTIONS, map(vars, predictions))
+    if not algorithm.source(target):
+        token_counts = splits["train"].corpus.token_counts(target.shape().vocab_size)
+        write_json(context.folder / TOKEN_ORDER, commonest_first(token_counts).tolist())
     write_counts(context.folder, prompt_counts)
     write_json(context.folder / METRICS, metrics)
     checkpoints.keep_latest(context.folder / CHECKPOINTS, 1)
@@ -141,7 +158,9 @@ def _predict_held_out(
 
     def predict_at(depth: int) -> list[Prediction]:
         packs = data_module.in_order("held_out")
-        _, predictions = predict(distillation, packs, depth, measured_tokens, bf16)
+        _, predictions = predict(
+            distillation, packs, depth, measured_tokens, bf16, marks_unsure=True
+        )
         return predictions
 
     lengths = distillation.draft.predicted_lengths()
@@ -152,6 +171,17 @@ def _predict_held_out(
         for depth in sorted({DRAFT_TOKENS, *lengths})
         for prediction in predict_at(depth)
     ]
+
+
+def _by_draft_tokens(predictions: list[Prediction]) -> dict[int, float]:
+    """The acceptance length for each number of draft tokens that the predictions cover."""
+    lengths = {row.draft_tokens for row in predictions if row.draft_tokens}
+    return {
+        tokens: greedy_length(
+            [row.runs for row in predictions if row.draft_tokens in (None, tokens)], tokens
+        )
+        for tokens in sorted(lengths) or range(1, PREDICTED_DEPTH + 1)
+    }
 
 
 def _use_bf16(settings: Training, trainer_settings: TrainerSettings) -> bool:

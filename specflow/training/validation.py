@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from itertools import chain
 
 import torch
+from torch import Tensor
 
 from specflow.base.acceptance import prompt_key
 from specflow.states.packing import Pack
 from specflow.training.distillation import Distillation, PassResult
 from specflow.training.distributed import gathered, reshard
+
+_SURE = 0.5  # the least probability of a token that the target is sure of
 
 
 @dataclass
@@ -25,17 +28,25 @@ class Prediction:
     index: int  # of the sample in its split
     prompt: str  # its `prompt_key`, by which `evaluate` finds this prediction
     runs: list[int]  # for each reply token, how many guesses in a row are right after it
+    reply: list[int]  # its tokens
+    unsure: list[int]  # the positions in `reply` where the target was unsure of its own token
     draft_tokens: int | None = None  # set if `runs` holds only for this many draft tokens
 
 
 @torch.no_grad()
 def predict(
-    distillation: Distillation, packs: Iterable[Pack], depth: int, measured_tokens: int, bf16: bool
+    distillation: Distillation,
+    packs: Iterable[Pack],
+    depth: int,
+    measured_tokens: int,
+    bf16: bool,
+    marks_unsure: bool = False,
 ) -> tuple[float, list[Prediction]]:
     """Return a split's mean loss and its predictions. Every rank calls this with its own packs.
 
     `depth` is the number of draft tokens to guess from each position, and `measured_tokens` the
-    number of a reply's tokens that an engine will be asked for.
+    number of a reply's tokens that an engine will be asked for. `marks_unsure` costs another pass
+    through the teacher's head.
     """
     loss_sum, token_count = 0.0, 0
     predictions: list[Prediction] = []
@@ -44,7 +55,10 @@ def predict(
             result = distillation(pack, depth)
         loss_sum += float(result.loss)
         token_count += int(result.tokens)
-        predictions += _pack_predictions(pack, result, depth, measured_tokens)
+        is_unsure = torch.zeros_like(pack.mask)
+        if marks_unsure:
+            is_unsure = distillation.teacher_probs(pack) < _SURE
+        predictions += _pack_predictions(pack, result, is_unsure, depth, measured_tokens)
     reshard(distillation)
 
     by_rank = gathered((loss_sum, token_count, predictions))
@@ -54,7 +68,7 @@ def predict(
 
 
 def _pack_predictions(
-    pack: Pack, result: PassResult, depth: int, measured_tokens: int
+    pack: Pack, result: PassResult, is_unsure: Tensor, depth: int, measured_tokens: int
 ) -> Iterator[Prediction]:
     """Yield a prediction for each usable document, which is a prompt and its reply."""
     # hits[d, t] says whether guess d is right when drafting starts after token t.
@@ -66,6 +80,7 @@ def _pack_predictions(
     runs = run_lengths.split(pack.lengths)
     tokens = pack.tokens.cpu().split(pack.lengths)
     reply_masks = pack.mask.split(pack.lengths)
+    unsure_masks = is_unsure.split(pack.lengths)
     is_usable = pack.usable_documents().tolist()
     for document, index in enumerate(pack.indices):
         if not is_usable[document]:
@@ -76,4 +91,6 @@ def _pack_predictions(
             index=index,
             prompt=prompt_key(tokens[document][~is_reply].tolist(), grammar),
             runs=runs[document][is_reply][:measured_tokens].tolist(),
+            reply=tokens[document][is_reply][:measured_tokens].tolist(),
+            unsure=unsure_masks[document][is_reply][:measured_tokens].nonzero()[:, 0].tolist(),
         )

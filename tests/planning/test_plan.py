@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from specflow.base import hardware
-from specflow.planning import budget, workload
+from specflow.data import sample
+from specflow.planning import budget
 from specflow.planning.config import Planning
 from specflow.planning.workload import TokenCounter
 from specflow.runtime import runner
@@ -196,7 +197,7 @@ def test_a_real_run_is_refused_before_its_first_stage(run, monkeypatch):
 def test_the_disk_is_checked_again_once_the_rows_are_counted(run, monkeypatch, tmp_path):
     monkeypatch.setattr(runner, "load_model", None)
     monkeypatch.setattr(budget, "free_bytes", lambda path: 2 * 10**6)
-    monkeypatch.setattr(workload, "_MAX_SOURCE_ROWS", 20)  # so the plan cannot count them
+    monkeypatch.setattr(sample, "_MAX_SOURCE_ROWS", 20)  # so the plan cannot count them
     data = write_lines(tmp_path / "chats.jsonl", questions(200))
     refused = run(f"data.path={data}").refused("of disk", "has 2 MB", "generate.mode=online")
     assert (refused.statuses["prepare"], refused.statuses["generate"]) == ("ran", "skipped")

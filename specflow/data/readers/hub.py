@@ -1,9 +1,9 @@
 """Pins a data set on the Hugging Face hub to a commit, and reads its rows."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from specflow.base.caches import cached_for_run
 from specflow.base.errors import DEMO_HINT, UserError, first_line
 from specflow.base.files import digest
 from specflow.base.revisions import (
@@ -56,7 +56,7 @@ def data_identity(name: str, commit: str) -> str:
     return digest([data_files, card.get("configs"), card.get("dataset_info")])
 
 
-@cache
+@cached_for_run
 def _check_access(name: str, revision: str | None) -> None:
     """Raise a `UserError` if the hub refuses the data set. A hub that is down is no error here."""
     from huggingface_hub import HfApi, errors

@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import httpx
 
+from specflow.base.caches import cached_for_run
 from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError, first_line
 from specflow.base.processes import LOOPBACK, free_port
@@ -43,7 +43,7 @@ def _output(server: str, *arguments: str) -> str:
     return (process.stdout + process.stderr).decode(errors="replace")
 
 
-@cache
+@cached_for_run
 def version(server: str) -> str:
     output = _output(server, "--version")
     match = re.search(r"^version: (.+)", output, re.MULTILINE)
@@ -52,7 +52,7 @@ def version(server: str) -> str:
     return match.group(1).strip()
 
 
-@cache
+@cached_for_run
 def has_architecture(server: str, architecture: str) -> bool:
     """Whether this build implements a kind of draft, such as "eagle3".
 
