@@ -41,5 +41,6 @@ stages:
       draft: ${draft}
       engine: ${engine}
       eval: ${eval}
+      data: ${data}
       generate: ${generate}
       seed: ${seed}

@@ -67,6 +67,16 @@ class LayeredAlgorithm(Algorithm):
     def build(self, architecture: dict[str, Any]) -> "Draft":
         return resolve_name(self.network)(self.shape(**architecture), self)
 
+    def window(self, target: Target) -> int | None:
+        """Return a new draft's sliding window, or None for full attention."""
+        if self.sliding_window is None:
+            return window_of_all_layers(target.read_file("config.json"))
+        return self.sliding_window or None
+
+    def can_fit_copying(self) -> bool:
+        """Whether `copy_range` would give a new draft copying heads."""
+        return False
+
     def options(self, target_config: Any) -> dict[str, Any]:
         """A setting that is not null goes into the field of `shape` that has its name."""
         sizes = llama_sizes(target_config)
@@ -88,7 +98,7 @@ class LayeredAlgorithm(Algorithm):
             header = self.header(target)
             options = header.folded | {"logit_cap": header.architecture.get("logit_cap")}
         elif self.sliding_window is None:
-            options = {"sliding_window": window_of_all_layers(target.read_file("config.json"))}
+            options = {"sliding_window": self.window(target)}
         else:
             options = {}
         return {name: value for name, value in options.items() if value is not None}

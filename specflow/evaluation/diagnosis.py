@@ -9,24 +9,25 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from specflow.base.acceptance import prompt_key
 from specflow.base.decode_requests import Reply, Request
 from specflow.chat.messages import Message
 from specflow.chat.template import ChatTemplate
+from specflow.drafts.ngram.config import Ngram
 from specflow.evaluation.measurement import prompt_band
 from specflow.evaluation.prompts import PromptSet
 
-_REPEAT_TOKENS = 3  # a token repeats the context if it came before, after the same two others
 _LEAST_KNOWN_SHARE = 0.9  # of the tokens, for the target's uncertainty to be a cause of its own
-CAUSES = {
-    "outside_vocabulary": "outside the vocabulary",
-    "repeats_context": "repeats the context",
-    "target_unsure": "the target is unsure",
-    "other": "other wrong guesses",
-    "reply_ended": "the reply had ended",
-}
+
+
+class Match(NamedTuple):
+    """An earlier place where the last few tokens stood too, as `draft=ngram` finds it."""
+
+    size: int  # how many tokens are the same
+    distance: int  # how far back it is
+    token: int  # that followed there
 
 
 @dataclass(frozen=True)
@@ -38,44 +39,53 @@ class Guess:
     position: int  # in the draft, from 0
     lost_tokens: int  # 0 if it is right; else itself and the rest of the draft
     token: int | None  # the true one; None at the reply's end, where a right guess gains nothing
-    context: int  # how many tokens come before it
-    repeat_distance: int | None  # how far back the true token last came after the same two
+    match: Match | None
 
     @property
     def is_right(self) -> bool:
         return not self.lost_tokens
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether a lookup would have guessed the true token."""
+        return bool(self.match and self.match.token == self.token)
 
 
 def checked_guesses(
     requests: Sequence[Request], replies: Sequence[Reply], draft_tokens: int
 ) -> Iterator[Guess]:
     for number, (request, reply) in enumerate(zip(requests, replies, strict=True)):
-        distances = _repeat_distances(request.prompt + reply.tokens)
+        matches = _matches(request.prompt + reply.tokens)[len(request.prompt) :]
         first = 1  # the index of a step's first guess; token 0 comes with the prompt's pass
         for accepted in reply.accepted:
             for position in range(min(accepted + 1, draft_tokens)):
                 index = first + position
-                is_inside, context = index < len(reply.tokens) - 1, len(request.prompt) + index
+                is_inside = index < len(reply.tokens) - 1
                 yield Guess(
                     reply=number,
                     index=index,
                     position=position,
                     lost_tokens=draft_tokens - accepted if position == accepted else 0,
                     token=reply.tokens[index] if is_inside else None,
-                    context=context,
-                    repeat_distance=distances[context] if is_inside else None,
+                    match=matches[index] if is_inside else None,
                 )
             first += accepted + 1
 
 
-def _repeat_distances(tokens: list[int]) -> list[int | None]:
-    last_seen: dict[tuple[int, ...], int] = {}
-    distances: list[int | None] = []
+def _matches(tokens: list[int]) -> list[Match | None]:
+    """For each token, the latest of the longest matches of those before it."""
+    shortest, longest = Ngram().lookup()
+    follower_of: dict[tuple[int, ...], int] = {}  # the index of the token that last followed
+    matches = []
     for index in range(len(tokens)):
-        ngram = tuple(tokens[max(index + 1 - _REPEAT_TOKENS, 0) : index + 1])
-        distances.append(index - last_seen[ngram] if ngram in last_seen else None)
-        last_seen[ngram] = index
-    return distances
+        match = None
+        for size in range(shortest, min(longest, index) + 1):
+            ngram = tuple(tokens[index - size : index])
+            if ngram in follower_of:
+                match = Match(size, index - follower_of[ngram], tokens[follower_of[ngram]])
+            follower_of[ngram] = index
+        matches.append(match)
+    return matches
 
 
 def diagnose(
@@ -102,7 +112,7 @@ def diagnose(
             return "reply_ended"
         if vocabulary is not None and miss.token not in vocabulary:
             return "outside_vocabulary"
-        if miss.repeat_distance:
+        if miss.is_repeat:
             return "repeats_context"
         return "target_unsure" if (miss.reply, miss.index) in unsure else "other"
 

@@ -3,21 +3,28 @@
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 from specflow.base.decode_requests import DraftSampleMethod, Reply
-from specflow.base.files import read_jsonl, write_json, write_jsonl
+from specflow.base.files import read_json, read_jsonl, write_json, write_jsonl
 from specflow.base.intervals import Counts, acceptance_interval, write_counts
+from specflow.chat.messages import Message
 from specflow.chat.template import ChatTemplate
+from specflow.data.config import Data
 from specflow.decoding.pieces import pieces
 from specflow.engines.engine import EngineLoad, Session
 from specflow.evaluation import measurement, verdict
+from specflow.evaluation.advice import advise
 from specflow.evaluation.agreement import compare_outputs, near_tie_margin
 from specflow.evaluation.config import Evaluation
+from specflow.evaluation.diagnosis import checked_guesses, diagnose
 from specflow.evaluation.harness import Harness
 from specflow.evaluation.prompts import PromptSet, make_prompt_set
 from specflow.evaluation.results import EvaluateResult, temperature_metrics
+from specflow.evaluation.roofline import Traffic
 from specflow.evaluation.speedup import DEFAULT_REPEATS, compare_speed
 from specflow.evaluation.suite_scores import add_suite_scores
+from specflow.training.config import DRAFT, METRICS, PREDICTIONS
 
 SAMPLES = "samples.json"
 _SAMPLE_COUNT = 6  # replies that the report shows
@@ -27,8 +34,8 @@ _MAX_SAMPLE_PROMPT = 600  # characters
 def evaluate_draft(
     harness: Harness,
     vocabulary: list[int] | None,
-    checkpoint: Path | None,
-    predictions: Path | None,
+    trained: Path | None,
+    data: Data | None,
     recorded_acceptance: float | None,
 ) -> EvaluateResult:
     """Measure a draft, and compare that with what is predicted.
@@ -36,8 +43,8 @@ def evaluate_draft(
     Args:
         harness: What to measure.
         vocabulary: The target's tokens that the draft can propose, if they are not all.
-        checkpoint: The draft as training left it, if this run trained it.
-        predictions: That training's file of predictions.
+        trained: The artifact of the `train` stage, if this run trained the draft.
+        data: The settings of that training's data.
         recorded_acceptance: The acceptance length that the draft's metadata has from training.
     """
     template = _template(harness)
@@ -69,7 +76,11 @@ def evaluate_draft(
 
     counts = prompt_set.prompt_counts([Counts.of(reply.accepted) for reply in replies])
     write_counts(context.folder, counts)
-    _save_outputs(context.folder, prompt_set, replies, template)
+    messages = [
+        template.for_chat(chat).message(reply.tokens)
+        for chat, reply in zip(prompt_set.chats, replies, strict=True)
+    ]
+    _save_outputs(context.folder, prompt_set, replies, messages, template)
     prompts = [request.prompt for request in requests]
     result = EvaluateResult(
         engine=engine.name,
@@ -100,13 +111,27 @@ def evaluate_draft(
     if settings.suite:
         add_suite_scores(result, harness, prompt_set, replies)
     if continued:
+        checkpoint = trained and trained / DRAFT
         verdict.add_sampled_prediction(result, harness, requests, continued, checkpoint)
-    if predictions and not result.predicted_acceptance_length:
-        rows = read_jsonl(predictions)
-        verdict.add_greedy_prediction(result, harness, requests, rows, is_sampled)
+    predictions = list(read_jsonl(trained / PREDICTIONS)) if trained else []
+    if trained and not result.predicted_acceptance_length:
+        verdict.add_greedy_prediction(result, harness, requests, predictions, is_sampled)
     steps = sum(len(reply.accepted) for reply in replies)
     verdict.check_acceptance(result, recorded_acceptance, steps)
     _add_serve_command(result, harness, load)
+
+    guesses = list(checked_guesses(requests, replies, tokens))
+    known = None if vocabulary is None else set(vocabulary)
+    result.diagnosis = diagnose(
+        guesses, prompt_set, replies, messages, template, known, predictions
+    )
+    training = read_json(trained / METRICS) if trained else {}
+    if "training_acceptance_length" in training:
+        gap = training["training_acceptance_length"] - training["acceptance_length"]
+        result.diagnosis["training_gap"] = gap
+    traffic = Traffic(fmean(map(len, prompts)), fmean(len(reply.tokens) for reply in replies))
+    result.advice = advise(harness, result, guesses, traffic, trained, data)
+
     pairs = zip(prompts, replies, strict=True)
     longest = max(len(prompt) + len(reply.tokens) for prompt, reply in pairs)
     has_weights = harness.draft.lookup() is None
@@ -146,24 +171,28 @@ def _add_serve_command(result: EvaluateResult, harness: Harness, load: EngineLoa
 
 
 def _save_outputs(
-    folder: Path, prompt_set: PromptSet, replies: list[Reply], template: ChatTemplate
+    folder: Path,
+    prompt_set: PromptSet,
+    replies: list[Reply],
+    messages: list[Message],
+    template: ChatTemplate,
 ) -> None:
     """Write every reply to outputs.jsonl, and a few, marked up for the report, to samples.json."""
-    rows = list(zip(prompt_set.chats, prompt_set.requests, replies, strict=True))
+    rows = list(zip(prompt_set.chats, prompt_set.requests, replies, messages, strict=True))
     outputs = (
         {
-            "messages": [*chat.messages, template.for_chat(chat).message(reply.tokens)],
+            "messages": [*chat.messages, message],
             "category": chat.category,
             "prompt_tokens": len(request.prompt),
             "tokens": reply.tokens,
             "accepted": reply.accepted,
         }
-        for chat, request, reply in rows
+        for chat, request, reply, message in rows
     )
     write_jsonl(folder / "outputs.jsonl", outputs)
     stride = max(len(rows) // _SAMPLE_COUNT, 1)
     samples = []
-    for chat, _, reply in rows[::stride][:_SAMPLE_COUNT]:
+    for chat, _, reply, _ in rows[::stride][:_SAMPLE_COUNT]:
         prompt = chat.messages[-1]["content"]
         if len(prompt) > _MAX_SAMPLE_PROMPT:
             prompt = f"{prompt[:_MAX_SAMPLE_PROMPT]}…"

@@ -12,6 +12,13 @@ from specflow.flow.metrics import ABSENT, Facts, Result
 # The figures of each group of prompts, such as a category, by the group's name.
 Groups = dict[str, dict[str, Any]]
 MAX_CATEGORIES_SHOWN = 20
+CAUSES = {
+    "outside_vocabulary": "outside the vocabulary",
+    "repeats_context": "repeats the context",
+    "target_unsure": "the target is unsure",
+    "other": "other wrong guesses",
+    "reply_ended": "the reply had ended",
+}
 
 
 @dataclass(kw_only=True)
@@ -65,6 +72,8 @@ class EvaluateResult(Measurement):
     lookup_acceptance_length: float = ABSENT
     outside_vocabulary: float | None = ABSENT
     repeated_ngrams: float = ABSENT
+    diagnosis: dict[str, Any] = ABSENT  # docs/advice.md defines these two
+    advice: list[dict[str, Any]] = ABSENT
 
     tokens_per_second: float
     baseline_tokens_per_second: float | None
@@ -114,7 +123,8 @@ class EvaluateResult(Measurement):
 
     def facts(self) -> Facts:
         facts = self._suite_facts() if self.suite else []
-        return facts + self._acceptance_facts() + self._speed_facts() + self._output_facts()
+        facts += self._acceptance_facts() + self._speed_facts() + self._output_facts()
+        return facts + self._diagnosis_facts()
 
     def speedup_text(self) -> str:
         return speedup_with_range(self.speedup, self.speedup_range) if self.speedup else ""
@@ -159,6 +169,17 @@ class EvaluateResult(Measurement):
                 facts.append((f"in {name[:30]}", text))
         if self.repeated_ngrams is not ABSENT:
             facts.append(("repeated 4-grams", f"{self.repeated_ngrams:.1%}"))
+        return facts
+
+    def _diagnosis_facts(self) -> Facts:
+        if not self.diagnosis:
+            return []
+        causes = self.diagnosis["by_cause"].items()
+        lost = "".join(f"\n{tokens:.2f} {CAUSES[cause]}" for cause, tokens in causes)
+        facts = [("lost tokens in a step", f"{self.diagnosis['lost_tokens']:.2f}, of which{lost}")]
+        if "training_gap" in self.diagnosis:
+            gap = f"{self.diagnosis['training_gap']:+.2f} against the held-out ones"
+            facts.append(("on its training prompts", gap))
         return facts
 
     def _speed_facts(self) -> Facts:

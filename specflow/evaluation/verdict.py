@@ -226,15 +226,6 @@ def warnings(
             f"{engine} measured {served:.2f} where specflow predicted {expected:.2f}. Check that "
             "it runs the target in the same precision, or compare with another engine."
         )
-    looked_up = result.lookup_acceptance_length or 1
-    if has_weights and looked_up > served:
-        outside = result.outside_vocabulary
-        cause = f" {outside:.0%} of their tokens are outside its vocabulary." if outside else ""
-        messages.append(
-            f"N-gram lookup, which needs no training, would accept {looked_up:.2f} on these "
-            f"replies, and the draft accepts {served:.2f}.{cause} Train on prompts like these, or "
-            "try draft=ngram."
-        )
     if result.failed_replies:
         messages.append(
             f"{result.failed_replies} of the replies ended where the target's logits were NaN or "

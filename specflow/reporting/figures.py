@@ -1,6 +1,7 @@
 """What the terminal and the report both show of a job, beyond its stages' own words."""
 
 import math
+import shlex
 
 from specflow.base.intervals import speedup_with_range
 from specflow.evaluation.forecast import Cell, Forecast
@@ -58,6 +59,14 @@ def _engines_table(results: list[EvaluateResult]) -> Table:
         for result in results
     ]
     return ["engine", "acceptance", "predicted", "tokens/s", "speed-up", "identical"], rows
+
+
+def advice_table(result: EvaluateResult) -> Table:
+    rows = [
+        [f"{advice['expected_gain']:+.2f}", shlex.join(advice["overrides"]), advice["because"]]
+        for advice in result.advice
+    ]
+    return ["expected gain", "overrides", "because"], rows
 
 
 def tuning_table(result: TuneResult) -> Table:

@@ -11,7 +11,7 @@ from specflow.base.quotes import shown
 from specflow.evaluation.evaluating import SAMPLES
 from specflow.evaluation.forecast import PLAN_FILE, Forecast
 from specflow.evaluation.gating import GateResult
-from specflow.evaluation.results import EvaluateResult, Groups
+from specflow.evaluation.results import CAUSES, EvaluateResult, Groups
 from specflow.evaluation.tuning import TuneResult
 from specflow.flow.manifest import read_manifest
 from specflow.flow.results import Results
@@ -27,6 +27,13 @@ _MAX_BARS = 30
 _MAX_POINTS = 500  # of one curve
 # The curves to show, with their titles. A stage that has none of them shows its first few.
 _MAIN_CURVES = {"loss": "Loss", "val_acceptance_length": "Predicted acceptance length (validation)"}
+_DIAGNOSIS_CHARTS = {
+    "by_cause": "cause",
+    "by_position": "the first wrong guess",
+    "by_part": "part of the reply",
+    "by_category": "category",
+    "by_prompt_length": "prompt length",
+}
 
 
 @dataclass
@@ -174,7 +181,8 @@ def _stage_section(title: str, stage: StageResult, with_samples: bool) -> Sectio
     if isinstance(result, PrepareResult):
         section.facts = [("read as", form) for form in result.forms or []]
     elif isinstance(result, EvaluateResult):
-        section.charts |= _acceptance_charts(result)
+        section.charts |= _acceptance_charts(result) | _diagnosis_charts(result.diagnosis or {})
+        section.table = figures.advice_table(result) if result.advice else None
         with suppress(FileNotFoundError, ValueError):
             section.samples = read_json(Path(stage.path or "") / SAMPLES) if with_samples else []
     elif isinstance(result, GateResult):
@@ -213,6 +221,18 @@ def _acceptance_charts(result: EvaluateResult) -> dict[str, str]:
     pictures |= _groups_chart("Acceptance length by category", result.acceptance_by_category)
     by_length = result.acceptance_by_prompt_length
     return pictures | _groups_chart("Acceptance length by prompt length", by_length)
+
+
+def _diagnosis_charts(diagnosis: dict[str, Any]) -> dict[str, str]:
+    """A chart for each way of dividing the lost tokens, unless that puts them all in one group."""
+    pictures = {}
+    for key, grouping in _DIAGNOSIS_CHARTS.items():
+        lost = dict(list(diagnosis.get(key, {}).items())[:_MAX_BARS])
+        if len(lost) > 1:
+            title = f"Lost tokens in a step, by {grouping}"
+            names = [CAUSES[name] for name in lost] if key == "by_cause" else list(lost)
+            pictures[title] = charts.bars(title, names, {"lost": list(lost.values())})
+    return pictures
 
 
 def _groups_chart(title: str, groups: Groups, is_change: bool = False) -> dict[str, str]:

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from specflow.base.quotes import may_show_text, shown
 from specflow.evaluation.forecast import Forecast
+from specflow.evaluation.results import EvaluateResult
 from specflow.evaluation.tuning import TuneResult
 from specflow.flow.plan import Plan
 from specflow.flow.results import Results
@@ -21,6 +22,7 @@ from specflow.stages.prepare import PrepareResult
 
 _PROGRESS_LINE_SECONDS = 30  # between lines of progress, where the output cannot show bars
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_ADVICE_SHOWN = 3
 _COLOURS = {"ran": "green", "cached": "cyan", "failed": "red", "skipped": "dim"}
 
 
@@ -122,6 +124,10 @@ def print_summary(results: Results) -> None:
             print_table([name, result.conditions()], result.facts())
         for warning in result.warnings or []:
             say(f"Warning: {name}: {warning}", "yellow")
+        if isinstance(result, EvaluateResult) and result.advice:
+            say(f"\nTo raise the acceptance length in {name}, add to your command:", "bold")
+            for gain, overrides, because in figures.advice_table(result)[1][:_ADVICE_SHOWN]:
+                say(f"{gain}  {overrides}\n       {because}")
         if isinstance(result, TuneResult):
             print_table(*figures.tuning_table(result))
             say(f"\n{result.advice}", "bold")

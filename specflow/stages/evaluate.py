@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from specflow.base.errors import UserError
 from specflow.base.files import read_json
+from specflow.data.config import Data
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.evaluating import evaluate_draft
 from specflow.evaluation.live import check_server, evaluate_server
@@ -14,7 +15,6 @@ from specflow.evaluation.suite_scores import departures
 from specflow.flow.stage import Context, Stage
 from specflow.stages.convert import VOCABULARY
 from specflow.stages.engine_stage import EngineStage
-from specflow.training.config import DRAFT, PREDICTIONS
 
 
 class Evaluate(EngineStage):
@@ -25,12 +25,13 @@ class Evaluate(EngineStage):
     With `eval.url`, it resolves to `EvaluateServer`.
     """
 
-    version = 3
+    version = 4
     result_type = EvaluateResult
 
     from_path: bool | Literal["if_set"] = False  # as in `Convert`
+    data: Data | None = None  # only to advise on more rows; it is in the key of the input `train`
 
-    unkeyed = {*EngineStage.unkeyed, "from_path"}
+    unkeyed = {*EngineStage.unkeyed, "from_path", "data"}
 
     def uses(self, role: str) -> bool:
         if role == "train" and (self.from_path is True or (self.from_path and self.draft.path)):
@@ -74,8 +75,8 @@ class Evaluate(EngineStage):
         return evaluate_draft(
             harness,
             vocabulary=read_json(vocabulary) if vocabulary and vocabulary.exists() else None,
-            checkpoint=trained and trained / DRAFT,
-            predictions=trained and trained / PREDICTIONS,
+            trained=trained,
+            data=self.data,
             recorded_acceptance=metadata.get("acceptance_length"),
         )
 

@@ -64,6 +64,9 @@ class DFlash(MaskTokenAlgorithm):
             )
         return self
 
+    def can_fit_copying(self) -> bool:
+        return bool(self.init_from_target) and self.num_layers > 1
+
     def fits_copying(self) -> bool:
         """Whether the first weights include copying heads."""
         return bool(self.copy_range and self.init_from_target and not self.path)

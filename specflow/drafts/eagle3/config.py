@@ -29,6 +29,9 @@ class Eagle3Network(LayeredAlgorithm):
     def depth_shares(self) -> list[float]:
         """Return, for each step in training, the share of the rows that it trains on."""
 
+    def can_fit_copying(self) -> bool:
+        return self.init_from_target
+
     def depth_weights(self) -> list[float]:
         """Return, for each step in training, the weight of its guesses in the loss."""
         return [1.0] * len(self.depth_shares())
