@@ -42,5 +42,6 @@ stages:
       engine: ${engine}
       eval: ${eval}
       data: ${data}
+      train: ${train}
       generate: ${generate}
       seed: ${seed}

@@ -44,6 +44,18 @@ _CHANGES = {
         "intermediate_size": 12288,
         "vocab_size": 151936,
     },
+    "qwen3_30b_moe": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_key_value_heads": 4,
+        "vocab_size": 151936,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
     "mimo_7b": {
         "architectures": ["MiMoForCausalLM"],
         "model_type": "mimo",
@@ -63,7 +75,7 @@ _CHANGES = {
 }
 
 
-def write_config(folder, model):
+def write_config(folder, model, **more):
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(_LLAMA3_8B | _CHANGES[model]))
+    (folder / "config.json").write_text(json.dumps(_LLAMA3_8B | _CHANGES[model] | more))
     return folder

@@ -7,13 +7,16 @@ from training's curves. docs/advice.md has the rules, and how close they came wh
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
+from typing import Any, NamedTuple
 
 from specflow.base.acceptance import PREDICTED_DEPTH, length_at_rate, length_with, rate_for
 from specflow.base.devices import cpu, installed_device
 from specflow.base.files import read_json
 from specflow.data.config import Data
+from specflow.data.sample import sample_sources
 from specflow.drafts.config import Method
 from specflow.drafts.layered import LayeredAlgorithm
 from specflow.evaluation.diagnosis import Guess
@@ -21,17 +24,20 @@ from specflow.evaluation.harness import Harness
 from specflow.evaluation.results import EvaluateResult
 from specflow.evaluation.roofline import Roofline, Traffic
 from specflow.flow.stage import read_history
-from specflow.training.config import METRICS, TOKEN_ORDER
+from specflow.training.config import METRICS, TOKEN_ORDER, Training
 
 _LEAST_GAIN = 0.02  # in acceptance length; seeds alone make half of that
 _LEAST_SPEEDUP = 1.02  # of a change that makes each step slower
 _RARE_SHARE = 0.1  # of the guessed tokens: the rarest, which stand for those outside the vocabulary
+_NEWCOMER_SHARE = 0.6  # of their rate, at which it would get the still rarer ones right
 _COPY_RANGE = 1500  # as in draft=eagle3_copying
-_MORE_ROWS = 4  # times as many
-# When training is twice as long, the wrong guesses fall as this power of the validation loss.
-_LOSS_EXPONENT = 0.5
-_GAP_SHARE = 0.2  # of the gap to the training rows, that twice the rows close
-_MAX_BEST_SHARE = 0.5  # of the steps; a best draft that comes earlier shows too many epochs
+_LEAST_COPYING_TOKENS = 50_000  # of training data; on less, the fit of copying heads does harm
+_MOST_ROWS, _LEAST_ROWS = 4, 1.5  # times as many, that are worth advising
+# Twice the steps on new rows scale the odds of a wrong guess by this power of the share to which
+# the validation loss fell in the second half of training.
+_LOSS_EXPONENT = 2
+_GAP_SHARE = 0.1  # twice the rows also lower those odds by this share of the `_Curve.gap`
+_LARGE_GAP, _MEMORISED_GAP = 0.5, 0.8
 
 
 @dataclass(frozen=True)
@@ -43,30 +49,34 @@ class Advice:
     because: str
 
 
-def advise(
-    harness: Harness,
-    result: EvaluateResult,
-    guesses: Sequence[Guess],
-    traffic: Traffic,
-    trained: Path | None,
-    data: Data | None,
-) -> list[dict]:
-    """`trained` is the artifact of this run's `train` stage, if it has one, and `data` its data."""
-    if harness.settings.suite:
+@dataclass(frozen=True)
+class TrainingRun:
+    """The artifact of this run's `train` stage, and the settings that made it."""
+
+    folder: Path
+    data: Data | None
+    settings: Training | None
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        return dict(read_json(self.folder / METRICS))
+
+
+def advise(measured: "Measured", training: TrainingRun | None) -> list[dict[str, Any]]:
+    """Return the metric `advice`. Without `training`, it is only on how to use the draft."""
+    if measured.harness.settings.suite:
         return []  # a suite judges, and its figures would flatter whatever was chosen by them
-    measured = _Measured(harness, result, guesses, traffic)
-    metrics = read_json(trained / METRICS) if trained else {}
-    found = [_lookup(measured), _longer_draft(measured, metrics)]
-    if trained and (trained / TOKEN_ORDER).exists():  # the draft is new, so its shape is open
-        token_order = read_json(trained / TOKEN_ORDER)
-        found += [_vocabulary(measured, token_order), _copying(measured, token_order)]
-    if trained and "training_acceptance_length" in metrics:
-        found += _training(measured, metrics, read_history(trained), data)
+    found = [_lookup(measured), _longer_draft(measured, training.metrics if training else {})]
+    if training and (training.folder / TOKEN_ORDER).exists():  # a new draft, whose shape is open
+        found += [_vocabulary(measured, read_json(training.folder / TOKEN_ORDER))]
+        found += [_copying(measured)]
+    if training and (curve := _Curve.of(training)):
+        found += [_more_epochs(measured, training, curve), _more_rows(measured, training, curve)]
     ranked = sorted(filter(None, found), key=lambda advice: -advice.expected_gain)
     return list(map(asdict, ranked))
 
 
-class _Measured:
+class Measured:
     """A measurement, with what it takes to turn fewer wrong guesses into a gain."""
 
     def __init__(
@@ -76,13 +86,19 @@ class _Measured:
         self.guesses = [guess for guess in guesses if guess.token is not None]
         self.misses = max(sum(not guess.is_right for guess in self.guesses), 1)
 
-    def miss_rate(self, length: float, draft_tokens: int | None = None) -> float:
-        return 1 - rate_for(length, draft_tokens or self.result.num_draft_tokens)
-
-    def gain(self, cured_share: float) -> float:
-        """The gain in acceptance length if this share of the wrong guesses were right."""
+    def gain(self, cured: float) -> float:
+        """The gain in acceptance length if so many of the wrong guesses were right."""
         length, tokens = self.result.acceptance_length, self.result.num_draft_tokens
-        return length_at_rate(1 - self.miss_rate(length) * (1 - cured_share), tokens) - length
+        miss_rate = (1 - rate_for(length, tokens)) * (1 - cured / self.misses)
+        return length_at_rate(1 - miss_rate, tokens) - length
+
+    def gain_from_odds(self, factor: float) -> float:
+        """The gain if the odds of a wrong guess, at tokens that it can say, were scaled so."""
+        inside = [guess for guess in self.guesses if guess.is_in_vocabulary]
+        right = sum(guess.is_right for guess in inside)
+        wrong = len(inside) - right
+        still_wrong = len(inside) * factor * wrong / (factor * wrong + right) if wrong else 0
+        return self.gain(wrong - still_wrong)
 
     def speedup(self, length: float, draft: Method | None = None, tokens: int = 0) -> float:
         """The forecast for this machine and load, with another draft or draft length if given."""
@@ -97,7 +113,7 @@ def _if_it_gains(overrides: list[str], gain: float, because: str) -> Advice | No
     return Advice(overrides, gain, because) if gain >= _LEAST_GAIN else None
 
 
-def _lookup(measured: _Measured) -> Advice | None:
+def _lookup(measured: Measured) -> Advice | None:
     result, draft = measured.result, measured.harness.draft
     if draft.lookup():
         return None
@@ -109,7 +125,7 @@ def _lookup(measured: _Measured) -> Advice | None:
     )
 
 
-def _longer_draft(measured: _Measured, metrics: Mapping) -> Advice | None:
+def _longer_draft(measured: Measured, metrics: Mapping) -> Advice | None:
     """A longer draft always accepts more, so this goes by the forecast speed-up."""
     harness, result = measured.harness, measured.result
     length, tokens = result.acceptance_length, result.num_draft_tokens
@@ -137,11 +153,13 @@ def _longer_draft(measured: _Measured, metrics: Mapping) -> Advice | None:
     )
 
 
-def _vocabulary(measured: _Measured, token_order: list[int]) -> Advice | None:
+def _vocabulary(measured: Measured, token_order: list[int]) -> Advice | None:
     """Of the sizes that double the present one, take that with the best forecast speed-up."""
     draft, length = measured.harness.draft.trained(), measured.result.acceptance_length
-    size, rank_of = draft.draft_vocab_size(len(token_order)), _ranks(token_order)
-    ranked = sorted((rank_of[guess.token], guess.is_right) for guess in measured.guesses)
+    size = draft.draft_vocab_size(len(token_order))
+    rank_of: dict[int | None, int] = {token: rank for rank, token in enumerate(token_order)}
+    ranked = [(rank_of[guess.token], guess.is_right) for guess in measured.guesses]
+    ranked.sort(key=lambda pair: pair[0])
     outside = [rank for rank, _ in ranked if rank >= size]
     inside = [is_right for rank, is_right in ranked if rank < size]
     if not (inside and outside):
@@ -150,8 +168,8 @@ def _vocabulary(measured: _Measured, token_order: list[int]) -> Advice | None:
     gains, speedups = {}, {}
     while size < len(token_order):
         size = min(2 * size, len(token_order))
-        cured = rare_rate * sum(rank < size for rank in outside)
-        gains[size] = measured.gain(cured / measured.misses)
+        newcomers = sum(rank < size for rank in outside)
+        gains[size] = measured.gain(_NEWCOMER_SHARE * rare_rate * newcomers)
         larger = draft.model_copy(update={"vocab_size": size})
         speedups[size] = measured.speedup(length + gains[size], larger)
     best = max(speedups, key=speedups.__getitem__)
@@ -165,16 +183,11 @@ def _vocabulary(measured: _Measured, token_order: list[int]) -> Advice | None:
     )
 
 
-def _ranks(token_order: list[int]) -> dict[int | None, int]:
-    return {token: rank for rank, token in enumerate(token_order)}
-
-
-def _copying(measured: _Measured, token_order: list[int]) -> Advice | None:
+def _copying(measured: Measured) -> Advice | None:
     """Copying heads, and a window that reaches the text, gain where a lookup beats the draft."""
     draft, target = measured.harness.draft, measured.harness.target
     if not isinstance(draft, LayeredAlgorithm):
         return None
-    vocabulary = set(token_order[: draft.draft_vocab_size(len(token_order))])
     window = draft.window(target)
     reach = min(window or math.inf, draft.copy_range or math.inf)
 
@@ -183,7 +196,7 @@ def _copying(measured: _Measured, token_order: list[int]) -> Advice | None:
         leads: dict[int, int] = {}
         for guess in measured.guesses:
             if guess.match and nearest <= guess.match.distance < farthest:
-                lead = (guess.is_repeat and guess.token in vocabulary) - guess.is_right
+                lead = (guess.is_repeat and guess.is_in_vocabulary) - guess.is_right
                 leads[guess.match.size] = leads.get(guess.match.size, 0) + lead
         return sum(max(lead, 0) for lead in leads.values())
 
@@ -194,32 +207,100 @@ def _copying(measured: _Measured, token_order: list[int]) -> Advice | None:
         overrides += ["draft.sliding_window=0"] if window else []
         if draft.copy_range and draft.copy_range < farthest:
             overrides.append(f"draft.copy_range={min(farthest, 32768)}")
-    if not draft.copy_range and draft.can_fit_copying():
+    has_enough_data = measured.harness.metadata["trainings"][-1]["tokens"] >= _LEAST_COPYING_TOKENS
+    if not draft.copy_range and draft.can_fit_copying() and has_enough_data:
         cured += lookups_lead(0, reach)
         causes.append("it has no copying heads")
         overrides.append(f"draft.copy_range={_COPY_RANGE}")
     return _if_it_gains(
         overrides,
-        measured.gain(cured / measured.misses),
+        measured.gain(cured),
         f"Copying from the context would cure {cured / measured.misses:.0%} of the wrong guesses, "
         f"and {' and '.join(causes)}.",
     )
 
 
-def _training(
-    measured: _Measured, metrics: Mapping, history: list[dict], data: Data | None
-) -> list[Advice | None]:
-    """Advise on epochs and rows, from the validation curve and the gap to the training rows."""
-    losses = {point["step"]: point["values"].get("val_loss") for point in history}
-    steps, epochs = metrics["steps"], metrics["epochs"]
-    halfway_loss, last_loss = losses.get(steps // 2), losses.get(steps)
-    if not (halfway_loss and last_loss):
-        return []
-    held_out, learned = metrics["acceptance_length"], metrics["training_acceptance_length"]
-    held_out_misses, learned_misses = (
-        measured.miss_rate(length, metrics["num_draft_tokens"]) for length in (held_out, learned)
+class _Curve(NamedTuple):
+    """What training shows of how the draft learns."""
+
+    loss_ratio: float  # of the last validation loss to that halfway; at most 1
+    gap: float  # the share of the wrong guesses that it does not make on its own training rows
+
+    @classmethod
+    def of(cls, training: TrainingRun) -> "_Curve | None":
+        metrics, history = training.metrics, read_history(training.folder)
+        losses = {point["step"]: point["values"].get("val_loss") for point in history}
+        halfway, last = losses.get(metrics["steps"] // 2), losses.get(metrics["steps"])
+        if not (halfway and last and "training_acceptance_length" in metrics):
+            return None
+        on_held_out, on_training = (
+            1 - rate_for(metrics[name], metrics["num_draft_tokens"])
+            for name in ("acceptance_length", "training_acceptance_length")
+        )
+        gap = 1 - max(on_training, 0) / on_held_out if on_training < on_held_out > 0 else 0
+        return cls(min(last / halfway, 1), gap)
+
+
+def _longer_run(training: TrainingRun, times: float) -> list[str]:
+    """What it takes to let a run that `train.max_steps` ends be so much longer."""
+    max_steps = training.settings and training.settings.max_steps
+    return [f"train.max_steps={math.ceil(times * max_steps)}"] if max_steps else []
+
+
+def _more_epochs(measured: Measured, training: TrainingRun, curve: _Curve) -> Advice | None:
+    """A further epoch teaches only as far as the draft does not know its rows already."""
+    if _has_too_many_epochs(training, curve):
+        return None
+    return _if_it_gains(
+        [f"train.epochs={2 * training.metrics['epochs']}", *_longer_run(training, times=2)],
+        measured.gain_from_odds(curve.loss_ratio ** (_LOSS_EXPONENT * (1 - curve.gap))),
+        f"The validation loss still fell by {1 - curve.loss_ratio:.0%} in the second half of "
+        "training.",
     )
-    gap = max(1 - learned_misses / held_out_misses, 0) if held_out_misses > 0 else 0
-    kept_by_steps = min(last_loss / halfway_loss, 1) ** _LOSS_EXPONENT  # of the wrong guesses
-    has_peaked = epochs > 1 and metrics["best_step"] <= _MAX_BEST_SHARE * steps
-    return []
+
+
+def _has_too_many_epochs(training: TrainingRun, curve: _Curve) -> bool:
+    needed_gap = _LARGE_GAP if _peaked_early(training) else _MEMORISED_GAP
+    return training.metrics["epochs"] >= _MOST_ROWS and curve.gap > needed_gap
+
+
+def _peaked_early(training: TrainingRun) -> bool:
+    return bool(training.metrics["best_step"] <= training.metrics["steps"] / 2)
+
+
+def _more_rows(measured: Measured, training: TrainingRun, curve: _Curve) -> Advice | None:
+    """With too many epochs, the new rows take their place, and the steps stay the same."""
+    metrics, has_too_many = training.metrics, _has_too_many_epochs(training, curve)
+    because = (
+        f"It accepts {metrics['training_acceptance_length']:.2f} on its training prompts, and "
+        f"{metrics['acceptance_length']:.2f} on held-out ones."
+    )
+    rows, available = _row_counts(training.data)
+    if available < _LEAST_ROWS * rows:
+        if not (has_too_many and _peaked_early(training)):
+            return None
+        # Training keeps its best draft, so the later epochs did no harm but take time.
+        epochs = math.ceil(metrics["epochs"] * metrics["best_step"] / metrics["steps"])
+        because += f" It was at its best in epoch {epochs}, so the rest only took time."
+        return Advice([f"train.epochs={epochs}"], 0.0, because)
+
+    times = available / rows
+    per_doubling = curve.loss_ratio**_LOSS_EXPONENT * (1 - _GAP_SHARE * curve.gap)
+    overrides = [f"data.max_samples={available}", *_longer_run(training, times)]
+    if has_too_many:
+        overrides = [f"train.epochs={math.ceil(metrics['epochs'] / times)}", overrides[0]]
+        because += " It has learned its rows by heart, so spend the same steps on more of them."
+    else:
+        because += f" Its validation loss fell by {1 - curve.loss_ratio:.0%} in the second half."
+    return _if_it_gains(
+        overrides, measured.gain_from_odds(per_doubling ** math.log2(times)), because
+    )
+
+
+def _row_counts(data: Data | None) -> tuple[int, int]:
+    """Return the rows that were taken, and how many could be, up to `_MOST_ROWS` times those."""
+    if data is None or (data.path and not data.max_samples):
+        return 1, 1  # all of them
+    rows = data.max_samples or data.own_prompts
+    more = data.model_copy(update={"max_samples": _MOST_ROWS * rows})
+    return rows, sample_sources(more, rows=None).rows

@@ -6,7 +6,7 @@ draft got wrong. Per step, the lost tokens and the acceptance length thus add up
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -39,6 +39,7 @@ class Guess:
     position: int  # in the draft, from 0
     lost_tokens: int  # 0 if it is right; else itself and the rest of the draft
     token: int | None  # the true one; None at the reply's end, where a right guess gains nothing
+    is_in_vocabulary: bool  # the true token, in the draft's
     match: Match | None
 
     @property
@@ -52,22 +53,28 @@ class Guess:
 
 
 def checked_guesses(
-    requests: Sequence[Request], replies: Sequence[Reply], draft_tokens: int
+    requests: Sequence[Request],
+    replies: Sequence[Reply],
+    draft_tokens: int,
+    vocabulary: Sequence[int] | None,
 ) -> Iterator[Guess]:
+    """`vocabulary` has the target's tokens that the draft can propose, if they are not all."""
+    known = set(vocabulary or [])
     for number, (request, reply) in enumerate(zip(requests, replies, strict=True)):
         matches = _matches(request.prompt + reply.tokens)[len(request.prompt) :]
         first = 1  # the index of a step's first guess; token 0 comes with the prompt's pass
         for accepted in reply.accepted:
             for position in range(min(accepted + 1, draft_tokens)):
                 index = first + position
-                is_inside = index < len(reply.tokens) - 1
+                token = reply.tokens[index] if index < len(reply.tokens) - 1 else None
                 yield Guess(
                     reply=number,
                     index=index,
                     position=position,
                     lost_tokens=draft_tokens - accepted if position == accepted else 0,
-                    token=reply.tokens[index] if is_inside else None,
-                    match=matches[index] if is_inside else None,
+                    token=token,
+                    is_in_vocabulary=vocabulary is None or token in known,
+                    match=None if token is None else matches[index],
                 )
             first += accepted + 1
 
@@ -94,7 +101,6 @@ def diagnose(
     replies: Sequence[Reply],
     messages: Sequence[Message],
     template: ChatTemplate,
-    vocabulary: Container[int] | None,
     predictions: Iterable[Mapping[str, Any]],
 ) -> dict[str, Any]:
     """Return the lost tokens per step, and several ways to divide them that each add up to those.
@@ -110,7 +116,7 @@ def diagnose(
     def cause(miss: Guess) -> str:
         if miss.token is None:
             return "reply_ended"
-        if vocabulary is not None and miss.token not in vocabulary:
+        if not miss.is_in_vocabulary:
             return "outside_vocabulary"
         if miss.is_repeat:
             return "repeats_context"

@@ -6,15 +6,14 @@ from pathlib import Path
 from statistics import fmean
 
 from specflow.base.decode_requests import DraftSampleMethod, Reply
-from specflow.base.files import read_json, read_jsonl, write_json, write_jsonl
+from specflow.base.files import read_jsonl, write_json, write_jsonl
 from specflow.base.intervals import Counts, acceptance_interval, write_counts
 from specflow.chat.messages import Message
 from specflow.chat.template import ChatTemplate
-from specflow.data.config import Data
 from specflow.decoding.pieces import pieces
 from specflow.engines.engine import EngineLoad, Session
 from specflow.evaluation import measurement, verdict
-from specflow.evaluation.advice import advise
+from specflow.evaluation.advice import Measured, TrainingRun, advise
 from specflow.evaluation.agreement import compare_outputs, near_tie_margin
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.diagnosis import checked_guesses, diagnose
@@ -24,7 +23,7 @@ from specflow.evaluation.results import EvaluateResult, temperature_metrics
 from specflow.evaluation.roofline import Traffic
 from specflow.evaluation.speedup import DEFAULT_REPEATS, compare_speed
 from specflow.evaluation.suite_scores import add_suite_scores
-from specflow.training.config import DRAFT, METRICS, PREDICTIONS
+from specflow.training.config import DRAFT, PREDICTIONS
 
 SAMPLES = "samples.json"
 _SAMPLE_COUNT = 6  # replies that the report shows
@@ -34,8 +33,7 @@ _MAX_SAMPLE_PROMPT = 600  # characters
 def evaluate_draft(
     harness: Harness,
     vocabulary: list[int] | None,
-    trained: Path | None,
-    data: Data | None,
+    training: TrainingRun | None,
     recorded_acceptance: float | None,
 ) -> EvaluateResult:
     """Measure a draft, and compare that with what is predicted.
@@ -43,8 +41,7 @@ def evaluate_draft(
     Args:
         harness: What to measure.
         vocabulary: The target's tokens that the draft can propose, if they are not all.
-        trained: The artifact of the `train` stage, if this run trained the draft.
-        data: The settings of that training's data.
+        training: That of the draft, if this run trained it.
         recorded_acceptance: The acceptance length that the draft's metadata has from training.
     """
     template = _template(harness)
@@ -111,26 +108,21 @@ def evaluate_draft(
     if settings.suite:
         add_suite_scores(result, harness, prompt_set, replies)
     if continued:
-        checkpoint = trained and trained / DRAFT
+        checkpoint = training.folder / DRAFT if training else None
         verdict.add_sampled_prediction(result, harness, requests, continued, checkpoint)
-    predictions = list(read_jsonl(trained / PREDICTIONS)) if trained else []
-    if trained and not result.predicted_acceptance_length:
+    predictions = list(read_jsonl(training.folder / PREDICTIONS)) if training else []
+    if training and not result.predicted_acceptance_length:
         verdict.add_greedy_prediction(result, harness, requests, predictions, is_sampled)
     steps = sum(len(reply.accepted) for reply in replies)
     verdict.check_acceptance(result, recorded_acceptance, steps)
     _add_serve_command(result, harness, load)
 
-    guesses = list(checked_guesses(requests, replies, tokens))
-    known = None if vocabulary is None else set(vocabulary)
-    result.diagnosis = diagnose(
-        guesses, prompt_set, replies, messages, template, known, predictions
-    )
-    training = read_json(trained / METRICS) if trained else {}
-    if "training_acceptance_length" in training:
-        gap = training["training_acceptance_length"] - training["acceptance_length"]
-        result.diagnosis["training_gap"] = gap
+    guesses = list(checked_guesses(requests, replies, tokens, vocabulary))
+    result.diagnosis = diagnose(guesses, prompt_set, replies, messages, template, predictions)
+    if training and (learned := training.metrics.get("training_acceptance_length")):
+        result.diagnosis["training_gap"] = learned - training.metrics["acceptance_length"]
     traffic = Traffic(fmean(map(len, prompts)), fmean(len(reply.tokens) for reply in replies))
-    result.advice = advise(harness, result, guesses, traffic, trained, data)
+    result.advice = advise(Measured(harness, result, guesses, traffic), training)
 
     pairs = zip(prompts, replies, strict=True)
     longest = max(len(prompt) + len(reply.tokens) for prompt, reply in pairs)

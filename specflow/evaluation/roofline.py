@@ -18,7 +18,7 @@ from specflow.target.size import bytes_per_weight, loaded_bytes, served_quantisa
 
 _RESERVED_BYTES = 1.5e9  # of each GPU, for activations and logits
 # Nine in ten measured speed-ups lie between these multiples of the modelled one.
-ERROR_RANGE = (0.75, 1.11)
+ERROR_RANGE = (0.74, 1.12)
 
 
 class Constants(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from specflow.base.errors import UserError
 from specflow.base.files import read_json
 from specflow.data.config import Data
+from specflow.evaluation.advice import TrainingRun
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.evaluating import evaluate_draft
 from specflow.evaluation.live import check_server, evaluate_server
@@ -15,6 +16,7 @@ from specflow.evaluation.suite_scores import departures
 from specflow.flow.stage import Context, Stage
 from specflow.stages.convert import VOCABULARY
 from specflow.stages.engine_stage import EngineStage
+from specflow.training.config import Training
 
 
 class Evaluate(EngineStage):
@@ -29,9 +31,11 @@ class Evaluate(EngineStage):
     result_type = EvaluateResult
 
     from_path: bool | Literal["if_set"] = False  # as in `Convert`
-    data: Data | None = None  # only to advise on more rows; it is in the key of the input `train`
+    # Only for the advice. They are in the key of the input `train`.
+    data: Data | None = None
+    train: Training | None = None
 
-    unkeyed = {*EngineStage.unkeyed, "from_path", "data"}
+    unkeyed = {*EngineStage.unkeyed, "from_path", "data", "train"}
 
     def uses(self, role: str) -> bool:
         if role == "train" and (self.from_path is True or (self.from_path and self.draft.path)):
@@ -75,8 +79,7 @@ class Evaluate(EngineStage):
         return evaluate_draft(
             harness,
             vocabulary=read_json(vocabulary) if vocabulary and vocabulary.exists() else None,
-            trained=trained,
-            data=self.data,
+            training=TrainingRun(trained, self.data, self.train) if trained else None,
             recorded_acceptance=metadata.get("acceptance_length"),
         )
 

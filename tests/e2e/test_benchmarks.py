@@ -16,6 +16,7 @@ TOY_ARGUMENTS = {
     "decoder": "--prompts 2 --tokens 8",
     "decoding": "rows.jsonl data.path=rows.jsonl --parts torch transformers assisted --every 15 "
     "--tokens 8",
+    "forecast": "",
     "generation": "rows.jsonl --rows 4 --batch 2 --tokens 8",
     "grammars": "--prompts 2 --tokens 8",
     "long_context": "{draft} rows.jsonl rows.jsonl --target builtin:tiny --lengths 0 200 "

@@ -130,14 +130,32 @@ def test_stored_states_are_counted_in_full(plan):
 )
 def test_following_the_advice_ends_in_a_run_that_fits(plan, experiment, model, settings):
     overrides = settings.split()
-    run = plan(experiment, model, *overrides).refused()
+
+    def shortages():
+        notes = json.loads((plan(experiment, model, *overrides).folder / "plan.json").read_text())
+        return " ".join(notes["problems"] + notes["warnings"])
+
+    said = shortages()
     for _ in range(3):
-        advice = re.search(r"[Uu]se ((?:\+*\w+\.[\w.]+=[\w.+]*\w ?)+)", run.output)
-        assert advice, run.output
+        advice = re.search(r"[Uu]se ((?:\+*\w+\.[\w.]+=[\w.+]*\w ?)+)", said)
+        assert advice, said
         overrides += advice[1].split()
-        if (run := plan(experiment, model, *overrides)).code == 0:
+        if not (said := shortages()):
+            plan(experiment, model, *overrides).ok()
             return
-    pytest.fail(f"{overrides} still gives: {run.output}")
+    pytest.fail(f"{overrides} still gives: {said}")
+
+
+def test_only_what_is_certain_refuses_a_run(plan):
+    tight = plan("llama3_eagle3", "llama3_8b", "plan.gpu=a100-40gb", "trainer.accumulate=1").ok()
+    assert any("train needs about" in warning for warning in tight.results["warnings"])
+    plan("llama3_eagle3", "llama3_8b", "plan.gpu=h100", "plan.memory_gb=15").refused("needs about")
+
+    stored = ["llama3_eagle3", "llama3_8b", "plan.gpu=h100", "generate.mode=stored"]
+    guessed = plan(*stored, "plan.disk_gb=4000").ok()  # enough, if the replies are short
+    assert any("of disk" in warning for warning in guessed.results["warnings"])
+    plan(*stored, "plan.disk_gb=4000", "plan.reply_tokens=550").refused("of disk")
+    plan(*stored, "plan.disk_gb=500").refused("of disk")  # too little for the prompts alone
 
 
 def test_a_users_own_gpu(plan):
@@ -188,7 +206,7 @@ def test_nor_is_it_for_chats_of_several_turns(run, tmp_path, replies):
 def test_a_real_run_is_refused_before_its_first_stage(run, monkeypatch):
     monkeypatch.setattr(runner, "load_model", None)
     monkeypatch.setattr(budget, "free_bytes", lambda path: 10**8)
-    huge = ["generate.max_new_tokens=30000", "data.own_prompts=200"]
+    huge = ["generate.max_new_tokens=30000", "data.own_prompts=200", "plan.reply_tokens=7500"]
     refused = run(*huge).refused("of disk", "has 100 MB", "generate.mode=online")
     assert set(refused.statuses.values()) == {"skipped"}
     run(*huge, "generate.mode=hybrid").refused("generate.cache_gb=0.08")

@@ -14,6 +14,7 @@ from specflow.base.intervals import speedup_with_range
 from specflow.chat.template import ChatTemplate
 from specflow.decoding.pieces import pieces
 from tests.support import STAGES, cli, in_process, read_lines, write_lines
+from tests.target_configs import write_config
 
 MARKUP = (
     '<img src="http://127.0.0.1:9/x" onerror="document.title=1"></p><script>1</script> $x^{$ 世界'
@@ -57,7 +58,7 @@ def chart_text(page, description):
 
 def test_a_runs_report(visit, debug_run, tiny):
     page, metrics = visit(debug_run.folder), debug_run.metrics("evaluate")
-    assert all(f"{stage}\tran in" in page.locator("table").inner_text() for stage in STAGES)
+    assert all(f"{stage}\tran in" in page.locator("table").first.inner_text() for stage in STAGES)
     assert "step" in chart_text(page, "Loss")
     assert f"{metrics['acceptance_by_position'][1]:.2f}" in chart_text(page, "each draft token")
     assert page.locator('img[alt*="by category"]').count() == 0  # it would have one bar
@@ -78,6 +79,28 @@ def test_a_runs_report(visit, debug_run, tiny):
     )
 
 
+def test_the_report_shows_the_diagnosis_and_the_advice(visit, debug_run):
+    page, metrics = visit(debug_run.folder), debug_run.metrics("evaluate")
+    unsure = metrics["diagnosis"]["by_cause"]["target_unsure"]
+    assert "the target is unsure" in chart_text(page, "by cause")
+    assert f"{unsure:.2f}" in chart_text(page, "by cause")
+    assert f"{metrics['diagnosis']['by_position']['1']:.2f}" in chart_text(page, "first wrong")
+    best = page.locator("table").last.locator("tr").nth(1).locator("td").all_text_contents()
+    assert best[1:] == [
+        " ".join(metrics["advice"][0]["overrides"]),
+        metrics["advice"][0]["because"],
+    ]
+
+
+def test_a_dry_runs_report_plots_the_forecast(visit, tmp_path):
+    target = write_config(tmp_path / "target", "llama3_8b")
+    planned = [f"target.path={target}", "dry_run=true", "plan.gpu=h100", "plan.price=2"]
+    page = visit(in_process(tmp_path, *planned, "plan.concurrency=[1,8,300]").ok().folder)
+    assert all(word in chart_text(page, "load: forecast") for word in ("requests at once", "300"))
+    assert all(name in chart_text(page, "load: algorithms") for name in ("eagle3", "dspark"))
+    assert all(words in page.inner_text("body") for words in ("may not help", "repays the run"))
+
+
 def test_prompts_and_categories_stay_text(visit, debug_run, tmp_path):
     rows = [{"prompt": MARKUP, "category": f"$^{{$\x01{MARKUP}"}, {"prompt": "Hi"}]
     prompts = write_lines(tmp_path / "p.jsonl", rows)
@@ -87,7 +110,7 @@ def test_prompts_and_categories_stay_text(visit, debug_run, tmp_path):
     assert page.title() == "specflow run: ok"
     assert "$^{$ <img" in chart_text(page, "by category")
     assert chart_text(page, "by prompt length").count(" (1)") == 2
-    assert "train\tcached (took" in page.locator("table").inner_text()
+    assert "train\tcached (took" in page.locator("table").first.inner_text()
 
 
 def test_a_failed_runs_report_says_why(visit, run):

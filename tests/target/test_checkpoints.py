@@ -222,7 +222,7 @@ def test_a_hub_model_needs_the_disk_of_its_files(
             return Repository(str(tmp_path)).file(name)
 
     monkeypatch.setattr(Target, "repository", lambda _: OnTheHub("org/model", "0" * 40))
-    monkeypatch.setattr("specflow.target.checks.free_bytes", lambda _: 50e9)
+    monkeypatch.setattr("specflow.base.files.free_bytes", lambda _: 50e9)
     target = Target(path="org/model", device="cpu")
     if needed:
         with pytest.raises(UserError, match=rf"needs about {needed}\S* GB"):
