@@ -31,6 +31,7 @@ _LEAST_SPEEDUP = 1.02  # of a change that makes each step slower
 _RARE_SHARE = 0.1  # of the guessed tokens: the rarest, which stand for those outside the vocabulary
 _NEWCOMER_SHARE = 0.6  # of their rate, at which it would get the still rarer ones right
 _COPY_RANGE = 1500  # as in draft=eagle3_copying
+_COPY_SHARE = 0.2  # of the guesses that only a lookup gets right, which copying heads gain
 _LEAST_COPYING_TOKENS = 50_000  # of training data; on less, the fit of copying heads does harm
 _MOST_ROWS, _LEAST_ROWS = 4, 1.5  # times as many, that are worth advising
 # Twice the steps on new rows scale the odds of a wrong guess by this power of the share to which
@@ -200,8 +201,8 @@ def _copying(measured: Measured) -> Advice | None:
                 leads[guess.match.size] = leads.get(guess.match.size, 0) + lead
         return sum(max(lead, 0) for lead in leads.values())
 
-    overrides, cured, causes = [], lookups_lead(reach, math.inf), []
-    if cured:
+    overrides, lead, causes = [], lookups_lead(reach, math.inf), []
+    if lead:
         farthest = max(guess.match.distance for guess in measured.guesses if guess.match)
         causes.append(f"it sees only {reach} tokens back")
         overrides += ["draft.sliding_window=0"] if window else []
@@ -209,13 +210,13 @@ def _copying(measured: Measured) -> Advice | None:
             overrides.append(f"draft.copy_range={min(farthest, 32768)}")
     has_enough_data = measured.harness.metadata["trainings"][-1]["tokens"] >= _LEAST_COPYING_TOKENS
     if not draft.copy_range and draft.can_fit_copying() and has_enough_data:
-        cured += lookups_lead(0, reach)
+        lead += lookups_lead(0, reach)
         causes.append("it has no copying heads")
         overrides.append(f"draft.copy_range={_COPY_RANGE}")
     return _if_it_gains(
         overrides,
-        measured.gain(cured),
-        f"Copying from the context would cure {cured / measured.misses:.0%} of the wrong guesses, "
+        measured.gain(_COPY_SHARE * lead),
+        f"A lookup in the context would cure {lead / measured.misses:.0%} of the wrong guesses, "
         f"and {' and '.join(causes)}.",
     )
 
