@@ -31,7 +31,8 @@ _LEAST_SPEEDUP = 1.02  # of a change that makes each step slower
 _RARE_SHARE = 0.1  # of the guessed tokens: the rarest, which stand for those outside the vocabulary
 _NEWCOMER_SHARE = 0.6  # of their rate, at which it would get the still rarer ones right
 _COPY_RANGE = 1500  # as in draft=eagle3_copying
-_COPY_SHARE = 0.2  # of the guesses that only a lookup gets right, which copying heads gain
+# The shares of a lookup's lead that copying heads win back, and that a longer reach does.
+_COPY_SHARE, _REACH_SHARE = 0.3, 0.6
 _LEAST_COPYING_TOKENS = 50_000  # of training data; on less, the fit of copying heads does harm
 _MOST_ROWS, _LEAST_ROWS = 4, 1.5  # times as many, that are worth advising
 # Twice the steps on new rows scale the odds of a wrong guess by this power of the share to which
@@ -201,8 +202,8 @@ def _copying(measured: Measured) -> Advice | None:
                 leads[guess.match.size] = leads.get(guess.match.size, 0) + lead
         return sum(max(lead, 0) for lead in leads.values())
 
-    overrides, lead, causes = [], lookups_lead(reach, math.inf), []
-    if lead:
+    overrides, causes, near_lead, far_lead = [], [], 0, lookups_lead(reach, math.inf)
+    if far_lead:
         farthest = max(guess.match.distance for guess in measured.guesses if guess.match)
         causes.append(f"it sees only {reach} tokens back")
         overrides += ["draft.sliding_window=0"] if window else []
@@ -210,14 +211,14 @@ def _copying(measured: Measured) -> Advice | None:
             overrides.append(f"draft.copy_range={min(farthest, 32768)}")
     has_enough_data = measured.harness.metadata["trainings"][-1]["tokens"] >= _LEAST_COPYING_TOKENS
     if not draft.copy_range and draft.can_fit_copying() and has_enough_data:
-        lead += lookups_lead(0, reach)
+        near_lead = lookups_lead(0, reach)
         causes.append("it has no copying heads")
         overrides.append(f"draft.copy_range={_COPY_RANGE}")
     return _if_it_gains(
         overrides,
-        measured.gain(_COPY_SHARE * lead),
-        f"A lookup in the context would cure {lead / measured.misses:.0%} of the wrong guesses, "
-        f"and {' and '.join(causes)}.",
+        measured.gain(_COPY_SHARE * near_lead + _REACH_SHARE * far_lead),
+        f"{(near_lead + far_lead) / measured.misses:.0%} of the wrong guesses could have been "
+        f"copied from the context, and {' and '.join(causes)}.",
     )
 
 
