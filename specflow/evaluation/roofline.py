@@ -49,12 +49,12 @@ class Traffic:
 class _Network:
     """What a forward pass reads and multiplies, in a target or in a draft."""
 
+    shape: TargetShape  # a trained draft has its target's heads
     layers: int
     dense_parameters: float
     head_parameters: float
     weight_bytes: float  # of one weight in the layers
-    cache_bytes: float  # that one request holds
-    attention_flops: float  # of one token
+    keys: float  # that one token attends to, over all the layers
     routed_parameters: float = 0
     routed_share: float = 0
     multiplies_in_fp8: bool = False
@@ -62,6 +62,10 @@ class _Network:
     @property
     def active_parameters(self) -> float:
         return self.dense_parameters + self.routed_share * self.routed_parameters
+
+    @property
+    def attention_flops(self) -> float:
+        return 4 * self.keys * self.shape.heads * self.shape.head_dim
 
 
 class Roofline:
@@ -96,44 +100,43 @@ class Roofline:
         while self.capacity(has_draft=True) < 1:
             self.gpus *= 2
 
-    def _attention(self, shape: TargetShape, keys: float) -> dict[str, float]:
-        """`keys` is how many tokens one query sees, over all the layers."""
-        return {
-            "cache_bytes": keys * shape.kv_values * self._cache_value_bytes,
-            "attention_flops": 4 * keys * shape.heads * shape.head_dim,
-        }
-
     def _language_model(self, model: Target) -> _Network:
         shape, quantisation = model.shape(), served_quantisation(model)
         return _Network(
+            shape=shape,
             layers=shape.layers,
+            keys=shape.visible_keys(self.traffic.context),
             dense_parameters=shape.dense_parameters,
             head_parameters=shape.head_parameters,
             weight_bytes=bytes_per_weight(quantisation, self._value_bytes),
             routed_parameters=shape.routed_parameters,
             routed_share=shape.routed_share,
             multiplies_in_fp8=bool(quantisation and quantisation.rounds_activations()),
-            **self._attention(shape, shape.visible_keys(self.traffic.context)),
         )
 
     def _trained_draft(self, size: DraftSize) -> _Network:
         return _Network(
+            shape=size.shape,
             layers=size.work.layers,
+            keys=size.work.layers * self.traffic.context,
             dense_parameters=size.matrix_parameters,
             head_parameters=size.head_parameters,
             weight_bytes=self._value_bytes,
-            **self._attention(size.shape, size.work.layers * self.traffic.context),
         )
+
+    def _cache_bytes(self, network: _Network) -> float:
+        """The size of one request's KV cache."""
+        return network.keys * network.shape.kv_values * self._cache_value_bytes
 
     def capacity(self, has_draft: bool) -> float:
         """Return how many requests the KV cache holds at once. Further ones wait."""
         total_bytes = self.device.memory_gb * 1e9 / USABLE_MEMORY  # as the driver reports it
         usable_bytes = GPU_MEMORY_SHARE * total_bytes - _RESERVED_BYTES
         free_bytes = self.gpus * usable_bytes - self._target_bytes
-        request_bytes = self._target.cache_bytes
+        request_bytes = self._cache_bytes(self._target)
         if has_draft and self._draft:
             free_bytes -= self._draft_bytes
-            request_bytes += self._draft.cache_bytes
+            request_bytes += self._cache_bytes(self._draft)
         return free_bytes / max(request_bytes, 1)
 
     def tokens_per_second(
@@ -171,7 +174,7 @@ class Roofline:
         touched_share = 1 - (1 - network.routed_share) ** (rows**constants.routing_exponent)
         weights = network.dense_parameters + touched_share * network.routed_parameters
         bytes_read = weights * network.weight_bytes + network.head_parameters * self._value_bytes
-        bytes_read += batch * network.cache_bytes
+        bytes_read += batch * self._cache_bytes(network)
         bandwidth = self.gpus * constants.bandwidth_share * self.device.bandwidth_gbs * 1e9
         other_flops = 2 * network.head_parameters + network.attention_flops
         computing = rows * self._token_seconds(network, other_flops)

@@ -136,7 +136,7 @@ def test_a_gpu_that_others_use(check, working_gpus, tmp_path, monkeypatch):
     monkeypatch.setenv("PRETEND_FREE_GB", "79,12")
     refused = check(*overrides, "until=train", experiment="llama3_eagle3")
     (problem,) = problems(refused, "GPU 1 has 12 of 80 GB free", "CUDA_VISIBLE_DEVICES")
-    assert 20 < int(problem.split("needs ")[1].split()[0]) < 40
+    assert 16 < int(problem.split("needs ")[1].split()[0]) < 20  # weights and optimizer
 
 
 @pytest.fixture

@@ -149,9 +149,9 @@ def test_following_the_advice_ends_in_a_run_that_fits(plan, experiment, model, s
 def test_only_what_is_certain_refuses_a_run(plan):
     tight = plan("llama3_eagle3", "llama3_8b", "plan.gpu=a100-40gb", "trainer.accumulate=1").ok()
     assert any("train needs about" in warning for warning in tight.results["warnings"])
-    plan("llama3_eagle3", "llama3_8b", "plan.gpu=h100", "plan.memory_gb=15").refused("needs about")
 
     stored = ["llama3_eagle3", "llama3_8b", "plan.gpu=h100", "generate.mode=stored"]
+    plan(*stored, "plan.memory_gb=15").refused("generate needs about")  # less than its weights
     guessed = plan(*stored, "plan.disk_gb=4000").ok()  # enough, if the replies are short
     assert any("of disk" in warning for warning in guessed.results["warnings"])
     plan(*stored, "plan.disk_gb=4000", "plan.reply_tokens=550").refused("of disk")
