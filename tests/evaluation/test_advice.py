@@ -154,6 +154,14 @@ def test_repeats_that_it_misses_call_for_what_it_lacks(tmp_path, settings, dista
     assert (found and found.overrides) == cure
 
 
+@pytest.mark.parametrize(("looked_up", "gain"), [(2.9, pytest.approx(0.5)), (2.4, None)])
+def test_a_lookup_is_advised_if_it_accepts_more(tmp_path, looked_up, gain):
+    measured = measured_on_an_h100(tmp_path / "target", concurrency=1)
+    measured.result.lookup_acceptance_length = looked_up
+    found = advice._lookup(measured)
+    assert (found and found.expected_gain) == gain
+
+
 def test_a_saved_draft_gets_no_advice_on_training(debug_run, tmp_path):
     saved = ["pipeline=evaluate", f"draft.path={debug_run.path('train') / 'draft'}", *QUICK]
     run = in_process(tmp_path, "+experiment=debug", f"store={debug_run.store}", *saved).ok()

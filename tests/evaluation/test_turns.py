@@ -4,10 +4,8 @@ import pytest
 
 from specflow.base.decode_requests import Reply
 from specflow.chat.messages import Chat
-from specflow.evaluation import verdict
 from specflow.evaluation.measurement import lookup_acceptance_length, share_outside
 from specflow.evaluation.prompts import select_requests
-from tests.evaluation.results import evaluate_result
 from tests.support import chat, in_process, read_lines, write_lines
 
 SHORT = ["+experiment=debug", "train.epochs=1", "generate.max_new_tokens=12", "data.held_out=2"]
@@ -107,13 +105,3 @@ def test_lookup_and_the_vocabulary_on_a_reply_that_copies():
     assert lookup_acceptance_length([prompt], replies, 3, cut=False) == 1 + (0 + 3) / 2
     assert share_outside([1, 2, 3, 4], replies) == pytest.approx(1 / 3)
     assert share_outside(None, replies) is None
-
-
-@pytest.mark.parametrize(("looked_up", "count"), [(1.7, 1), (1.2, 0)])
-def test_a_warning_says_when_lookup_wins(tiny, looked_up, count):
-    metrics = {"engine": "torch", "engine_version": "1", "repeated_ngrams": 0}
-    metrics |= {"acceptance_length": 1.2, "outside_vocabulary": 0.25}
-    found = verdict.warnings(
-        evaluate_result(**metrics, lookup_acceptance_length=looked_up), {}, tiny, 9
-    )
-    assert ["1.70" in text and "25%" in text for text in found] == [True] * count
