@@ -32,6 +32,7 @@ from specflow.target.head import TargetHead
 from specflow.target.tiny import tiny_target
 from specflow.training import fit
 from specflow.training.callback import TrainingCallback
+from specflow.training.data_module import DraftDataModule
 from tests.support import compose
 from tests.target_configs import write_config
 
@@ -103,7 +104,12 @@ class FullSizeRun:
             with around_step_end(callback):
                 after_step(callback, trainer)
 
-        with seeded_weights(), mock.patch.object(TrainingCallback, "_after_step", observed):
+        with (
+            seeded_weights(),
+            mock.patch.object(TrainingCallback, "_after_step", observed),
+            # In so short a run, that validation would fall among the ordinary steps.
+            mock.patch.object(DraftDataModule, "halfway_step", 0),
+        ):
             self.stage.work(self.context)
 
 

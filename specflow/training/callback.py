@@ -104,7 +104,7 @@ class TrainingCallback(Callback):
             or _is_due(step, self.module.settings.validate_every)
         )
         should_save = should_validate or _is_due(step, self.trainer_settings.checkpoint_steps)
-        is_halfway = step == last_step // 2  # advice on training longer needs this point
+        is_halfway = step == self.data_module.halfway_step
         should_read = _is_due(step, _READ_EVERY.get(self.module.device.type, 1))
         if not (should_log or should_save or should_read or is_halfway):
             return  # everything below waits for the device

@@ -162,6 +162,11 @@ class DraftDataModule(LightningDataModule):
         self.first_step = 0  # the callback raises this when the run resumes
         self.waited_seconds = 0.0  # in all, for packs that were not read in time
 
+    @property
+    def halfway_step(self) -> int:
+        """It is validated for the curves alone, as the advice on training longer needs it."""
+        return self.steps // 2
+
     def _order(self, epoch: int) -> np.ndarray:
         samples = len(self.splits["train"].corpus)
         return np.random.RandomState([self.seed, epoch]).permutation(samples)

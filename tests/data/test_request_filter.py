@@ -12,10 +12,10 @@ from specflow.chat.messages import BadRow, Chat
 from specflow.cli.config import packaged_folder
 from specflow.data.config import Data
 from specflow.data.readers import Source
+from specflow.data.sample import sample_sources
 from specflow.data.split import SPLITS, read_split
 from specflow.evaluation.config import Evaluation
 from specflow.flow.graph import build_graph, read_pipeline
-from specflow.planning.workload import sample_sources
 from tests.data.support import user
 from tests.data.test_split import prepare
 from tests.flow.planning import plan_of
