@@ -47,6 +47,7 @@ hydra:
         specflow stream --draft FOLDER "A prompt"           watch a draft at work
         specflow store list                                 what is stored; also pin, unpin, prune
         specflow store show KEY_OR_RUN_FOLDER               its settings, and the command for it
+        specflow status --url URL                           the draft in a running vLLM, and how it does
         specflow swap --url URL --draft FOLDER              replace the draft in a running vLLM
         specflow dashboard --entity NAME                    a W&B workspace
 

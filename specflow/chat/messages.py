@@ -49,6 +49,8 @@ class Chat:
     sampling: dict[str, Any] = field(default_factory=dict)
     # What the chat template gets, as vLLM passes it on: enable_thinking, reasoning_effort, ...
     template_options: dict[str, Any] = field(default_factory=dict)
+    # The "tokens" of a server's reply to the last request, and the "prompt_key" of what it read.
+    recorded: dict[str, Any] | None = field(default=None, compare=False)
 
 
 @dataclass

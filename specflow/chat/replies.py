@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from specflow.base.acceptance import prompt_key
 from specflow.base.decode_requests import Reply, Request
 from specflow.base.files import digest
 from specflow.chat.messages import (
@@ -49,6 +50,30 @@ def data_replies(
         except ChatRejected as error:
             row.error = str(error)
     return rows
+
+
+def recorded_reply(chat: Chat, template: ChatTemplate, max_length: int) -> AnsweredChat | None:
+    """Give a chat the very tokens that a server replied with, and its own earlier replies.
+
+    Return None if it has no such record, or if the server read other tokens than the target would.
+    """
+    if not (chat.recorded and chat.recorded["tokens"]):
+        return None
+    (row,) = data_replies([chat], template, max_length)
+    own_template = template.for_chat(chat)
+    try:
+        prompt = own_template.prompt(chat.messages, chat.tools, max_length)
+    except ChatRejected:
+        return None
+    if len(prompt) >= max_length:
+        return row  # with the turns that fit
+    reply = chat.recorded["tokens"][: max_length - len(prompt)]
+    is_same_prompt = prompt_key(prompt, None) == chat.recorded["prompt_key"]
+    if not is_same_prompt or max(reply) >= len(template.tokenizer):
+        return None
+    row.transcript.add(prompt, reply, chat.grammar)
+    message, _ = own_template.read_reply(reply, chat.messages, chat.tools)
+    return AnsweredChat(replace(chat, messages=[*chat.messages, message]), row.transcript)
 
 
 @dataclass

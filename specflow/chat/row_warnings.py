@@ -18,6 +18,7 @@ class RowWarning(StrEnum):
     DATA_CALL_KEPT = "rows_keeping_data_calls"
     INEXACT_REPLY = "rows_with_inexact_replies"
     CUT_SHORT = "rows_cut_short"
+    RECORD_UNUSED = "rows_with_unused_records"
 
 
 _WARNINGS = {
@@ -47,6 +48,10 @@ _WARNINGS = {
     RowWarning.CUT_SHORT: (
         "In {rows}, the end of the chat was dropped: it exceeds data.max_length, or the chat "
         "template rejects it."
+    ),
+    RowWarning.RECORD_UNUSED: (
+        "In {rows}, the server read another prompt than the target's template gives, so the "
+        "recorded reply was not used. Check target.path and target.template_options."
     ),
 }
 

@@ -25,6 +25,7 @@ from specflow.reporting.terminal import print_table, say
 
 # Each subcommand's module, which has a `main(arguments)`.
 _COMMANDS = {
+    "status": "specflow.cli.status_command",
     "store": "specflow.cli.store_command",
     "stream": "specflow.cli.stream_command",
     "swap": "specflow.cli.swap_command",

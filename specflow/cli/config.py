@@ -26,6 +26,7 @@ from specflow.evaluation.suites import suite_default
 from specflow.evaluation.tuning import Tuning
 from specflow.formats.format import Conversion
 from specflow.generation.config import Generation
+from specflow.maintenance.config import Maintaining
 from specflow.planning.config import Planning
 from specflow.publishing.config import Publishing
 from specflow.reporting.logger import Csv, Logger
@@ -72,6 +73,7 @@ class Config(Settings):
     gate: Gating = Field(default_factory=Gating)
     refresh: Refreshing = Field(default_factory=Refreshing)
     publish: Publishing = Field(default_factory=Publishing)
+    maintain: Maintaining = Field(default_factory=Maintaining)
     compare: Comparison = Field(default_factory=Comparison)
     logger: Logger = Field(default_factory=Wandb)
     extra: dict[str, Any] = {}  # for users' own stages

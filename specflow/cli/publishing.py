@@ -5,6 +5,7 @@ import uuid
 from pathlib import Path
 
 from specflow.base.errors import UserError
+from specflow.cli.maintain_stage import Maintain
 from specflow.flow.graph import Graph, StageSpec
 from specflow.flow.inventory import entries, pin
 from specflow.publishing.config import Publishing
@@ -16,7 +17,8 @@ from specflow.stages.publish import Publish
 
 def with_publish_stage(graph: Graph, settings: Publishing) -> Graph:
     """It waits for every other stage, so that no draft gets out past a gate or a failure."""
-    if not (settings.path or settings.repo):
+    publishes_itself = any(isinstance(spec.stage, Maintain) for spec in graph.values())
+    if publishes_itself or not (settings.path or settings.repo):
         return graph
     convert = graph["convert"].stage if "convert" in graph else None
     if not isinstance(convert, Convert) or "publish" in graph:

@@ -143,7 +143,8 @@ class RowFilter:
         self.prompt_tokens += findings.prompt_tokens
         self.characters += _characters(chat)
         self.turns += len(points)
-        self.rows_with_replies += any(map(is_reply, chat.messages[points[0] : points[0] + 1]))
+        first_reply = chat.messages[points[0] : points[0] + 1]
+        self.rows_with_replies += bool(chat.recorded) or any(map(is_reply, first_reply))
 
 
 def _characters(row: Chat | BadRow) -> int:

@@ -22,6 +22,7 @@ from specflow.base.settings import Settings
 _BAD_REQUEST_STATUSES = {400, 413, 422}
 _GET_TIMEOUT_SECONDS = 10
 _MAX_ANSWER_BYTES = 64 << 20
+_MAX_ERROR_BYTES = 1 << 16
 _TRANSIENT_STATUSES = {408, 409, 425, 429, 500, 502, 503, 504, *range(520, 530)}
 _MAX_BACKOFF_SECONDS = 30
 _MAX_RETRY_AFTER_SECONDS = 600
@@ -40,12 +41,16 @@ PROBE_PROMPTS = (
 )
 
 
-class RequestRefused(UserError):
-    """Raised when the server works but rejects this one request. `reason` has its words."""
+class ServerFailed(UserError):
+    """A request failed. `reason` is in a few words, and `answer` is whatever the server sent."""
 
-    def __init__(self, message: str, reason: str) -> None:
+    def __init__(self, message: str, reason: str, status: int | None, answer: str) -> None:
         super().__init__(message)
-        self.reason = reason
+        self.reason, self.status, self.answer = reason, status, answer
+
+
+class RequestRefused(ServerFailed):
+    """The server works, but rejects this one request."""
 
 
 class ServerSettings(Settings):
@@ -80,8 +85,15 @@ class Endpoint:
         root: The same without /v1, for vLLM's /metrics and /version.
     """
 
-    def __init__(self, server: ServerSettings, follow_redirects: bool = True) -> None:
+    def __init__(
+        self,
+        server: ServerSettings,
+        follow_redirects: bool = True,
+        secrets: dict[str, str] | None = None,
+    ) -> None:
+        """`secrets` are further headers, which are guarded as the API key is."""
         self.server = server
+        self._secrets = secrets or {}
         self._follow_redirects = follow_redirects
         url = (server.url or "").rstrip("/")
         self.url = url if urlsplit(url).path else f"{url}/v1"
@@ -131,28 +143,29 @@ class Endpoint:
             sleep=tenacity.sleep_using_event(self.given_up),
             reraise=True,
         )
-        status = None
+        status, answer = None, ""
         try:
             return retrying(self._request, url, body)
         except httpx.HTTPStatusError as error:
-            status = error.response.status_code
-            reason = f"HTTP {status}: {error}"
+            status, answer = error.response.status_code, str(error)
+            reason = f"HTTP {status}: {answer[:300]}"
             if status in (401, 403):
                 reason = f"HTTP {status}; put its key in ${self.server.api_key_env}"
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             reason = first_line(error)
-        reason = redact(reason, [self.key()] if self.key() else [])
+        secrets = list(filter(None, [self.key(), *self._secrets.values()]))
+        reason, answer = redact(reason, secrets), redact(answer, secrets)
         message = (
             f"The server at {self.url} failed ({reason}). "
             "Once it works, run the same command again: finished work is kept."
         )
-        if status in _BAD_REQUEST_STATUSES:
-            raise RequestRefused(message, reason)
-        raise UserError(message)
+        failure = RequestRefused if status in _BAD_REQUEST_STATUSES else ServerFailed
+        raise failure(message, reason, status, answer)
 
     @cached_property
     def _client(self) -> httpx.Client:
-        return open_client(self.url, self.key(), self.server.timeout, self._follow_redirects)
+        timeout = self.server.timeout
+        return open_client(self.url, self.key(), timeout, self._follow_redirects, self._secrets)
 
     def _request(self, url: str, body: dict[str, Any] | None) -> bytes:
         method = "GET" if body is None else "POST"
@@ -164,7 +177,7 @@ class Endpoint:
                 if len(answer) > _MAX_ANSWER_BYTES:
                     raise ValueError("its answer is larger than 64 MiB")
         if not response.is_success:
-            text = answer[:300].decode(errors="replace").strip()
+            text = answer[:_MAX_ERROR_BYTES].decode(errors="replace").strip()
             raise httpx.HTTPStatusError(text, request=response.request, response=response)
         return bytes(answer)
 
@@ -184,21 +197,27 @@ def bypasses_proxy(url: str, key: str) -> bool:
 
 
 def open_client(
-    url: str, key: str, timeout: float | None, follow_redirects: bool = True
+    url: str,
+    key: str,
+    timeout: float | None,
+    follow_redirects: bool = True,
+    secrets: dict[str, str] | None = None,
 ) -> httpx.Client:
     """Return a client for the server at `url`, which sends the API key `key` unless it is empty.
 
     httpx drops the key where a redirect leads to another origin.
     """
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    headers = ({"Authorization": f"Bearer {key}"} if key else {}) | (secrets or {})
+    is_direct = bypasses_proxy(url, key="".join(headers.values()))
     return httpx.Client(
         base_url=url,
-        headers={"Authorization": f"Bearer {key}"} if key else {},
+        headers=headers,
         timeout=timeout,
         limits=limits,
         follow_redirects=follow_redirects,
         # A transport of our own turns off the proxies that the environment names.
-        transport=httpx.HTTPTransport(limits=limits) if bypasses_proxy(url, key) else None,
+        transport=httpx.HTTPTransport(limits=limits) if is_direct else None,
     )
 
 

@@ -2,8 +2,10 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.engines.endpoint import PROBE_PROMPTS, Endpoint
@@ -12,6 +14,8 @@ _PREFIX = "vllm:spec_decode_num_"
 _POLL_SECONDS = 0.5
 _MIN_STEPS = 100  # with fewer, the server counts as idle
 _PROBE_TOKENS = 64
+
+Prompts = Sequence[list[int]]  # as token ids
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,6 @@ class Counters:
     steps: float  # verification steps that had a draft
     accepted: float  # draft tokens
     by_position: list[float]  # accepted draft tokens, by their position in the draft
-    engines: int = 1  # that are summed: several with data parallelism
     tokens: float = 0  # that it has generated
 
     @property
@@ -38,7 +41,6 @@ class Counters:
             steps=self.steps - before.steps,
             accepted=self.accepted - before.accepted,
             by_position=[now - then for now, then in positions],
-            engines=self.engines,
             tokens=self.tokens - before.tokens,
         )
 
@@ -56,14 +58,12 @@ def read_counters(endpoint: Endpoint) -> Counters:
 
     totals: Counter[str] = Counter()
     positions: Counter[int] = Counter()
-    engines = set()
     text = endpoint.fetch(f"{endpoint.root}/metrics").decode(errors="replace")
     lines = [line for line in text.splitlines() if line.startswith("vllm:")]
     for family in text_string_to_metric_families("\n".join(lines)):
         for sample in family.samples:
             if sample.name == f"{_PREFIX}accepted_tokens_per_pos_total":
                 positions[int(sample.labels["position"])] += int(sample.value)
-                engines.add(sample.labels.get("engine"))
             elif sample.name.endswith("_total"):
                 totals[sample.name] += int(sample.value)
     if f"{_PREFIX}drafts_total" not in totals:
@@ -76,7 +76,6 @@ def read_counters(endpoint: Endpoint) -> Counters:
         steps=totals[f"{_PREFIX}drafts_total"],
         accepted=totals[f"{_PREFIX}accepted_tokens_total"],
         by_position=[positions[position] for position in sorted(positions)],
-        engines=len(engines),
         tokens=totals["vllm:generation_tokens_total"],
     )
 
@@ -93,11 +92,11 @@ class Observation:
         return self.counted.acceptance_length
 
     def __str__(self) -> str:
-        traffic = f"{len(PROBE_PROMPTS)} probe prompts" if self.is_probe else "the server's traffic"
+        traffic = "the probe prompts" if self.is_probe else "the server's traffic"
         return f"{self.acceptance_length:.3f}, over {self.counted.steps:.0f} steps of {traffic}"
 
 
-def watch(endpoint: Endpoint, steps: int, seconds: float) -> Observation:
+def watch(endpoint: Endpoint, steps: int, seconds: float, prompts: Prompts = ()) -> Observation:
     """Wait for this many verification steps, or seconds. An idle server gets the probe prompts."""
     start, deadline = read_counters(endpoint), time.monotonic() + seconds
     counted = start.since(start)
@@ -105,19 +104,26 @@ def watch(endpoint: Endpoint, steps: int, seconds: float) -> Observation:
         time.sleep(_POLL_SECONDS)
         counted = read_counters(endpoint).since(start)
     if counted.steps < min(_MIN_STEPS, steps):
-        return probe(endpoint)
+        return probe(endpoint, prompts)
     return Observation(counted, is_probe=False)
 
 
-def probe(endpoint: Endpoint) -> Observation:
+def probe(endpoint: Endpoint, prompts: Prompts = ()) -> Observation:
+    """Count the acceptance on greedy replies to these prompts, or else to some general ones."""
     model = endpoint.ask("models", None, retries=0)["data"][0]["id"]  # adapters come after it
 
-    def send(prompt: str) -> None:
-        body = {"model": model, "messages": [{"role": "user", "content": prompt}]}
-        body |= {"temperature": 0, "max_tokens": _PROBE_TOKENS}
-        endpoint.ask("chat/completions", body, retries=0)
+    def send(prompt: str | list[int]) -> None:
+        body: dict[str, Any] = {"model": model, "temperature": 0, "max_tokens": _PROBE_TOKENS}
+        if isinstance(prompt, str):
+            endpoint.ask(
+                "chat/completions",
+                body | {"messages": [{"role": "user", "content": prompt}]},
+                retries=0,
+            )
+        else:
+            endpoint.ask("completions", body | {"prompt": prompt}, retries=0)
 
     start = read_counters(endpoint)
     with ThreadPoolExecutor(len(PROBE_PROMPTS)) as pool:
-        list(pool.map(send, PROBE_PROMPTS))
+        list(pool.map(send, prompts or PROBE_PROMPTS))
     return Observation(read_counters(endpoint).since(start), is_probe=True)

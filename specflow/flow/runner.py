@@ -184,6 +184,7 @@ class Runner:
                 store=artifact.store,
                 stamp=artifact.key if artifact.is_successor else "",
                 emit=emit,
+                logs=self.logs / step.name,
                 check_inputs=partial(check_identity, step.stage, digest(step.identity)),
             )
             started = time.monotonic()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specflow.base.errors import UserError, first_line
-from specflow.base.files import read_json, write_json
+from specflow.base.files import digest, file_digest, read_json, write_json
 from specflow.base.hub import Repository
 from specflow.target.shape import TargetShape
 
@@ -23,6 +23,12 @@ Weights = dict[str, "Tensor"]
 WEIGHTS_FILE = "model.safetensors"
 # Another tool's config has no keys for `DraftHeader.about`, so that goes in this file beside it.
 ABOUT_FILE = "specflow.json"
+
+
+def weights_id(folder: Path) -> str:
+    """What a draft is known by wherever it is copied to: the SHA-256 of its weights' file."""
+    digests = [file_digest(file) for file in sorted(folder.glob("*.safetensors"))]
+    return digests[0] if len(digests) == 1 else digest(digests)
 
 
 def load_weights(repository: Repository) -> Weights:

@@ -70,6 +70,11 @@ class Generation(SamplingSettings, StateSettings):
             )
         return self
 
+    def keeps_recorded_replies(self) -> bool:
+        """Whether a server's recorded replies are trained on, as no setting asks for other ones."""
+        chosen = (self.temperature, self.top_k, self.top_p, self.grammar)
+        return self.replies == "data" or all(value is None for value in chosen)
+
     def identity(self) -> dict[str, Any]:
         """Identify the grammar by its content, whatever file it is in."""
         grammar = read_grammar(self.grammar, "generate.grammar")

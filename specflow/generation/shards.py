@@ -18,7 +18,8 @@ from specflow.base.checksums import is_intact, with_checksum
 from specflow.base.decode_requests import Request
 from specflow.base.files import copy_file, digest, file_size, read_json, write_json, write_jsonl
 from specflow.chat.messages import Chat
-from specflow.chat.replies import AnsweredChat, Replier, data_replies
+from specflow.chat.replies import AnsweredChat, Replier, Write, data_replies, recorded_reply
+from specflow.chat.row_warnings import RowWarning
 from specflow.chat.template import ChatTemplate
 from specflow.chat.transcript import Sample
 from specflow.data.config import Data
@@ -176,17 +177,30 @@ class ShardMaker:
     def _answer(
         self, shard: Shard, writer: ReplyWriter, on_reply: Callable[[], None]
     ) -> list[AnsweredChat]:
+        """A training row keeps its recorded reply. One that is measured needs a longer one."""
+        chats, write = shard.chats(), partial(writer.write, on_reply=on_reply)
+        if shard.split != "train" or not self.settings.keeps_recorded_replies():
+            return self._answer_chats(chats, shard.split, write)
+        max_length = min(self.data.max_length, self.template.context)
+        recorded = [recorded_reply(chat, self.template, max_length) for chat in chats]
+        others = [chat for chat, row in zip(chats, recorded, strict=True) if not row]
+        rows = self._answer_chats(others, shard.split, write)
+        for row in rows:
+            if row.chat.recorded:
+                row.transcript.warnings.add(RowWarning.RECORD_UNUSED)
+        return rows + [row for row in recorded if row]
+
+    def _answer_chats(self, chats: list[Chat], split: str, write: Write) -> list[AnsweredChat]:
         settings, template = self.settings, self.template
         max_length = min(self.data.max_length, template.context)
-        if shard.split == "train" and settings.replies == "data":
-            return data_replies(shard.chats(), template, max_length)
+        if split == "train" and settings.replies == "data":
+            return data_replies(chats, template, max_length)
 
-        rows = [AnsweredChat(chat, error=settings.sampling_error(chat)) for chat in shard.chats()]
+        rows = [AnsweredChat(chat, error=settings.sampling_error(chat)) for chat in chats]
         chats = [row.chat for row in rows if not row.error]
         skipped = [row for row in rows if row.error]
         grammar = read_grammar(settings.grammar, "generate.grammar")
-        write = partial(writer.write, on_reply=on_reply)
-        if shard.split != "train":
+        if split != "train":
             # One reply, sampled as the row says, since that is how it is measured and served.
             pattern = Request([], settings.held_out_length(), template.stop_ids, grammar=grammar)
             replier = Replier(template, write, pattern)

@@ -61,7 +61,7 @@ def replacing(folder: Path) -> Iterator[Path]:
         scratch, spare = work / _SCRATCH, work / _SPARE
         _check_replaceable(folder, spare)
         _finish(folder, work)
-        _make_like(folder, scratch)
+        make_like(folder, scratch)
         yield scratch
 
         for path in [*scratch.rglob("*"), scratch]:
@@ -129,7 +129,7 @@ def _finish(folder: Path, work: Path) -> None:
         sync(folder.parent)
     (work / _REPLACED).unlink(missing_ok=True)
     if spare.exists():
-        _check_unedited(spare)  # in case a file was saved just before an exchange
+        check_unedited(spare)  # in case a file was saved just before an exchange
         spare.rename(work / _SCRATCH)
     for leftover in work.glob(f".*{TEMPORARY}"):
         leftover.unlink()
@@ -153,10 +153,10 @@ def _check_replaceable(folder: Path, spare: Path) -> None:
                 "replaced. Name a new folder."
             )
         if path.exists():
-            _check_unedited(path)
+            check_unedited(path)
 
 
-def _check_unedited(folder: Path) -> None:
+def check_unedited(folder: Path) -> None:
     def digest_of(name: str) -> str | None:
         file = folder / name
         return file_digest(file) if stat.S_ISREG(file.lstat().st_mode) else None
@@ -172,7 +172,7 @@ def _try_replacing(folder: Path, scratch: Path) -> None:
     """Do to two empty folders what will be done to this one."""
     first, second = scratch / "first", scratch / "second"
     second.mkdir(parents=True)
-    _make_like(folder, first)
+    make_like(folder, first)
     try:
         exchange(first, second)
     except OSError:
@@ -182,9 +182,9 @@ def _try_replacing(folder: Path, scratch: Path) -> None:
         ) from None
 
 
-def _make_like(folder: Path, new: Path) -> None:
+def make_like(folder: Path, new: Path) -> None:
     """Make a folder that no more people can read than `folder`, from its first file on."""
-    new.mkdir()
+    new.mkdir(exist_ok=True)
     if folder.exists():
         _copy_permissions(folder, new)
 

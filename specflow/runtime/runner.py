@@ -134,7 +134,9 @@ class TargetRunner:
             if device.type == "cuda":
                 # What torch has reserved and is not using counts as free.
                 unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-                free = torch.cuda.mem_get_info(device)[0] + unused
+                free, total = torch.cuda.mem_get_info(device)
+                share = torch.cuda.get_per_process_memory_fraction(device)
+                free = min(free + unused, int(share * total) - torch.cuda.memory_allocated(device))
                 slots_by_gpu.append(int(_CACHE_SHARE * free / (layer_count * bytes_per_layer)))
         return min(slots_by_gpu, default=None)
 

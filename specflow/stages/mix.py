@@ -69,6 +69,8 @@ class Mix(Stage):
             train_rows=prepared["train_rows"] + len(chosen),
             earlier_rows=len(chosen),
             rows=prepared["rows"] + len(chosen),
-            rows_with_replies=sum(any(map(is_reply, chat.messages)) for chat in chats),
+            rows_with_replies=sum(
+                bool(chat.recorded) or any(map(is_reply, chat.messages)) for chat in chats
+            ),
             warnings=warnings,
         )

@@ -91,6 +91,11 @@ def save_draft(
         "template_options": job.target.template_options,
         "trained_length": int(lengths.max()),
         "acceptance_length": round(metrics["acceptance_length"], 3),
+        "acceptance_interval": [round(end, 3) for end in metrics["acceptance_interval"]],
+        "acceptance_by_draft_tokens": {
+            str(tokens): round(length, 3)
+            for tokens, length in metrics["acceptance_by_draft_tokens"].items()
+        },
         "num_draft_tokens": metrics["num_draft_tokens"],
         "held_out_tokens": held_out_tokens,
         "trainings": [*earlier_trainings(job.draft.trained(), job.target), this_training],

@@ -83,7 +83,7 @@ OTHER_VALUES = {
 # These need a model, a server or a suite. Their own tests check their keys.
 NOT_TRIED = ["draft.path", "eval.suite", "generate.server.url", "target.adapter"]
 NOT_TRIED += ["target.default_options"]  # which needs template options
-OTHER_PIPELINES = ("plan.", "tune.", "gate.", "refresh.", "publish.", "compare.")
+OTHER_PIPELINES = ("plan.", "tune.", "gate.", "refresh.", "publish.", "compare.", "maintain.")
 
 
 def leaves(settings, prefix=""):

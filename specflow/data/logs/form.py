@@ -34,6 +34,7 @@ class Request:
     allows_prefill: bool = False  # the response continues a last message of the assistant
     # The log's form adds these.
     response: Any = None
+    recorded: dict[str, Any] | None = None  # as in `Chat`
     time: Any = None  # as the log has it
     columns: list[str] = field(default_factory=list)  # where the prompt and the response were
 

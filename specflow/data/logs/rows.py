@@ -16,6 +16,7 @@ from specflow.data.logs.apis import prompt_key
 from specflow.data.logs.form import USE_A_FUNCTION, Request
 from specflow.data.logs.langfuse import Observation
 from specflow.data.logs.litellm import LiteLLMRow
+from specflow.data.logs.record import Record
 from specflow.data.values import RowError, as_text, first_filled, to_json_data
 
 _PROMPT_COLUMNS = gateway.ENVELOPE_COLUMNS | bare_keys("contents attributes gen_ai custom_id")
@@ -32,6 +33,8 @@ def logged_request(row: dict[str, Any], has_own_prompt: bool) -> Request | None:
     A column such as `question`, which is `has_own_prompt`, wins over a request kept beside it.
     """
     cells = bare_cells(row)
+    if Record.fits(cells):
+        return _with_columns(Record.read(cells).served_request(), cells)
     if cells.keys() & {"attributes", "genai"} and _is_span(row):
         return _with_columns(opentelemetry.span_request(row), cells)
     if cells.keys() >= {"runtype", "inputs"}:  # whose tools and settings lie elsewhere

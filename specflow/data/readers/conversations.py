@@ -89,7 +89,7 @@ def chat_from_request(request: Request, reply: list[Any], origin: str) -> Chat:
     if any(mark in all_text for mark in REDACTIONS):
         raise RowError("the log has redacted or shortened its text")
     chat.form = f"{request.api} requests ({', '.join(request.columns)})"
-    chat.model = request.model
+    chat.model, chat.recorded = request.model, request.recorded
     times = possible_times(request.time)
     chat.time = min(times) if len(times) == 1 else None
     chat.ambiguous_date = str(request.time) if len(times) > 1 else None

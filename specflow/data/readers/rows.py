@@ -39,6 +39,11 @@ _PLAIN_LAYOUT = Layout("messages", {})
 _LOG_ONLY_COLUMNS = ENVELOPE_COLUMNS - SHARED_COLUMNS
 
 
+def stored_chat(row: dict[str, Any]) -> Chat:
+    """As `data.format`, this reads rows that specflow has read before, and wrote as `Chat`s."""
+    return Chat(**row)
+
+
 class RowReader:
     """Reads the rows of one source in order, since a request may continue an earlier response."""
 
@@ -57,6 +62,8 @@ class RowReader:
             return self._logged_chat(raw_row, {}, origin)
         if isinstance(raw_row, Assembled):
             return replace(_plain_chat(raw_row.cells, origin, _PLAIN_LAYOUT), form=raw_row.form)
+        if self.layout.function is stored_chat:
+            return stored_chat(raw_row)
         if self.layout.function:
             return self._logged_chat(self._users_request(raw_row), {}, origin)
         row = self.layout.as_columns(raw_row)

@@ -2,5 +2,4 @@
 
 They do not import the `specflow` package, so an environment that has only the engine can run them.
 The exception is `specflow_connector`, which vLLM loads in specflow's own environment.
-`specflow_swap` is no script: a user's own vLLM server loads it.
 """

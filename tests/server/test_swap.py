@@ -2,21 +2,19 @@
 
 import shlex
 import shutil
+import socket
 import subprocess
-import sys
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from specflow.engines.endpoint import Endpoint, ServerSettings
-from specflow.engines.vllm.swapping import SERVER_FLAGS
-from specflow.evaluation.counters import read_counters
+from specflow.engines.vllm.plugin_client import DraftServer
+from tests.server.support import TOKEN, Traffic, command, status, swap, use_plugin
 from tests.support import (
-    Run,
+    ROOT,
     VllmServer,
     copy_with,
     free_port,
@@ -27,59 +25,17 @@ from tests.support import (
 )
 
 
-def swap_command(url, *flags):
-    return [sys.executable, "-m", "specflow", "swap", "--url", url, *map(str, flags)]
+def edited(source, destination, config=None, tensors=None):
+    """A copy that is changed on purpose, and so has no list of hashes."""
+    folder = copy_with(source, destination, config, tensors)
+    (folder / "published.json").unlink(missing_ok=True)
+    return folder
 
 
-def swap(url, *flags):
-    done = subprocess.run(swap_command(url, *flags), capture_output=True, text=True, timeout=900)
-    print(done.stdout, done.stderr)
-    return Run(done.returncode, done.stdout + done.stderr, folder=None)
-
-
-class Traffic:
-    """Sends greedy requests, and keeps every reply by its request."""
-
-    def __init__(self, url, requests):
-        self.endpoint, self.requests = Endpoint(ServerSettings(url=url)), requests
-        self.model = self.endpoint.model("model", retries=0)
-        self.replies = [[] for _ in requests]
-
-    def send(self, index):
-        request = self.requests[index]
-        body = {"model": self.model, "prompt": request.prompt, "temperature": 0}
-        body |= {"max_tokens": request.max_new_tokens, "return_token_ids": True}
-        answer = self.endpoint.ask("completions", body, retries=0)
-        self.replies[index].append(answer["choices"][0]["token_ids"])
-
-    def acceptance_length(self):
-        """Send each request once, and read the server's counters."""
-        before = read_counters(self.endpoint)
-        with ThreadPoolExecutor(len(self.requests)) as pool:
-            list(pool.map(self.send, range(len(self.requests))))
-        counted = read_counters(self.endpoint).since(before)
-        return 1 + counted.accepted / counted.steps
-
-    @contextmanager
-    def steady(self):
-        """Keep every request in flight. One that fails raises at the end."""
-        stop = threading.Event()
-
-        def repeat(index):
-            while not stop.is_set():
-                self.send(index)
-
-        with ThreadPoolExecutor(len(self.requests)) as pool:
-            senders = pool.map(repeat, range(len(self.requests)))
-            try:
-                yield
-            finally:
-                stop.set()
-            list(senders)
-
-
-def test_an_empty_address_and_a_silent_one_are_refused():
-    assert "--url is empty" in swap("", "--rollback").output
+def test_an_empty_address_and_a_silent_one_are_refused(monkeypatch):
+    assert "Set SPECFLOW_TOKEN" in swap("http://127.0.0.1:1", "--rollback").output
+    use_plugin(monkeypatch)
+    assert "address is empty" in swap("", "--rollback").output
     assert "failed" in swap(f"http://127.0.0.1:{free_port()}", "--rollback").output
 
 
@@ -103,9 +59,9 @@ def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
     predicted = trained.metrics("train")["acceptance_length"]
     shutil.rmtree(tmp_path / "store")
 
-    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
-    command = shlex.split(f"{untrained.metrics('publish')['serve_command']} {SERVER_FLAGS}")
-    with VllmServer(serve_locally(command), tmp_path / "server.log") as server:
+    use_plugin(monkeypatch)
+    serve = shlex.split(untrained.metrics("publish")["serve_command"])
+    with VllmServer(serve_locally(serve), tmp_path / "server.log") as server:
         shutil.rmtree(weak)  # a rollback needs no file
         traffic = Traffic(server.url, requests)
         at_first = traffic.acceptance_length()
@@ -113,7 +69,7 @@ def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
 
         # The server shares the target's embedding with the draft, and must not load this one.
         other_embedding = {"embed_tokens.weight": torch.ones(320, 64)}
-        new = copy_with(good, tmp_path / "new", tensors=other_embedding)
+        new = edited(good, tmp_path / "new", tensors=other_embedding)
         with traffic.steady():
             assert swap(server.url, "--draft", new, "--steps", 150).code == 0
         swapped = traffic.acceptance_length()
@@ -125,19 +81,19 @@ def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
         assert traffic.acceptance_length() == pytest.approx(at_first, abs=0.01)
         assert swap(server.url, "--rollback", "--seconds", 0).code == 0  # and forth again
 
-        masked = copy_with(good, tmp_path / "masked")
+        masked = edited(good, tmp_path / "masked")
         torch.save(torch.ones(64), masked / "mask_embedding.pt")
         narrow = {"norm.weight": torch.ones(32)}
         for folder, words in [
-            (copy_with(good, tmp_path / "narrow", tensors=narrow), "norm.weight is [32]"),
+            (edited(good, tmp_path / "narrow", tensors=narrow), "norm.weight is [32]"),
             (
-                copy_with(
+                edited(
                     good, tmp_path / "nan", tensors={"norm.weight": torch.full([64], torch.nan)}
                 ),
                 "not finite",
             ),
             (
-                copy_with(
+                edited(
                     good,
                     tmp_path / "layers",
                     {
@@ -153,11 +109,11 @@ def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
             swap(server.url, "--draft", folder).refused(words)
         # Noise in the layers would not do, as DSpark's Markov head alone suits the tiny target.
         inverted = {"norm.weight": -100 * load_file(good / "model.safetensors")["norm.weight"]}
-        damaged = copy_with(good, tmp_path / "damaged", tensors=inverted)
+        damaged = edited(good, tmp_path / "damaged", tensors=inverted)
         with traffic.steady():
             assert swap(server.url, "--draft", damaged, "--steps", 150).code == 3
             with subprocess.Popen(
-                swap_command(server.url, "--draft", damaged, "--steps", 10**6, "--seconds", 10),
+                command("swap", server.url, "--draft", damaged, "--steps", 10**6, "--seconds", 10),
                 stdout=subprocess.PIPE,
                 text=True,
             ) as stopped:
@@ -169,3 +125,47 @@ def test_a_swap_under_load(run, tiny, tmp_path, monkeypatch, algorithm):
     assert min(map(len, traffic.replies)) > 5
     for replies, tokens in zip(traffic.replies, expected, strict=True):
         assert all(reply == tokens for reply in replies)
+
+
+@pytest.mark.full
+def test_two_engines_swap_together_or_not_at_all(run, tiny, debug_run, tmp_path, monkeypatch):
+    good = debug_run.path("convert") / "speculators"
+    weak = run("train.max_steps=1", "until=convert").ok().path("convert") / "speculators"
+    norm = load_file(good / "model.safetensors")["norm.weight"]
+    refused, twin = (
+        edited(good, tmp_path / name, tensors={"norm.weight": scale * norm})
+        for name, scale in [("refused", 2), ("twin", 4)]
+    )
+    use_plugin(monkeypatch, VLLM_CPU_SIM_MULTI_NUMA=1, VLLM_CPU_NUM_OF_RESERVED_CPU=0)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    serve = shlex.split(debug_run.metrics("convert")["serve_command"].replace(str(good), str(weak)))
+    serve += ["--data-parallel-size", "2"]
+    serve += ["--worker-extension-cls", "tests.server.second_engine_refuses.Extension"]
+    predicted = debug_run.metrics("train")["acceptance_length"]
+    with VllmServer(serve_locally(serve), tmp_path / "server.log") as server:
+        traffic = Traffic(server.url, held_out_requests(debug_run, tiny))
+        at_first = traffic.acceptance_length()
+        swap(server.url, "--draft", refused, "--seconds", 0).refused("out of memory", "keeps")
+        assert status(server.url)["previous"] is None
+        assert traffic.acceptance_length() == pytest.approx(at_first, abs=0.01)
+
+        with ThreadPoolExecutor() as pool:  # they may reach either API server
+            ids = list(
+                pool.map(lambda folder: DraftServer(server.url).swap(folder, None), [good, twin])
+            )
+        now = status(server.url)
+        assert {now["draft"]["id"], now["previous"]["id"]} == set(ids)
+        assert traffic.acceptance_length() == pytest.approx(predicted, abs=0.01)
+
+        body = f'{{"draft": "{weak}"}}'
+        head = f"X-Specflow-Token: {TOKEN}\r\nContent-Length: {len(body)}\r\nHost: here"
+        with socket.create_connection(("127.0.0.1", server.port)) as hangs_up:
+            start = "POST /v1/specflow/swap HTTP/1.1\r\nContent-Type: application/json"
+            hangs_up.sendall(f"{start}\r\n{head}\r\n\r\n{body}".encode())
+            time.sleep(0.05)
+        deadline = time.monotonic() + 60
+        while DraftServer(server.url).status().draft.name != str(weak):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        assert traffic.acceptance_length() == pytest.approx(at_first, abs=0.01)
+    assert all(len(set(map(tuple, replies))) == 1 for replies in traffic.replies)
