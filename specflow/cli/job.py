@@ -135,7 +135,7 @@ def _report(job: Job, job_error: str | None) -> None:
     results.save(job.folder)
     with suppress(OSError):
         write_run_report(job.folder, results, job.with_samples)
-    if command := serve_command(results):
+    if not job.is_nested and (command := serve_command(results)):
         pin_merged_target(command, Path(job.config["store"]).expanduser())
         say(f"\nServe it: {command}")
     say(f"Results: {job.folder / FILE}, and report.html beside it")

@@ -214,7 +214,7 @@ class _Maintainer:
         values = refresh_config(self.values, status, refresh, self._work_of(refresh), destination)
         assert self.context.logs
         self.context.logs.mkdir(parents=True, exist_ok=True)
-        job = Job(self.context.logs, Results(), parallel=True)
+        job = Job(self.context.logs, Results(), parallel=True, is_nested=True)
         share = self.settings.memory_share
         limit = {"PYTORCH_ALLOC_CONF": f"per_process_memory_fraction:{share}"} if share else {}
         with environment(limit):

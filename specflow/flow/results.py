@@ -73,6 +73,7 @@ class Job:
     config: dict[str, Any] = field(default_factory=dict)  # Hydra's, resolved
     sweep: Path | None = None  # the sweep's folder, if the job is part of one
     parallel: bool = False  # whether other jobs share this machine and terminal
+    is_nested: bool = False  # a stage runs it, and decides what is served
     rejections: dict[str, str] = field(default_factory=dict)  # see `Stage.rejection`
     with_samples: bool = False  # whether its report may show prompts and replies
 
