@@ -42,7 +42,14 @@ def serving(
 ) -> Iterator[tuple[Endpoint, psutil.Process]]:
     port = free_port()
     speculation = {"method": "eagle3", "model": str(draft), "num_speculative_tokens": 3}
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", target]
+    # The CPU build of 0.32 has a `vllm serve` that does not start.
+    command = [
+        sys.executable,
+        "-m",
+        "vllm.entrypoints.launchers.api_server.entry",
+        "--model",
+        target,
+    ]
     command += ["--speculative-config", json.dumps(speculation), "--dtype", "float32"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--max-model-len", "1024"]
     command += ["--max-num-seqs", str(AT_ONCE), "--kv-cache-memory-bytes", str(1 << 30)]
