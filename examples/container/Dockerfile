@@ -1,13 +1,14 @@
-# A vLLM server whose draft `specflow swap` can replace. Build it from the repository's root.
-# It expects the target in /my-model, and published drafts in /drafts.
+# vLLM with specflow's plug-in. The same image runs pipeline=maintain: see cronjob.yaml.
+# Build it from the repository's root. It expects the target in /my-model, published drafts in
+# /drafts, and SPECFLOW_TOKEN.
 ARG VLLM_VERSION=0.36.0
 FROM vllm/vllm-openai:v${VLLM_VERSION}
-COPY specflow/engines/workers/specflow_swap.py /opt/specflow/
-ENV PYTHONPATH=/opt/specflow
-# The development endpoints must never face untrusted clients. The server has to listen on the
-# container's own interface, so publish its port on loopback only: -p 127.0.0.1:8000:8000.
-ENV VLLM_SERVER_DEV_MODE=1
+ARG VLLM_VERSION
+COPY pyproject.toml README.md LICENSE /opt/specflow/
+COPY conf /opt/specflow/conf
+COPY pipelines /opt/specflow/pipelines
+COPY specflow /opt/specflow/specflow
+RUN python3 -m pip install --no-cache-dir /opt/specflow "vllm==${VLLM_VERSION}"
+ENV VLLM_PLUGINS=specflow
 ENTRYPOINT ["vllm", "serve", "/my-model", \
-  "--speculative-config", "{\"method\": \"eagle3\", \"model\": \"/drafts/first\", \"num_speculative_tokens\": 3}", \
-  "--worker-extension-cls", "specflow_swap.DraftSwap", \
-  "--weight-transfer-config", "{\"backend\": \"specflow\"}"]
+  "--speculative-config", "{\"method\": \"eagle3\", \"model\": \"/drafts/current\", \"num_speculative_tokens\": 3}"]

@@ -24,6 +24,7 @@ TOY_ARGUMENTS = {
     "long_logs": "100 1000",
     "long_prompts": "--tokens 300 --reply-tokens 8",
     "long_rows": "--target builtin:tiny --characters 20000 --turns 2",
+    "maintain": "recording {served} prompts.jsonl --target builtin:tiny --batches 2 --tokens 4",
     "read_logs": "--requests 100",
     "recipe": "race",
     "scale": "prepare --rows 30 --target builtin:tiny",
@@ -47,12 +48,14 @@ def folder(tmp_path_factory):
     """Shared, so that the benchmarks find each other's drafts in its store."""
     folder = tmp_path_factory.mktemp("benchmarks")
     write_lines(folder / "rows.jsonl", questions(30))
+    write_lines(folder / "prompts.jsonl", [{"prompt": f"{number}?"} for number in range(150)])
     return folder
 
 
 @pytest.mark.parametrize("name", sample_of(NAMES, in_full=["decoder"]))
 def test_it_prints_a_ratio(name, folder, debug_run):
-    arguments = TOY_ARGUMENTS[name].format(draft=debug_run.path("train") / "draft")
+    draft, served = debug_run.path("train") / "draft", debug_run.path("convert") / "speculators"
+    arguments = TOY_ARGUMENTS[name].format(draft=draft, served=served)
     command = [sys.executable, BENCHMARKS / f"{name}.py", *arguments.split()]
     environment = os.environ | {"SPECFLOW_BENCHMARK_TOY": "1"}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)

@@ -17,6 +17,7 @@ from unittest import mock
 import pyarrow
 import pyarrow.parquet
 import pytest
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from specflow.cli import main
@@ -29,7 +30,7 @@ from tests.target.test_adapters import make_adapter
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 EXPERIMENTS = "|".join(file.stem for file in (ROOT / "conf" / "experiment").rglob("*.yaml"))
-SUBCOMMANDS = ("store", "stream", "swap", "dashboard")
+SUBCOMMANDS = ("status", "store", "stream", "swap", "dashboard")
 RELEASE_GUIDE = ROOT / "docs/guides/releasing.md"  # test_release_guide.py runs it from end to end
 
 # What cannot be a file in the workspace: large experiments, hub names and absolute paths.
@@ -131,7 +132,7 @@ def workspace(tmp_path_factory):
     one_step = [f"data.path={folder / 'chats.jsonl'}", "train.max_steps=1", "until=train"]
     trained = in_process(folder / "outputs", "+experiment=debug", *one_step).ok()
     (folder / "DRAFT").symlink_to(trained.path("train") / "draft")
-    for name in ("first", "second"):
+    for name in ("current", "first", "second"):
         publish = [f"draft.path={folder / 'DRAFT'}", f"publish.path={folder / 'drafts' / name}"]
         in_process(folder / "outputs", "+experiment=debug", "pipeline=convert", *publish).ok()
     return folder
@@ -259,3 +260,15 @@ def test_the_pages_that_the_code_names_exist():
     files = [*(ROOT / "specflow").rglob("*.py"), *(ROOT / "examples").rglob("*.py")]
     named = {name for file in files for name in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
     assert [name for name in sorted(named) if not (ROOT / name).exists()] == []
+
+
+def test_the_cron_jobs_pass_a_dry_run(workspace, tmp_path, monkeypatch):
+    monkeypatch.chdir(workspace)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    job = yaml.safe_load((ROOT / "examples/container/cronjob.yaml").read_text())
+    (container,) = job["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
+    in_crontab = re.search(r"^0 \* .*/specflow (.*)", RELEASE_GUIDE.read_text(), re.MULTILINE)[1]
+    for arguments in (container["args"], in_crontab.split()):
+        overrides = [swapped(word).replace("=/", "=") for word in arguments]
+        run = in_process(tmp_path, *overrides, "dry_run=true").ok()
+        assert list(run.statuses) == ["maintain"]

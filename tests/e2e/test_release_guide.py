@@ -1,7 +1,6 @@
 """The commands of docs/guides/releasing.md, in their order, with a real vLLM server."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -10,7 +9,7 @@ import pytest
 
 from specflow.target.tiny import tiny_target
 from tests.e2e.test_docs import CODE_BLOCK, RELEASE_GUIDE, commands_in
-from tests.engines.test_swap import swap
+from tests.server.support import TOKEN, ask_all, status, swap, words
 from tests.support import (
     ROOT,
     VllmServer,
@@ -27,19 +26,19 @@ DOCKERFILE = (ROOT / "examples/container/Dockerfile").read_text().replace("\\\n"
 
 def plain_server(folder, monkeypatch):
     blocks = [code for _, code in CODE_BLOCK.findall(RELEASE_GUIDE.read_text())]
-    (line,) = [code for code in blocks if "vllm serve" in code]
-    variable, *command = shlex.split(line.replace("\\\n", " "))
-    monkeypatch.setenv(*variable.split("="))
-    return command
+    (lines,) = [code for code in blocks if "vllm serve" in code]
+    parts = shlex.split(lines.replace("\\\n", " ").removeprefix("export "))
+    for variable in parts[: parts.index("vllm")]:
+        monkeypatch.setenv(*variable.split("="))
+    return parts[parts.index("vllm") :]
 
 
 def container_server(folder, monkeypatch):
-    """Do what the Dockerfile says, with `folder` in the place of the image's root."""
-    source, destination = re.search(r"^COPY (\S+) /(\S+)", DOCKERFILE, re.MULTILINE).groups()
-    (folder / destination).mkdir(parents=True)
-    shutil.copy(ROOT / source, folder / destination)
-    for name, value in re.findall(r"^ENV (\w+)=/?(\S+)", DOCKERFILE, re.MULTILINE):
-        monkeypatch.setenv(name, value, prepend=os.pathsep if name == "PYTHONPATH" else None)
+    """Do what the Dockerfile and the CronJob say, with `folder` in the place of the image's root."""
+    for name, value in re.findall(r"^ENV (\w+)=(\S+)", DOCKERFILE, re.MULTILINE):
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("SPECFLOW_TOKEN", TOKEN)
+    monkeypatch.setenv("SPECFLOW_RECORD", str(folder / "logs"))
     entrypoint = DOCKERFILE.partition("ENTRYPOINT")[2]
     return json.loads(entrypoint.replace('"/', f'"{folder}/'))
 
@@ -57,17 +56,24 @@ def test_from_logs_to_a_refreshed_draft_in_service(server_command, tmp_path, mon
     ]
     write_lines(tmp_path / "monday.jsonl", letters[:80])
     write_lines(tmp_path / "bench.jsonl", letters[80:])
-    train, refresh, gate, *swaps = (command.arguments for command in commands_in(RELEASE_GUIDE))
+    commands = [command.arguments for command in commands_in(RELEASE_GUIDE)]
+    train, _, maintain, refresh, gate, *swaps = commands
 
     # A target this small is often faster without a draft.
-    first = cli(tmp_path, *train, "publish.allow_slower=true").ok().metrics("train")
+    cli(tmp_path, *train, "publish.allow_slower=true").ok()
     shutil.rmtree("outputs")
     command = serve_locally(server_command(tmp_path, monkeypatch))
     with VllmServer(command, tmp_path / "server.log") as server:
+        ask_all(server.url, words(seed=0, count=200), max_tokens=5)
+        assert status(server.url)["records"]["written"] == 200
+        maintained = cli(
+            tmp_path, *maintain, f"maintain.url={server.url}", "maintain.seconds=0"
+        ).ok()
+        assert maintained.metrics("maintain")["action"] == "swapped"
+
         refreshed = cli(tmp_path, *refresh).ok()
         assert refreshed.metrics("gate")["verdict"] == "better"
-        before = refreshed.metrics("forgetting")["baseline_acceptance_length"]
-        assert before == pytest.approx(first["acceptance_length"])
+        assert refreshed.statuses["forgetting"] == "ran"
         judged = cli(tmp_path, *gate, "gate.by=prediction").ok()  # as where vLLM is missing
         assert judged.metrics("gate")["verdict"] == "better"
         for (_, _, _, *flags), outcome in zip(

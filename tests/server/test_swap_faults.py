@@ -11,12 +11,12 @@ import pytest
 from specflow.base.errors import Interrupted, UserError
 from specflow.base.processes import interrupt, on_stop_signal
 from specflow.cli import swap_command
+from specflow.engines.vllm.plugin_client import Status
 from specflow.evaluation import counters
-from tests.support import ROOT
 
-CONFIG = json.loads(
-    (ROOT / "tests/compat/081a037/drafts/eagle3-speculators/config.json").read_text()
-)
+SWAP, ROLLBACK = "/v1/specflow/swap", "/v1/specflow/rollback"
+STATUS = dict.fromkeys(Status.model_fields) | {"since": 0, "target": "model", "models": ["model"]}
+STATUS |= {"num_draft_tokens": 3, "prompts": 0, "stale": False}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -35,18 +35,16 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    """The draft "old" is in service, and "new" can be staged. Each accepts `rate` tokens a step."""
+    """The draft "old" is in service, and "new" can be swapped in. Each accepts `rate` a step."""
 
     request_queue_size = 16
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        files = ["model.safetensors", "published.json", "README.md", "trained_prompts.bin"]
-        blank = {"config": CONFIG, "about": None, "shapes": {}, "files": files}
-        self.old, self.new = (blank | {"id": n, "name": n, "rate": 2} for n in ("old", "new"))
-        self.served, self.lock, self.paused = self.old, threading.Lock(), False
+        self.old, self.new = ({"id": name, "name": name, "rate": 2} for name in ("old", "new"))
+        self.served, self.lock = self.old, threading.Lock()
         self.steps = self.accepted = self.loads = 0
-        self.engines, self.probe_steps = 1, 20
+        self.probe_steps = 20
         self.traffic_stops = False  # otherwise it has none
         self.once_swapped = lambda path: None  # may return another answer
 
@@ -62,19 +60,16 @@ class Server(ThreadingHTTPServer):
                 self.decode(500, rate=3)  # it is easier than the probe prompts
             counters = {"drafts": self.steps, "accepted_tokens": self.accepted}
             lines = [f"vllm:spec_decode_num_{name}_total {n}" for name, n in counters.items()]
-            by_position = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
-            lines += [f'{by_position}{{engine="{i}",position="0"}} 0' for i in range(self.engines)]
             return 200, "\n".join(lines)
         if path == "/v1/chat/completions":
             self.decode(self.probe_steps, self.served["rate"])
-        if path in ("/pause", "/resume"):
-            self.paused = path == "/pause"
-        if body.get("method") == "specflow_load":
-            self.served = {"old": self.old, "new": self.new}[body["args"][0]]
-            self.loads += 1
-        drafts = {"served": self.served, "staged": self.new, "target_layers": 8, "shared": []}
-        status = {"version": "0.36.0", "is_paused": self.paused}
-        return 200, {"data": [{"id": "model"}], "results": [drafts], **status}
+        if path == SWAP and not body["only_check"]:
+            self.served, self.loads = self.new, self.loads + 1
+        if path == ROLLBACK and self.served["id"] == body["id"]:
+            self.served, self.loads = self.old, self.loads + 1
+        if path == "/v1/specflow/status":
+            return 200, STATUS | {"draft": self.served}
+        return 200, {"data": [{"id": "model"}], "id": "new"}
 
     def swap(self):
         arguments = ["--url", f"http://127.0.0.1:{self.server_port}", "--draft", "new"]
@@ -85,11 +80,11 @@ class Server(ThreadingHTTPServer):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr(counters, "_POLL_SECONDS", 0.02)
+    monkeypatch.setenv("SPECFLOW_TOKEN", "hush")
     with Server() as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
-    assert not server.paused
 
 
 @pytest.mark.parametrize("traffic_stops", [False, True])
@@ -112,7 +107,7 @@ def test_an_error_after_the_swap_rolls_it_back(server, failing):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.parametrize("paths", [["/resume"], ["/metrics"], ["/metrics", "/pause"]])
+@pytest.mark.parametrize("paths", [["/metrics"], ["/metrics", ROLLBACK]])
 def test_stop_signals_roll_it_back_even_during_the_rollback(server, number, paths):
     server.once_swapped = lambda path: os.kill(os.getpid(), number) if path in paths else None
     with pytest.raises(Interrupted):
@@ -120,44 +115,15 @@ def test_stop_signals_roll_it_back_even_during_the_rollback(server, number, path
     assert server.served is server.old and server.loads == 2
 
 
-def test_a_rollback_that_fails_says_so(server):
-    server.once_swapped = lambda path: (404, {}) if path != "/resume" else None
-    with pytest.raises(UserError, match="rollback to old failed"):
+def test_a_rollback_that_fails_says_so_without_the_token(server):
+    server.once_swapped = lambda path: (400, "hush")
+    with pytest.raises(UserError, match="rollback failed") as failure:
         server.swap()
+    assert "hush" not in str(failure.value)
 
 
-@pytest.mark.parametrize(
-    ("state", "words"), [({"engines": 2}, "data-parallel"), ({"probe_steps": 0}, "no draft")]
-)
-def test_a_swap_that_could_not_be_confirmed_is_not_begun(server, state, words):
-    vars(server).update(state)
-    with pytest.raises(UserError, match=words):
+def test_a_swap_that_could_not_be_confirmed_is_not_begun(server):
+    server.probe_steps = 0
+    with pytest.raises(UserError, match="no draft"):
         server.swap()
     assert not server.loads
-
-
-@pytest.mark.parametrize("side", ["old", "new"])
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        ({"files": ["model.safetensors", "mask_embedding.pt"]}, "mask_embedding.pt"),
-        ({"files": ["model.safetensors", "scales.npz"]}, "scales.npz"),
-        ({"config": CONFIG | {"fancy_gate": True}}, "fancy_gate"),
-    ],
-)
-def test_what_a_swap_would_not_carry_is_refused_by_name(server, side, change, words):
-    getattr(server, side).update(change)
-    with pytest.raises(UserError, match=f"^{side}.*{words}"):
-        server.swap()
-    assert not server.loads
-
-
-@pytest.mark.parametrize("side", ["old", "new"])
-def test_an_option_that_only_one_of_the_drafts_has_is_refused(server, side):
-    plain = dict(CONFIG["transformer_layer_config"])
-    plain |= {"model_type": "qwen3", "architectures": ["DFlashDraftModel"], "block_size": 4}
-    plain["dflash_config"] = {"target_layer_ids": [1, 3], "mask_token_id": 5}
-    server.old["config"] = server.new["config"] = plain
-    getattr(server, side)["config"] = plain | {"is_neox_style": False}
-    with pytest.raises(UserError, match=r"does not fit.*is_neox_style"):
-        server.swap()
