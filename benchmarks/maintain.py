@@ -134,7 +134,7 @@ def recording(options: argparse.Namespace, rows: list[dict], folder: Path) -> No
         written = DraftServer(recorded[0].root).status().records
     error = stdev(ratios) / len(ratios) ** 0.5
     print(
-        f"Throughput with the recorder: {fmean(ratios):.3f}x (standard error {error:.3f}); {written}"
+        f"Throughput when recording: {fmean(ratios):.3f}x (standard error {error:.3f}); {written}"
     )
     each = [1000 * used / AT_ONCE / options.batches for used in api_seconds.values()]
     print(

@@ -178,7 +178,7 @@ class _Maintainer:
         folders += [history.link, Path(status.draft.name)]
         if draft.path:
             weights = find_repository(draft.path, draft.revision, "draft.path").file(WEIGHTS_FILE)
-            folders += [weights.parent] if weights else []
+            folders.append(weights.parent if weights else Path(draft.path).expanduser())
         for folder in folders:
             if weights_id(folder) == status.draft.id:
                 return folder.resolve()

@@ -27,7 +27,8 @@ ABOUT_FILE = "specflow.json"
 
 def weights_id(folder: Path) -> str:
     """What a draft is known by wherever it is copied to: the SHA-256 of its weights' file."""
-    digests = [file_digest(file) for file in sorted(folder.glob("*.safetensors"))]
+    files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    digests = list(map(file_digest, files))
     return digests[0] if len(digests) == 1 else digest(digests)
 
 

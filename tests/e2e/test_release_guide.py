@@ -34,7 +34,7 @@ def plain_server(folder, monkeypatch):
 
 
 def container_server(folder, monkeypatch):
-    """Do what the Dockerfile and the CronJob say, with `folder` in the place of the image's root."""
+    """Do what the Dockerfile and the CronJob say, with `folder` as the image's root."""
     for name, value in re.findall(r"^ENV (\w+)=(\S+)", DOCKERFILE, re.MULTILINE):
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("SPECFLOW_TOKEN", TOKEN)
