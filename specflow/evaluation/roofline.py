@@ -131,7 +131,7 @@ class Roofline:
     def capacity(self, has_draft: bool) -> float:
         """Return how many requests the KV cache holds at once. Further ones wait."""
         total_bytes = self.device.memory_gb * 1e9 / USABLE_MEMORY  # as the driver reports it
-        usable_bytes = GPU_MEMORY_SHARE * total_bytes - _RESERVED_BYTES
+        usable_bytes = GPU_MEMORY_SHARE * total_bytes - min(_RESERVED_BYTES, total_bytes / 2)
         free_bytes = self.gpus * usable_bytes - self._target_bytes
         request_bytes = self._cache_bytes(self._target)
         if has_draft and self._draft:

@@ -10,7 +10,7 @@ from specflow.maintenance.history import Refresh
 from specflow.maintenance.traffic import EARLIER, NEW, long_reply_tokens
 
 # The snapshot's rows have been chosen and read already.
-_SNAPSHOT_DATA = {
+_SNAPSHOT_DATA: dict[str, Any] = {
     "format": "specflow.data.readers.rows.stored_chat",
     "columns": {},
     "encoding": "utf-8",

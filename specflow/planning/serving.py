@@ -42,7 +42,9 @@ def make_forecast(
     settings: Planning,
 ) -> Forecast | None:
     """Return None if nothing says what the draft accepts."""
-    acceptance = _given(settings, draft_tokens) or _measured(plan) or _recorded(method, target)
+    acceptance = (
+        _given(settings, draft_tokens) or _measured(plan, method) or _recorded(method, target)
+    )
     acceptance = acceptance or _published(_RELATIVES.get(method.name, method.name))
     if not acceptance:
         return None
@@ -111,11 +113,12 @@ def _given(settings: Planning, draft_tokens: int) -> Acceptance | None:
     return Acceptance({draft_tokens: settings.acceptance}, source)
 
 
-def _measured(plan: Plan) -> Acceptance | None:
+def _measured(plan: Plan, method: Method) -> Acceptance | None:
     """What the store has on this run's own draft. An engine's figure comes before training's."""
     for step in reversed(plan.values()):
         manifest = step.artifact and step.artifact.manifest()
-        if manifest and isinstance(step.stage, Evaluate | Train):
+        is_own = isinstance(step.stage, Evaluate | Train) and step.stage.draft.path == method.path
+        if manifest and is_own:
             return _from_metrics(manifest["metrics"], f"as {step.name} found")
     return None
 

@@ -166,9 +166,9 @@ def _stage(worker: Any, folder: str) -> dict[str, Any]:
         )
     if broken := [name for name, tensor in staged.tensors.items() if not _is_finite(tensor)]:
         raise UserError(f"{folder}'s {broken[0]} is not finite. Export the draft again.")
-    heads = [draft.tensors.get("lm_head.weight") for draft in (staged, drafts["served"])]
-    shares_head = "lm_head.weight" in _shared_with_target(worker)
-    if shares_head and all(head is not None for head in heads) and not torch.equal(*heads):
+    head, served_head = (each.tensors.get("lm_head.weight") for each in (staged, drafts["served"]))
+    differs = head is not None and served_head is not None and not head.equal(served_head)
+    if differs and "lm_head.weight" in _shared_with_target(worker):
         raise UserError("Its draft shares the target's head, and this one has another.")
     drafts["staged"] = staged
     return _describe(worker)

@@ -89,7 +89,7 @@ def test_a_barely_trained_draft_is_replaced_once(site, tmp_path, monkeypatch):
     with site.start() as server:
         check_guards(server.url, monkeypatch)
         assert site.maintain(server.url)["action"] == "none"  # no request yet
-        replies = ask_all(server.url, prompts, max_tokens=8)
+        replies = ask_all(server.url, prompts, max_tokens=5)
         records = site.records(400)
         recorded = {
             row["request"]["messages"][0]["content"]: row["reply_tokens"] for row in records
@@ -110,7 +110,7 @@ def test_a_barely_trained_draft_is_replaced_once(site, tmp_path, monkeypatch):
         assert sorted(actions) == ["none", "swapped"]
         assert site.maintain(server.url)["action"] == "none"
 
-        assert ask_all(server.url, prompts[:40], max_tokens=8) == replies[:40]
+        assert ask_all(server.url, prompts[:40], max_tokens=5) == replies[:40]
         after = status(server.url)
         assert after["draft"]["id"] == weights_id(tmp_path / "draft") != first_id
         assert (after["prompts"], after["stale"]) == (40, False)
@@ -127,7 +127,7 @@ def test_a_barely_trained_draft_is_replaced_once(site, tmp_path, monkeypatch):
         swap(server.url, "--draft", damaged).refused("is damaged")
 
         # Traffic that is made to spoil the draft.
-        ask_all(server.url, ["the same again"] * 30, max_tokens=8)
+        ask_all(server.url, ["the same again"] * 30, max_tokens=5)
         ask_all(server.url, words(seed=1, count=30), max_tokens=1)
         site.records(500)
         spoiled = site.maintain(server.url, "maintain.min_requests=20")

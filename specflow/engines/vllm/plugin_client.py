@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from specflow.base.errors import Interrupted, UserError
 from specflow.base.processes import on_stop_signal
@@ -59,7 +59,13 @@ class DraftServer:
         self.endpoint = Endpoint(settings, follow_redirects=False, secrets={TOKEN_HEADER: token})
 
     def status(self) -> Status:
-        return parse(Status, self._ask("status", None), f"{self.endpoint.root}'s status: ")
+        try:
+            return Status.model_validate(self._ask("status", None))
+        except ValidationError:
+            raise UserError(
+                f"{self.endpoint.root} answers with a status of another form. Install the same "
+                "release of specflow there and here."
+            ) from None
 
     def swap(self, folder: Path | str, draft_id: str | None, only_check: bool = False) -> str:
         """Have the server read a draft, check it and put it into service. Return its id.
