@@ -1,5 +1,6 @@
 """The `maintain` stage, which keeps a server's draft fresh. Its refresh is a job of its own."""
 
+import math
 import shutil
 import uuid
 from dataclasses import dataclass
@@ -234,5 +235,6 @@ def _held_out_prompts(results: Results) -> list[list[int]]:
     from specflow.states.corpus import Corpus
 
     corpus = Corpus(Path(results.stages["generate"].path or ""), "held_out")
-    samples = map(corpus.sample, range(min(len(corpus), len(PROBE_PROMPTS))))
+    stride = math.ceil(len(corpus) / len(PROBE_PROMPTS))  # the rows are in the order of time
+    samples = map(corpus.sample, range(0, len(corpus), stride))
     return [tokens[~is_reply].tolist() for tokens, is_reply in samples]

@@ -86,7 +86,8 @@ class Watch:
 
     def judge(self, published: Estimate | None) -> dict[str, Any]:
         """Return the status's fields. The figures are from the window that shows a fall, if any."""
-        latest = list(self._latest.values())
+        # Of requests that start together, those that accept least end last.
+        latest = sorted(self._latest.values(), key=lambda request: request.started)
         for size in _WINDOWS:
             window = latest[-size:]
             if len(window) < _WINDOWS[-1]:

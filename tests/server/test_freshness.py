@@ -33,6 +33,13 @@ def test_a_fall_of_a_tenth_is_seen_and_steady_traffic_is_not():
     assert seen >= 0.95 * trials
 
 
+def test_the_slow_end_of_a_burst_is_no_fall():
+    random, watch = np.random.default_rng(0), Watch()
+    burst = requests(random, 200, 2.2)
+    ended = sorted(burst, key=lambda request: -request.counts.accepted / request.counts.steps)
+    assert not is_stale(watch, ended, published=Estimate.of(burst))
+
+
 def test_it_takes_evidence_and_forgets_another_drafts():
     random, watch, published = np.random.default_rng(0), Watch(), Estimate(2.2, 0.04)
     for request in requests(random, 500, 1.2):
