@@ -12,7 +12,7 @@ from specflow.base.intervals import Counts
 _WINDOWS = (512, 128, 32)
 _LEAST_FALL = 0.05  # as a share of the reference
 # Of standard errors. It is high, since a server is asked thousands of times a day.
-_LEAST_EVIDENCE = 3.5
+_LEAST_EVIDENCE = 4
 _UNKNOWN_ERROR = 0.04  # as a share of a published figure that has no interval
 
 

@@ -38,7 +38,7 @@ class Checkpoint:
     name: str
     files: list[str]  # all that its folder had
     config: dict[str, Any]
-    about: dict[str, Any]  # the content of specflow.json
+    about: dict[str, Any]  # what specflow.json says of its training
     tensors: dict[str, torch.Tensor]
 
     def summary(self) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class MemoryTransfer(base.WeightTransferEngine):
             name=str(folder.absolute()) if Path(draft.model).is_dir() else draft.model,
             files=_file_names(folder),
             config=get_hf_file_to_dict("config.json", draft.model, draft.revision),
-            about=_optional_json(folder / ABOUT_FILE),
+            about=_optional_json(folder / ABOUT_FILE).get("about", {}),
             # They are copied, since they may be mapped from a file that is later overwritten.
             tensors={
                 name: tensor.to("cpu", copy=True)
@@ -151,7 +151,7 @@ def _stage(worker: Any, folder: str) -> dict[str, Any]:
             name=folder,
             files=_file_names(path),
             config=dict(json.loads((path / "config.json").read_bytes())),
-            about=_optional_json(path / ABOUT_FILE),
+            about=_optional_json(path / ABOUT_FILE).get("about", {}),
             tensors=load_tensors(weights),
         )
         published = _optional_json(path / FILE_LIST).get("sha256", {})

@@ -27,7 +27,7 @@ def test_a_fall_of_a_tenth_is_seen_and_steady_traffic_is_not():
         watch, published = Watch(), Estimate.of(requests(random, 64, 2.2))
         for start in range(0, 500, 50):
             false_alarms += is_stale(watch, requests(random, 50, 2.2, start), published)
-        seen += is_stale(watch, requests(random, 200, 0.9 * 2.2, 500), published)
+        seen += is_stale(watch, requests(random, 300, 0.9 * 2.2, 500), published)
     print(f"{false_alarms} false alarms in {10 * trials} looks; {seen} of {trials} falls seen")
     assert false_alarms <= 2
     assert seen >= 0.95 * trials

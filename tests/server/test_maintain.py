@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from specflow.base.files import read_json
 from specflow.formats.checkpoint import weights_id
 from specflow.publishing.folder import check_unedited
 from tests.server.support import TOKEN, Traffic, ask_all, status, swap, use_plugin, words
@@ -114,6 +115,9 @@ def test_a_barely_trained_draft_is_replaced_once(site, tmp_path, monkeypatch):
         after = status(server.url)
         assert after["draft"]["id"] == weights_id(tmp_path / "draft") != first_id
         assert (after["prompts"], after["stale"]) == (40, False)
+        about = read_json(tmp_path / "draft" / "specflow.json")["about"]
+        assert after["published_acceptance_length"] == about["acceptance_length"]
+        assert before["published_acceptance_length"] < about["acceptance_length"]
         assert after["since"] > before["since"]
         assert after["acceptance_length"] > before["acceptance_length"] + 0.5
         assert after["speedup_range"][0] < after["speedup"] > before["speedup"]
