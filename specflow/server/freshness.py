@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from specflow.base.intervals import Counts
 
 # The numbers of latest prompts that are judged. A small one sees a large fall early.
-_WINDOWS = (512, 128, 32)
+_FEWEST, _USUAL, _MOST = 32, 128, 512
 _LEAST_FALL = 0.05  # as a share of the reference
 # Of standard errors. It is high, since a server is asked thousands of times a day.
 _LEAST_EVIDENCE = 4
@@ -69,11 +69,11 @@ class Watch:
     def add(self, prompt_hash: int, request: Observed) -> None:
         if not request.counts.steps or request.started < self._since:
             return
-        if len(self._first) < _WINDOWS[0]:
+        if len(self._first) < _MOST:
             self._first.setdefault(prompt_hash, request)
         self._latest.pop(prompt_hash, None)
         self._latest[prompt_hash] = request
-        if len(self._latest) > _WINDOWS[0]:
+        if len(self._latest) > _MOST:
             del self._latest[next(iter(self._latest))]
 
     def forget_before(self, since: float) -> None:
@@ -85,23 +85,23 @@ class Watch:
         )
 
     def judge(self, published: Estimate | None) -> dict[str, Any]:
-        """Return the status's fields. The figures are from the window that shows a fall, if any."""
+        """Return the status's fields. If it is stale, they are for the fewest prompts that show it."""
         # Of requests that start together, those that accept least end last.
         latest = sorted(self._latest.values(), key=lambda request: request.started)
-        for size in _WINDOWS:
+        for size in (_FEWEST, _USUAL, _MOST):
             window = latest[-size:]
-            if len(window) < _WINDOWS[-1]:
+            if len(window) < _FEWEST:
                 break
             first = [each for each in self._first.values() if each.started < window[0].started]
             references = {"what it was published with": published}
-            if len(first) >= _WINDOWS[-1]:
+            if len(first) >= _FEWEST:
                 references["what it had on its first requests here"] = Estimate.of(first)
-            now, newest = Estimate.of(window), Estimate.of(latest[-_WINDOWS[-1] :])
+            now, newest = Estimate.of(window), Estimate.of(latest[-_FEWEST:])
             for name, reference in references.items():
                 has_recovered = reference and newest.length >= reference.length
                 if reference and now.is_clearly_below(reference) and not has_recovered:
                     return _figures(window) | {"stale_against": f"{name}, {reference.length:.2f}"}
-        return _figures(latest[-_WINDOWS[1] :]) | {"stale_against": None}
+        return _figures(latest[-_USUAL:]) | {"stale_against": None}
 
 
 def _figures(window: list[Observed]) -> dict[str, Any]:
