@@ -85,7 +85,7 @@ class Watch:
         )
 
     def judge(self, published: Estimate | None) -> dict[str, Any]:
-        """Return the status's fields. If it is stale, they are for the fewest prompts that show it."""
+        """Return the status's fields, for the fewest prompts that show any fall."""
         # Of requests that start together, those that accept least end last.
         latest = sorted(self._latest.values(), key=lambda request: request.started)
         for size in (_FEWEST, _USUAL, _MOST):
