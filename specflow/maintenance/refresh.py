@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.acceptance import PREDICTED_DEPTH
+from specflow.base.files import write_json
 from specflow.engines.vllm.plugin_client import Status
 from specflow.maintenance.history import Refresh
-from specflow.maintenance.traffic import EARLIER, NEW, long_reply_tokens
+from specflow.maintenance.traffic import EARLIER, NEW, OLDER_PROMPTS, long_reply_tokens
 
+_PIPELINE = "refresh.yaml"
 # The snapshot's rows have been chosen and read already.
 _SNAPSHOT_DATA: dict[str, Any] = {
     "format": "specflow.data.readers.rows.stored_chat",
@@ -21,9 +23,11 @@ _SNAPSHOT_DATA: dict[str, Any] = {
 def refresh_config(
     users_values: dict[str, Any], status: Status, refresh: Refresh, work: Path, destination: Path
 ) -> dict[str, Any]:
-    """`work` has the snapshot of the logs, and gets the store. The draft goes to `destination`."""
+    """`work` has the logs' snapshot, and gets the pipeline and store. `destination` gets the draft."""
     values = deepcopy(users_values)
-    values |= {"pipeline": "refresh", "store": str(work / "store")}
+    prepare = {"settings": {"trained": [str(work / OLDER_PROMPTS)]}}  # which it never sets aside
+    write_json(work / _PIPELINE, {"extends": "refresh", "stages": {"prepare": prepare}})
+    values |= {"pipeline": str(work / _PIPELINE), "store": str(work / "store")}
     values["logger"] = {"_target_": "specflow.reporting.logger.Csv"}  # the user's has the outer run
     values["data"] |= _SNAPSHOT_DATA | {"path": str(work / NEW)}
     values["refresh"]["earlier"] = str(work / EARLIER) if (work / EARLIER).exists() else None

@@ -15,6 +15,8 @@ from specflow.data.screening import is_over_limit
 from specflow.data.split import chat_to_row
 
 NEW, EARLIER = "new.jsonl", "earlier.jsonl"
+OLDER_PROMPTS = "older_prompts.bin"  # of `NEW`: those that are only trained on
+_MAX_LATEST = 1000  # of the new requests, which held-out ones are drawn from
 _MAX_NEW = 100_000  # requests in a refresh, unless data.max_samples says
 _LEAST_REPLY_TOKENS = 4  # a shorter reply teaches a draft next to nothing
 # Of the latest earlier requests: those that the draft has learned, and as many that it has not.
@@ -66,7 +68,12 @@ def take_snapshot(
             f"{bad_rows} of {rows + bad_rows} logged requests cannot be used, such as "
             f"{bad_example}. Raise data.max_skipped ({data.max_skipped:g}) to go on without them."
         )
-    _drop_first_lines(folder / NEW, new_prompts - (data.max_samples or _MAX_NEW))
+    taken = min(new_prompts, data.max_samples or _MAX_NEW)
+    _drop_first_lines(folder / NEW, new_prompts - taken)
+    # The traffic may have moved among them, and a draft is judged for where it is now.
+    older = islice(read_jsonl(folder / NEW), taken - min(taken // 2, _MAX_LATEST))
+    older_prompts = Prompts.of(Chat(**row) for row in older) | learned
+    (folder / OLDER_PROMPTS).write_bytes(older_prompts.hashes.tobytes())
     if len(earlier[False]) >= _LEAST_UNLEARNED:
         write_jsonl(folder / EARLIER, map(chat_to_row, [*earlier[True], *earlier[False]]))
     return Snapshot(new_prompts, Prompts(hashes))
