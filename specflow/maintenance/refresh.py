@@ -23,7 +23,7 @@ _SNAPSHOT_DATA: dict[str, Any] = {
 def refresh_config(
     users_values: dict[str, Any], status: Status, refresh: Refresh, work: Path, destination: Path
 ) -> dict[str, Any]:
-    """`work` has the logs' snapshot, and gets the pipeline and store. `destination` gets the draft."""
+    """`work` has the snapshot, and gets the pipeline and store. `destination` gets the draft."""
     values = deepcopy(users_values)
     prepare = {"settings": {"trained": [str(work / OLDER_PROMPTS)]}}  # which it never sets aside
     write_json(work / _PIPELINE, {"extends": "refresh", "stages": {"prepare": prepare}})
