@@ -137,6 +137,7 @@ def test_two_engines_swap_together_or_not_at_all(run, tiny, debug_run, tmp_path,
         for name, scale in [("refused", 2), ("twin", 4)]
     )
     use_plugin(monkeypatch, VLLM_CPU_SIM_MULTI_NUMA=1, VLLM_CPU_NUM_OF_RESERVED_CPU=0)
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "auto")  # each engine needs a core of its own
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
     serve = shlex.split(debug_run.metrics("convert")["serve_command"].replace(str(good), str(weak)))
     serve += ["--data-parallel-size", "2"]
