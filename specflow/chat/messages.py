@@ -4,7 +4,7 @@ A request is all that precedes a reply, so a chat with three replies has three. 
 engines choose in the same way which of them are measured.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -26,6 +26,9 @@ class Chat:
     A message has a `role` (system, user, assistant or tool) and a `content` string. An assistant's
     may add `reasoning_content` and `tool_calls`, and a tool's `tool_call_id` and `name`. An
     assistant's message with nothing in it stands for a reply that the data does not have.
+
+    A user's or tool's message may add `images`, in their order. Each has a data URL as its `url`,
+    and the number of characters of `content` that come before it as its `offset`.
     """
 
     messages: list[Message]
@@ -69,6 +72,33 @@ def is_reply(message: Message) -> bool:
     """Tell whether this is an assistant's message that has something in it."""
     keys = ("content", "tool_calls", "reasoning_content")
     return message["role"] == "assistant" and any(message.get(key) for key in keys)
+
+
+def image_urls(messages: Iterable[Message]) -> list[str]:
+    return [image["url"] for message in messages for image in message.get("images", [])]
+
+
+def content_parts(message: Message) -> list[dict[str, Any]]:
+    """Return a message's text and images in their order, as the parts of OpenAI's API."""
+    parts: list[dict[str, Any]] = []
+    text, start = message["content"], 0
+    for image in message.get("images", []):
+        parts.append({"type": "text", "text": text[start : image["offset"]]})
+        parts.append({"type": "image_url", "image_url": {"url": image["url"]}})
+        start = image["offset"]
+    parts.append({"type": "text", "text": text[start:]})
+    return [part for part in parts if part.get("text") != ""]
+
+
+def openai_messages(messages: Iterable[Message]) -> list[Message]:
+    """Return the messages with their images as parts, which is how a server takes them."""
+    converted = []
+    for message in map(dict, messages):
+        if "images" in message:
+            message["content"] = content_parts(message)
+            del message["images"]
+        converted.append(message)
+    return converted
 
 
 def reply_points(messages: list[Message]) -> list[int]:

@@ -33,6 +33,7 @@ class Target(Settings):
     template_options: dict[str, Any] = {}  # for the chat template, such as enable_thinking
     # Those of `template_options` that are only a server's defaults, so that a row's own value wins.
     default_options: list[str] | None = None
+    image_options: dict[str, Any] | None = None  # for its image processor, such as a smaller size
     vllm_args: dict[str, Any] = {}  # for every vLLM engine that loads this target
     trust_remote_code: bool = False
     openvino_path: str | None = None  # its IR, if it has been exported already
