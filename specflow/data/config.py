@@ -58,6 +58,8 @@ class Data(Settings):
     own_prompts: int = Field(default=1000, ge=2)
     # The share of them that ask for work on a document, which the target also writes.
     own_documents: float | None = Field(default=None, gt=0, lt=1)
+    # The share of them that ask about a chart or a page, which specflow draws.
+    own_images: float | None = Field(default=None, gt=0, le=1)
     max_length: int = Field(default=4096, ge=8)  # tokens of a training sample
     held_out: PositiveInt = 128  # prompts that the reported figures are measured on
     validation: NonNegativeInt = 128  # prompts that pick the best checkpoint
@@ -82,6 +84,12 @@ class Data(Settings):
             )
         return self
 
+    @model_validator(mode="after")
+    def _check_shares(self) -> Self:
+        if not self.path and (self.own_documents or 0) + (self.own_images or 0) > 1:
+            raise ValueError("data.own_documents and data.own_images add up to over 1. Lower one.")
+        return self
+
     def _period(self) -> tuple[float, float]:
         since = -math.inf if self.since is None else parse_time(self.since, "data.since")
         until = math.inf if self.until is None else parse_time(self.until, "data.until")
@@ -100,10 +108,13 @@ class Data(Settings):
         names = [source.hub_name if source.is_hub else "private files" for source in self.sources()]
         return " and ".join(dict.fromkeys(names)) or "the target itself"
 
-    def own_prompt_counts(self) -> tuple[int, int]:
-        """Return how many prompts the target writes, and how many of them hold a document."""
+    def own_prompt_counts(self) -> tuple[int, int, int]:
+        """Count all the own prompts, those with a document, and those with an image."""
         total = self.max_samples or self.own_prompts
-        return total, int(total * (self.own_documents or 0))
+        return total, int(total * (self.own_documents or 0)), round(total * (self.own_images or 0))
+
+    def target_writes_prompts(self) -> bool:
+        return not self.sources() and self.own_images != 1
 
     def resolve(self) -> Self:
         """Pin hub data sets, which could get a new commit between planning and reading."""
@@ -116,6 +127,7 @@ class Data(Settings):
         identity = super().identity() | {"sources": sources}
         if sources:
             identity.pop("own_documents", None)
+            identity.pop("own_images", None)
         if sources or self.max_samples:
             del identity["own_prompts"]
         return identity

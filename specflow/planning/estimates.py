@@ -63,11 +63,12 @@ class Estimate:
 
 def estimate_prepare(stage: Prepare, workload: Workload, gpu: Device) -> Estimate:
     seconds, memory, starts = workload.rows / _ROWS_PER_SECOND, _NO_GPU, 0
-    if not stage.data.sources():  # the target writes its own prompts
+    if stage.data.target_writes_prompts():
         costs = TargetCosts(stage.target, stage.generate.backend, gpu, available_gpus=len(gpus()))
         batch_size, prompts = stage.generate.batch_size, TokenTotals()
         documents = workload.rows * (stage.data.own_documents or 0)
-        prompts.add(2 * MAX_PROMPT_TOKENS, MAX_PROMPT_TOKENS, times=workload.rows - documents)
+        questions = workload.rows * (1 - (stage.data.own_images or 0)) - documents
+        prompts.add(2 * MAX_PROMPT_TOKENS, MAX_PROMPT_TOKENS, times=questions)
         if documents:
             prompts.add(MAX_PROMPT_TOKENS + MAX_DOCUMENT_TOKENS, MAX_DOCUMENT_TOKENS, documents)
         starts = 1

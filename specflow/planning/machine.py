@@ -58,7 +58,7 @@ class Needs:
 
     def add(self, stage: Stage, least_gb: float, node: Node) -> None:
         if isinstance(stage, Prepare):
-            if not stage.data.sources():
+            if stage.data.target_writes_prompts():
                 self._add_target(stage.target, stage.generate.backend, least_gb)
         elif isinstance(stage, Generate):
             copies = generating_copies(stage.target, stage.generate)

@@ -17,6 +17,7 @@ from specflow.chat.template import ChatTemplate
 from specflow.data.config import Data
 from specflow.data.lengths import measurable_part
 from specflow.data.overview import Overview, show_chat
+from specflow.data.own_images import image_prompts
 from specflow.data.own_prompts import MAX_DOCUMENT_TOKENS, document_prompts, own_prompts
 from specflow.data.request_filter import RequestFilter, describe_left_out
 from specflow.data.same_prompt import Prompts, measured_keys
@@ -29,6 +30,7 @@ from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation, writer_identity
 from specflow.target.checks import check_machine
 from specflow.target.config import Target
+from specflow.target.images import takes_images
 
 _DOCUMENT_LENGTH = MAX_DOCUMENT_TOKENS + 96  # with its lead-in, even if each letter is a token
 
@@ -87,7 +89,7 @@ class Prepare(Stage):
     unkeyed = {"generate", "path_setting"}
 
     def identity(self) -> dict[str, Any]:
-        if self.data.sources():
+        if not self.data.target_writes_prompts():
             return super().identity()
         writer = {"writer": self.generate.writer(), **writer_identity(self.target, self.generate)}
         return super().identity() | writer
@@ -95,7 +97,9 @@ class Prepare(Stage):
     def check(self, store: Path) -> None:
         if sources := self.data.sources():
             check_first_rows(sources, self.data.request_filter(self.path_setting))
-        else:
+        elif self.data.own_images and not takes_images(self.target):
+            raise UserError(f"{self.target.path} takes no images. Set data.own_images=null.")
+        elif self.data.target_writes_prompts():
             check_machine(self.target)
             check_backend(self.target, self.generate)
 
@@ -203,8 +207,12 @@ class Prepare(Stage):
     ) -> Iterable[Chat | BadRow]:
         if sources := self.data.sources():
             return request_filter.read(sources, self.data.seed)
-        # With no data, the target writes the prompts.
-        total, document_count = self.data.own_prompt_counts()
+        # With no data, the target writes the prompts that have no image.
+        total, document_count, image_count = self.data.own_prompt_counts()
+        images = image_prompts(image_count, self.data.seed)
+        total -= image_count
+        if not total:
+            return images
         written = count(1)
 
         def show_progress() -> None:
@@ -215,4 +223,4 @@ class Prepare(Stage):
             write = partial(backends.writer().write, on_reply=show_progress)
             documents = list(document_prompts(template, write, document_count, self.data.seed))
             questions = own_prompts(template, write, total - len(documents), self.data.seed)
-            return [*questions, *documents]
+            return [*questions, *documents, *images]
