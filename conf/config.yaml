@@ -18,6 +18,7 @@ eval:  # `suite` gives the suite's value if there is one, and else the last argu
   turns: ${suite:${eval.suite},turns,null}
   max_new_tokens: ${suite:${eval.suite},max_new_tokens,null}
   prompts_model: ${data.model}
+  images: ${data.images}
 
 compare:
   openvino:

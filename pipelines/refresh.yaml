@@ -13,6 +13,8 @@ stages:
         format: ${data.format}
         columns: ${data.columns}
         encoding: ${data.encoding}
+        images: ${data.images}
+        image_folder: ${data.image_folder}
         model: ${data.model}
         max_length: ${data.max_length}
         held_out: ${data.held_out}

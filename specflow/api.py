@@ -1,20 +1,32 @@
 """The Python interface to the built-in decoder: load a target and a draft, then generate."""
 
 import os
+import re
 import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specflow.base.acceptance import acceptance
 from specflow.base.decode_requests import DraftSampleMethod, Reply
 from specflow.base.errors import UserError
 from specflow.base.files import user_cache
+from specflow.base.images import lossless_url
 from specflow.base.settings import parse
-from specflow.chat.messages import ChatRejected, Message
+from specflow.chat.messages import BadRow, Chat, ChatRejected, Message
 from specflow.chat.template import ChatTemplate
+from specflow.data.readers.images import (
+    image_reference,
+    is_image_part,
+    load_images,
+    locate_images,
+    place_images,
+)
+from specflow.data.readers.messages import Conversation
+from specflow.data.values import RowError
 from specflow.decoding.pieces import Piece, PieceSplitter
 from specflow.drafts.builtin import identify_draft
 from specflow.engines.builtin import Torch, make_decoder
@@ -80,6 +92,38 @@ class Stream:
         )
 
 
+def _with_images(message: Message) -> Message:
+    """Bring a message that has image parts to the form of `Chat`."""
+    parts = message.get("content")
+    if not (isinstance(parts, list) and any(map(is_image_part, parts))):
+        return message
+    conversation = Conversation(uses_images=message["role"] in ("user", "tool"))
+    try:
+        message = message | conversation.message(message["role"], list(map(_as_in_a_row, parts)))
+        if conversation.had_media:
+            raise RowError("of all media, only a user's or a tool's images are taken")
+        place_images([message], [])
+    except (RowError, ValueError) as error:
+        raise UserError(f"The prompt cannot be used: {error}") from None
+    locate_images([message], Path("/"))  # the caller may name any file
+    loaded = load_images(Chat([message]))
+    if isinstance(loaded, BadRow):
+        raise UserError(f"The prompt cannot be used: {loaded.reason}")
+    return message
+
+
+def _as_in_a_row(part: Any) -> Any:
+    """Make a data URL of a part's PIL image, and make its path absolute."""
+    if not is_image_part(part):
+        return part
+    image = part.get("image") or part.get("path") or image_reference(part)
+    if hasattr(image, "getexif"):
+        image = lossless_url(image)
+    elif isinstance(image, str | os.PathLike) and not re.match(r"data:|\w+://", str(image)):
+        image = str(Path(image).expanduser().absolute())
+    return {"type": "image", "image": image}
+
+
 class Speculator:
     """A target with its draft, as `load` returns it."""
 
@@ -100,10 +144,12 @@ class Speculator:
     ) -> Stream:
         """Answer a user's message, or a list of messages, piece by piece.
 
+        An image is a part of a message: {"type": "image", "image": PATH, DATA_URL or PIL_IMAGE}.
         `grammar` is a `.gbnf` or JSON-schema file, or a JSON schema as a dict.
         """
         sampling = parse(Evaluation, {"temperature": temperature, "top_k": top_k, "top_p": top_p})
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = list(map(_with_images, given))
         try:
             tokens = self._template.prompt(list(messages))
             self._template.check_tokens(self._template.decode(tokens))

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -90,17 +90,33 @@ def digest(value: Any) -> str:
 
 def file_digest(path: Path) -> str:
     """Hash a file's content. A large file's hash is cached on disk until the file changes."""
-    stat = path.stat()
-    if stat.st_size <= _MIN_BYTES_TO_CACHE:
+    if path.stat().st_size <= _MIN_BYTES_TO_CACHE:
         return _hash_file(path)
-    cache_key = digest([path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-    cache_file = user_cache() / "digests" / cache_key
+    return str(remembered(_version(path.resolve()), lambda: _hash_file(path)))
+
+
+def file_digests(paths: list[Path]) -> list[str]:
+    """Hash many files, given without links. Their hashes are cached as one large file's is."""
+    versions = list(map(_version, paths))
+    if sum(size for _, size, *_ in versions) <= _MIN_BYTES_TO_CACHE:
+        return list(map(_hash_file, paths))
+    return list(remembered(versions, lambda: list(map(_hash_file, paths))))
+
+
+def _version(path: Path) -> tuple[Path, int, int, int]:
+    stat = path.stat()
+    return path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def remembered(key: Any, compute: Callable[[], Any]) -> Any:
+    """Return JSON data from the user's cache, where it is computed once for each key."""
+    cache_file = user_cache() / "digests" / digest(key)
     with suppress(OSError, ValueError):
-        return str(read_json(cache_file))
-    content_hash = _hash_file(path)
+        return read_json(cache_file)
+    value = compute()
     with suppress(OSError):
-        write_json(cache_file, content_hash)
-    return content_hash
+        write_json(cache_file, value)
+    return value
 
 
 def content_digest(path: Path) -> str:

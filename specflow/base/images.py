@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 MAX_IMAGE_BYTES = 20_000_000
 MAX_IMAGE_PIXELS = 50_000_000
+TOO_LARGE = f"has more than {MAX_IMAGE_BYTES // 10**6} MB"
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
@@ -17,7 +18,7 @@ def data_url(content: bytes) -> str:
     from PIL import Image
 
     if len(content) > MAX_IMAGE_BYTES:
-        raise ValueError(f"has more than {MAX_IMAGE_BYTES // 10**6} MB")
+        raise ValueError(TOO_LARGE)
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
@@ -29,6 +30,13 @@ def data_url(content: bytes) -> str:
     except Exception:  # Pillow's decoders raise many kinds
         raise ValueError(f"is damaged, or is none of {', '.join(_FORMATS)}") from None
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def lossless_url(image: "Image") -> str:
+    """Return an image that is in memory as a data URL."""
+    content = io.BytesIO()
+    image.convert("RGBA").save(content, "PNG", exif=image.getexif(), compress_level=1)
+    return data_url(content.getvalue())
 
 
 def open_image(url: str) -> "Image":

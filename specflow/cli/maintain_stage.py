@@ -152,6 +152,11 @@ class _Maintainer:
         data, earlier = self.config.data, self.config.refresh.earlier
         if not has_rows(data):
             return MaintainResult(action="none", because="the logs are empty", new_prompts=0)
+        target = self.config.target
+        if not target.path:
+            served = {"path": status.target, "revision": status.target_revision}
+            target = target.model_copy(update=served)
+        data = data.for_target(target)
         # Requests to a LoRA adapter are another model's.
         data = data.model_copy(update={"model": data.model or status.models})
         whole = {"path": earlier, "since": None, "until": None, "model": self.config.data.model}

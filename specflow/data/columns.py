@@ -22,6 +22,12 @@ def is_media_key(name: object) -> bool:
     return str(name).strip().lower() in _MEDIA_KEYS
 
 
+def is_image_key(name: object) -> bool:
+    """`image_1` is one of several columns, to which the text refers in a way of its own."""
+    key = str(name).strip().lower()
+    return key in _MEDIA_KEYS and key.startswith(("image", "img")) and not key.endswith("_1")
+
+
 @lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
     """Normalise a column's name, so that letter case and spacing do not matter."""

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from specflow.base.settings import Settings, parse
+from specflow.base.settings import parse
+from specflow.data.image_settings import ImageSettings
 from specflow.data.readers import Source
 from specflow.data.request_filter import Models, RequestFilter, parse_time
 
@@ -13,7 +14,10 @@ from specflow.data.request_filter import Models, RequestFilter, parse_time
 Paths = str | list[str | dict[str, Any]]
 
 # The settings of `data` that every source in `data.path` takes, unless it has its own.
-_SOURCE_DEFAULTS = ("config", "split", "revision", "streaming", "format", "columns", "encoding")
+_SOURCE_DEFAULTS = (
+    *("config", "split", "revision", "streaming"),
+    *("format", "columns", "encoding", "image_folder"),
+)
 
 
 def sources_of(paths: Paths | None, setting: str, **shared: Any) -> list[Source]:
@@ -35,7 +39,7 @@ def pin_revisions(sources: list[Source]) -> Paths:
     return entries
 
 
-class Data(Settings):
+class Data(ImageSettings):
     """The training data, and how much of it is set aside for measuring."""
 
     path: Paths | None = None  # null: the target writes its own prompts
@@ -47,6 +51,7 @@ class Data(Settings):
     format: str = "auto"
     columns: dict[str, str] = {}
     encoding: str | None = None
+    image_folder: str | None = None
 
     # Which logged requests to take. Times are ISO ones, in UTC unless they name a zone.
     model: Models | None = None
@@ -66,8 +71,8 @@ class Data(Settings):
     max_skipped: float = Field(default=0.2, ge=0, le=1)  # the share of bad rows that stops the run
     seed: NonNegativeInt = 0
 
-    # `max_skipped` changes no row. The others enter the key through each source's identity.
-    unkeyed = {"max_skipped", "path", *_SOURCE_DEFAULTS}
+    # `max_skipped` changes no row. The others enter the key through what they stand for.
+    unkeyed = {"max_skipped", "images", "path", *_SOURCE_DEFAULTS}
 
     @model_validator(mode="after")
     def _check_period(self) -> Self:
@@ -97,7 +102,8 @@ class Data(Settings):
 
     def request_filter(self, setting: str = "data.path") -> RequestFilter:
         """Return a new filter for the rows of `sources`. Its errors call them `setting`."""
-        return RequestFilter(setting, "data.model", self.model, *self._period())
+        since, until = self._period()
+        return RequestFilter(setting, "data.model", self.model, since, until, self.images == "use")
 
     def sources(self) -> list[Source]:
         source_defaults = {name: getattr(self, name) for name in _SOURCE_DEFAULTS}
@@ -124,7 +130,7 @@ class Data(Settings):
 
     def identity(self) -> dict[str, Any]:
         sources = [source.identity() for source in self.sources()]
-        identity = super().identity() | {"sources": sources}
+        identity = super().identity() | {"sources": sources} | self.image_identity()
         if sources:
             identity.pop("own_documents", None)
             identity.pop("own_images", None)

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from specflow.chat.messages import Chat
+from specflow.chat.messages import Chat, content_parts, image_urls
 
 _MAX_FORMS = 8
 _MAX_SHOWN_MESSAGES = 8
@@ -26,7 +26,8 @@ class Overview:
         """Count a row, and return whether it is the first of its form."""
         self.rows += 1
         questions = (message["content"] for message in chat.messages if message["role"] == "user")
-        self.tiny_rows += sum(len(text.strip().encode()) for text in questions) < _TINY_BYTES
+        is_short = sum(len(text.strip().encode()) for text in questions) < _TINY_BYTES
+        self.tiny_rows += is_short and not image_urls(chat.messages)
         if not chat.form or chat.form in self.forms or len(self.forms) == _MAX_FORMS:
             return False
         self.forms.append(chat.form)
@@ -55,7 +56,8 @@ def show_chat(chat: Chat) -> str:
     for message in chat.messages:
         functions = [call["function"] for call in message.get("tool_calls", [])]
         calls = [f"{call['name']}({json.dumps(call['arguments'])})" for call in functions]
-        text = _shorten(" ".join([message["content"], *calls]))
+        parts = [part.get("text", "[image]") for part in content_parts(message)]
+        text = _shorten(" ".join([*parts, *calls]))
         lines.append(f"{message['role']}: {text or '(no text)'}")
     hidden = len(lines) - _MAX_SHOWN_MESSAGES
     if hidden > 0:

@@ -1,4 +1,4 @@
-"""Chooses the rows that a run takes: those of one model and one period, without images.
+"""Chooses the rows that a run takes: those of one model and one period, without unused media.
 
 Whatever reads `data.path` or `eval.prompts` goes through a `RequestFilter`, so the planner,
 `prepare` and the measurements all see the same rows. A row that it leaves out is no bad row.
@@ -16,6 +16,7 @@ from specflow.base.errors import UserError
 from specflow.base.quotes import quote
 from specflow.chat.messages import BadRow, Chat
 from specflow.data.readers import Source, read_chats
+from specflow.data.readers.images import load_images
 
 Models = str | list[str]  # a model's name in a log, or all the names that it has there
 
@@ -53,6 +54,7 @@ class RequestFilter:
     model: Models | None = None  # None: the rows must not name several
     since: float = -math.inf  # the period's first moment
     until: float = math.inf  # the first moment after it
+    uses_images: bool = False
 
     left_out: Counter[str] = field(default_factory=Counter)  # by the name of the metric
     models: Counter[str] = field(default_factory=Counter)  # the rows of each, within the period
@@ -61,8 +63,14 @@ class RequestFilter:
 
     def read(self, sources: list[Source], seed: int) -> Iterator[Chat | BadRow]:
         """Yield the `chosen` rows of the sources. A mix's weights apply to those."""
-        rows = read_chats(sources, seed, lambda chat: not self._reason_to_leave_out(chat))
-        return self.chosen(rows)
+        return (load_images(row) for row in self.skim(sources, seed))
+
+    def skim(self, sources: list[Source], seed: int) -> Iterator[Chat | BadRow]:
+        """Yield the same rows before `load_images`, which takes far longer than reading them."""
+        return self.chosen(read_chats(sources, seed, self.is_wanted, self.uses_images))
+
+    def is_wanted(self, chat: Chat) -> bool:
+        return not self._reason_to_leave_out(chat)
 
     def chosen(self, rows: Iterable[Chat | BadRow]) -> Iterator[Chat | BadRow]:
         """Yield the chosen chats and the bad rows. At the end, raise if the choice leaves none."""
@@ -145,8 +153,10 @@ class RequestFilter:
         )
 
     def _nothing_left_error(self) -> UserError:
-        if self.left_out[_IMAGES]:
-            advice = "A draft is trained and measured on text alone, so give rows without media."
+        if self.left_out[_IMAGES] and self.uses_images:
+            advice = "Of all media, only the images in a user's or a tool's message are used."
+        elif self.left_out[_IMAGES]:
+            advice = "Give rows without media or, if the target takes images, set data.images=use."
         else:
             first, last = (
                 datetime.fromtimestamp(time, UTC).isoformat(timespec="seconds")

@@ -1,8 +1,8 @@
 """Defines when two requests are the same prompt, and keeps sets of prompts as hashes.
 
-They are the same if they have the same questions, tool calls and tool results, unless both have a
-system prompt or tools, and those differ. Letter case and spacing do not count. Nor does the text of
-earlier replies, which training replaces.
+They are the same if they have the same questions, images, tool calls and tool results, unless both
+have a system prompt or tools, and those differ. Letter case and spacing do not count. Nor does the
+text of earlier replies, which training replaces. An image counts by the bytes of its file.
 
 So "Why?" is the same prompt as "why?" under any system prompt. But "Sum it up" under two system
 prompts, each with a document of its own, is two prompts.
@@ -18,15 +18,30 @@ import numpy
 
 from specflow.base.errors import UserError
 from specflow.base.files import digest
-from specflow.chat.messages import Chat, Message, Turns, is_reply, measured_points, reply_points
+from specflow.chat.messages import (
+    Chat,
+    Message,
+    Turns,
+    content_parts,
+    is_reply,
+    measured_points,
+    reply_points,
+)
 
 # In a folder of rows, of hidden states or of a draft: the prompts that the draft has learned.
 TRAINED_PROMPTS = "trained_prompts.bin"
 _HASH_TYPE = numpy.dtype("<u8")
 
 
-def _words(text: str) -> list[str]:
-    return unicodedata.normalize("NFKC", text).casefold().split()
+def _words(message: Message) -> list[str]:
+    """An image is a word in capitals, which no text has once its letter case is gone."""
+    words = []
+    for part in content_parts(message):
+        if "text" in part:
+            words += unicodedata.normalize("NFKC", part["text"]).casefold().split()
+        else:
+            words.append(f"IMAGE{hashlib.sha256(part['image_url']['url'].encode()).hexdigest()}")
+    return words
 
 
 def _tool_calls_digest(message: Message) -> str:
@@ -35,7 +50,7 @@ def _tool_calls_digest(message: Message) -> str:
 
 
 def message_text(message: Message) -> str:
-    return " ".join([message["role"], _tool_calls_digest(message), *_words(message["content"])])
+    return " ".join([message["role"], _tool_calls_digest(message), *_words(message)])
 
 
 def _extend_key(key: bytes, text: str) -> bytes:
@@ -105,8 +120,8 @@ def dialogue_keys(chat: Chat) -> tuple[bytes | None, list[bytes]]:
 
 def first_question(chat: Chat) -> list[str]:
     """Return the words of a chat's first question, whatever their letter case and spacing."""
-    questions = (message["content"] for message in chat.messages if message["role"] == "user")
-    return _words(next(filter(None, questions)))
+    questions = (message for message in chat.messages if message["role"] == "user")
+    return next(filter(None, map(_words, questions)), [])
 
 
 def measured_keys(chats: Iterable[Chat], turns: Turns | None) -> Iterator[RequestKey]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from specflow.chat.messages import Chat
 from specflow.data.config import Data
+from specflow.data.readers.images import load_images
 from specflow.data.split import SPLITS, read_split
 
 SAMPLE_SIZE = 512  # chats
@@ -37,9 +38,10 @@ def sample_sources(data: Data, rows: int | None) -> DataSample:
     should_count = not rows and not any(source.is_hub for source in sources)
     limit = _MAX_SOURCE_ROWS if should_count else SAMPLE_SIZE
     limit = min(limit, data.max_samples or limit)
-    chosen = data.request_filter().read(sources, data.seed)
+    chosen = data.request_filter().skim(sources, data.seed)
     chats = (row for row in chosen if isinstance(row, Chat))
     sample, rows_read = _reservoir_sample(islice(chats, limit))
+    sample = [row for row in map(load_images, sample) if isinstance(row, Chat)]
     if rows_read < limit and not rows:  # the data ended, so all of it was counted
         return DataSample(sample, rows_read)
     stated_sizes = [size for size in (rows, data.max_samples) if size]

@@ -16,6 +16,7 @@ from specflow.chat.messages import (
     Chat,
     ChatRejected,
     Turns,
+    image_urls,
     is_reply,
     measured_points,
     reply_points,
@@ -24,6 +25,7 @@ from specflow.chat.row_warnings import RowWarning
 from specflow.chat.template import ChatTemplate
 from specflow.data.lengths import estimate_tokens, prompt_length, tokens_left_out
 from specflow.data.readers import Source, is_batch_output, read_chats
+from specflow.data.readers.images import load_images
 from specflow.data.request_filter import RequestFilter
 from specflow.data.workers import Workers
 from specflow.grammars.source import grammar_error
@@ -59,11 +61,12 @@ class RowFilter:
 
     rows: int = 0  # usable ones
     skipped: int = 0
-    # These four are sums over the usable rows.
+    # These five are sums over the usable rows.
     prompt_tokens: int = 0  # of the first request that would be measured, or else of the first
     turns: int = 0
     characters: int = 0
     rows_with_replies: int = 0
+    image_rows: int = 0
     # These two are estimates, over the usable rows and those that are too long.
     tokens: int = 0
     left_out_tokens: int = 0  # that do not fit
@@ -74,7 +77,7 @@ class RowFilter:
         """Yield up to `limit` usable chats. At the end, raise if too many rows were skipped."""
         with (
             self.report.open("w", encoding="utf-8") as report,
-            closing(Workers(self._examine, _characters, self.workers)) as workers,
+            closing(Workers(self._examine, _size, self.workers)) as workers,
         ):
             for row, findings in self._examined(workers, iter(rows), limit):
                 self.tokens += findings.tokens
@@ -143,13 +146,19 @@ class RowFilter:
         self.prompt_tokens += findings.prompt_tokens
         self.characters += _characters(chat)
         self.turns += len(points)
+        self.image_rows += bool(image_urls(chat.messages))
         first_reply = chat.messages[points[0] : points[0] + 1]
         self.rows_with_replies += bool(chat.recorded) or any(map(is_reply, first_reply))
 
 
-def _characters(row: Chat | BadRow) -> int:
-    messages = row.messages if isinstance(row, Chat) else []
-    return sum(len(message["content"]) for message in messages)
+def _characters(chat: Chat) -> int:
+    return sum(len(message["content"]) for message in chat.messages)
+
+
+def _size(row: Chat | BadRow) -> int:
+    if isinstance(row, BadRow):
+        return 0
+    return _characters(row) + sum(map(len, image_urls(row.messages)))
 
 
 def check_first_rows(sources: list[Source], request_filter: RequestFilter) -> None:
@@ -160,9 +169,11 @@ def check_first_rows(sources: list[Source], request_filter: RequestFilter) -> No
     for source in sources:
         if source.is_hub or (len(sources) > 1 and is_batch_output(source)):  # it needs its input
             continue
-        rows = read_chats([source], seed=0)
+        rows = read_chats([source], seed=0, uses_images=request_filter.uses_images)
         has_chat, bad_rows = False, []
         for row in islice(rows, _MAX_LEADING_BAD_ROWS):
+            if not has_chat:
+                row = load_images(row)
             if isinstance(row, BadRow):
                 bad_rows.append(row)
                 continue

@@ -1,6 +1,7 @@
 """The `eval` settings, which say what a draft is measured on and how. Imports no torch."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -12,6 +13,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import digest, file_digest
 from specflow.chat.messages import BadRow, Chat, Turns
 from specflow.data.config import Paths, pin_revisions, sources_of
+from specflow.data.image_settings import ImageSettings
 from specflow.data.readers import Source
 from specflow.data.request_filter import Models, RequestFilter
 from specflow.data.screening import check_first_rows
@@ -33,7 +35,7 @@ NAMED_SETS: dict[str, dict[str, Any]] = {
 }
 
 
-class Evaluation(DecodingOptions):
+class Evaluation(DecodingOptions, ImageSettings):
     """Adds the prompts, and any running server, to the settings that an engine is given."""
 
     suite: SuiteName | None = None  # conf/config.yaml takes the other settings' defaults from it
@@ -47,7 +49,8 @@ class Evaluation(DecodingOptions):
     url: str | None = None  # of a running vLLM server, to measure that
     model: str | None = None  # its name for the model, if it serves several
 
-    unkeyed = {"prompts", "prompts_model", "grammar"}  # `identity` has what they stand for
+    # `identity` has what these stand for.
+    unkeyed = {"prompts", "prompts_model", "images", "grammar"}
 
     @model_validator(mode="after")
     def _a_server_has_no_suite(self) -> Self:
@@ -85,6 +88,16 @@ class Evaluation(DecodingOptions):
             find_files(suite, self.sources())  # first, as its errors say how to get a copy
         return self.model_copy(update={"prompts": pin_revisions(self.sources()) or None})
 
+    def for_stage(self, stage: Any) -> Self:
+        if self.suite or not self.sources():
+            return self.model_copy(update={"images": "skip"})
+        if not self.url:
+            return super().for_stage(stage)
+        # A server's model need not be named, or be within reach. Then only data.images can tell.
+        with suppress(UserError):
+            return self if self.images else super().for_stage(stage)
+        return self
+
     def identity(self) -> dict[str, Any]:
         if suite := self.protocol():
             files = find_files(suite, self.sources())
@@ -95,6 +108,7 @@ class Evaluation(DecodingOptions):
                 sources.append({"model": self.prompts_model})
         return super().identity() | {
             "sources": sources,
+            **self.image_identity(),
             "grammar": digest(read_grammar(self.grammar, "eval.grammar")),
         }
 
@@ -116,7 +130,12 @@ class Evaluation(DecodingOptions):
         return read_suite(suite, find_files(suite, self.sources())) if suite else []
 
     def request_filter(self) -> RequestFilter:
-        return RequestFilter("eval.prompts", "eval.prompts_model", self.prompts_model)
+        return RequestFilter(
+            "eval.prompts",
+            "eval.prompts_model",
+            self.prompts_model,
+            uses_images=self.images == "use",
+        )
 
     def _given_rows(self, seed: int, request_filter: RequestFilter) -> Iterable[Chat | BadRow]:
         return self.suite_chats() or request_filter.read(self.sources(), seed)

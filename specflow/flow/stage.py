@@ -44,6 +44,13 @@ class Stage(Plugin):
         """Return whether these settings call for the input that the pipeline offers as `role`."""
         return True
 
+    def resolve(self) -> Self:
+        """Settings that have a method `for_stage` then settle what depends on the other ones."""
+        stage = super().resolve()
+        parts = {name: value for name, value in stage if hasattr(value, "for_stage")}
+        settled = {name: part.for_stage(stage) for name, part in parts.items()}
+        return stage.model_copy(update=settled)
+
     def materialise(self, store: Path, claims: ExitStack, note: Callable[[str], None]) -> Self:
         """Return a copy in which each setting that has this method is what the method returns.
 

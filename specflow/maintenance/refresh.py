@@ -16,7 +16,7 @@ _SNAPSHOT_DATA: dict[str, Any] = {
     "format": "specflow.data.readers.rows.stored_chat",
     "columns": {},
     "encoding": "utf-8",
-    **dict.fromkeys(["model", "since", "until", "max_samples"]),
+    **dict.fromkeys(["model", "since", "until", "max_samples", "image_folder"]),
 }
 
 

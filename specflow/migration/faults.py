@@ -37,6 +37,8 @@ def _fault(step: Step, plan: Plan, found: dict[str, Formers], made_keys: set[str
     folder, manifest = former.folder(), former.manifest()
     inputs = [found[need].used().manifest() for need in step.needs.values()]
     if isinstance(stage, Prepare) and manifest:
+        if manifest.get("metrics", {}).get("rows_with_images") or stage.data.has_images():
+            return "it dropped its rows' images, and kept their text"
         return _fault_of_rows(stage, former.artifact.path)
     if folder is None:
         return None

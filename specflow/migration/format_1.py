@@ -154,7 +154,7 @@ def _model_identity(repository: Repository, is_first: bool) -> str:
 def _data_identity(data: Data, is_first: bool) -> dict[str, Any]:
     """What it leaves out may change the rows, so `faults.py` compares those."""
     identity = data.identity()
-    for name in ("model", "since", "until"):
+    for name in ("model", "since", "until", "images"):
         identity.pop(name, None)
     for source, keyed in zip(data.sources(), identity["sources"], strict=True):
         keyed.pop("encoding", None)

@@ -45,7 +45,7 @@ class Evaluate(EngineStage):
     def resolve(self) -> Any:
         if self.eval.url:
             return EvaluateServer(
-                eval=self.eval.resolve(),
+                eval=self.eval.resolve().for_stage(self),
                 forced_options=self.target.forced_options(),
                 seed=self.seed,
                 run_id=uuid.uuid4().hex,

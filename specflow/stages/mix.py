@@ -8,10 +8,10 @@ from itertools import chain, filterfalse
 from pydantic import Field
 
 from specflow.base.files import copy_file, write_jsonl
-from specflow.chat.messages import Chat, is_reply
+from specflow.chat.messages import Chat, image_urls, is_reply
 from specflow.data.same_prompt import Prompts, measured_keys
 from specflow.data.split import SPLITS, chat_to_row, read_split, trained_prompts
-from specflow.flow.metrics import Result
+from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.stage import Context, Stage
 
 _SET_ASIDE = ("validation", "held_out")
@@ -23,9 +23,11 @@ class MixResult(Result):
     train_rows: int
     earlier_rows: int
     rows_with_replies: int
+    image_rows: int = ABSENT
 
     def summary(self) -> str:
-        return f"{self.train_rows} training rows, {self.earlier_rows} of them earlier ones"
+        text = f"{self.train_rows} training rows, {self.earlier_rows} of them earlier ones"
+        return f"{text}; {self.image_rows} of all rows have images" if self.image_rows else text
 
 
 class Mix(Stage):
@@ -59,7 +61,11 @@ class Mix(Stage):
             copy_file(new / f"{split}.jsonl", context.folder / f"{split}.jsonl")
         (trained_prompts(new) | trained_prompts(context.folder)).write(context.folder)
 
-        chats = (chat for split in SPLITS for chat in read_split(context.folder, split))
+        rows_with_replies = image_rows = 0
+        for split in SPLITS:
+            for chat in read_split(context.folder, split):
+                rows_with_replies += bool(chat.recorded) or any(map(is_reply, chat.messages))
+                image_rows += bool(image_urls(chat.messages))
         warnings = []
         if available < wanted:
             warnings.append(
@@ -69,8 +75,7 @@ class Mix(Stage):
             train_rows=prepared["train_rows"] + len(chosen),
             earlier_rows=len(chosen),
             rows=prepared["rows"] + len(chosen),
-            rows_with_replies=sum(
-                bool(chat.recorded) or any(map(is_reply, chat.messages)) for chat in chats
-            ),
+            rows_with_replies=rows_with_replies,
+            image_rows=image_rows or ABSENT,
             warnings=warnings,
         )

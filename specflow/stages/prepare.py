@@ -48,6 +48,7 @@ class PrepareResult(Result):
     merged_rows: int = ABSENT
     skipped_rows: int
     rows_with_replies: int
+    image_rows: int = ABSENT  # of the usable ones
     turns: int = ABSENT
     prompt_tokens: int = ABSENT
     characters: int = ABSENT
@@ -57,6 +58,8 @@ class PrepareResult(Result):
 
     def summary(self) -> str:
         text = f"{self.rows} rows, {self.held_out_rows} held out, {self.skipped_rows} skipped"
+        if self.image_rows:
+            text += f", {self.image_rows} with images"
         if self.duplicate_rows:
             text += f", {self.duplicate_rows} duplicates dropped"
         if self.merged_rows:
@@ -172,6 +175,7 @@ class Prepare(Stage):
             **split_rows,
             skipped_rows=row_filter.skipped,
             rows_with_replies=row_filter.rows_with_replies,
+            image_rows=row_filter.image_rows or ABSENT,
             turns=row_filter.turns,
             prompt_tokens=row_filter.prompt_tokens,
             characters=row_filter.characters,

@@ -80,7 +80,7 @@ class Separation:
         measured = Prompts()
         for spec in self.graph.values():
             if isinstance(spec.stage, EngineStage) and spec.stage.eval.sources():
-                settings = spec.stage.eval.resolve()
+                settings = spec.stage.eval.resolve().for_stage(spec.stage)
                 chosen = settings.given_chats(spec.stage.seed)
                 measured |= Prompts.matching(measured_keys(chosen, settings.turns))
         return measured

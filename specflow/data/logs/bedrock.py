@@ -46,7 +46,9 @@ class Block(Form):
                 blocks = map(Block.read, as_list(part.get("content"), "a tool's result"))
                 content = [inner for block in blocks for inner in block.parts()]
                 parts.append(part | {"type": kind, "content": content})
-        if self.image or self.video or self.audio or self.document:
+        if self.image:
+            parts.append({"type": "image", "image": self.image})
+        if self.video or self.audio or self.document:
             parts.append({"type": "file"})
         return parts
 

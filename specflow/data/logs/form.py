@@ -30,6 +30,7 @@ class Request:
     model: str | None = None
     sampling: dict[str, Any] = field(default_factory=dict)
     template_options: dict[str, Any] = field(default_factory=dict)
+    image_options: Any = None  # which change the prompt only if it has images
     previous_response_id: str | None = None
     allows_prefill: bool = False  # the response continues a last message of the assistant
     # The log's form adds these.
@@ -147,7 +148,7 @@ class ServedRequest(Sampling):
         "parallel_tool_calls include_reasoning thinking_token_budget include_stop_str_in_output "
         "skip_special_tokens spaces_between_special_tokens return_token_ids return_token_offsets "
         "return_tokens_as_token_ids return_prompt_text return_weight_versions return_mm_kwargs "
-        "routed_experts_prompt_start mm_payload mm_processor_kwargs media_io_kwargs length_penalty "
+        "routed_experts_prompt_start mm_payload media_io_kwargs length_penalty "
         "kv_transfer_params ec_transfer_params truncation_side repetition_detection prediction "
         "modalities moderation timeout max_retries extra_headers disable_fallback "
         "disable_any_whitespace disable_additional_properties whitespace_pattern backend "
@@ -157,6 +158,7 @@ class ServedRequest(Sampling):
 
     model: str | None = None
     chat_template_kwargs: Object = {}
+    mm_processor_kwargs: Any = None
     response_format: Object | None = None
     structured_outputs_json: Any = None
     structured_outputs_grammar: Any = None
@@ -180,6 +182,7 @@ class ServedRequest(Sampling):
             check_tool_choice(choice.get("type", "named") if isinstance(choice, dict) else choice)
         request = Request(api, messages, model=self.model, sampling=self.sampling(), **more)
         request.template_options = template_options(self.chat_template_kwargs, effort)
+        request.image_options = self.mm_processor_kwargs
         request.grammar = (
             self.structured_outputs_json
             or self.structured_outputs_grammar

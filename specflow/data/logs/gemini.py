@@ -36,8 +36,8 @@ class Part(Form):
         if self.function_response:
             text = as_text(self.function_response.get("response") or None)
             parts.append(self.function_response | {"type": "tool_result", "response": text})
-        if self.inline_data or self.file_data:
-            parts.append({"type": "file"})
+        for media in filter(None, (self.inline_data, self.file_data)):
+            parts.append(bare_cells(media) | {"type": "file"})
         return parts
 
 

@@ -6,6 +6,8 @@ A row passes through four steps, which `stream.py` joins:
 2. `local.py` or `hub.py` yields raw rows: parsed values, whose columns are not yet understood.
 3. `batches.py` joins requests with their results, and `message_tables.py` groups single messages.
 4. `rows.py` builds the `Chat`, by a form in `data/logs/` or by the columns of `layout.py`.
+
+`images.py` then reads the images of those chats that are used.
 """
 
 from specflow.data.readers.batches import is_batch_output

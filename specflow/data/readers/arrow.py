@@ -1,5 +1,6 @@
-"""Reads the rows of Parquet files and of Arrow tables. Media columns are never decoded."""
+"""Reads the rows of Parquet files and of Arrow tables. No image is decoded here."""
 
+import base64
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 
 from specflow.base.errors import UserError, first_line
 from specflow.base.text import open_bytes, printable_name
-from specflow.data.columns import is_media_key
+from specflow.data.columns import is_image_key, is_media_key
 from specflow.data.readers.layout import Layout
 from specflow.data.values import MAX_CHARACTERS, TOO_LONG, RawRows, RowError, parse_json
 
@@ -85,7 +86,8 @@ def table_rows(tables: Iterable[pa.Table | pa.RecordBatch], name: str, layout: L
     number = 0
     for table in tables:
         for index, column in enumerate(table.column_names):
-            if is_media_key(column) and not layout.uses(column):  # only their presence is kept
+            is_read = layout.uses(column) or (layout.uses_images and is_image_key(column))
+            if is_media_key(column) and not is_read:  # only their presence is kept
                 table = table.set_column(index, column, _true_if_filled(table[column]))
         for index in range(len(table)):
             number += 1
@@ -107,19 +109,19 @@ def _python_row(row: pa.Table | pa.RecordBatch) -> dict[str, Any] | RowError:
         return RowError(TOO_LONG)
     try:
         cells = row.to_pylist()[0]
-        return {field.name: _original_value(cells[field.name], field.type) for field in row.schema}
+        return {f.name: _original_value(cells[f.name], f.type, f.name) for f in row.schema}
     except (ValueError, OverflowError, RowError) as error:
         return RowError(f"a cell cannot be read: {first_line(error)!r}")
 
 
-def _original_value(value: Any, arrow_type: pa.DataType) -> Any:
+def _original_value(value: Any, arrow_type: pa.DataType, name: str = "") -> Any:
     """Return a value as it was before it was fitted to the table's schema."""
     if isinstance(value, str):
         return parse_json(value) if isinstance(arrow_type, pa.JsonType) else value
     if isinstance(value, dict) and pa.types.is_struct(arrow_type):
         # A struct has the keys of every row, and nulls for those that this row lacks.
         return {
-            key: _original_value(child, arrow_type.field(key).type)
+            key: _original_value(child, arrow_type.field(key).type, key)
             for key, child in value.items()
             if child is not None
         }
@@ -128,7 +130,9 @@ def _original_value(value: Any, arrow_type: pa.DataType) -> Any:
     if isinstance(value, list) and hasattr(arrow_type, "value_type"):
         if pa.types.is_primitive(arrow_type.value_type):  # such as thousands of token ids
             return value
-        return [_original_value(child, arrow_type.value_type) for child in value]
+        return [_original_value(child, arrow_type.value_type, name) for child in value]
+    if isinstance(value, bytes) and value and (name == "bytes" or is_image_key(name)):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
     if isinstance(value, bytes):
         return value.decode("utf-8", "surrogateescape")
     return value

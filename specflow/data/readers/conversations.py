@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from specflow.chat.messages import Chat, Message
+from specflow.chat.messages import Chat, Message, image_urls
 from specflow.data.columns import unpacked
 from specflow.data.logs.apis import (
     are_output_items,
@@ -15,6 +15,7 @@ from specflow.data.logs.form import USE_A_FUNCTION, Request, template_options
 from specflow.data.logs.litellm import REDACTIONS
 from specflow.data.readers.dates import possible_times
 from specflow.data.readers.grammars import read_row_grammar
+from specflow.data.readers.images import place_images
 from specflow.data.readers.messages import Conversation, is_message, role_of
 from specflow.data.readers.tools import pair_results, read_tools
 from specflow.data.values import (
@@ -31,10 +32,17 @@ _MESSAGES_START = re.compile(
 )
 
 
-def chat_from_fields(fields: dict[str, Any], origin: str, had_media: bool = False) -> Chat:
-    """Build a chat, or raise a `RowError`. The keys of `fields` are those of `data.columns`."""
-    conversation = Conversation()
-    conversation.had_media = had_media
+def chat_from_fields(
+    fields: dict[str, Any],
+    origin: str,
+    media: dict[str, Any] | None = None,
+    uses_images: bool = False,
+) -> Chat:
+    """Build a chat, or raise a `RowError`. The keys of `fields` are those of `data.columns`.
+
+    `media` has the row's columns of images, sound and video.
+    """
+    conversation = Conversation(uses_images=uses_images)
     # Some data sets use `turns` for a count, which is a number or, in a CSV file, a string.
     turns = fields.get("turns")
     if "messages" in fields:
@@ -56,7 +64,7 @@ def chat_from_fields(fields: dict[str, Any], origin: str, had_media: bool = Fals
     messages = conversation.messages
     if not is_blank(system_prompt) and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": system_prompt})
-    chat = _chat(conversation, fields.get("tools"), fields.get("grammar"), origin)
+    chat = _chat(conversation, media or {}, fields.get("tools"), fields.get("grammar"), origin)
     chat.category = as_text(fields.get("category")).strip() or None
     chat.is_logged = "response" in fields and is_response(unpacked(fields["response"]))
     if options := parse_if_text(fields.get("chat_template_kwargs"), "chat_template_kwargs"):
@@ -64,9 +72,11 @@ def chat_from_fields(fields: dict[str, Any], origin: str, had_media: bool = Fals
     return chat
 
 
-def chat_from_request(request: Request, reply: list[Any], origin: str) -> Chat:
+def chat_from_request(
+    request: Request, reply: list[Any], origin: str, media: dict[str, Any], uses_images: bool
+) -> Chat:
     """Build a chat, or raise a `RowError`. `reply` has the messages of the response."""
-    conversation = Conversation(keeps_names=True)
+    conversation = Conversation(keeps_names=True, uses_images=uses_images)
     if not is_blank(request.system):
         conversation.add({"role": "system", "content": request.system})
     conversation.add_all(request.messages)
@@ -84,7 +94,9 @@ def chat_from_request(request: Request, reply: list[Any], origin: str) -> Chat:
             message = _joined([messages.pop(), message], "")
         messages.append(message)
 
-    chat = _chat(conversation, request.tools, request.grammar, origin, is_logged=True)
+    chat = _chat(conversation, media, request.tools, request.grammar, origin, is_logged=True)
+    if request.image_options and image_urls(chat.messages):
+        raise RowError("the request sets mm_processor_kwargs, which specflow cannot reproduce")
     all_text = str((chat.messages, chat.tools, chat.grammar))
     if any(mark in all_text for mark in REDACTIONS):
         raise RowError("the log has redacted or shortened its text")
@@ -98,13 +110,24 @@ def chat_from_request(request: Request, reply: list[Any], origin: str) -> Chat:
 
 
 def _chat(
-    conversation: Conversation, tools: Any, grammar: Any, origin: str, is_logged: bool = False
+    conversation: Conversation,
+    media: dict[str, Any],
+    tools: Any,
+    grammar: Any,
+    origin: str,
+    is_logged: bool = False,
 ) -> Chat:
-    prompts = [message["content"] for message in conversation.messages if message["role"] == "user"]
+    prompts = [message for message in conversation.messages if message["role"] == "user"]
     if not prompts:
         raise RowError("there is no user message")
-    if any(map(is_blank, prompts)) and not conversation.had_media:
-        raise RowError("a user message is empty")
+    images = conversation.images_among(media)
+    if conversation.had_media:  # the row is left out, so its images are never read
+        for message in conversation.messages:
+            message.pop("images", None)
+    else:
+        place_images(conversation.messages, images)
+        if any(is_blank(prompt["content"]) and "images" not in prompt for prompt in prompts):
+            raise RowError("a user message is empty")
     pair_results(conversation.messages)
     return Chat(
         conversation.messages,
@@ -181,8 +204,9 @@ def _add_prompt(conversation: Conversation, fields: dict[str, Any]) -> None:
         _add_turns(conversation, prompt)
     else:
         read = as_text if isinstance(extra_input, dict) else conversation.text
-        paragraphs = filter(None, (conversation.text(prompt), read(extra_input)))
-        conversation.messages.append({"role": "user", "content": "\n\n".join(paragraphs)})
+        message = conversation.message("user", prompt)
+        message["content"] = "\n\n".join(filter(None, (message["content"], read(extra_input))))
+        conversation.messages.append(message)
 
 
 def _add_turns(conversation: Conversation, turns: list[Any]) -> None:
@@ -198,9 +222,7 @@ def _add_turns(conversation: Conversation, turns: list[Any]) -> None:
         else:
             is_object = isinstance(turn, dict) and "type" not in turn
             text = first_filled(turn, "content", "text", "value", "prompt") if is_object else None
-            conversation.messages.append(
-                {"role": "user", "content": conversation.text(text or turn)}
-            )
+            conversation.messages.append(conversation.message("user", text or turn))
 
 
 def _add_history(conversation: Conversation, history: list[Any]) -> None:
@@ -210,5 +232,5 @@ def _add_history(conversation: Conversation, history: list[Any]) -> None:
     for pair in history:
         if not (isinstance(pair, list) and len(pair) == 2):
             raise RowError("history must be a list of [prompt, response] pairs")
-        conversation.messages.append({"role": "user", "content": conversation.text(pair[0])})
+        conversation.messages.append(conversation.message("user", pair[0]))
         conversation.add_reply(pair[1])

@@ -81,13 +81,14 @@ class Layout:
     `format` and `columns` are the settings `data.format` and `data.columns`.
     """
 
-    def __init__(self, format: str, columns: dict[str, str]) -> None:
+    def __init__(self, format: str, columns: dict[str, str], uses_images: bool = False) -> None:
         for field in columns:
             if field not in _USUAL_COLUMNS and field not in TABLE_COLUMNS:
                 hint = suggest(field, [*_USUAL_COLUMNS, *TABLE_COLUMNS])
                 raise UserError(f"data.columns has no field '{field}'. {hint}")
         self.format = format
         self.mapped_columns = columns
+        self.uses_images = uses_images
         self.function: Any = locate(format) if "." in format else None  # from a row to a request
         if self.function is not None and not callable(self.function):
             raise UserError(
@@ -208,7 +209,7 @@ class Layout:
     def as_columns(self, row: Any) -> dict[str, Any]:
         """Give a raw row columns: a bare string is a prompt, and a bare list a conversation."""
         if isinstance(row, dict):
-            return row
+            return _exchanges_as_messages(row)
         if isinstance(row, str):
             return {self.mapped_columns.get("prompt", "prompt"): row}
         if is_message_list(row):
@@ -254,6 +255,16 @@ class Layout:
         elif isinstance(fields.get("turns"), list):
             fields.pop("prompt", None)
         return fields, {field: columns[field] for field in fields}
+
+
+def _exchanges_as_messages(row: dict[str, Any]) -> dict[str, Any]:
+    """The Cauldron's rows have `images`, and `texts` that are each a question with its reply."""
+    texts = unpacked(row.get("texts")) if "images" in row else None
+    if not (isinstance(texts, list) and all(isinstance(x, dict) and "user" in x for x in texts)):
+        return row
+    roles = ("user", "assistant")
+    messages = [{"role": role, "content": text.get(role)} for text in texts for role in roles]
+    return {"messages": messages} | row
 
 
 def _may_be_tools(cell: Any) -> bool:

@@ -4,13 +4,15 @@ A message's content is a string, or a list of "parts" such as {"type": "text", "
 role, part and key is read, is listed here as harmless, or refuses the row.
 """
 
+from itertools import groupby, pairwise
 from typing import Any
 
-from specflow.chat.messages import Message
-from specflow.data.columns import bare_keys, check_keys, is_media_key
+from specflow.chat.messages import Message, content_parts
+from specflow.data.columns import bare_keys, check_keys, is_image_key, is_media_key
 from specflow.data.logs import bedrock, gemini
 from specflow.data.logs.harmony import HARMONY_KEYS, HarmonyMessage
 from specflow.data.logs.langchain import is_langchain_message, langchain_message
+from specflow.data.readers import images
 from specflow.data.readers.tools import read_calls
 from specflow.data.values import (
     RowError,
@@ -56,6 +58,12 @@ _MEDIA_PARTS = frozenset(
     for kind in ("image", "audio", "video", "file", "document")
     for prefix, suffix in (("", ""), ("input_", ""), ("", "_url"), ("", "_embeds"), ("", "_pil"))
 ) | {"blob", "uri"}  # OpenTelemetry's
+_IMAGE_KEYS = _HARMLESS.union(
+    images.CONTENT_KEYS,
+    images.PLACE_KEYS,
+    images.STORED_KEYS,
+    bare_keys("detail uuid format mime_type media_type modality source_type display_name"),
+)
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 _THOUGHT_PARTS = ("thinking", "reasoning")
 _CALL_PARTS = ("tool_use", "tool_call")
@@ -88,10 +96,11 @@ def is_part(value: Any) -> bool:
 class Conversation:
     """Collects the messages of one row."""
 
-    def __init__(self, keeps_names: bool = False) -> None:
+    def __init__(self, keeps_names: bool = False, uses_images: bool = False) -> None:
         self.messages: list[Message] = []
         self.tools: list[Any] = []  # those that stood among the messages
-        self.had_media = False
+        self.had_media = False  # that no message holds
+        self._uses_images = uses_images
         self._keeps_names = keeps_names  # of speakers, which a server gives to the template
         self._thinker: Message | None = None  # the last message, if it has only reasoning so far
 
@@ -131,8 +140,10 @@ class Conversation:
 
     def _add_message(self, fields: dict[str, Any]) -> None:
         role = _read_role(fields)
-        for key in [key for key in fields if is_media_key(key)]:
-            self.had_media |= not is_blank(fields.pop(key))
+        media = {key: fields.pop(key) for key in list(fields) if is_media_key(key)}
+        listed = self.images_among(media, is_allowed=role in ("user", "tool"))
+        if listed and all(isinstance(image, dict) and "offset" in image for image in listed):
+            fields["content"], listed = _stored_parts(fields.get("content", ""), listed), []
         check_keys(fields, _KEYS_BY_ROLE.get(role, _MESSAGE_KEYS), "a message")
         content = _only(fields, _CONTENT_KEYS, "a message")
         if isinstance(content, list) and (role not in ("tool", _CALL_ROLE) or "parts" in fields):
@@ -143,10 +154,20 @@ class Conversation:
         elif role == "assistant":
             calls = read_calls(_only(fields, ("tool_calls", "function_call"), "a message"))
             self.add_reply(content, _reasoning(fields), calls)
-        elif role == "tool" and _is_tool_definition(content, fields):
+        elif role == "tool" and not listed and _is_tool_definition(content, fields):
             self.tools.append(content)
         else:
             self._add_turn(role, content, fields)
+        if listed:
+            images.place_images(self.messages[-1:], listed)
+
+    def images_among(self, media: dict[str, Any], is_allowed: bool = True) -> list[Any]:
+        """Return the images in a row's or a message's cells for media. The rest is left out."""
+        filled = {key: cell for key, cell in media.items() if not is_blank(cell)}
+        if self._uses_images and is_allowed and all(map(is_image_key, filled)):
+            return images.listed_images(filled)
+        self.had_media |= bool(filled)
+        return []
 
     def _add_turn(self, role: str, content: Any, fields: dict[str, Any]) -> None:
         """Add what the user, the system or a tool says. Tools' results may be among its parts."""
@@ -160,10 +181,11 @@ class Conversation:
         if role == "tool":
             self._add_result(fields, content)
             return
-        text = self.text(content)
+        message = self.message(role, content)
+        has_content = not is_blank(message["content"]) or "images" in message
         # An empty user message is kept, so that the row is refused for it.
-        if not is_blank(text) or (role == "user" and not results):
-            self.messages.append({"role": role, "content": text})
+        if has_content or (role == "user" and not results):
+            self.messages.append(message)
             if self._keeps_names and not is_blank(fields.get("name")):
                 self.messages[-1]["name"] = as_text(fields["name"])
 
@@ -175,12 +197,12 @@ class Conversation:
         call_parts, content = _split_parts(content, _CALL_PARTS)
         _, content = _split_parts(content, ("redacted_thinking",))
         keys = ("text", *REASONING_KEYS, "value", "content")
-        thought = self._reply_text(reasoning)
+        thought = self.text(_data_as_json(reasoning))
         if thought_parts:
             in_parts = self.text([self.text(_payload(part, keys)) for part in thought_parts])
             thought = in_parts if thought in ("", in_parts) else f"{thought}\n{in_parts}"
         all_calls = (calls or []) + read_calls(list(map(_call_in_part, call_parts)))
-        self._add_reply(self._reply_text(content), thought, all_calls)
+        self._add_reply(self.text(_data_as_json(content)), thought, all_calls)
 
     def _add_reply(self, text: str, thought: str, calls: list[dict[str, Any]]) -> None:
         if self.messages and self.messages[-1] is self._thinker:
@@ -200,20 +222,26 @@ class Conversation:
             self.messages[-1].setdefault("tool_calls", []).extend(calls)
 
     def _add_result(self, fields: dict[str, Any], content: Any) -> None:
-        message = {"role": "tool", "content": self._reply_text(content)}
+        message = self.message("tool", _data_as_json(content))
         if call_id := as_text(first_filled(fields, *_CALL_ID_KEYS)):
             message["tool_call_id"] = call_id
         if name := as_text(first_filled(fields, "name")):
             message["name"] = name
         self.messages.append(message)
 
-    def _reply_text(self, content: Any) -> str:
-        """Return the text of a model's or a tool's reply. One that is data is kept as JSON."""
+    def message(self, role: str, content: Any) -> Message:
+        """Make a message of a string or a list of parts. Nothing is put beside an image."""
         parts = content if isinstance(content, list) else [content]
-        has_text_parts = bool(_split_parts(content, _TEXT_PARTS)[0])
-        if has_text_parts or all(isinstance(part, str | None) or is_part(part) for part in parts):
-            return self.text(content)
-        return as_text(content)
+        if not (self._uses_images and role != "system" and any(map(images.is_image_part, parts))):
+            return {"role": role, "content": self.text(content)}
+        text, entries = "", []
+        for are_images, run in groupby(parts, images.is_image_part):
+            if are_images:
+                entries += [{"offset": len(text), "url": _reference(part)} for part in run]
+            else:
+                others = list(run)
+                text += self.text(others) or "".join(map(_spacing, others))
+        return {"role": role, "content": text, "images": entries}
 
     def text(self, content: Any) -> str:
         """Return the text of a string or a list of parts, one part per line. Media are left out."""
@@ -238,6 +266,36 @@ class Conversation:
             else:
                 raise _unknown_part(part)
         return "\n".join(text for text in texts if text)
+
+
+def _data_as_json(content: Any) -> Any:
+    """A model's or a tool's reply may be data, and not text or parts."""
+    parts = content if isinstance(content, list) else [content]
+    has_text_parts = bool(_split_parts(content, _TEXT_PARTS)[0])
+    if has_text_parts or all(isinstance(part, str | None) or is_part(part) for part in parts):
+        return content
+    return as_text(content)
+
+
+def _reference(part: dict[str, Any]) -> Any:
+    """A part that only marks a place may have the image's `index` in its column."""
+    check_keys(part, _IMAGE_KEYS, "an image")
+    index = part.get("index")
+    return images.image_reference(part) or (index if isinstance(index, int) else None)
+
+
+def _spacing(part: Any) -> str:
+    """A blank text part counts only where it is all that stands beside an image."""
+    return as_text(part.get("text")) if isinstance(part, dict) else ""
+
+
+def _stored_parts(content: Any, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the parts of a message that is in the form of `Chat` already."""
+    offsets = [entry["offset"] for entry in entries]
+    is_typed = isinstance(content, str) and all(isinstance(offset, int) for offset in offsets)
+    if not (is_typed and all(a <= b for a, b in pairwise([0, *offsets, len(content)]))):
+        raise RowError("the offsets of a message's images do not fit its text")
+    return content_parts({"content": content, "images": [{"url": None} | x for x in entries]})
 
 
 def _payload(part: dict[str, Any], keys: tuple[str, ...], other_keys: tuple[str, ...] = ()) -> Any:

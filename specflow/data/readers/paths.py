@@ -43,7 +43,8 @@ _NEVER_DATA = re.compile(
     rf"|{_LICENCE_OR_README}\.(md|rst)|.*[._-]licen[cs]e|licen[cs]e-\w+|thumbs\.db|desktop\.ini"
     r"|(manifest|metadata|state|config|stats|schema|croissant|dataset_(infos?|dict))\.json"
     r"|[0-9a-f]{20}\.(used|forced|pinned|migrated)"  # beside an entry of a store
-    r"|.*\.(py|sh|ipynb|lock|pid|crc|md5|sha\d+|png|jpe?g|gif|webp|wav|mp3|flac|mp4)",
+    r"|.*\.(py|sh|ipynb|lock|pid|crc|md5|sha\d+|png|jpe?g|gif|webp|bmp|tiff?|avif"
+    r"|wav|mp3|flac|mp4)",
     re.IGNORECASE,
 )
 _MAY_BE_LICENCE = re.compile(rf"{_LICENCE_OR_README}\.te?xt", re.IGNORECASE)

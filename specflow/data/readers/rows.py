@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from specflow.chat.messages import Chat
+from specflow.chat.messages import Chat, image_urls
 from specflow.data.columns import (
     bare_cells,
     bare_key,
@@ -31,11 +31,9 @@ from specflow.data.values import (
     RowError,
     UnknownFormError,
     as_text,
-    is_blank,
     to_json_data,
 )
 
-_PLAIN_LAYOUT = Layout("messages", {})
 _LOG_ONLY_COLUMNS = ENVELOPE_COLUMNS - SHARED_COLUMNS
 
 
@@ -49,6 +47,7 @@ class RowReader:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+        self._plain_layout = Layout("messages", {}, layout.uses_images)
         self._items_by_response_id = ScratchTable()
 
     def close(self) -> None:
@@ -61,9 +60,12 @@ class RowReader:
         if isinstance(raw_row, Request):
             return self._logged_chat(raw_row, {}, origin)
         if isinstance(raw_row, Assembled):
-            return replace(_plain_chat(raw_row.cells, origin, _PLAIN_LAYOUT), form=raw_row.form)
+            chat = _plain_chat(raw_row.cells, origin, self._plain_layout)
+            return replace(chat, form=raw_row.form)
         if self.layout.function is stored_chat:
-            return stored_chat(raw_row)
+            chat = stored_chat(raw_row)
+            chat.had_media |= not self.layout.uses_images and bool(image_urls(chat.messages))
+            return chat
         if self.layout.function:
             return self._logged_chat(self._users_request(raw_row), {}, origin)
         row = self.layout.as_columns(raw_row)
@@ -101,20 +103,18 @@ class RowReader:
                 raise RowError("its previous_response_id is that of no earlier response in the log")
             request.messages = earlier[0] + request.messages
         reply = [] if request.response is None else read_response(request.response)
-        chat = chat_from_request(request, reply, origin)
+        media = _media_columns(row, self.layout)
+        chat = chat_from_request(request, reply, origin, media, self.layout.uses_images)
         if later_requests_key := response_id(request.response):
             self._items_by_response_id.add(later_requests_key, request.messages + reply)
         category = to_json_data(cell_at(row, mapped.get("category", "category")))
         chat.category = as_text(category).strip() or None
-        chat.had_media |= _has_media_column(row, self.layout)
         return chat
 
 
-def _has_media_column(row: dict[str, Any], layout: Layout) -> bool:
-    return any(
-        is_media_key(name) and not is_blank(cell) and not layout.uses(name)
-        for name, cell in row.items()
-    )
+def _media_columns(row: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    media = {name: row[name] for name in row if is_media_key(name) and not layout.uses(name)}
+    return to_json_data(media) if layout.uses_images else media
 
 
 def _plain_chat(row: dict[str, Any], origin: str, layout: Layout) -> Chat:
@@ -127,7 +127,7 @@ def _plain_chat(row: dict[str, Any], origin: str, layout: Layout) -> Chat:
         _check_is_no_log(row, columns.get("prompt", columns.get("input")))
     fields = to_json_data(fields)
     drop_padded_arguments(fields)
-    chat = chat_from_fields(fields, origin, _has_media_column(row, layout))
+    chat = chat_from_fields(fields, origin, _media_columns(row, layout), layout.uses_images)
     kind = next((field for field in ("messages", "turns") if field in fields), "prompts")
     chat.form = f"{kind} ({', '.join(columns.values())})"
     return chat

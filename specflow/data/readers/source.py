@@ -1,11 +1,13 @@
 """Describes where rows come from, and identifies that data for cache keys."""
 
 import codecs
+import os
 from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveFloat, field_validator
 
+from specflow.base.errors import UserError
 from specflow.base.files import file_digest
 from specflow.base.settings import Settings, locate
 from specflow.base.sources import source_digests
@@ -27,6 +29,7 @@ class Source(Settings):
     format: RowFormat = "auto"
     columns: dict[str, str] = {}  # a field's name -> the column that holds it
     encoding: str | None = None  # of local text files; null: detected
+    image_folder: str | None = None  # null: that of each data file
     weight: PositiveFloat = 1.0  # its share of a mix
 
     @field_validator("encoding")
@@ -56,6 +59,15 @@ class Source(Settings):
     def files(self) -> list[Path]:
         """List the local files that are read, in their order. A hub data set has none."""
         return [] if self.is_hub else data_files(self.path)
+
+    def folder_of_images(self, file: Path | None = None) -> Path | None:
+        """Return the folder that a data file's image paths start from, and must stay in."""
+        if not self.image_folder:
+            return file.parent.absolute() if file else None
+        folder = os.path.expanduser(self.image_folder)  # noqa: PTH111 - Path's raises on a bad user
+        if not os.path.isdir(folder):  # noqa: PTH112 - Path's raises on a long name
+            raise UserError(f"The image_folder '{folder}' of {self.path} is no folder. Check it.")
+        return Path(folder).absolute()
 
     def identity(self) -> dict[str, Any]:
         """Return all that decides the rows, for a cache key. Raises if the source is unreadable.

@@ -1,9 +1,11 @@
 """Turns one source, or a weighted mix of sources, into one stream of chats."""
 
 import random
+import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
@@ -13,6 +15,7 @@ from specflow.data.logs import vllm
 from specflow.data.logs.form import Request
 from specflow.data.readers.batches import Batches
 from specflow.data.readers.hub import hub_rows
+from specflow.data.readers.images import locate_images
 from specflow.data.readers.layout import Layout
 from specflow.data.readers.local import file_rows
 from specflow.data.readers.message_tables import grouped
@@ -29,18 +32,23 @@ from specflow.data.values import (
 )
 
 _MAX_UNRECOGNISED_ROWS = 1000  # a file that shows no known form in so many rows is refused
+_DATA_URL = re.compile(r"data:[\w/+.-]*;base64,[\w+/=-]*")
 
 
 def read_chats(
-    sources: list[Source], seed: int, is_wanted: Callable[[Chat], bool] = lambda chat: True
+    sources: list[Source],
+    seed: int,
+    is_wanted: Callable[[Chat], bool] = lambda chat: True,
+    uses_images: bool = False,
 ) -> Iterator[Chat | BadRow]:
     """Yield every row once. Each next row comes from a source drawn by weight, in its order.
 
     A chat that is not wanted does not use up its source's draw, so the weights hold for the others.
+    With `uses_images`, a chat names its images, and `load_images` has still to read them.
     """
     rng = random.Random(seed)
     with closing(Batches(sources)) as batches:
-        streams = [_source_chats(source, batches) for source in sources]
+        streams = [_source_chats(source, batches, uses_images) for source in sources]
         weights = [source.weight for source in sources]
         while len(streams) > 1:
             (index,) = rng.choices(range(len(streams)), weights)
@@ -54,8 +62,8 @@ def read_chats(
             yield from stream
 
 
-def _source_chats(source: Source, batches: Batches) -> Iterator[Chat | BadRow]:
-    layout = Layout(source.format, source.columns)
+def _source_chats(source: Source, batches: Batches, uses_images: bool) -> Iterator[Chat | BadRow]:
+    layout = Layout(source.format, source.columns, uses_images)
     named_rows = [(source.path, hub_rows(source, layout))] if source.is_hub else []
     for file in source.files():
         raw_rows = file_rows(file, layout, source.encoding)
@@ -67,7 +75,11 @@ def _source_chats(source: Source, batches: Batches) -> Iterator[Chat | BadRow]:
     with closing(RowReader(layout)) as reader:
         for name, raw_rows in named_rows:
             requests = _whole_requests(raw_rows, name, layout, vllm_logs)
+            data_file = None if source.is_hub else Path(name)
+            folder = source.folder_of_images(data_file) if uses_images else None
             for row in _file_chats(requests, name, reader):
+                if uses_images and isinstance(row, Chat):
+                    locate_images(row.messages, folder)
                 is_empty = False
                 has_logged_requests |= vllm_logs[-1:] == [name]
                 yield row
@@ -133,7 +145,7 @@ def _file_chats(raw_rows: RawRows, name: str, reader: RowReader) -> Iterator[Cha
             held_back.append(reader.read(raw_row, origin))
             has_form = True
         except RowError as error:
-            held_back.append(BadRow(origin, str(error)))
+            held_back.append(_bad_row(origin, error))
             has_form |= error is not raw_row and not isinstance(error, UnknownFormError)
         if isinstance(raw_row, Assembled | Request | KnownFormError):
             has_form = True
@@ -158,4 +170,8 @@ def _file_chats(raw_rows: RawRows, name: str, reader: RowReader) -> Iterator[Cha
         try:
             yield reader.read(raw_row, origin)
         except RowError as error:
-            yield BadRow(origin, str(error))
+            yield _bad_row(origin, error)
+
+
+def _bad_row(origin: str, error: RowError) -> BadRow:
+    return BadRow(origin, _DATA_URL.sub("[image]", str(error)))
