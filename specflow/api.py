@@ -116,7 +116,7 @@ def _as_in_a_row(part: Any) -> Any:
     """Make a data URL of a part's PIL image, and make its path absolute."""
     if not is_image_part(part):
         return part
-    image = part.get("image") or part.get("path") or image_reference(part)
+    image: Any = part.get("image") or part.get("path") or image_reference(part)
     if hasattr(image, "getexif"):
         image = lossless_url(image)
     elif isinstance(image, str | os.PathLike) and not re.match(r"data:|\w+://", str(image)):

@@ -122,6 +122,9 @@ class Data(ImageSettings):
     def target_writes_prompts(self) -> bool:
         return not self.sources() and self.own_images != 1
 
+    def has_images(self) -> bool:
+        return super().has_images() if self.path else bool(self.own_images)
+
     def resolve(self) -> Self:
         """Pin hub data sets, which could get a new commit between planning and reading."""
         if not any(source.is_hub for source in self.sources()):
@@ -130,8 +133,9 @@ class Data(ImageSettings):
 
     def identity(self) -> dict[str, Any]:
         sources = [source.identity() for source in self.sources()]
-        identity = super().identity() | {"sources": sources} | self.image_identity()
+        identity = super().identity() | {"sources": sources}
         if sources:
+            identity |= self.image_identity()
             identity.pop("own_documents", None)
             identity.pop("own_images", None)
         if sources or self.max_samples:

@@ -37,9 +37,8 @@ def _fault(step: Step, plan: Plan, found: dict[str, Formers], made_keys: set[str
     folder, manifest = former.folder(), former.manifest()
     inputs = [found[need].used().manifest() for need in step.needs.values()]
     if isinstance(stage, Prepare) and manifest:
-        if manifest.get("metrics", {}).get("rows_with_images") or stage.data.has_images():
-            return "it dropped its rows' images, and kept their text"
-        return _fault_of_rows(stage, former.artifact.path)
+        metrics = manifest.get("metrics", {})
+        return _fault_of_images(stage, metrics) or _fault_of_rows(stage, former.artifact.path)
     if folder is None:
         return None
     if not (manifest or all(inputs)):
@@ -75,6 +74,13 @@ def _fault_of_first_release(step: Step, plan: Plan, found: dict[str, Formers]) -
         return "its teacher ignored any logit scale, bias or unusual final norm of the target"
     fault = _fault_of_first_release(plan[step.needs["generate"]], plan, found)  # even if pruned
     return fault and f"its hidden states were wrong: {fault}"
+
+
+def _fault_of_images(stage: Prepare, metrics: dict[str, Any]) -> str | None:
+    """66dadaf counted the rows whose images it dropped, and 081a037 did not."""
+    if metrics.get("rows_with_images") or stage.data.has_images():
+        return "it dropped its rows' images, and kept their text"
+    return None
 
 
 def _fault_of_rows(stage: Prepare, folder: Path) -> str | None:

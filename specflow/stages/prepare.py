@@ -102,6 +102,8 @@ class Prepare(Stage):
             check_first_rows(sources, self.data.request_filter(self.path_setting))
         elif self.data.own_images and not takes_images(self.target):
             raise UserError(f"{self.target.path} takes no images. Set data.own_images=null.")
+        elif self.data.own_images and self.data.images == "skip":
+            raise UserError("data.images=skip leaves no images to draw. Set data.own_images=null.")
         elif self.data.target_writes_prompts():
             check_machine(self.target)
             check_backend(self.target, self.generate)

@@ -160,6 +160,17 @@ def test_stored_rows_are_kept_only_if_they_are_read_the_same(tiny, tmp_path, now
     assert fault in found if fault else found is None
 
 
+def test_rows_that_lost_their_images_are_left_behind(tiny, tmp_path):
+    def fault(rows, images, metrics):
+        data = {"path": str(write_lines(tmp_path / "rows.jsonl", rows)), "images": images}
+        return faults._fault_of_images(Prepare(target=tiny, data=data), metrics)
+
+    pictured = [{"messages": [{"role": "user", "content": [IMAGE]}]}]
+    assert "dropped its rows' images" in fault(pictured, "use", {})
+    assert "dropped its rows' images" in fault(pictured, "skip", {"rows_with_images": 1})
+    assert fault(questions(2), "use", {"rows_with_images": 0}) is None
+
+
 def test_a_stopped_run_resumes_and_the_example_stage_follows(command, refused, release, tmp_path):
     command("migrate", refused.folder)
     examples = shutil.copytree(released.FOLDER / release / "examples", tmp_path / "examples")

@@ -381,6 +381,7 @@ def test_images_are_used_by_the_target_and_text_keeps_its_keys(folder, tmp_path,
     assert have_images(vision) == {True}
     assert have_images() == have_images(vision, "data.images=skip") == {False}
     assert have_images(vision, "data.model=other") == {False}
+    assert plan_of(tmp_path, vision, "data.own_images=1")["train"].stage.data.has_images()
     with pytest.raises(UserError, match=r"data\.images=use needs a target that takes images"):
         have_images("data.images=use")
     on_text = [vision, f"data.path={plain}", f"eval.prompts={plain}"]

@@ -13,7 +13,9 @@ import threading
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
+from specflow.base.images import data_url
 from tests.data.support import assistant, jsonl, user
 from tests.hub_server import Hub
 
@@ -36,6 +38,17 @@ rows = {
     for case, source in sources.items()
 }
 print(json.dumps({"identity": identity, "heavy": heavy, "rows": rows}))
+"""
+IMAGES_CHILD = """
+import json, sys
+from specflow.data.config import Data
+
+results = {}
+for case, settings in json.loads(sys.argv[1]).items():
+    data = Data(images="use", **settings).resolve()
+    rows = [vars(row) for row in data.request_filter().read(data.sources(), 0)]
+    results[case] = {"has_images": data.has_images(), "key": data.identity(), "rows": rows}
+print(json.dumps(results))
 """
 CARD = b"""---
 configs:
@@ -81,6 +94,11 @@ CASES = {
 }
 
 
+def png():
+    Image.new("RGB", (4, 4), "red").save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
+
+
 def parquet(rows, features=None):
     table = pa.Table.from_pylist(rows)
     if features:
@@ -107,6 +125,8 @@ def hub():
     server = Hub()
     picture = {"bytes": None, "path": f"{server.url}/cat.png"}
     pictured = {"prompt": {"dtype": "string", "_type": "Value"}, "image": {"_type": "Image"}}
+    pictures = [picture, {"bytes": png(), "path": "a.png"}, {"bytes": None, "path": "a.png"}]
+    album = [{"prompt": "What is it?", "image": image} for image in pictures]
     varied = [{"messages": [user("a")]}, {"messages": [user([{"type": "text", "text": "b"}])]}]
     files = {
         "org/chats": {
@@ -120,6 +140,7 @@ def hub():
         "org/pictures": {
             "train.parquet": parquet([{"prompt": "What is it?", "image": picture}], pictured)
         },
+        "org/album": {"train.parquet": parquet(album, pictured)},
         "org/strange": {"train.parquet": parquet([{"frage": "a"}])},
         "org/parts": {"train-0.parquet": chats("one"), "train-1.parquet": chats("two")},
         "org/filtered": {
@@ -141,7 +162,7 @@ def hub():
 def run(hub, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
 
-    def run(cases, **variables):
+    def run(cases, child=CHILD, **variables):
         environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         environment |= {
             "HF_ENDPOINT": hub.url,
@@ -155,7 +176,7 @@ def run(hub, tmp_path_factory):
             "no_proxy": "127.0.0.1",
             **variables,
         }
-        command = [sys.executable, "-c", CHILD, json.dumps(cases)]
+        command = [sys.executable, "-c", child, json.dumps(cases)]
         done = subprocess.run(
             command, env=environment, cwd=home, capture_output=True, text=True, timeout=300
         )
@@ -229,6 +250,22 @@ def test_identity_follows_the_files_and_ignores_streaming(online, hub):
 
 def test_planning_imports_nothing_heavy(online):
     assert online["heavy"] == []
+
+
+def test_images_come_from_a_rows_bytes_or_from_a_named_folder(run, hub, tmp_path):
+    (tmp_path / "a.png").write_bytes(png())
+    album = {"path": "org/album"}
+    cases = {"streamed": album, "downloaded": album | {"streaming": False}, "text": CHATS}
+    results = run(cases | {"folder": album | {"image_folder": str(tmp_path)}}, IMAGES_CHILD)
+    assert [result["has_images"] for result in results.values()] == [True, True, False, True]
+    messages = [user("What is it?") | {"images": [{"offset": 0, "url": data_url(png())}]}]
+    for case in ("streamed", "downloaded"):
+        remote, inline, named = results[case]["rows"]
+        assert "ever fetched" in remote["reason"] and "data.image_folder" in named["reason"]
+        assert inline["messages"] == messages
+    assert results["folder"]["rows"][2]["messages"] == messages
+    assert results["folder"]["key"] != results["streamed"]["key"]
+    assert not [path for path in hub.requests if path.endswith(".png")]
 
 
 def test_neither_a_file_name_nor_an_address_in_a_row_is_requested(online, hub):
