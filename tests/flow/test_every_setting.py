@@ -43,11 +43,14 @@ UNKEYED = [
     ),
     ("generate", "draft.norm_before_fc=true draft.copy_range=5000"),
     (
-        "train",
+        "evaluate",
         "data.path={moved}/rows.jsonl data.config=other data.split=other data.revision=other "
         "data.streaming=false data.own_prompts=60 data.own_documents=0.5 data.max_skipped=0.5 "
-        "data.images=skip data.image_folder=other "
-        "data.own_images=0.5 target.path={moved}/target target.vllm_args={max_num_seqs:7} "
+        "data.images=skip data.image_folder=other data.own_images=0.5",
+    ),
+    (
+        "train",
+        "target.path={moved}/target target.vllm_args={max_num_seqs:7} "
         "trainer.strategy=ddp trainer.accelerator=cpu "
         "trainer.devices=1 trainer.accumulate=2 trainer.compile=false trainer.checkpoint_steps=1 "
         "trainer.checkpoint_minutes=0.5 trainer.log_every=3 trainer.validate_minutes=9",
