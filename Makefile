@@ -10,6 +10,7 @@ JOBS ?= $(if $(CUDA),0,2)
 # they are the installed ones.
 USERS_VLLM := $(if $(CUDA),,.venv/.installed-vllm)
 USERS_TORCH := $(if $(CUDA),,.venv/.installed-torch)
+TORCHVISION := $(if $(CUDA),,.venv/.installed-torchvision)
 
 .PHONY: demo test test-quick test-full test-exhaustive test-gpu rehearse test-llamacpp lint vllm-table install install-test install-engines
 
@@ -79,11 +80,17 @@ $(LLAMA_SOURCE)/build/bin/llama-server: | .venv/.installed
 	$(BIN)/python tests/vllm_on_cpu/install.py torch .venv/users-torch .venv/current-vllm
 	touch $@
 
+# Its Python code, which is all that image processors use. Its operators need CUDA's torch.
+.venv/.installed-torchvision: .venv/.installed-test
+	$(INSTALL) --no-deps --no-compile --upgrade --target .venv/torchvision torchvision==0.28.0
+	: > .venv/torchvision/torchvision/_meta_registrations.py
+	touch $@
+
 # Run this after raising the cap of the `vllm` extra.
 vllm-table: $(USERS_VLLM)
 	PYTHONPATH=.venv/current-vllm $(BIN)/python -m tests.target.vllm_support
 
-install-engines: install-test .venv/llama.cpp $(USERS_VLLM) $(USERS_TORCH)
+install-engines: install-test .venv/llama.cpp $(USERS_VLLM) $(USERS_TORCH) $(TORCHVISION)
 install: .venv/.installed
 install-test: .venv/.installed-test
 

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -129,6 +129,7 @@ class Speculator:
 
     def __init__(self, target: Target, speculation: Speculation | None) -> None:
         self._template = ChatTemplate(target)
+        self._method = speculation.method if speculation else None
         self._decoder = make_decoder(target, speculation, batch_size=1)
 
     def stream(
@@ -165,6 +166,9 @@ class Speculator:
             grammar = os.fspath(grammar)
         grammar_text = check_grammar(grammar, "grammar")
         request = sampling.request(tokens, reply_limit, self._template.stop_ids, seed, grammar_text)
+        request = replace(request, images=self._template.images(tokens, list(messages)))
+        if request.images and self._method:
+            self._method.check_images()
         return Stream(self._decoder.steps([request]), self._template)
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:

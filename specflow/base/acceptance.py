@@ -10,7 +10,6 @@ from itertools import accumulate
 from operator import mul
 from typing import Any
 
-from specflow.base.files import digest
 from specflow.base.intervals import Counts
 
 DRAFT_TOKENS = 3  # in each step, for a draft that is not trained for a length of its own
@@ -100,11 +99,6 @@ def greedy_length(runs_by_reply: Iterable[Sequence[int]], draft_tokens: int) -> 
     """The acceptance length over the `greedy_steps` of several replies."""
     steps = [greedy_steps(runs, draft_tokens) for runs in runs_by_reply]
     return float(expected_acceptance(steps)["acceptance_length"])
-
-
-def prompt_key(prompt: list[int], grammar: str | None) -> str:
-    """Return the key under which training stores its prediction for a request, for evaluate."""
-    return digest([prompt, grammar] if grammar else prompt)
 
 
 def length_at_rate(rate: float, draft_tokens: int) -> float:

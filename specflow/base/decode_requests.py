@@ -1,13 +1,34 @@
 """Define the requests and replies of every engine, and how it drafts. Imports no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from specflow.base.files import digest
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 # Whether a draft offers its likeliest token or draws one, when the request samples. vLLM's words.
 DraftSampleMethod = Literal["greedy", "probabilistic"]
+
+
+class PromptImage(NamedTuple):
+    """An image in a prompt. Different images have the same ids there."""
+
+    url: str  # a data URL
+    start: int  # its tokens are prompt[start:stop]
+    stop: int
+
+
+Images = Sequence[PromptImage]
+
+
+class TargetInput(NamedTuple):
+    """All that decides the target's hidden states."""
+
+    tokens: list[int]
+    images: Images = ()
 
 
 @dataclass(frozen=True)
@@ -22,6 +43,18 @@ class Request:
     top_p: float = 1.0
     seed: int = 0
     grammar: str | None = None  # the text of a GBNF grammar or of a JSON schema
+    images: Images = ()
+
+    @property
+    def key(self) -> str:
+        return prompt_key(self.prompt, self.grammar, self.images)
+
+
+def prompt_key(prompt: list[int], grammar: str | None = None, images: Images = ()) -> str:
+    """Return the key under which training stores its prediction for a request, for evaluate."""
+    if images:
+        return digest([prompt, grammar, [image.url for image in images]])
+    return digest([prompt, grammar] if grammar else prompt)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -37,6 +38,18 @@ def lossless_url(image: "Image") -> str:
     content = io.BytesIO()
     image.convert("RGBA").save(content, "PNG", exif=image.getexif(), compress_level=1)
     return data_url(content.getvalue())
+
+
+def probe_image() -> str:
+    """A picture on which to compare two ways of running a target."""
+    from PIL import Image
+
+    return lossless_url(Image.effect_mandelbrot((224, 160), (-2, -1, 1, 1), quality=16))
+
+
+@lru_cache(maxsize=64)  # a chat is rendered several times in a row
+def image_size(url: str) -> tuple[int, int]:
+    return open_image(url).size
 
 
 def open_image(url: str) -> "Image":

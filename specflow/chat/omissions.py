@@ -41,7 +41,13 @@ class _MarkedChat:
         text, calls = message["content"], message.get("tool_calls")
         if message["role"] != "assistant":
             piece = _PIECE_BY_ROLE[message["role"]]
-            marked["content"] = self.new_placeholder(piece) + text + self.new_placeholder(piece)
+            opening = self.new_placeholder(piece)
+            marked["content"] = opening + text + self.new_placeholder(piece)
+            if "images" in message:
+                marked["images"] = [
+                    image | {"offset": len(opening) + image["offset"]}
+                    for image in message["images"]
+                ]
         elif text.strip():  # only its end, since it may start with a thought
             piece = RowWarning.CALL_TEXT_LEFT_OUT if calls else _REPLY
             marked["content"] += self.new_placeholder(piece)

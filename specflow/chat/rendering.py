@@ -8,16 +8,18 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import product
 from os.path import commonprefix
 from typing import Any
 
+from specflow.base.decode_requests import Images
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import digest
 from specflow.base.quotes import quote
-from specflow.chat.messages import ChatRejected, Message, Tools
+from specflow.chat.messages import ChatRejected, Message, Tools, content_parts, image_urls
 from specflow.target.config import Target
+from specflow.target.images import ImageProcessor
 from specflow.target.tokenizer import TargetTokenizer
 
 SHORT_ID_LENGTH = 9  # Mistral's templates take no other length
@@ -91,7 +93,10 @@ class MessageForm:
         message = dict(message)
         content = message.get("content")
         reasoning = message.get("reasoning_content")
-        if message.get("role") in self.roles_with_parts and isinstance(content, str):
+        if message.get("images"):
+            parts = content_parts(message)
+            message["content"] = [part if "text" in part else {"type": "image"} for part in parts]
+        elif message.get("role") in self.roles_with_parts and isinstance(content, str):
             message["content"] = [{"type": "text", "text": content}]
         if reasoning and self.reasoning_as_part and isinstance(content, str):
             del message["reasoning_content"]
@@ -146,6 +151,7 @@ class Renderer(TargetTokenizer):
             )
         self.target = target
         self.options = target.template_options  # what the template gets beside the messages
+        self._image_processor = cache(partial(ImageProcessor, target))  # loaded for the first image
 
     def render(
         self,
@@ -155,15 +161,35 @@ class Renderer(TargetTokenizer):
         form: MessageForm | None = None,
     ) -> str:
         """Render messages as text. With `prompt`, the text ends where the assistant starts."""
-        messages = (form or self.form).apply(messages)
+        urls, messages = image_urls(messages), (form or self.form).apply(messages)
         options = {"tools": tools, "add_generation_prompt": prompt, **self.options}
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
+            text = str(self.tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template can raise anything
             reason = first_line(error)
             if reason not in str(self.tokenizer.chat_template):  # so it may repeat a message
                 reason = quote(reason)
             raise ChatRejected(f"the chat template rejects it: {reason}") from None
+        return self._with_image_tokens(text, urls) if urls else text
+
+    def _with_image_tokens(self, text: str, urls: list[str]) -> str:
+        processor = self._image_processor()
+        start, *after_images = text.split(processor.placeholder)
+        if len(after_images) != len(urls):
+            raise ChatRejected(
+                f"it has {len(urls)} images, and its prompt has {len(after_images)} times "
+                f"{processor.placeholder}: the chat template drops one, or its text has that token"
+            )
+        try:
+            pairs = zip(map(processor.expanded, urls), after_images, strict=True)
+            return start + "".join(image + after for image, after in pairs)
+        except ValueError as error:  # as for an image that is one pixel wide
+            raise ChatRejected(f"the image processor rejects it: {first_line(error)}") from None
+
+    def images(self, tokens: list[int], messages: list[Message]) -> Images:
+        """Return the images among `tokens`, which render `messages` or their beginning."""
+        urls = image_urls(messages)
+        return self._image_processor().locate(tokens, urls) if urls else ()
 
     def probe(self, messages: list[Message], tools: Tools = None, **options: Any) -> str:
         """Like `render`, but the text is empty if the template rejects the messages."""

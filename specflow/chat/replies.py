@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from specflow.base.acceptance import prompt_key
-from specflow.base.decode_requests import Reply, Request
+from specflow.base.decode_requests import Reply, Request, prompt_key
 from specflow.base.files import digest
 from specflow.chat.messages import (
     Chat,
@@ -68,7 +67,7 @@ def recorded_reply(chat: Chat, template: ChatTemplate, max_length: int) -> Answe
     if len(prompt) >= max_length:
         return row  # with the turns that fit
     reply = chat.recorded["tokens"][: max_length - len(prompt)]
-    is_same_prompt = prompt_key(prompt, None) == chat.recorded["prompt_key"]
+    is_same_prompt = prompt_key(prompt) == chat.recorded["prompt_key"]
     if not is_same_prompt or max(reply) >= len(template.tokenizer):
         return None
     row.transcript.add(prompt, reply, chat.grammar)
@@ -160,6 +159,7 @@ class Replier:
         return replace(
             self.pattern,
             prompt=prompt,
+            images=self.template.images(prompt, context),
             max_new_tokens=min(self.pattern.max_new_tokens, max_length - len(prompt)),
             # From the row's content, so that its batch, shard and file name do not matter.
             seed=int(digest([self.pattern.seed, chat.messages, prompt])[:7], 16),

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from specflow.base.decode_requests import Images
 from specflow.chat.messages import Chat, ChatRejected, is_reply, reply_points
 from specflow.chat.omissions import check_omissions
 from specflow.chat.rendering import Renderer
@@ -21,6 +22,7 @@ class Sample:
     tokens: list[int]
     mask: list[bool]  # true on the tokens of replies
     grammar: str | None = None  # the one that the target wrote the replies under
+    images: Images = ()
 
 
 @dataclass

@@ -4,16 +4,18 @@ import math
 import shutil
 import uuid
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from omegaconf import OmegaConf
 
 from specflow.base.errors import UserError
-from specflow.base.files import atomic, digest
+from specflow.base.files import atomic, digest, read_jsonl
 from specflow.base.hub import find_repository
 from specflow.base.processes import environment
 from specflow.base.settings import parse
+from specflow.chat.messages import openai_messages
 from specflow.cli.config import Config
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts
 from specflow.engines.endpoint import PROBE_PROMPTS
@@ -235,11 +237,18 @@ class _Maintainer:
         return job.results
 
 
-def _held_out_prompts(results: Results) -> list[list[int]]:
+def _held_out_prompts(results: Results) -> list[dict[str, Any]]:
     """A few prompts of the new traffic, to confirm the swap with if the server is idle."""
     from specflow.states.corpus import Corpus
 
     corpus = Corpus(Path(results.stages["generate"].path or ""), "held_out")
     stride = math.ceil(len(corpus) / len(PROBE_PROMPTS))  # the rows are in the order of time
-    samples = map(corpus.sample, range(0, len(corpus), stride))
-    return [tokens[~is_reply].tolist() for tokens, is_reply in samples]
+    files = (corpus.folder / "chats" / f"{shard}.jsonl" for shard in corpus.shards)
+    prompts: list[dict[str, Any]] = []
+    for index, chat in islice(enumerate(chain(*map(read_jsonl, files))), 0, None, stride):
+        tokens, is_reply = corpus.sample(index)
+        if corpus.images(index):  # which token ids cannot hold
+            prompts.append({"messages": openai_messages(chat["messages"][:-1])})
+        else:
+            prompts.append({"prompt": tokens[~is_reply].tolist()})
+    return prompts

@@ -109,6 +109,8 @@ def _start_worker(function: Callable[[Any], Any], parent_pid: int) -> None:
     _function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the parent ends its workers
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if "torch" in sys.modules:  # an image processor uses it, and its threads do not survive a fork
+        sys.modules["torch"].set_num_threads(1)
     watch_parent(parent_pid, lambda: os._exit(1))
 
 

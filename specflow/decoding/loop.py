@@ -137,7 +137,11 @@ class _Batch:
 
         # What all prompts start with, usually a system message, is computed once, in a spare slot.
         # A prompt's last token is left out, as its own prefill needs one to get logits from.
-        beginnings = [request.prompt[:-1] for request in requests]
+        # It also ends before any image, since different images have the same ids.
+        beginnings = [
+            request.prompt[: request.images[0].start if request.images else -1]
+            for request in requests
+        ]
         prefix = list(commonprefix(beginnings)) if len(requests) > 1 else []
         self.prefix_length = len(prefix)
         self.prefix_slot = self.slots
@@ -155,7 +159,8 @@ class _Batch:
             else:
                 self.cache.roll_back(slot, 0)
         suffixes = [running.request.prompt[self.prefix_length :] for running in joining]
-        states, output = self.runner.prefill(self.cache, slots, suffixes)
+        images = [running.request.images for running in joining]
+        states, output = self.runner.prefill(self.cache, slots, suffixes, images)
         for running, suffix_states in zip(joining, states, strict=True):
             if running.request.grammar:
                 running.grammar = self.grammars.start(running.request.grammar)

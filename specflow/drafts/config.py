@@ -48,6 +48,12 @@ class Method(Plugin):
     def check(self, target: Target) -> None:
         """Raise `UserError` if the draft does not fit the target."""
 
+    def check_images(self) -> None:
+        """Raise `UserError` unless an engine gives it, for an image, what training does.
+
+        That is the target's states, with the image's token ids and plain positions.
+        """
+
     def language_model(self, target: Target) -> Target | None:
         """Return the smaller LLM that an engine has to load as the draft, if there is one."""
         return None

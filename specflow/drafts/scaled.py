@@ -39,6 +39,7 @@ class ScaledInputDraft(Draft):
         """Return the rows that have `ahead` more tokens in their document."""
         # A document's first states are far larger than the rest.
         is_kept = (example.positions > 1) & (example.positions.roll(-ahead) >= ahead)
+        is_kept &= ~(example.is_image | example.is_image.roll(-1))  # their ids say nothing
         tokens = (example.tokens.roll(-shift)[is_kept] for shift in range(3))
         states = self.fc_input(example.aux[is_kept].float())
         return ExampleRows(states, example.last[is_kept], *tokens)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from specflow.base.decode_requests import Reply, Request
+from specflow.base.decode_requests import Images, Reply, Request
 from specflow.base.errors import UserError
 from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, EngineLoad, Session, Speculation
@@ -36,6 +36,9 @@ class Torch(Engine):
         for model in filter(None, [target, method.language_model(target)]):
             check_rollback(model, "engine=vllm")
             check_transformers(model, "engine=vllm")
+
+    def check_images(self, target: Target, method: Method) -> None:
+        method.check_images()
 
     def grammar_caveat(self, settings: DecodingOptions) -> str | None:
         # Training's prediction is for a draft that does not see the grammar.
@@ -91,11 +94,16 @@ class _DecoderSession(Session):
         on_reply: Callable[[], None] = lambda: None,
         concurrency: int | None = None,
     ) -> list[Reply]:
+        from specflow.runtime.images import forget_images
+
+        forget_images()
         decoder = replace(self.decoder, batch_size=concurrency or self.decoder.batch_size)
         return decoder.decode(requests, on_reply)
 
-    def next_logits(self, tokens: list[int], candidates: list[int]) -> dict[int, float]:
+    def next_logits(
+        self, tokens: list[int], candidates: list[int], images: Images = ()
+    ) -> dict[int, float]:
         runner = self.decoder.runner
-        _, output = runner.prefill(runner.new_cache(1, len(tokens)), [0], [tokens])
+        _, output = runner.prefill(runner.new_cache(1, len(tokens)), [0], [tokens], [images])
         logits = runner.logits(output)[0]
         return {token: float(logits[token]) for token in candidates or logits.topk(2)[1].tolist()}

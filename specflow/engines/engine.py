@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import PositiveFloat, model_validator
 
-from specflow.base.decode_requests import Drafting, Reply, Request
+from specflow.base.decode_requests import Drafting, Images, Reply, Request
 from specflow.base.errors import UserError
 from specflow.base.settings import Plugin
 from specflow.chat.sampling import GREEDY, Sampling
@@ -52,6 +52,7 @@ class EngineLoad:
         grammars: Whether any request has a grammar.
         store: The artifact store, where the engine may keep a converted target between runs.
         sampling: The temperature, top-k and top-p of requests that name none, with no penalties.
+        images: Whether any request has images.
     """
 
     concurrency: int
@@ -59,6 +60,7 @@ class EngineLoad:
     grammars: bool = False
     store: Path = Path()
     sampling: Sampling = GREEDY
+    images: bool = False
 
 
 class Session(ABC):
@@ -88,12 +90,15 @@ class Session(ABC):
         """Fill in what `generate` could not learn without slowing down. This call is not timed."""
         return replies
 
-    def next_logits(self, tokens: list[int], candidates: list[int]) -> dict[int, float]:
+    def next_logits(
+        self, tokens: list[int], candidates: list[int], images: Images = ()
+    ) -> dict[int, float]:
         """Return the target's logits after `tokens` by token id, or nothing if they are unknown.
 
         The `candidates` have to be among them, or the two highest if there are none. They are the
         tokens that the replies with and without the draft took where they first differ. A gap near
         zero points to rounding, and a large one to a bug. Log-probabilities will do as well.
+        `images` are passed only if the prompt has any.
         """
         return {}
 
@@ -184,6 +189,13 @@ class Engine(Plugin):
                     f"draft={method.name} has no probabilities to draw its guesses from. Remove "
                     "eval.draft_sample_method."
                 )
+
+    def check_images(self, target: Target, method: Method) -> None:
+        """Raise `UserError` unless it shows `Request.images` to the target, with this draft."""
+        raise UserError(
+            f"engine={self.name} takes no images. Use engine=vllm or engine=torch, or leave out "
+            "the rows that have them by data.images=skip."
+        )
 
     def served_target(self, target: Target) -> Target:
         """Return the target with whatever `args` adds to its `vllm_args`, for the estimates."""

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.caches import cached_for_run
-from specflow.base.decode_requests import Reply, Request
+from specflow.base.decode_requests import Images, Reply, Request
 from specflow.base.errors import StageCrash, UserError, first_line
 from specflow.base.processes import OutputReader, loopback_env, spawn
 from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
@@ -161,8 +161,10 @@ class WorkerClient(Session):
             on_reply()
         return [replies[index] for index in range(len(requests))]
 
-    def next_logits(self, tokens: list[int], candidates: list[int]) -> dict[int, float]:
-        return dict(self.call("next_logits", tokens=tokens, candidates=candidates))
+    def next_logits(
+        self, tokens: list[int], candidates: list[int], images: Images = ()
+    ) -> dict[int, float]:
+        return dict(self.call("next_logits", prompt=(tokens, images), candidates=candidates))
 
 
 @contextmanager

@@ -92,7 +92,8 @@ def _divergence(
         # Stopping is a token too, so no tie ends one reply where the other goes on.
         return {"token": position, "logit_margin": math.nan if shorter.refusal else math.inf}
     plain_token, drafted_token = plain.tokens[position], drafted.tokens[position]
-    if logits := baseline.next_logits(tokens, [plain_token, drafted_token]):
+    images = {"images": request.images} if request.images else {}  # not all engines take any
+    if logits := baseline.next_logits(tokens, [plain_token, drafted_token], **images):
         margin = abs(logits[plain_token] - logits[drafted_token])
     elif request.grammar:  # the two highest logits may be of tokens that it forbids
         margin = math.nan

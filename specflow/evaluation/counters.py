@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.5
 _MIN_STEPS = 100  # with fewer, the server counts as idle
 _PROBE_TOKENS = 64
 
-Prompts = Sequence[list[int]]  # as token ids
+Prompts = Sequence[dict[str, Any]]  # each has token ids as its "prompt", or else "messages"
 
 
 @dataclass(frozen=True)
@@ -112,18 +112,14 @@ def probe(endpoint: Endpoint, prompts: Prompts = ()) -> Observation:
     """Count the acceptance on greedy replies to these prompts, or else to some general ones."""
     model = endpoint.ask("models", None, retries=0)["data"][0]["id"]  # adapters come after it
 
-    def send(prompt: str | list[int]) -> None:
-        body: dict[str, Any] = {"model": model, "temperature": 0, "max_tokens": _PROBE_TOKENS}
-        if isinstance(prompt, str):
-            endpoint.ask(
-                "chat/completions",
-                body | {"messages": [{"role": "user", "content": prompt}]},
-                retries=0,
-            )
-        else:
-            endpoint.ask("completions", body | {"prompt": prompt}, retries=0)
+    body = {"model": model, "temperature": 0, "max_tokens": _PROBE_TOKENS}
+    general = [{"messages": [{"role": "user", "content": text}]} for text in PROBE_PROMPTS]
+
+    def send(prompt: dict[str, Any]) -> None:
+        route = "chat/completions" if "messages" in prompt else "completions"
+        endpoint.ask(route, body | prompt, retries=0)
 
     start = read_counters(endpoint)
     with ThreadPoolExecutor(len(PROBE_PROMPTS)) as pool:
-        list(pool.map(send, prompts or PROBE_PROMPTS))
+        list(pool.map(send, prompts or general))
     return Observation(read_counters(endpoint).since(start), is_probe=True)

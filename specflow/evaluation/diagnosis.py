@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from specflow.base.acceptance import prompt_key
 from specflow.base.decode_requests import Reply, Request
 from specflow.chat.messages import Message
 from specflow.chat.template import ChatTemplate
@@ -151,7 +150,7 @@ def _unsure_tokens(
     rows = {row["prompt"]: row for row in predictions}
     unsure, known_tokens = set(), 0
     for number, (request, reply) in enumerate(zip(requests, replies, strict=True)):
-        row = rows.get(prompt_key(request.prompt, request.grammar), {})
+        row = rows.get(request.key, {})
         shared = len(commonprefix([row.get("reply", []), reply.tokens]))
         unsure |= {(number, index) for index in row.get("unsure", []) if index < shared}
         known_tokens += shared

@@ -105,6 +105,8 @@ def evaluate_draft(
         **speed_metrics,
         **agreement,
     )
+    if groups := prompt_set.image_groups:
+        result.acceptance_by_images = measurement.by_group(prompt_set, replies, groups, tokens)
     if settings.suite:
         add_suite_scores(result, harness, prompt_set, replies)
     if continued:

@@ -240,17 +240,22 @@ def gate_metrics(
     draft_tokens: int,
     is_copy: bool = False,
 ) -> dict[str, Any]:
-    """Judge all the prompts, and each category. The counts have an entry for each request."""
+    """Judge all the prompts, and each category. The counts have an entry for each request.
+
+    The prompts with images are one more category, and so are those without.
+    """
     prompt_counts = prompt_set.prompt_counts(counts)
     baseline = prompt_set.prompt_counts(baseline_counts)
-    ours = prompt_set.counts_by_group(counts, prompt_set.categories)
-    theirs = prompt_set.counts_by_group(baseline_counts, prompt_set.categories)
+    ours, theirs, labels = {}, {}, []
+    for groups in filter(None, [prompt_set.image_groups, prompt_set.categories]):
+        ours |= prompt_set.counts_by_group(counts, groups)
+        theirs |= prompt_set.counts_by_group(baseline_counts, groups)
+        labels += groups
     names = [name for name in ours if len(ours[name]) > 1]  # one prompt has no interval
     # Bonferroni's correction, or else one category in forty would be worse by chance.
     confidence = 1 - (1 - CONFIDENCE) / max(len(names), 1)
     by_category = {
-        name: {"prompts": prompt_set.categories.count(name)}
-        | judge(ours[name], theirs[name], confidence, is_copy)
+        name: {"prompts": labels.count(name)} | judge(ours[name], theirs[name], confidence, is_copy)
         for name in names
     }
     metrics = judge(prompt_counts, baseline, is_copy=is_copy)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.chat.messages import Chat
+from specflow.chat.messages import Chat, image_urls
 from specflow.drafts.config import Method
 from specflow.engines.engine import Command, Engine, EngineLoad, Speculation
 from specflow.evaluation.config import Evaluation
@@ -43,8 +43,13 @@ class Harness:
         drafting = replace(self.settings.drafting(self.draft), tokens=tokens)
         return Speculation(self.draft, self.draft_folder(self.engine.format), drafting)
 
+    def check_images(self, chats: Sequence[Chat]) -> None:
+        if any(image_urls(chat.messages) for chat in chats):
+            self.engine.check_images(self.target, self.draft)
+
     def check_engine(self, chats: Sequence[Chat]) -> None:
-        """Check the engine again if rows are sampled, which was not known before the run."""
+        """Check the engine again for what the rows ask, which was not known before the run."""
+        self.check_images(chats)
         default = self.settings.sampling()
         temperature = max(self.settings.sampling(chat).temperature for chat in chats)
         if temperature > default.temperature:

@@ -15,7 +15,7 @@ from specflow.base.hardware import cores
 from specflow.base.processes import spawn
 from specflow.base.quotes import quote
 from specflow.base.settings import parse
-from specflow.chat.messages import Chat, Message
+from specflow.chat.messages import Chat, Message, openai_messages
 from specflow.chat.sampling import other_parameters
 from specflow.data.request_filter import RequestFilter
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings, bypasses_proxy
@@ -57,7 +57,7 @@ def _request(
     """
     sampling = settings.sampling(chat)
     request: dict[str, Any] = {
-        "messages": chat.messages,
+        "messages": openai_messages(chat.messages),
         "temperature": sampling.temperature,
         "top_k": sampling.top_k or -1,
         "top_p": sampling.top_p,

@@ -20,12 +20,12 @@ import torch
 from torch import Tensor
 
 from specflow.base.acceptance import DRAFT_TOKENS, ExpectedSteps, expected_steps
-from specflow.base.decode_requests import DraftSampleMethod, Request
+from specflow.base.decode_requests import DraftSampleMethod, Request, TargetInput
 from specflow.base.errors import UserError
 from specflow.base.hub import Repository
 from specflow.decoding.sampling import next_token, target_distribution
 from specflow.drafts.config import Algorithm
-from specflow.generation.backends import Backends, check_backend
+from specflow.generation.backends import Backends, check_backend, check_backend_images
 from specflow.generation.config import Generation
 from specflow.grammars.state import Grammars
 from specflow.states.files import decode_states
@@ -56,7 +56,7 @@ def write_replies(
         limit = min(request.max_new_tokens + draft_tokens, context - len(request.prompt))
         longer.append(replace(request, max_new_tokens=limit))
     max_length = max(len(request.prompt) + request.max_new_tokens for request in longer)
-    with _backends(target, generation, max_length) as backends:
+    with _backends(target, generation, max_length, requests) as backends:
         return [reply.tokens for reply in backends.writer().write(longer, lambda: None)]
 
 
@@ -85,11 +85,14 @@ def predict_acceptance(
         generation: Its `backend` and `batch_size` say how to run the target.
         progress: Called with the number of requests that are done.
     """
+    if any(request.images for request in requests):
+        algorithm.check_images()
     scorer = _GuessScorer(target, algorithm, folder, draft_tokens)
     pairs = list(zip(requests, replies, strict=True))
-    sequences = [request.prompt + reply for request, reply in pairs]
+    sequences = [TargetInput(request.prompt + reply, request.images) for request, reply in pairs]
     predictions: Predictions = {method: [] for method in get_args(DraftSampleMethod)}
-    with _backends(target, generation, max(map(len, sequences))) as backends:
+    max_length = max(len(sequence.tokens) for sequence in sequences)
+    with _backends(target, generation, max_length, requests) as backends:
         all_states = backends.extractor(scorer.layers).states(sequences)
         for done, ((request, reply), stored) in enumerate(zip(pairs, all_states, strict=True), 1):
             for method, chances in scorer.chances(request, reply, decode_states(stored)).items():
@@ -101,13 +104,18 @@ def predict_acceptance(
     return predictions
 
 
-def _backends(target: Target, generation: Generation | None, max_length: int) -> Backends:
+def _backends(
+    target: Target, generation: Generation | None, max_length: int, requests: Sequence[Request]
+) -> Backends:
     """Run the target on this machine, and keep its hidden states as it computes them."""
     settings = Generation()
     if generation:
         settings = Generation(backend=generation.backend, batch_size=generation.batch_size)
     check_backend(target, settings)
-    return Backends(target, settings, max_length)
+    has_images = any(request.images for request in requests)
+    if has_images:
+        check_backend_images(target, settings)
+    return Backends(target, settings, max_length, has_images)
 
 
 class _GuessScorer:

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from specflow.base.acceptance import prompt_key
 from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError
 from specflow.base.files import digest
@@ -48,13 +47,23 @@ class PromptSet:
     skipped: int = 0  # rows and turns that could not be used
     # The fields of a result that say what else was left out, or lost from the rows.
     omissions: dict[str, Any] = field(default_factory=dict)
-    # For each request, the `prompt_key` of its chat's first one. A chat's turns are alike, so error
+    # For each request, the `key` of its chat's first one. A chat's turns are alike, so error
     # bars count them as one prompt.
     chat_keys: list[str] = field(default_factory=list)
 
     @property
     def categories(self) -> list[str]:
         return [chat.category or "uncategorised" for chat in self.chats]
+
+    @property
+    def image_groups(self) -> list[str]:
+        """Each request's group, by whether it has images. The list is empty if none has."""
+        if not any(request.images for request in self.requests):
+            return []
+        return [
+            "prompts with images" if request.images else "prompts without images"
+            for request in self.requests
+        ]
 
     @property
     def constrained(self) -> int:
@@ -68,7 +77,8 @@ class PromptSet:
     def load(self, concurrency: int, store: Path) -> EngineLoad:
         """What an engine has to be ready for, to decode these requests."""
         max_length = max(len(request.prompt) + request.max_new_tokens for request in self.requests)
-        return EngineLoad(concurrency, max_length, grammars=self.constrained > 0, store=store)
+        has_images = any(request.images for request in self.requests)
+        return EngineLoad(concurrency, max_length, self.constrained > 0, store, images=has_images)
 
     def prompt_counts(self, counts: Sequence[Counts]) -> PromptCounts:
         """Add up, chat by chat, what was counted for each request."""
@@ -133,6 +143,7 @@ def make_prompt_set(harness: Harness, template: ChatTemplate) -> PromptSet:
             if not requests:
                 return []
             load = PromptSet([], requests, limit).load(settings.concurrency, context.store)
+            harness.check_images(unanswered)
             with harness.engine.open(harness.target, None, load) as session:
                 replies = session.generate(requests, concurrency=settings.concurrency)
                 return session.complete_replies(requests, replies)
@@ -162,9 +173,10 @@ def make_prompt_set(harness: Harness, template: ChatTemplate) -> PromptSet:
         request = settings.request(
             prompt, max_new_tokens, template.stop_ids, request_seed, request_grammar, chat
         )
+        request = replace(request, images=template.images(prompt, chat.messages))
         chats.append(chat)
         requests.append(request)
-        chat_keys.append(key_by_row.setdefault(row, prompt_key(prompt, request.grammar)))
+        chat_keys.append(key_by_row.setdefault(row, request.key))
     if not requests:
         raise UserError(f"{selection.warnings()[-1]} None is left. Try eval.turns=first.")
     row_counts = warning_metrics(row_filter.warnings)

@@ -69,6 +69,7 @@ class EvaluateResult(Measurement):
     acceptance_by_position: list[float]
     acceptance_by_category: Groups = ABSENT
     acceptance_by_prompt_length: Groups = ABSENT
+    acceptance_by_images: Groups = ABSENT  # if any prompt has one
     lookup_acceptance_length: float = ABSENT
     outside_vocabulary: float | None = ABSENT
     repeated_ngrams: float = ABSENT
@@ -163,8 +164,10 @@ class EvaluateResult(Measurement):
             facts.append(("outside its vocabulary", share))
         by_position = "  ".join(f"{share:.3f}" for share in self.acceptance_by_position)
         facts.append(("by position", by_position))
-        if len(self.acceptance_by_category or {}) > 1:
-            for name, group in list(self.acceptance_by_category.items())[:MAX_CATEGORIES_SHOWN]:
+        for groups in (self.acceptance_by_images or {}, self.acceptance_by_category or {}):
+            if len(groups) < 2:
+                continue
+            for name, group in list(groups.items())[:MAX_CATEGORIES_SHOWN]:
                 text = f"{group_acceptance(group)}, {group['prompts']} prompts"
                 facts.append((f"in {name[:30]}", text))
         if self.repeated_ngrams is not ABSENT:

@@ -16,7 +16,6 @@ from specflow.base.acceptance import (
     ExpectedSteps,
     expected_acceptance,
     greedy_steps,
-    prompt_key,
 )
 from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError, first_line
@@ -52,7 +51,7 @@ def add_greedy_prediction(
     rows = [row for row in predictions if row.get("draft_tokens") in (None, tokens)]
     is_too_deep = tokens > PREDICTED_DEPTH and any(not row.get("draft_tokens") for row in rows)
     runs = {row["prompt"]: row["runs"] for row in rows}
-    keys = [prompt_key(request.prompt, request.grammar) for request in requests]
+    keys = [request.key for request in requests]
     differences = {
         "another block length": not runs,
         "other prompts or grammars": runs and not all(key in runs for key in keys),

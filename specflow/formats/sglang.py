@@ -211,6 +211,8 @@ class SglangFormat(Format):
     def obstacles(self, header: DraftHeader, target: Target) -> list[str]:
         supported = ["norm_before_fc", "fc_norm", "norm_output", "target_hidden_size"]
         features = beyond_plain_eagle3(header, [*supported, "num_hidden_layers", "layer_ids"])
+        if header.about.get("trained_on_images"):
+            features.append("training on images, whose embeddings SGLang gives it in place of ids")
         if features:
             return features
         architecture, shape = header.architecture, target.shape()

@@ -10,15 +10,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
-from specflow.base.decode_requests import Reply, Request
+from specflow.base.decode_requests import Reply, Request, TargetInput
 from specflow.base.errors import UserError
 from specflow.engines.endpoint import PROBE_PROMPTS
 from specflow.engines.engine import EngineLoad
-from specflow.engines.vllm import client, extraction, support
+from specflow.engines.vllm import client, extraction, serve, support
 from specflow.generation.config import Generation
 from specflow.generation.server import ServerWriter
-from specflow.target.checks import check_architecture, check_transformers
+from specflow.target.checks import check_architecture, check_transformers, why_it_needs_own_cache
 from specflow.target.config import Target
+from specflow.target.images import images_error
 
 if TYPE_CHECKING:
     from specflow.generation.transformers_backend import TransformersBackend
@@ -43,7 +44,7 @@ class ReplyWriter(Protocol):
 class HiddenStateExtractor(Protocol):
     """Anything that can compute the target's hidden states for sequences of tokens."""
 
-    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["StoredTensors"]:
+    def states(self, sequences: Sequence[TargetInput]) -> Iterator["StoredTensors"]:
         """Yield each sequence's states in their stored form, in order, as soon as they are ready.
 
         They are converted where they were computed, and may still be on that device.
@@ -53,11 +54,13 @@ class HiddenStateExtractor(Protocol):
 class Backends(ExitStack):
     """Makes the writers and extractors that the settings ask for. Closing it unloads them all."""
 
-    def __init__(self, target: Target, settings: Generation, max_length: int) -> None:
+    def __init__(
+        self, target: Target, settings: Generation, max_length: int, images: bool = False
+    ) -> None:
         super().__init__()
         self.target = target
         self.settings = settings
-        self.load = EngineLoad(settings.batch_size, max_length)
+        self.load = EngineLoad(settings.batch_size, max_length, images=images)
 
     def writer(self, layers: Sequence[int] | None = None) -> ReplyWriter:
         """Make a reply writer. With `layers`, its replies may come with their hidden states."""
@@ -78,7 +81,9 @@ class Backends(ExitStack):
 
     def verify_extractor(self, layers: Sequence[int]) -> None:
         """Load vLLM's extractor and unload it, since it refuses a wrong teacher as it loads."""
-        with Backends(self.target, self.settings, self.load.max_length) as backends:
+        with Backends(
+            self.target, self.settings, self.load.max_length, self.load.images
+        ) as backends:
             _ = VllmBackend(backends, layers)._client
 
 
@@ -89,6 +94,19 @@ def check_backend(target: Target, settings: Generation) -> None:
         support.check_usable(target, "generate.backend=transformers", needs_states=True)
     else:
         check_transformers(target, "generate.backend=vllm")
+
+
+def check_backend_images(target: Target, settings: Generation) -> None:
+    """Refuse a backend that would not show images to the target."""
+    if settings.server.url:
+        raise UserError(
+            "generate.server.url is sent prompts as token ids, which cannot hold an image. Use "
+            "generate.backend=vllm in its place, or data.images=skip."
+        )
+    if settings.backend == "vllm":
+        serve.check_image_arguments(target)
+    elif reason := why_it_needs_own_cache(target):
+        raise images_error(target, f"it has {reason}")
 
 
 class VllmBackend:
@@ -114,7 +132,7 @@ class VllmBackend:
     def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
         return self._client.generate(requests, on_reply)
 
-    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator["StoredTensors"]:
+    def states(self, sequences: Sequence[TargetInput]) -> Iterator["StoredTensors"]:
         return extraction.states(self._client, sequences)
 
 
@@ -171,7 +189,7 @@ class ServerBackend(ServerWriter):
         # The target is loaded for a moment, as whatever computes its hidden states will later.
         max_length = max(len(request.prompt) + request.max_new_tokens for request in requests)
         with Backends(self.target, self._unrounded_settings, max_length) as backends:
-            sequences = [prompt + tokens[:-1] for prompt, tokens in answered]
+            sequences = [TargetInput(prompt + tokens[:-1]) for prompt, tokens in answered]
             all_states = backends.extractor([1]).states(sequences)
             last_states = [
                 decode_states(states)[-len(tokens) :, -1].cpu()

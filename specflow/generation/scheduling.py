@@ -131,6 +131,8 @@ def count_shards(shards: Sequence[Shard], context: Context, max_skipped: float) 
         skipped += [BadRow(*row) for row in record["skipped"]]
         warnings.update(record.get("notices"))
         totals.update({name: record[name] for name in ("rows", "samples", "tokens")})
+        if record.get("image_samples"):
+            totals["image_samples"] += record["image_samples"]
         totals["bytes"] += sum(record["files"][name] for name, _ in record["states"])
         totals["reply_tokens"] += record["reply_tokens"] if shard.split == "train" else 0
 

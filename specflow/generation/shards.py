@@ -15,7 +15,7 @@ from pathlib import Path
 from torch import Tensor
 
 from specflow.base.checksums import is_intact, with_checksum
-from specflow.base.decode_requests import Request
+from specflow.base.decode_requests import Request, TargetInput
 from specflow.base.files import copy_file, digest, file_size, read_json, write_json, write_jsonl
 from specflow.chat.messages import Chat
 from specflow.chat.replies import AnsweredChat, Replier, Write, data_replies, recorded_reply
@@ -130,7 +130,9 @@ class ShardMaker:
         for row in rows:
             known_states |= {len(samples) + index: states for index, states in row.states.items()}
             row.states.clear()  # so that each can be freed as soon as it is written
-            samples += row.transcript.samples
+            for sample in row.transcript.samples:
+                sample.images = self.template.images(sample.tokens, row.chat.messages)
+                samples.append(sample)
         if known_states:
             # States first: those that came with the replies differ in their last bits from those
             # of a later pass, and a resumed run has to end as an unbroken one does. A writer that
@@ -167,6 +169,7 @@ class ShardMaker:
             "skipped": skipped,
             "notices": metadata.get("notices"),
             "samples": len(samples),
+            "image_samples": sum(bool(sample.images) for sample in samples),
             "tokens": sum(len(sample.tokens) for sample in samples),
             "reply_tokens": sum(sum(sample.mask) for sample in samples),
             "states": state_files,
@@ -227,12 +230,16 @@ class ShardMaker:
         for number, indices in enumerate(samples_per_file(lengths)):
             name = f"states/{shard.name}-{number:04d}.safetensors"
             files.append((name, indices.start))
-            tokens_digest = digest([samples[index].tokens for index in indices])
+            images = [image for index in indices for image in samples[index].images]
+            tokens_digest = digest([*(samples[index].tokens for index in indices), *images])
             existing = read_metadata(self.folder / name) or {}
             if existing.get("tokens") == tokens_digest:
                 continue
 
-            sequences = {index: samples[index].tokens[:-1] for index in indices}
+            sequences = {
+                index: TargetInput(samples[index].tokens[:-1], samples[index].images)
+                for index in indices
+            }
             states = {
                 index: encode_states(known_states.pop(index), self.settings.storage)
                 for index in indices
@@ -243,7 +250,7 @@ class ShardMaker:
                 extracted = extractor.states([sequences[index] for index in missing])
                 states |= zip(missing, extracted, strict=True)
             for index in indices:
-                check_length(sequences[index], states[index])
+                check_length(sequences[index].tokens, states[index])
             joined = join_states([states[index] for index in indices])
             self.check_inputs()
             save_tensors(self.folder / name, joined, {"tokens": tokens_digest})

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from specflow.base.decode_requests import Reply, Request
+from specflow.base.decode_requests import Reply, Request, TargetInput
 from specflow.base.errors import UserError
 from specflow.decoding.loop import Decoder, RunningRequest
 from specflow.decoding.sampling import Sampler
@@ -46,6 +46,7 @@ class TransformersBackend:
     def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
         """Decode the replies. If their states fit in memory they come too, which saves a pass."""
         if self._runner.own_cache_reason:
+            self._runner.refuse_images([request.images for request in requests])
             size = self.settings.batch_size if self._can_pad_batches else 1
             replies = []
             for start in range(0, len(requests), size):
@@ -101,9 +102,9 @@ class TransformersBackend:
             )
         return min(self.settings.batch_size, slots - 1)
 
-    def states(self, sequences: Sequence[Sequence[int]]) -> Iterator[StoredTensors]:
-        for tokens in sequences:
-            yield encode_states(self._runner.states(tokens), self.settings.storage)
+    def states(self, sequences: Sequence[TargetInput]) -> Iterator[StoredTensors]:
+        for tokens, images in sequences:
+            yield encode_states(self._runner.states(tokens, images), self.settings.storage)
 
 
 def _max_length(request: Request) -> int:

@@ -159,6 +159,9 @@ class KVCache:
     def __init__(self, slots: int, capacity: int, device: torch.device) -> None:
         self.lengths = [0] * slots  # places in use, branches included
         self._written = [0] * slots  # all later places hold zeros
+        # What the target's RoPE adds to a slot's positions. With M-RoPE, an image takes fewer
+        # positions than it has tokens.
+        self.rope_shifts = [0] * slots
         self.capacity = capacity
         self.device = device
         # Each is [2, slots, kv heads, capacity, D]. A layer's first `store` allocates it, on the
@@ -237,6 +240,8 @@ class KVCache:
             for layer in self._layers.values():
                 layer[:, slot, :, length : self._written[slot]] = 0
         self.lengths[slot] = self._written[slot] = length
+        if length == 0:
+            self.rope_shifts[slot] = 0
         self._branches[slot].clear()
 
     def copy(self, source: int, destination: int, length: int) -> None:
@@ -244,6 +249,7 @@ class KVCache:
         if source != destination:
             for layer in self._layers.values():
                 layer[:, destination, :, :length] = layer[:, source, :, :length]
+        self.rope_shifts[destination] = self.rope_shifts[source]
         self.erase(destination, length)
 
     def store(self, layer: int, step: PassLayout, key: Tensor, value: Tensor) -> None:

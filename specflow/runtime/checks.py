@@ -7,6 +7,7 @@ from torch import Tensor
 
 from specflow.base.errors import UserError, first_line
 from specflow.target.head import load_head
+from specflow.target.images import ImageProcessor, images_error
 from specflow.target.verification import mismatch
 
 if TYPE_CHECKING:
@@ -76,6 +77,18 @@ def can_pad_batches(runner: "TargetRunner") -> bool:
             f"without ({reason}). Use generate.backend=vllm."
         )
     return False
+
+
+def check_images(runner: "TargetRunner", processor: ImageProcessor) -> None:
+    """Stop unless a prompt that is fed piece by piece gets the logits of the target's own pass."""
+    (tokens, images), inputs = processor.probe()
+    cache, end = runner.new_cache(slots=1, capacity=len(tokens)), images[0].stop
+    runner.prefill(cache, [0], [tokens[:end]], [images])
+    _, output = runner.feed(cache, [0], [tokens[end:]])
+    reference = runner.own_logits(inputs)[end:]
+    error = mismatch(runner.logits(output), reference, runner.embedding.dtype, _SLACK)
+    if error:
+        raise images_error(runner.target, f"against its own pass, {error}")
 
 
 def check_teacher(runner: "TargetRunner") -> None:

@@ -7,9 +7,9 @@ Only attention has to tell them apart, so each pass hands it an `attend` functio
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat, zip_longest
 from typing import Any
 
 import torch
@@ -17,16 +17,19 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from specflow.base.compiling import compile_for_any_rows
+from specflow.base.decode_requests import Images, PromptImage
 from specflow.base.transfers import to_device
 from specflow.runtime.attention import AttentionOptions, attend_documents
-from specflow.runtime.cache import KVCache
-from specflow.runtime.checks import Probe, fast_path_mismatch
+from specflow.runtime.cache import KVCache, PassLayout
+from specflow.runtime.checks import Probe, check_images, fast_path_mismatch
 from specflow.runtime.cpu.linear import pack_linears
-from specflow.runtime.delegation import IMPLEMENTATION, Attend, attending_with
+from specflow.runtime.delegation import IMPLEMENTATION, attending_with
+from specflow.runtime.images import ImageEncoder
 from specflow.runtime.loading import load_model
 from specflow.target.anatomy import cap_logits, examine
 from specflow.target.checks import rollback_error, why_it_needs_own_cache
 from specflow.target.config import Target
+from specflow.target.images import images_error
 from specflow.target.verification import probe_tokens
 
 # From the next token's logits, [B, V], to a token for each row, and whether to stop after it.
@@ -59,6 +62,7 @@ class TargetRunner:
         self._head_device = self.model.get_output_embeddings().weight.device
         self._captured: dict[int, Tensor] = {}  # by index in the hidden states, during a pass
         self._hooks: list[Any] = []
+        self._image_encoder: ImageEncoder | None = None  # until the first image
         self.capture_layers(layers)
         # Why it needs Transformers' attention and cache, and so cannot be fed through a `KVCache`.
         self.own_cache_reason = why_it_needs_own_cache(target)
@@ -109,6 +113,7 @@ class TargetRunner:
     def close(self) -> None:
         """Free the target's memory at once, although its hooks keep it in a reference cycle."""
         del self.model, self._decoder, self._layers, self._final_norm, self.embedding
+        self._image_encoder = None
         self._captured.clear()
         gc.collect()
         torch.cuda.empty_cache()
@@ -159,48 +164,74 @@ class TargetRunner:
         tokens a tree, as in `KVCache.begin_pass`.
         """
         step = cache.begin_pass(slots, [len(row) for row in tokens], parents)
-
-        def attend(
-            layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
-        ) -> Tensor:
-            cache.store(layer, step, key, value)
-            return cache.attend(layer, step, query, options)
-
+        positions = step.positions
+        if any(cache.rope_shifts):
+            shifts = to_device(torch.tensor(cache.rope_shifts), self.device)
+            positions = positions + shifts[step.token_slots]
         ids = to_device(torch.tensor(list(chain(*tokens))), self.device)
-        return self._forward_with(attend, ids, step.positions)
-
-    def _forward_with(
-        self, attend: Attend, ids: Tensor, positions: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        with attending_with(attend, positions):
+        with attending_with(partial(_attend_to_cache, cache, step), step.positions):
             return self._forward(ids, position_ids=positions[None])
 
-    def _forward(self, ids: Tensor, **arguments: Any) -> tuple[Tensor, Tensor]:
-        output = self._decoder(input_ids=ids[None], use_cache=False, **arguments)
+    @torch.inference_mode()
+    def _feed_image(self, cache: KVCache, slot: int, image: PromptImage) -> tuple[Tensor, Tensor]:
+        """Like `feed`, for the tokens of one image."""
+        if self._image_encoder is None:
+            self._image_encoder = ImageEncoder(self.target, self.model, self._decoder)
+            check_images(self, self._image_encoder.processor)
+        arguments = self._image_encoder.arguments(image.url)
+        positions = arguments["position_ids"] + image.start + cache.rope_shifts[slot]
+        cache.rope_shifts[slot] = int(positions[-3:].max()) + 1 - image.stop  # M-RoPE's 3 axes
+        step = cache.begin_pass([slot], [image.stop - image.start])
+        with attending_with(partial(_attend_to_cache, cache, step), step.positions):
+            return self._forward(None, **arguments | {"position_ids": positions})
+
+    @torch.no_grad()
+    def own_logits(self, inputs: Any) -> Tensor:
+        """[tokens, V], from the target's own pass over what its processor gives."""
+        self._decoder.config._attn_implementation = "eager"
+        output = self.model(**inputs.to(self.device, self.embedding.dtype), use_cache=False)
+        self._decoder.config._attn_implementation = IMPLEMENTATION
+        return output.logits[0]
+
+    def _forward(self, ids: Tensor | None, **arguments: Any) -> tuple[Tensor, Tensor]:
+        arguments |= {"input_ids": None if ids is None else ids[None], "use_cache": False}
+        output = self._decoder(**arguments)
         return self._take_captured(), output.last_hidden_state[0].to(self.device)
 
     def prefill(
-        self, cache: KVCache, slots: Sequence[int], tokens: Sequence[Sequence[int]]
+        self,
+        cache: KVCache,
+        slots: Sequence[int],
+        tokens: Sequence[Sequence[int]],
+        images: Sequence[Images] = (),
     ) -> tuple[list[Tensor], Tensor]:
         """Like `feed`, for any number of tokens, in as many passes as that takes.
 
-        Returns each row's hidden states, and the output of each row's last token, [rows, H].
+        `images` has each row's, by their places in its slot. Returns each row's hidden states, and
+        the output of each row's last token, [rows, H].
         """
         state_chunks: list[list[Tensor]] = [[] for _ in slots]  # by row
         last_outputs: dict[int, Tensor] = {}
-        for start in range(0, max(map(len, tokens)), PASS_TOKENS):
-            chunks = [sequence[start : start + PASS_TOKENS] for sequence in tokens]
-            lengths = {row: len(chunk) for row, chunk in enumerate(chunks) if chunk}
+
+        def keep(row: int, states: Tensor, output: Tensor) -> None:
+            state_chunks[row].append(states)
+            last_outputs[row] = output[-1].clone()  # a view would keep all of it alive
+
+        cached = [cache.lengths[slot] for slot in slots]
+        for pieces in zip_longest(*map(_pieces, tokens, images or repeat(()), cached)):
+            for row, piece in enumerate(pieces):
+                if isinstance(piece, PromptImage):
+                    keep(row, *self._feed_image(cache, slots[row], piece))
+            lengths = {
+                row: len(piece) for row, piece in enumerate(pieces) if isinstance(piece, list)
+            }
             for rows in _group_into_passes(lengths):
                 states, output = self.feed(
-                    cache, slots=[slots[row] for row in rows], tokens=[chunks[row] for row in rows]
+                    cache, slots=[slots[row] for row in rows], tokens=[pieces[row] for row in rows]
                 )
                 sizes = [lengths[row] for row in rows]
-                for row, row_states, row_output in zip(
-                    rows, states.split(sizes), output.split(sizes), strict=True
-                ):
-                    state_chunks[row].append(row_states)
-                    last_outputs[row] = row_output[-1].clone()  # a view would keep all of it alive
+                for fed in zip(rows, states.split(sizes), output.split(sizes), strict=True):
+                    keep(*fed)
         states_by_row = [torch.cat(row_chunks) for row_chunks in state_chunks]
         return states_by_row, torch.stack([last_outputs[row] for row in sorted(last_outputs)])
 
@@ -247,28 +278,62 @@ class TargetRunner:
         return cap_logits(logits, self._softcap)
 
     @torch.inference_mode()
-    def states(self, tokens: Sequence[int]) -> Tensor:
+    def states(self, tokens: Sequence[int], images: Images = ()) -> Tensor:
         """One sequence's hidden states. It runs alone, so that no batch changes their bits."""
         if self.own_cache_reason:
+            self.refuse_images([images])
             states, _ = self._forward(to_device(torch.tensor(tokens), self.device))
         else:
             cache = self.new_cache(slots=1, capacity=len(tokens))
-            (states,), _ = self.prefill(cache, slots=[0], tokens=[tokens])
+            (states,), _ = self.prefill(cache, slots=[0], tokens=[tokens], images=[images])
         return states
 
+    def refuse_images(self, images: Sequence[Images]) -> None:
+        """Stop if there is any image, which a target with an `own_cache_reason` would not see."""
+        if any(images):
+            raise images_error(self.target, f"it has {self.own_cache_reason}")
+
     @torch.no_grad()  # not inference mode, as training saves the result for its backward pass
-    def packed_states(self, tokens: Tensor, lengths: Sequence[int]) -> Tensor:
+    def packed_states(
+        self, tokens: Tensor, lengths: Sequence[int], images: Sequence[Images] = ()
+    ) -> Tensor:
         """The hidden states of documents that lie end to end in `tokens`, on the same device."""
         with torch.autocast(self.device.type, enabled=False):
+            if any(images):
+                documents = [ids.tolist() for ids in tokens.split(list(lengths))]
+                return torch.cat(list(map(self.states, documents, images)))
             if self.own_cache_reason:  # Transformers would take them for one document
                 return torch.cat([self._forward(ids)[0] for ids in tokens.split(list(lengths))])
             positions = torch.cat([torch.arange(length) for length in lengths])
-            states, _ = self._forward_with(
-                lambda layer, *inputs: attend_documents(lengths, *inputs),
-                tokens,
-                to_device(positions, self.device),
-            )
-            return states
+            positions = to_device(positions, self.device)
+            with attending_with(lambda _, *inputs: attend_documents(lengths, *inputs), positions):
+                return self._forward(tokens, position_ids=positions[None])[0]
+
+
+def _attend_to_cache(
+    cache: KVCache,
+    step: PassLayout,
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: AttentionOptions,
+) -> Tensor:
+    cache.store(layer, step, key, value)
+    return cache.attend(layer, step, query, options)
+
+
+def _pieces(
+    tokens: Sequence[int], images: Images, cached: int
+) -> Iterator[list[int] | PromptImage]:
+    """Cut the tokens that follow `cached` others into images, and texts that fit into a pass."""
+    start = 0
+    for image in [*images, None]:
+        text = list(tokens[start : image.start - cached if image else None])
+        yield from (text[at : at + PASS_TOKENS] for at in range(0, len(text), PASS_TOKENS))
+        if image:
+            yield image
+            start = image.stop - cached
 
 
 def _compiled_over_tokens(module: nn.Module) -> Callable[..., Any]:

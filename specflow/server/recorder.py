@@ -13,7 +13,7 @@ from typing import Any
 
 from prometheus_client import Counter
 
-from specflow.base.acceptance import prompt_key
+from specflow.base.decode_requests import prompt_key
 from specflow.base.errors import UserError
 from specflow.chat.sampling import GREEDY, NO_PENALTIES
 from specflow.server.settings import PluginSettings
@@ -100,7 +100,7 @@ class Recorder:
             "specflow_record": 1,
             "timestamp": served.started,
             "request": request,
-            "prompt_key": prompt_key(served.prompt, None),
+            "prompt_key": prompt_key(served.prompt),
             "reply_tokens": served.reply,
             "accepted": served.counts.accepted,
             "steps": served.counts.steps,

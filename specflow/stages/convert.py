@@ -11,6 +11,7 @@ from specflow.base.errors import UserError
 from specflow.base.files import write_json
 from specflow.base.hub import Repository
 from specflow.base.sources import source_digests
+from specflow.data.config import Data
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts
 from specflow.drafts.config import Method
 from specflow.engines.engine import Engine, Speculation
@@ -57,8 +58,9 @@ class Convert(Stage):
     convert: Conversion
     engine: Engine
     from_path: bool | Literal["if_set"] = False
+    data: Data | None = None  # only to tell beforehand whether the draft is trained on images
 
-    unkeyed = {"convert", "engine"}
+    unkeyed = {"convert", "engine", "data"}
 
     def uses(self, role: str) -> bool:
         if self.from_path == "if_set":
@@ -99,7 +101,9 @@ class Convert(Stage):
                 )
             format_by_folder[folder] = name
         for name in sorted(set(self.formats()) - {algorithm.served_format}):
-            header = algorithm.checked_header(self.target)
+            header = deepcopy(algorithm.checked_header(self.target))
+            if self.uses("train") and self.data and self.data.has_images():
+                header.about["trained_on_images"] = True
             if obstacles := find_format(name).obstacles(header, self.target):
                 raise UserError(
                     f"The {name} format cannot hold a draft with {' or '.join(obstacles)}. Change "

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from specflow.base.errors import UserError
 from specflow.base.files import read_json
 from specflow.base.hardware import describe_hardware
+from specflow.data.config import Data
 from specflow.drafts.config import Method
 from specflow.engines.auto import Auto
 from specflow.engines.builtin import Torch
@@ -31,8 +32,9 @@ class EngineStage(Stage):
     eval: Evaluation
     seed: int = 0
     generate: Generation | None = None  # how held-out replies are written
+    data: Data | None = None  # which the held-out rows are from
 
-    unkeyed = {"generate"}
+    unkeyed = {"generate", "data"}
 
     _engine_warning: str | None = None  # why engine=auto passed over vLLM
 
@@ -88,6 +90,12 @@ class EngineStage(Stage):
         for draft in self.drafts():
             draft.check(self.target)
             self.engine.check(self.target, draft, settings)
+            if self._has_images():
+                self.engine.check_images(self.target, draft)
+
+    def _has_images(self) -> bool:
+        rows = self.eval if self.eval.sources() else self.data
+        return bool(rows and rows.has_images())
 
     def cautions(self) -> list[str]:
         return [*filter(None, [self._engine_warning]), *self.engine.cautions()]

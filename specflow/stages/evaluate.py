@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from specflow.base.errors import UserError
 from specflow.base.files import read_json
-from specflow.data.config import Data
 from specflow.evaluation.advice import TrainingRun
 from specflow.evaluation.config import Evaluation
 from specflow.evaluation.evaluating import evaluate_draft
@@ -31,11 +30,9 @@ class Evaluate(EngineStage):
     result_type = EvaluateResult
 
     from_path: bool | Literal["if_set"] = False  # as in `Convert`
-    # Only for the advice. They are in the key of the input `train`.
-    data: Data | None = None
-    train: Training | None = None
+    train: Training | None = None  # only for the advice; it is in the key of the input `train`
 
-    unkeyed = {*EngineStage.unkeyed, "from_path", "data", "train"}
+    unkeyed = {*EngineStage.unkeyed, "from_path", "train"}
 
     def uses(self, role: str) -> bool:
         if role == "train" and (self.from_path is True or (self.from_path and self.draft.path)):

@@ -13,11 +13,11 @@ from specflow.data.screening import check_stored_skipped
 from specflow.data.split import trained_prompts
 from specflow.drafts.config import Method
 from specflow.engines.vllm.versions import Installation
-from specflow.flow.metrics import Result
+from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.stage import Context, Metrics, Stage
 from specflow.flow.stage_process import run_workers
 from specflow.flow.store import shared_folder
-from specflow.generation.backends import Backends, check_backend
+from specflow.generation.backends import Backends, check_backend, check_backend_images
 from specflow.generation.config import (
     Generation,
     extractor_identity,
@@ -41,6 +41,7 @@ class GenerateResult(Result):
     rows: int
     skipped_rows: int
     samples: int
+    image_samples: int = ABSENT
     tokens: int
     reply_tokens: int  # in the training split
     bytes: int
@@ -79,8 +80,14 @@ class Generate(Stage):
         check_machine(self.target)
         check_backend(self.target, settings)
         generating_copies(self.target, settings)  # raises if the GPUs cannot be divided up
+        if self.data.has_images():
+            self._check_images()
         if settings.server.url:
             ServerWriter(settings.server, self.target).model(retries=0)  # is it there?
+
+    def _check_images(self) -> None:
+        self.draft.check_images()
+        check_backend_images(self.target, self.generate)
 
     def check_cached(self, folder: Path, metrics: Metrics) -> None:
         check_stored_skipped(folder, metrics, self.data.max_skipped)
@@ -117,6 +124,8 @@ class Generate(Stage):
         shards = list_shards(context.inputs["prepare"], self.generate.shard_rows)
         if self.generate.replies == "data" and not prepared["rows_with_replies"]:
             raise UserError("The data has no replies to train on. Use generate.replies=target.")
+        if prepared.get("image_rows"):
+            self._check_images()
         check_sampling(shards, self.generate, context, self.data.max_skipped)
         finished = sum(shard.is_finished(context.folder) for shard in shards)
         if finished:
@@ -149,13 +158,14 @@ class Generate(Stage):
 
         settings, template = self.generate, ChatTemplate(self.target)
         max_length = self.data.max_length + settings.held_out_length()
+        has_images = bool(context.metrics_of("prepare").get("image_rows"))
         verifies = context.node.rank == 0 and copy == 0 and self.verifies_extractor()
         replies_key = replies_identity(
             context.inputs["prepare"].name, self.target, settings, self.version, context.stamp
         )
         with (
             shared_folder(context.store, "replies", replies_key) as replies_folder,
-            Backends(self.target, settings, max_length) as backends,
+            Backends(self.target, settings, max_length, has_images) as backends,
         ):
             maker = ShardMaker(
                 context.folder, replies_folder, settings, self.data, template, context.check_inputs

@@ -190,7 +190,8 @@ class Train(Stage):
 
         corpora = self._corpora(context).values()
         max_length = max(int(corpus.lengths.max(initial=0)) for corpus in corpora)
-        with Backends(self.target, self.generate, max_length) as backends:
+        has_images = any(corpus.has_images for corpus in corpora)
+        with Backends(self.target, self.generate, max_length, has_images) as backends:
             extractor = backends.extractor(self._layers())
             context.check_inputs()
             serve(extractor.states, listener)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specflow.base.decode_requests import Images
 from specflow.base.files import digest, file_digest
-from specflow.states.files import load_grammar, open_shard
+from specflow.states.files import open_shard, read_grammar, read_images
 
 
 class Corpus:
@@ -21,9 +22,11 @@ class Corpus:
         self.split = split
         self.shards = [path.stem for path in sorted(folder.glob(f"shards/{split}-*.json"))]
         lengths_by_shard = []
+        self.has_images = False
         for shard in range(len(self.shards)):
             with open_shard(self._tokens_file(shard)) as file:
                 lengths_by_shard.append(file.get_tensor("lengths").numpy().astype(np.int64))
+                self.has_images |= "images" in file.keys()  # noqa: SIM118 - it is not a mapping
         # The empty array is for a split without shards.
         self.lengths = np.concatenate([np.zeros(0, np.int64), *lengths_by_shard])
         # [samples + 1], where each sample's tokens would start if all shards were one file.
@@ -43,7 +46,15 @@ class Corpus:
     def grammar(self, index: int) -> str | None:
         """Return the grammar that a sample's replies were written under, if they had one."""
         shard = self._shard_of(index)
-        return load_grammar(self._tokens_file(shard), index - int(self.shard_starts[shard]))
+        with open_shard(self._tokens_file(shard)) as file:
+            return read_grammar(file, index - int(self.shard_starts[shard]))
+
+    def images(self, index: int) -> Images:
+        if not self.has_images:
+            return ()
+        shard = self._shard_of(index)
+        with open_shard(self._tokens_file(shard)) as file:
+            return read_images(file, index - int(self.shard_starts[shard]))
 
     def sample(self, index: int) -> tuple[Tensor, Tensor]:
         """Return a sample's tokens [T] and its loss mask [T]."""

@@ -5,7 +5,8 @@ The data is cut into shards, and each shard has these files:
     shards/NAME.json             written last: what the shard holds, and its files' sizes
     chats/NAME.jsonl             the chats with their replies, in a form that data.path reads
     tokens/NAME.safetensors      tokens [N], mask [N], lengths [samples]; for replies under a
-                                 grammar, grammars (UTF-8 bytes) and grammar_spans [samples, 2]
+                                 grammar, grammars (UTF-8 bytes) and grammar_spans [samples, 2];
+                                 likewise images and image_spans, as JSON lists of `PromptImage`
     states/NAME-K.safetensors    states [n, layers + 1, H] of consecutive samples; in fp8, with
                                  scales [n, layers + 1, 1] to multiply them by
 
@@ -24,6 +25,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from specflow.base.decode_requests import Images, PromptImage
 from specflow.base.errors import UserError
 from specflow.base.files import atomic
 from specflow.base.transfers import host_buffer
@@ -73,33 +75,42 @@ def save_samples(path: Path, samples: Sequence[Sample], about: dict[str, Any]) -
         "mask": torch.tensor(mask, dtype=torch.bool),
         "lengths": torch.tensor([len(sample.tokens) for sample in samples], dtype=torch.int32),
     }
-    if any(sample.grammar for sample in samples):
-        tensors |= _grammar_tensors([sample.grammar or "" for sample in samples])
-    save_tensors(path, tensors, about)
+    tensors |= _text_tensors("grammar", [sample.grammar or "" for sample in samples])
+    images = [json.dumps(sample.images) if sample.images else "" for sample in samples]
+    save_tensors(path, tensors | _text_tensors("image", images), about)
 
 
-def _grammar_tensors(grammars: Sequence[str]) -> dict[str, Tensor]:
-    """Store each distinct grammar once, and for each sample the span of bytes that is its own."""
-    text = bytearray()
-    spans = {"": (0, 0)}  # for samples without a grammar
-    for grammar in grammars:
-        if grammar not in spans:
-            start = len(text)
-            text += grammar.encode()
-            spans[grammar] = (start, len(text))
+def _text_tensors(kind: str, texts: Sequence[str]) -> dict[str, Tensor]:
+    """Store each distinct text once, and for each sample the span of bytes that is its own."""
+    joined = bytearray()
+    spans = {"": (0, 0)}
+    for text in texts:
+        if text not in spans:
+            start = len(joined)
+            joined += text.encode()
+            spans[text] = (start, len(joined))
+    if not joined:
+        return {}
     return {
-        "grammars": torch.frombuffer(text, dtype=torch.uint8),
-        "grammar_spans": torch.tensor([spans[grammar] for grammar in grammars]),
+        f"{kind}s": torch.frombuffer(joined, dtype=torch.uint8),
+        f"{kind}_spans": torch.tensor([spans[text] for text in texts]),
     }
 
 
-def load_grammar(path: Path, sample: int) -> str | None:
-    """Read one sample's grammar from a tokens file. `sample` counts from the shard's start."""
-    with open_shard(path) as file:
-        if "grammars" not in file.keys():  # noqa: SIM118 - it is not a mapping
-            return None
-        start, end = file.get_slice("grammar_spans")[sample].tolist()
-        return file.get_slice("grammars")[start:end].numpy().tobytes().decode() if end else None
+def _read_text(file: Any, kind: str, sample: int) -> str | None:
+    if f"{kind}s" not in file.keys():  # noqa: SIM118 - it is not a mapping
+        return None
+    start, end = file.get_slice(f"{kind}_spans")[sample].tolist()
+    return file.get_slice(f"{kind}s")[start:end].numpy().tobytes().decode() if end else None
+
+
+def read_grammar(file: Any, sample: int) -> str | None:
+    """Read one sample's grammar from an open tokens file. `sample` counts from its start."""
+    return _read_text(file, "grammar", sample)
+
+
+def read_images(file: Any, sample: int) -> Images:
+    return [PromptImage(*image) for image in json.loads(_read_text(file, "image", sample) or "[]")]
 
 
 def load_samples(path: Path) -> list[Sample]:
@@ -111,8 +122,8 @@ def load_samples(path: Path) -> list[Sample]:
         all_tokens = file.get_tensor("tokens").split(lengths)
         masks = file.get_tensor("mask").split(lengths)
         return [
-            Sample(tokens.tolist(), mask.tolist())
-            for tokens, mask in zip(all_tokens, masks, strict=True)
+            Sample(tokens.tolist(), masks[index].tolist(), images=read_images(file, index) or ())
+            for index, tokens in enumerate(all_tokens)
         ]
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specflow.base.decode_requests import Images
 from specflow.base.files import digest
 from specflow.base.transfers import to_device
 
@@ -38,6 +39,7 @@ class Pack:
     allowed: Tensor | None = None  # [masks, draft vocabulary], each distinct set of allowed tokens
     rule: Tensor | None = None  # [T], the row of `allowed` that each token was chosen under
     grammars: Sequence[str | None] = ()  # one for each document
+    images: Sequence[Images] = ()  # those of each document
     seed: object = None  # differs from epoch to epoch; `chance` draws from it
     # By corpus index, a label that the documents of one context share. See `context_lengths`.
     contexts: Mapping[int, int] = field(default_factory=dict)
@@ -46,6 +48,15 @@ class Pack:
     def positions(self) -> Tensor:
         """Each token's position in its document: [T], on the CPU."""
         return torch.cat([torch.arange(length) for length in self.lengths])
+
+    @property
+    def is_image(self) -> Tensor:
+        """Whether each token is part of an image: [T], on the CPU."""
+        is_image = torch.zeros_like(self.mask)
+        for document, images in zip(is_image.split(self.lengths), self.images, strict=False):
+            for image in images:
+                document[image.start : image.stop] = True
+        return is_image
 
     @property
     def context_lengths(self) -> list[int]:

@@ -4,7 +4,7 @@ A state server is a process that holds a copy of the target. Requests and answer
 on a Unix socket. The hidden states themselves go through memory that both ends share:
 
     rank                                            server
-      | -- [token ids of each sample] ----------------> |  runs the target, and copies the states
+      | -- [each sample's token ids and images] ------> |  runs the target, and copies the states
       | <- {"layouts": [each sample's offsets]} ------- |  into this connection's shared buffer
 """
 
@@ -23,6 +23,7 @@ from typing import Any, Self
 
 import torch
 
+from specflow.base.decode_requests import PromptImage, TargetInput
 from specflow.base.errors import describe, is_user_error
 from specflow.base.processes import socket_folder, spawn
 from specflow.base.standalone.specflow_channel import Channel, ChannelClosed
@@ -32,7 +33,7 @@ from specflow.states.files import StoredTensors, check_length
 
 _ALIGNMENT = 64
 Layout = dict[str, tuple[int, str, list[int]]]  # each tensor's offset, dtype and shape
-Extract = Callable[[Sequence[Sequence[int]]], Iterator[StoredTensors]]  # from token ids to states
+Extract = Callable[[Sequence[TargetInput]], Iterator[StoredTensors]]
 
 
 @contextmanager
@@ -152,16 +153,21 @@ def serve(extract: Extract, listener_descriptor: int) -> None:
                 _answer(requests, extract)
 
 
-def _answer(requests: list[tuple[Connection, list[list[int]]]], extract: Extract) -> None:
+def _answer(requests: list[tuple[Connection, list[Any]]], extract: Extract) -> None:
     """Run the requests as one batch, and answer each as soon as its own sequences are done."""
     answered = 0
     try:
-        batch = [tokens for _, sequences in requests for tokens in sequences]
+        batch = [
+            TargetInput(tokens, [PromptImage(*image) for image in images])
+            for _, sequences in requests
+            for tokens, images in sequences
+        ]
         batch_states = extract(batch)
         for connection, sequences in requests:
             connection.used_bytes = 0
             layouts = []
-            for tokens, states in zip(sequences, islice(batch_states, len(sequences)), strict=True):
+            own_states = islice(batch_states, len(sequences))
+            for (tokens, _), states in zip(sequences, own_states, strict=True):
                 check_length(tokens, states)
                 layouts.append(connection.append(states))
             with suppress(ChannelClosed):

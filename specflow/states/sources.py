@@ -103,7 +103,7 @@ class ColocatedStates(States):
         return {}  # there is nothing to fetch ahead
 
     def on_device(self, pack: Pack, stored: StoredTensors) -> Tensor:
-        states = self.runner.packed_states(pack.tokens, pack.lengths)
+        states = self.runner.packed_states(pack.tokens, pack.lengths, pack.images)
         # They pass through their stored form, so that every mode trains on the same numbers.
         return decode_states(encode_states(states, self.storage))
 
@@ -141,7 +141,10 @@ class OnlineStates(States):
             # All servers are asked before any is waited for, so that they work side by side.
             for server, share in shares.items():
                 # A sample's last token is left out, since its state predicts nothing.
-                sequences = [self.corpus.sample(index)[0][:-1].tolist() for index in share]
+                sequences = [
+                    (self.corpus.sample(index)[0][:-1].tolist(), self.corpus.images(index))
+                    for index in share
+                ]
                 connections[server].channel.send(sequences)
             for server, share in shares.items():
                 connection = connections[server]

@@ -99,6 +99,7 @@ class Split:
         """Read samples into host memory. `noise` is `train.input_noise`; `seed` is the epoch's."""
         pack = pack_tokens([(index, *self.corpus.sample(index)) for index in indices])
         pack.seed, pack.contexts = seed, contexts or {}
+        pack.images = [self.corpus.images(index) for index in pack.indices]
         if self.constraints:
             pack = self.constraints.add(pack, self.corpus)
         stored = self.states.read(pack.indices) if pack.indices else {}

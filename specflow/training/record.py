@@ -101,6 +101,8 @@ def save_draft(
         "trainings": [*earlier_trainings(job.draft.trained(), job.target), this_training],
         **token_ids_record(job.target),
     }
+    if context.metrics_of("generate").get("image_samples"):
+        about["trained_on_images"] = True
     grammar = read_grammar(job.generate.grammar, "generate.grammar")
     if grammar:
         about["grammar"] = grammar

@@ -13,7 +13,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from specflow.base.acceptance import prompt_key
+from specflow.base.decode_requests import prompt_key
 from specflow.states.packing import Pack
 from specflow.training.distillation import Distillation, PassResult
 from specflow.training.distributed import gathered, reshard
@@ -87,9 +87,10 @@ def _pack_predictions(
             continue
         is_reply = reply_masks[document]
         grammar = pack.grammars[document] if pack.grammars else None
+        images = pack.images[document] if pack.images else ()
         yield Prediction(
             index=index,
-            prompt=prompt_key(tokens[document][~is_reply].tolist(), grammar),
+            prompt=prompt_key(tokens[document][~is_reply].tolist(), grammar, images),
             runs=runs[document][is_reply][:measured_tokens].tolist(),
             reply=tokens[document][is_reply][:measured_tokens].tolist(),
             unsure=unsure_masks[document][is_reply][:measured_tokens].nonzero()[:, 0].tolist(),

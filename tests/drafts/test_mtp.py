@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from specflow.base.decode_requests import Request
+from specflow.base.decode_requests import Request, TargetInput
 from specflow.drafts.mtp.config import Mtp
 from specflow.evaluation.measurement import acceptance_metrics
 from specflow.generation.backends import Backends
@@ -117,7 +117,9 @@ def test_a_recurrent_targets_replies_and_states_equal_transformers(targets, kind
             tokens = request.prompt + reply.tokens[:-1]
             expected = model(torch.tensor([tokens])).logits[0]
             assert expected[len(request.prompt) - 1 :].argmax(-1).tolist() == reply.tokens
-            rebuilt = load_head(target).logits(next(runner.states([tokens]))["states"][:, -1])
+            rebuilt = load_head(target).logits(
+                next(runner.states([TargetInput(tokens)]))["states"][:, -1]
+            )
             torch.testing.assert_close(rebuilt, expected, atol=1e-3, rtol=1e-3)
 
 

@@ -9,7 +9,7 @@ import torch
 from scipy.stats import kstest
 from transformers import AutoModelForCausalLM
 
-from specflow.base.decode_requests import Drafting, Request
+from specflow.base.decode_requests import Drafting, Request, TargetInput
 from specflow.base.errors import StageCrash
 from specflow.base.hardware import Gpu, assume_gpus
 from specflow.drafts.eagle3.config import Eagle3
@@ -119,7 +119,10 @@ def test_the_last_state_may_be_among_a_drafts_layers(tiny):
     tokens, states = list(range(3, 40)), []
     for backend in ("transformers", "vllm"):
         with Backends(tiny, Generation(backend=backend), 64) as backends:
-            states += [stored["states"] for stored in backends.extractor([3, 8]).states([tokens])]
+            states += [
+                stored["states"]
+                for stored in backends.extractor([3, 8]).states([TargetInput(tokens)])
+            ]
     assert states[0][:, 1].equal(states[0][:, 2])
     torch.testing.assert_close(*states, atol=1e-4, rtol=1e-4)
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from specflow.base.decode_requests import TargetInput
 from specflow.base.errors import UserError
 from specflow.engines.vllm import support, versions
 from specflow.generation.backends import Backends
@@ -124,7 +125,7 @@ def test_nor_does_an_extractor_give_its_states(tiny):
     target = tiny.model_copy(update={"vllm_args": {"hf_overrides": {"rms_norm_eps": 1.0}}})
     backends = Backends(target, Generation(backend="vllm"), 64)
     with backends, pytest.raises(UserError, match="wrong teacher"):
-        backends.extractor([3]).states([[5, 6, 7]])
+        backends.extractor([3]).states([TargetInput([5, 6, 7])])
 
 
 @pytest.mark.exhaustive
@@ -132,7 +133,7 @@ def test_the_probe_is_exact_whatever_the_storage_and_vllm_args(tiny, vllm_v1):
     arguments = {"max_logprobs": 0, "logprobs_mode": "raw_logits"}
     target = tiny.model_copy(update={"vllm_args": arguments})
     with Backends(target, Generation(backend="vllm", storage="fp8"), 64) as backends:
-        (stored,) = backends.extractor([3]).states([[5, 6, 7]])
+        (stored,) = backends.extractor([3]).states([TargetInput([5, 6, 7])])
     assert stored["states"].dtype == torch.float8_e4m3fn
 
 
@@ -160,7 +161,7 @@ def test_vllm_gives_the_states_that_quantised_weights_stand_for(
     def states(folder, backend):
         target = Target(path=str(folder)).resolve()
         with Backends(target, Generation(backend=backend), 64) as backends:
-            (stored,) = backends.extractor([1, 5]).states([list(range(40, 80))])
+            (stored,) = backends.extractor([1, 5]).states([TargetInput(list(range(40, 80)))])
         return stored["states"].float().cpu()
 
     if not (torch.cuda.is_available() or torch.backends.cpu.get_cpu_capability() == "AVX512"):

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from specflow.base.decode_requests import Request
+from specflow.base.decode_requests import Request, TargetInput
 from specflow.generation import backends
 from specflow.generation.config import Generation
 from specflow.runtime import runner
@@ -77,9 +77,9 @@ def test_states_are_equal_alone_batched_repeated_and_with_a_shared_prefix(
     small_passes = tiny.model_copy(update={"vllm_args": {"max_num_batched_tokens": 160}})
     with backends.Backends(small_passes, Generation(backend=backend), 500) as made:
         extractor = made.extractor(LAYERS)
-        (alone,) = (stored["states"] for stored in extractor.states([tokens]))
+        (alone,) = (stored["states"] for stored in extractor.states([TargetInput(tokens)]))
         sequences = [tokens[:300], tokens, [9, 8], tokens, [*tokens[:260], 7, 7]]
-        batch = [stored["states"] for stored in extractor.states(sequences)]
+        batch = [stored["states"] for stored in extractor.states([*map(TargetInput, sequences)])]
     for states, length in zip(batch, [300, 400, 0, 400, 260], strict=True):
         torch.testing.assert_close(states[:length], alone[:length], atol=1e-4, rtol=1e-4)
     with backends.Backends(tiny, Generation(batch_size=2), 500) as made:

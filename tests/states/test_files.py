@@ -12,7 +12,8 @@ def test_samples_are_read_back_with_each_grammar_stored_once(tmp_path):
     path = tmp_path / "tokens.safetensors"
     files.save_samples(path, [Sample([1, 2], [False, True], grammar=text) for text in grammars], {})
     assert [sample.tokens for sample in files.load_samples(path)] == [[1, 2]] * 4
-    assert [files.load_grammar(path, index) for index in range(4)] == grammars
+    with files.open_shard(path) as file:
+        assert [files.read_grammar(file, index) for index in range(4)] == grammars
     assert len(files.load_stored(path)["grammars"]) == len("".join(grammars[1:3]).encode())
 
 

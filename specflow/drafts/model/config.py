@@ -50,6 +50,9 @@ class Model(Method):
             )
         check_weights(language_model)  # `check_machine` downloads none from the hub
 
+    def check_images(self) -> None:
+        raise UserError("draft=model would not see images. Use draft=eagle3, or data.images=skip.")
+
     def proposer(self, folder: Path | None, runner: "TargetRunner") -> "MakeProposer":
         from specflow.drafts.model.model import ModelProposer
         from specflow.runtime.runner import TargetRunner

@@ -35,6 +35,12 @@ class Mtp(Algorithm):
         """An MTP head reads only the target's last state, which is always stored."""
         return []
 
+    def check_images(self) -> None:
+        raise UserError(
+            "vLLM gives an MTP head an image's embeddings, which specflow does not train it on. "
+            "Use draft=eagle3 or draft=dflash, or data.images=skip."
+        )
+
     def source(self, target: Target) -> Repository:
         if target.shape().family.mtp is None:
             with_heads = sorted({family.name for family in FAMILIES.values() if family.mtp})

@@ -20,7 +20,7 @@ from typing import Any
 import httpx
 
 from specflow.base.caches import cached_for_run
-from specflow.base.decode_requests import Reply, Request
+from specflow.base.decode_requests import Images, Reply, Request
 from specflow.base.errors import UserError, first_line
 from specflow.base.processes import LOOPBACK, free_port
 from specflow.engines.endpoint import open_client
@@ -160,7 +160,9 @@ class LlamaServer(Session):
                 reply.tokens = _until_stop(answer["tokens"], request)
         return replies
 
-    def next_logits(self, tokens: list[int], candidates: list[int]) -> dict[int, float]:
+    def next_logits(
+        self, tokens: list[int], candidates: list[int], images: Images = ()
+    ) -> dict[int, float]:
         """The server lists only the likeliest tokens, so any other gets the lowest of those."""
         (answer,) = self._ask(_body(Request(tokens, 1)) | {"n_probs": _LISTED_TOKENS})
         choices = answer.get("completion_probabilities")

@@ -47,6 +47,12 @@ class Vllm(ExternalEngine):
                 )
         Installation.find(self.python).check_draft(method.name, settings.sampling().temperature)
 
+    def check_images(self, target: Target, method: Method) -> None:
+        method.check_images()
+        serve.check_image_arguments(serve.with_vllm_args(target, self.args))
+        if method.is_trained and "mrope_section" in str(target.read_file("config.json")):
+            Installation.find(self.python).check_draft_positions(method.name)
+
     def cautions(self) -> list[str]:
         return Installation.find(self.python).cautions()
 
@@ -69,8 +75,8 @@ class Vllm(ExternalEngine):
     def open(
         self, target: Target, speculation: Speculation | None, load: EngineLoad
     ) -> AbstractContextManager[Session]:
-        # Without the prefix cache, a repeated prompt costs the same each time.
-        arguments: dict[str, object] = {"enable_prefix_caching": False}
+        # Without these caches, a repeated prompt or image costs the same each time.
+        arguments: dict[str, object] = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
         if speculation:
             arguments["per_request_spec_decode_metrics"] = "detailed"
             arguments["speculative_config"] = serve.speculative_config(speculation)

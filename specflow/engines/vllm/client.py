@@ -11,6 +11,7 @@ from specflow.engines.process import WorkerClient, start_worker
 from specflow.engines.vllm import serve
 from specflow.engines.vllm.versions import MEMORY_SHARE_IS_A_CAP, Installation
 from specflow.target.config import Target
+from specflow.target.images import ImageProcessor
 
 GPU_MEMORY_SHARE = 0.9  # vLLM's own default leaves no GPU memory for our connector, or for others
 # The KV cache on a CPU takes at most 8 times the float32 weights, or 512 MiB if that is more.
@@ -43,6 +44,7 @@ def start(
     arguments = serve.with_user_arguments(defaults | arguments, target)
     if not arguments.keys() & {"download_dir", "load_format"}:
         target.repository().folder()  # so that a slow download does not count toward the timeout
+    placeholder = ImageProcessor(target).placeholder_id if load.images else None
     default_env = {
         "VLLM_RPC_BASE_PATH": socket_folder(),
         # vLLM would compile it with the system's nvcc, and greedy or seeded requests never use it.
@@ -52,7 +54,8 @@ def start(
         default_env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     env = default_env | dict(os.environ) | (env or {})
     with start_worker(f"vLLM {vllm.version}", "vllm_worker.py", python, env, timeout) as client:
-        list(client.call("load", arguments=arguments))  # waits until it has loaded
+        # This waits until it has loaded.
+        list(client.call("load", arguments=arguments, image_placeholder=placeholder))
         yield client
 
 
@@ -66,11 +69,17 @@ def _default_arguments(target: Target, load: EngineLoad, cpu_build: bool) -> dic
         "dtype": serve.engine_dtype(target),
         "max_model_len": length,
         "max_num_seqs": load.concurrency,
-        "language_model_only": True,  # requests are token ids, so a vision tower would only idle
+        "language_model_only": not load.images,  # or else a vision tower would only idle
         **target.loading_options(),
         **serve.GRAMMAR_ARGUMENTS,
         **serve.NO_MODEL_DEFAULTS,
     }
+    if load.images:
+        arguments |= serve.image_arguments(target)
+        arguments |= {
+            "limit_mm_per_prompt": {"video": 0, "audio": 0},
+            "skip_mm_profiling": cpu_build,
+        }
     if cpu_build:  # which would otherwise take most of the machine's memory
         cache_bytes = _cpu_cache_bytes(target, length, load.concurrency)
         return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": cache_bytes}

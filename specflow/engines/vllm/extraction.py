@@ -10,8 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from specflow.base.decode_requests import TargetInput
 from specflow.base.errors import StageCrash, UserError
 from specflow.base.files import free_bytes
+from specflow.base.images import probe_image
+from specflow.chat.template import ChatTemplate
 from specflow.engines.engine import EngineLoad
 from specflow.engines.vllm import client
 from specflow.engines.vllm.serve import with_vllm_args
@@ -36,6 +39,8 @@ def start(
     It hands them over as files, which stay in shared memory until they are read, if they fit.
     Raises `UserError` unless the last state gives back the target's own logits.
     """
+    from specflow.target.verification import probe_tokens
+
     has_space = _SHARED_MEMORY.is_dir() and free_bytes(_SHARED_MEMORY) > _MIN_FREE_BYTES
     parent = _SHARED_MEMORY if has_space else None
     with tempfile.TemporaryDirectory(prefix="specflow-", dir=parent) as folder:
@@ -71,22 +76,30 @@ def start(
         with client.start(
             with_vllm_args(target, for_probe), load, arguments, timeout, env
         ) as worker:
-            verify_teacher(worker, target)
+            verify_teacher(worker, target, TargetInput(probe_tokens(target)))
+            if load.images:
+                verify_teacher(worker, target, _image_probe(target))
             yield worker
 
 
-def verify_teacher(engine: client.WorkerClient, target: Target) -> None:
+def _image_probe(target: Target) -> TargetInput:
+    template, image = ChatTemplate(target), {"offset": 0, "url": probe_image()}
+    messages = [{"role": "user", "content": "What does this picture show?", "images": [image]}]
+    tokens = template.prompt(messages)
+    return TargetInput(tokens, template.images(tokens, messages))
+
+
+def verify_teacher(engine: client.WorkerClient, target: Target, probe: TargetInput) -> None:
     """Raise `UserError` unless the logits that training rebuilds are those that vLLM computes."""
     import torch
 
     from specflow.target.head import load_head
-    from specflow.target.verification import mismatch, probe_tokens
+    from specflow.target.verification import mismatch
 
-    tokens = probe_tokens(target)
     ((name, rows),) = engine.call(
-        "probe", tokens=tokens, count=_PROBED_LOG_PROBS, request_id=PROBE_REQUEST
+        "probe", prompt=probe, count=_PROBED_LOG_PROBS, request_id=PROBE_REQUEST
     )
-    last_state = _take_states(Path(name), tokens)["states"][:-1, -1]  # [T - 1, H]
+    last_state = _take_states(Path(name), probe.tokens)["states"][:-1, -1]  # [T - 1, H]
     next_tokens = torch.tensor([[token for token, _ in row] for row in rows])  # [T - 1, count]
     log_probs = torch.tensor([[log_prob for _, log_prob in row] for row in rows])
     with torch.no_grad():
@@ -105,11 +118,11 @@ def verify_teacher(engine: client.WorkerClient, target: Target) -> None:
 
 
 def states(
-    engine: client.WorkerClient, sequences: Sequence[Sequence[int]]
+    engine: client.WorkerClient, sequences: Sequence[TargetInput]
 ) -> Iterator["StoredTensors"]:
     """Yield each sequence's states in order. vLLM works on later ones while the caller has each."""
-    files = engine.call("states", sequences=[list(tokens) for tokens in sequences])
-    for tokens, name in zip(sequences, files, strict=True):
+    files = engine.call("states", sequences=sequences)
+    for (tokens, _), name in zip(sequences, files, strict=True):
         yield _take_states(Path(name), tokens)
 
 

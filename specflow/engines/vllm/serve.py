@@ -30,6 +30,10 @@ def engine_dtype(target: Target) -> str:
     return target.compute_dtype()
 
 
+def image_arguments(target: Target) -> dict[str, Any]:
+    return {"mm_processor_kwargs": target.image_options} if target.image_options else {}
+
+
 def method_config(method: Method, folder: Path | None) -> dict[str, Any] | None:
     """Return the draft's own part of `speculative_config`, or None if vLLM cannot run it."""
     sizes = method.lookup()
@@ -111,6 +115,15 @@ def check_request_defaults(target: Target, sampling: Sampling) -> None:
             )
 
 
+def check_image_arguments(target: Target) -> None:
+    """Refuse arguments with which vLLM would show the target other pixels than training did."""
+    for name in target.vllm_args.keys() & {"mm_processor_kwargs", "media_io_kwargs"}:
+        raise UserError(
+            f"vLLM's argument {name} would change the images for vLLM alone. Remove it, and give "
+            "the image processor's options as target.image_options."
+        )
+
+
 def _mapping(arguments: dict[str, Any], name: str) -> dict[str, Any]:
     value = arguments.get(name, {})
     if not isinstance(value, dict):
@@ -138,6 +151,7 @@ def serve_command(
         "dtype": None if dtype == "auto" else dtype,
         "trust_remote_code": target.trust_remote_code,
         **vllm_template_arguments(target.repository()),
+        **image_arguments(target),
         **(GRAMMAR_ARGUMENTS if grammars else {}),
     }
     arguments = {name: value for name, value in options.items() if value}

@@ -94,6 +94,14 @@ class Installation:
                 "engine=torch, or eval.temperature=0."
             )
 
+    def check_draft_positions(self, draft: str) -> None:
+        """Refuse the runner that gives a draft its target's M-RoPE positions."""
+        if draft in _V1_ONLY_DRAFTS or self._runs_v1(draft):
+            raise UserError(
+                f"After an image, the V1 model runner of vLLM {self.version} gives this target's "
+                f"draft other positions than it is trained on. Use vLLM {_NEWEST}, or engine=torch."
+            )
+
     def runner_error(self, draft: str) -> str | None:
         if draft in _V2_ONLY_DRAFTS and self._runs_v1(draft):
             return f"draft={draft} needs the V2 model runner, and vLLM {self.version} uses V1."

@@ -113,10 +113,11 @@ class Worker:
         model_file = f"{self.target}/openvino_model.xml"
         return ov.Core().compile_model(model_file, self.device, self.properties)
 
-    def next_logits(self, tokens: list[int], candidates: list[int]) -> Iterator[Any]:
-        """Yield each candidate with its logit after `tokens`, or else the best two."""
+    def next_logits(self, prompt: tuple[list[int], Any], candidates: list[int]) -> Iterator[Any]:
+        """Yield each candidate with its logit after a prompt, or else the best two."""
         import numpy as np
 
+        tokens, _ = prompt  # it has no images
         input_ids = np.array([tokens], np.int64)
         inputs = {
             "input_ids": input_ids,

@@ -12,12 +12,13 @@ from typing import Any
 from specflow_worker import serve
 
 _SECONDS_TO_SAVE = 120
+Prompt = tuple[list[int], list[Any]]  # its tokens, and each image's URL, start and stop
 
 
 class Worker:
     """The methods that specflow can call. Each yields its answers; see `serve`."""
 
-    def load(self, arguments: dict[str, Any]) -> Iterator[Any]:
+    def load(self, arguments: dict[str, Any], image_placeholder: int | None) -> Iterator[Any]:
         """Start the engine with these arguments of `vllm.LLM`."""
         from vllm import LLM
         from vllm.config import KVTransferConfig
@@ -27,12 +28,29 @@ class Worker:
         self.llm = LLM(**arguments)
         self.has_draft = "speculative_config" in arguments
         self.call_number = 0  # a request's id is "CALL_NUMBER.INDEX"
+        self.image_placeholder = image_placeholder
         yield None
+
+    def _prompt(self, tokens: list[int], images: list[Any]) -> Any:
+        """Give vLLM one placeholder for each image, which it expands again, as its server does."""
+        from vllm.inputs import tokens_input
+
+        if not images:
+            return tokens_input(tokens)
+        from vllm.multimodal.media import ImageMediaIO
+
+        short: list[Any] = list(tokens)
+        for _, start, stop in reversed(images):
+            short[start:stop] = [self.image_placeholder]
+        pixels = [ImageMediaIO().load_base64("", url.partition(",")[2]) for url, _, _ in images]
+        prompt = {"prompt_token_ids": short, "multi_modal_data": {"image": pixels}}
+        (rendered,) = self.llm.renderer.render_cmpl([prompt])
+        if rendered["prompt_token_ids"] != tokens:
+            raise ValueError("it makes other tokens of an image than the target's processor does")
+        return rendered
 
     def generate(self, requests: list[dict[str, Any]], concurrency: int) -> Iterator[Any]:
         """Yield each request's index, tokens and accepted draft tokens per step, as it finishes."""
-        from vllm.inputs import tokens_input
-
         engine = self.llm.llm_engine
         self.call_number += 1
         waiting = enumerate(requests)
@@ -40,7 +58,7 @@ class Worker:
 
         def submit_next(count: int) -> None:
             for index, request in islice(waiting, count):
-                prompt = tokens_input(request["prompt"])
+                prompt = self._prompt(request["prompt"], request["images"])
                 parameters = sampling_params(request, report_each_step=self.has_draft)
                 engine.add_request(f"{self.call_number}.{index}", prompt, parameters)
 
@@ -57,34 +75,33 @@ class Worker:
                     tokens = [token for step in steps for token in step]
                     yield index, tokens, count_accepted(steps, reply.spec_decode_metrics)
 
-    def states(self, sequences: list[list[int]]) -> Iterator[str]:
+    def states(self, sequences: list[Prompt]) -> Iterator[str]:
         """Yield the file of each sequence's hidden states, in order, once it is written."""
         self.call_number += 1
-        prompts = {f"{self.call_number}.{index}": tokens for index, tokens in enumerate(sequences)}
+        prompts = {f"{self.call_number}.{index}": prompt for index, prompt in enumerate(sequences)}
         for output in self._extract(prompts):
             yield str(states_file(output))
 
-    def probe(self, tokens: list[int], count: int, request_id: str) -> Iterator[Any]:
-        """Yield the file of the tokens' hidden states, and log-probabilities from the same pass.
+    def probe(self, prompt: Prompt, count: int, request_id: str) -> Iterator[Any]:
+        """Yield the file of the prompt's hidden states, and log-probabilities from the same pass.
 
         Those have a row for each token but the last: `count` pairs of a next token and its value.
         """
-        (output,) = self._extract({request_id: tokens}, prompt_logprobs=count)
+        (output,) = self._extract({request_id: prompt}, prompt_logprobs=count)
         rows = [
             [(token, entry.logprob) for token, entry in islice(row.items(), count)]
             for row in output.prompt_logprobs[1:]  # nothing predicts the first token
         ]
         yield str(states_file(output)), rows
 
-    def _extract(self, prompts: dict[str, list[int]], **options: Any) -> Iterator[Any]:
+    def _extract(self, prompts: dict[str, Prompt], **options: Any) -> Iterator[Any]:
         """Run prompts, given by request id. Yield their outputs in order, once states are saved."""
         from vllm import SamplingParams
-        from vllm.inputs import tokens_input
 
         engine = self.llm.llm_engine
-        for request_id, tokens in prompts.items():
+        for request_id, prompt in prompts.items():
             parameters = SamplingParams(max_tokens=1, temperature=0, detokenize=False, **options)
-            engine.add_request(request_id, tokens_input(tokens), parameters)
+            engine.add_request(request_id, self._prompt(*prompt), parameters)
         finished: dict[str, Any] = {}
         for request_id in prompts:
             deadline = time.monotonic() + _SECONDS_TO_SAVE
@@ -101,13 +118,13 @@ class Worker:
                         finished[output.request_id] = output
             yield finished.pop(request_id)
 
-    def next_logits(self, tokens: list[int], candidates: list[int]) -> Iterator[Any]:
-        """Yield each candidate with its log-probability after `tokens`, or else the best two."""
+    def next_logits(self, prompt: Prompt, candidates: list[int]) -> Iterator[Any]:
+        """Yield each candidate with its log-probability after a prompt, or else the best two."""
         from vllm import SamplingParams
 
         wanted = {"logprob_token_ids": candidates} if candidates else {"logprobs": 2}
         parameters = SamplingParams(max_tokens=1, temperature=0, detokenize=False, **wanted)
-        (output,) = self.llm.generate({"prompt_token_ids": tokens}, parameters, use_tqdm=False)
+        (output,) = self.llm.generate(self._prompt(*prompt), parameters, use_tqdm=False)
         for token, entry in output.outputs[0].logprobs[0].items():
             yield token, entry.logprob
 
