@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -99,11 +99,11 @@ def drift(options: argparse.Namespace, rows: list[dict], folder: Path) -> None:
                 stale.append(server.status().stale)
             return read_counters(endpoint).since(before).acceptance_length, stale
 
-        for category in options.categories:
+        for category, batches in zip(options.categories, cycle(options.batches)):
             prompts = (row["prompt"] for row in rows if row["category"] == category)
-            before, stale_before = traffic(prompts, options.batches)
+            before, stale_before = traffic(prompts, batches)
             places = [f"maintain.url={endpoint.root}", f"data.path={folder / 'logs'}"]
-            least = f"maintain.min_requests={options.batches * AT_ONCE // 2}"
+            least = f"maintain.min_requests={batches * AT_ONCE // 2}"
             run = specflow.run([*common, "pipeline=maintain", *places, least, "maintain.seconds=1"])
             after, stale_after = traffic(prompts, batches=2)
             stage = run.stages["maintain"]
@@ -116,13 +116,13 @@ def drift(options: argparse.Namespace, rows: list[dict], folder: Path) -> None:
 
 def recording(options: argparse.Namespace, rows: list[dict], folder: Path) -> None:
     plugin = {"VLLM_PLUGINS": "specflow", "SPECFLOW_RECORD": str(folder / "logs")}
-    prompts = (row["prompt"] for row in rows)
+    prompts, turns = (row["prompt"] for row in rows), options.batches[0]
     with (
         serving(options.target, options.draft, {}, folder / "plain.log") as plain,
         serving(options.target, options.draft, plugin, folder / "recording.log") as recorded,
     ):
         ratios, api_seconds = [], {plain: 0.0, recorded: 0.0}
-        for turn in range(options.batches + 1):
+        for turn in range(turns + 1):
             batch, seconds = list(islice(prompts, AT_ONCE)), {}
             for server in [plain, recorded][:: 1 if turn % 2 else -1]:
                 endpoint, process = server
@@ -136,7 +136,7 @@ def recording(options: argparse.Namespace, rows: list[dict], folder: Path) -> No
     print(
         f"Throughput when recording: {fmean(ratios):.3f}x (standard error {error:.3f}); {written}"
     )
-    each = [1000 * used / AT_ONCE / options.batches for used in api_seconds.values()]
+    each = [1000 * used / AT_ONCE / turns for used in api_seconds.values()]
     print(
         "The API server's CPU time for a request: {:.1f} ms without, {:.1f} ms with".format(*each)
     )
@@ -148,7 +148,8 @@ def main() -> None:
     parser.add_argument("draft", type=lambda path: Path(path).absolute())
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--categories", nargs="+", default=["gsm8k", "mbpp", "dolly"])
-    parser.add_argument("--batches", type=int, default=6, help=f"of {AT_ONCE} requests")
+    batches = f"of {AT_ONCE} requests, for each category"
+    parser.add_argument("--batches", type=int, nargs="+", default=[6, 6, 12], help=batches)
     parser.add_argument("--tokens", type=int, default=64, help="of a reply")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--experiment", default="smollm2_eagle3", help="that has this target")

@@ -115,6 +115,7 @@ def qwen3_vl(folder):
     _save(model, folder, [merger.linear_fc2 for merger in mergers])
     common = {"size": {"shortest_edge": 64 * 64, "longest_edge": 128 * 128}, "patch_size": 16}
     common |= {"temporal_patch_size": 2, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
+    common |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     for name, processor in {
         "preprocessor_config.json": {"image_processor_type": "Qwen2VLImageProcessor"},
         "video_preprocessor_config.json": {"video_processor_type": "Qwen3VLVideoProcessor"},
