@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from specflow.base.images import open_image
+from tests.images.targets import llava, picture
 from tests.support import ROOT, questions, sample_of, write_lines
 
 BENCHMARKS = ROOT / "benchmarks"
@@ -19,6 +21,8 @@ TOY_ARGUMENTS = {
     "forecast": "",
     "generation": "rows.jsonl --rows 4 --batch 2 --tokens 8",
     "grammars": "--prompts 2 --tokens 8",
+    "images": "photographs long.jsonl data.max_samples=20 target.path=llava "
+    "target.image_options=null generate.max_new_tokens=8 --images 2 --text-rows 20",
     "long_context": "{draft} rows.jsonl rows.jsonl --target builtin:tiny --lengths 0 200 "
     "--every 10 --tokens 16",
     "long_logs": "100 1000",
@@ -49,6 +53,11 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("benchmarks")
     write_lines(folder / "rows.jsonl", questions(30))
     write_lines(folder / "prompts.jsonl", [{"prompt": f"{number}?"} for number in range(150)])
+    write_lines(folder / "long.jsonl", [{"prompt": f"{number} " * 150} for number in range(30)])
+    llava(folder / "llava")
+    (folder / "photographs").mkdir()
+    for seed in range(2):
+        open_image(picture(seed)).save(folder / "photographs" / f"{seed}.png")
     return folder
 
 
