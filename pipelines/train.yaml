@@ -31,6 +31,7 @@ stages:
     settings:
       target: ${target}
       draft: ${draft}
+      data: ${data}
       convert: ${convert}
       engine: ${engine}
   evaluate:

@@ -93,10 +93,10 @@ class Context:
     emit: Callable[[Event], None]
     job_file: Path | None = None  # from which further processes of this stage are started
     is_worker: bool = False  # whether this is such a further process
-    logs: Path | None = None  # its folder in the run's, if it runs in the run's own process
     node: Node = field(default_factory=Node)
     # Raises if a file in the stage's key has changed. Call it before saving work to resume from.
     check_inputs: Callable[[], None] = lambda: None
+    logs: Path | None = None  # its folder in the run's, if it runs in the run's own process
     _last_progress: float = field(default=0.0, init=False)
 
     @property

@@ -22,7 +22,7 @@ from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.stage import Context, Stage
 from specflow.formats import FORMATS, Export, find_format
 from specflow.formats.card import model_card
-from specflow.formats.checkpoint import target_ids
+from specflow.formats.checkpoint import DraftHeader, target_ids
 from specflow.formats.format import Conversion
 from specflow.formats.openvino import target_identity
 from specflow.target.config import Target
@@ -100,10 +100,14 @@ class Convert(Stage):
                     f"name '{folder}'. Rename one."
                 )
             format_by_folder[folder] = name
-        for name in sorted(set(self.formats()) - {algorithm.served_format}):
+        if self.formats() != [algorithm.served_format]:
             header = deepcopy(algorithm.checked_header(self.target))
             if self.uses("train") and self.data and self.data.has_images():
                 header.about["trained_on_images"] = True
+            self._check_formats(header)
+
+    def _check_formats(self, header: DraftHeader) -> None:
+        for name in sorted(set(self.formats()) - {self.draft.trained().served_format}):
             if obstacles := find_format(name).obstacles(header, self.target):
                 raise UserError(
                     f"The {name} format cannot hold a draft with {' or '.join(obstacles)}. Change "
@@ -120,6 +124,7 @@ class Convert(Stage):
         algorithm = self.draft.trained()
         trained = Repository(str(context.inputs["train"] / DRAFT)) if self.uses("train") else None
         header, weights = algorithm.read(self.target, trained)
+        self._check_formats(header)
         architectures = [self.target.shape().architecture]
         if header.about.get("target") != self.target.path:  # these are facts of that target
             for name in ("target_revision", "acceptance_length"):

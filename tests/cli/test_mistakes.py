@@ -60,7 +60,7 @@ def test_a_users_stage_may_have_any_metric():
 
 @pytest.mark.parametrize(("word", "hint"), [("stor", "'store'"), ("evaluate", "pipeline=evaluate")])
 def test_an_unknown_command_lists_the_real_ones(tmp_path, word, hint):
-    run = cli(tmp_path, word, "--yes").refused(hint, "dashboard, store, stream")
+    run = cli(tmp_path, word, "--yes").refused(hint, "dashboard, status, store, stream")
     assert len(run.output.splitlines()) == 2
 
 

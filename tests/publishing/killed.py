@@ -30,7 +30,7 @@ def draft_in(folder):
     """Its weights, once it is seen to be whole."""
     if not folder.exists():
         return None
-    folders._check_unedited(folder)
+    folders.check_unedited(folder)
     return (folder / "model.safetensors").read_text()
 
 
