@@ -15,7 +15,6 @@ import torch
 from omegaconf import OmegaConf
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import _disable_current_modes
-from transformers import AutoModelForCausalLM
 
 from specflow.base.settings import parse
 from specflow.chat.transcript import Sample
@@ -116,14 +115,14 @@ class FullSizeRun:
 @contextmanager
 def seeded_weights():
     """Inside, a target is made on its device from its config, and not read from disk."""
-    made = {}
+    made, real_examine = {}, anatomy.examine
 
     def load(target, device):
         torch.manual_seed(0)
-        config = target.text_config()
-        dtype = config.dtype if target.compute_dtype() == "auto" else target.compute_dtype()
+        config = target.full_config()
+        dtype = target.saved_dtype() if target.compute_dtype() == "auto" else target.compute_dtype()
         with torch.device(device or ("cuda" if target.on_gpu() else "cpu")):
-            model = AutoModelForCausalLM.from_config(
+            model = anatomy.auto_class(config).from_config(
                 config, dtype=dtype, attn_implementation="specflow"
             )
         made["tables"] = [
@@ -134,7 +133,7 @@ def seeded_weights():
 
     def examine(target):
         with _disable_current_modes():  # the fake device would skip its arithmetic
-            return anatomy.examine(target)
+            return real_examine(target)
 
     def load_head(target):
         config, (embedding, head) = target.text_config(), made.pop("tables")
@@ -143,6 +142,7 @@ def seeded_weights():
     with (
         mock.patch.object(runner, "load_model", load),
         mock.patch.object(runner, "examine", examine),
+        mock.patch.object(anatomy, "examine", examine),
         mock.patch.object(fit, "load_head", load_head),
         # Fake tensors have no values to compare, and there are no files to compare them with.
         mock.patch.object(runner.TargetRunner, "_check_and_choose_attention"),

@@ -73,9 +73,37 @@ _CHANGES = {
         "vocab_size": 320,
     },
 }
+_CONFIGS = {model: _LLAMA3_8B | changes for model, changes in _CHANGES.items()}
+_CONFIGS["qwen3_vl_8b"] = {
+    "architectures": ["Qwen3VLForConditionalGeneration"],
+    "model_type": "qwen3_vl",
+    "tie_word_embeddings": False,
+    "text_config": _CONFIGS["qwen3_8b"]
+    | {
+        "architectures": None,
+        "model_type": "qwen3_vl_text",
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 5e6,
+            "mrope_section": [24, 20, 20],
+            "mrope_interleaved": True,
+        },
+    },
+    "vision_config": {
+        "depth": 27,
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_heads": 16,
+        "patch_size": 16,
+        "temporal_patch_size": 2,
+        "spatial_merge_size": 2,
+        "out_hidden_size": 4096,
+        "deepstack_visual_indexes": [8, 16, 24],
+    },
+}
 
 
 def write_config(folder, model, **more):
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(_LLAMA3_8B | _CHANGES[model] | more))
+    (folder / "config.json").write_text(json.dumps(_CONFIGS[model] | more))
     return folder

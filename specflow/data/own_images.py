@@ -23,11 +23,11 @@ _QUESTIONS = (
     "Describe this image in detail.",
     "Describe this {kind} for someone who cannot see it.",
     "Write a detailed summary of this {kind}.",
-    "What is this {kind} about? Explain in detail.",
+    "Give a detailed explanation of this {kind}.",
 )
 _CHART_QUESTIONS = (
     "Analyze this {kind}, and describe its main findings.",
-    "Which value in this {kind} is the largest, and how do the others compare? Explain in detail.",
+    "Describe this {kind} in detail, from its largest value to its smallest.",
 )
 _PAGE_QUESTIONS = ("Transcribe all the text on this page.", "Read this page out, word for word.")
 

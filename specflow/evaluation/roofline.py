@@ -14,7 +14,7 @@ from specflow.engines.vllm.client import GPU_MEMORY_SHARE
 from specflow.generation.placement import vllm_gpus
 from specflow.target.config import Target
 from specflow.target.shape import TargetShape
-from specflow.target.size import bytes_per_weight, loaded_bytes, served_quantisation
+from specflow.target.size import bytes_per_weight, loaded_bytes, served_quantisation, tower_bytes
 
 _RESERVED_BYTES = 1.5e9  # of each GPU, for activations and logits
 # Nine in ten measured speed-ups lie between these multiples of the modelled one.
@@ -38,6 +38,7 @@ class Traffic:
 
     prompt_tokens: float = 256
     reply_tokens: float = 550  # of recent chat models on UltraChat
+    tower_flops: float = 0  # to encode a prompt's images
 
     @property
     def context(self) -> float:
@@ -85,6 +86,7 @@ class Roofline:
         self._cache_value_bytes = 1 if in_fp8 else self._value_bytes
         self._target = self._language_model(target)
         self._target_bytes = loaded_bytes(target, in_vllm=True)
+        self._target_bytes += tower_bytes(target) if traffic.tower_flops else 0
 
         self._draft, self._draft_bytes, self._is_parallel = None, 0.0, False  # as for a lookup
         if smaller_model := method.language_model(target):
@@ -160,7 +162,7 @@ class Roofline:
         """Return the batch, a step's time, and the prefills' time for each token of a reply."""
         batch = min(load, self.capacity(has_draft=draft_tokens > 0))
         step = self._pass_seconds(self._target, batch, tokens=draft_tokens + 1)
-        prefill = self._prefill_seconds(self._target)
+        prefill = self._prefill_seconds(self._target) + self.traffic.tower_flops / self._flops()
         if draft_tokens and self._draft:
             passes, tokens = (1, draft_tokens + 1) if self._is_parallel else (draft_tokens, 1)
             one_pass = self._pass_seconds(self._draft, batch, tokens) + self.constants.pass_seconds
@@ -191,5 +193,7 @@ class Roofline:
         weight_flops = 2 * network.active_parameters
         if network.multiplies_in_fp8 and self.device.has_fp8:
             weight_flops /= 2
-        flops = self.gpus * self.constants.flops_share * self.device.tflops * 1e12
-        return (weight_flops + other_flops) / flops
+        return (weight_flops + other_flops) / self._flops()
+
+    def _flops(self) -> float:
+        return self.gpus * self.constants.flops_share * self.device.tflops * 1e12

@@ -58,7 +58,8 @@ def disk_fixes(
     online_fits = all(_fits(each, {"generate.mode": "online"}, workload, gpu) for each in trainers)
     if stage.generate.mode != "online" and online_fits:
         fixes.append("generate.mode=online, which stores no hidden states")
-    bytes_per_row = stage.bytes_per_token() * workload.most.tokens / workload.rows
+    state_bytes = stage.bytes_per_token() * workload.most.tokens
+    bytes_per_row = (state_bytes + 2 * workload.most.image_bytes) / workload.rows
     usable_bytes = _DISK_SHARE * available_bytes
     if stage.generate.mode == "hybrid" and usable_bytes > 0:
         fixes.append(f"generate.cache_gb={usable_bytes / 1e9:.3g}")

@@ -37,6 +37,7 @@ class Budget:
     errors: list[str] = field(default_factory=list)  # why the run cannot fit, with advice
     warnings: list[str] = field(default_factory=list)  # why it probably does not
     prompt_tokens: float | None = None  # the mean length of the user's own prompts
+    tower_flops: float = 0  # for the images of such a prompt
 
     def as_json(self, plan: Plan) -> dict[str, Any]:
         """Return the content of plan.json."""
@@ -85,6 +86,7 @@ def make_budget(plan: Plan, settings: Planning, store: Path) -> Budget:
                 workloads[source.name] = _workload(source, plan, settings)
                 budget.assumptions += workloads[source.name].assumptions
                 budget.prompt_tokens = workloads[source.name].prompt_tokens
+                budget.tower_flops = workloads[source.name].prompt_tower_flops
             workload = workloads[source.name]
         elif isinstance(step.stage, Train):
             continue  # it trains on a plug-in's states, whose size is unknown

@@ -13,7 +13,7 @@ from specflow.generation.placement import gpus_per_copy
 from specflow.planning.workload import TokenTotals
 from specflow.target.config import Target
 from specflow.target.shape import TargetShape
-from specflow.target.size import loaded_bytes
+from specflow.target.size import loaded_bytes, tower_bytes
 from specflow.training.config import Training
 
 # To load a model, and to compile or capture its kernels.
@@ -26,9 +26,9 @@ _MUON_FLOPS = 22.5  # five Newton-Schulz steps, for each weight and each channel
 
 
 def target_flops(shape: TargetShape, tokens: TokenTotals) -> float:
-    """Count the FLOPs of the target's forward pass over the tokens, without its head."""
+    """Count the FLOPs of the target's forward pass over the tokens and images, without its head."""
     attention = 4 * shape.layers * shape.heads * shape.head_dim * tokens.attended
-    return 2 * shape.active_parameters * tokens.tokens + attention
+    return 2 * shape.active_parameters * tokens.tokens + attention + tokens.tower_flops
 
 
 class GpuMemory(NamedTuple):
@@ -42,7 +42,14 @@ class GpuMemory(NamedTuple):
 class TargetCosts:
     """The time and GPU memory that one copy of the target takes, in vLLM or in Transformers."""
 
-    def __init__(self, target: Target, backend: str, gpu: Device, available_gpus: int) -> None:
+    def __init__(
+        self,
+        target: Target,
+        backend: str,
+        gpu: Device,
+        available_gpus: int,
+        has_images: bool = False,
+    ) -> None:
         self.target = target
         self.shape = shape = target.shape()
         self.in_vllm = backend == "vllm"
@@ -51,6 +58,7 @@ class TargetCosts:
         self.speedup = self.gpus if self.in_vllm else 1  # with a device map, they take turns
         self.start_seconds = LARGE_START_SECONDS if shape.parameters > 1e9 else SMALL_START_SECONDS
         self.weight_bytes = loaded_bytes(target, self.in_vllm)
+        self.tower_bytes = tower_bytes(target) if has_images else 0  # no decoding step reads it
         self.usable_bytes = GPU_MEMORY_SHARE * self.device.memory_gb * 1e9  # of each GPU
         # One token's keys and values, in all the layers.
         self.kv_bytes = len(shape.windows) * shape.kv_values * target.bytes_per_value()
@@ -60,7 +68,7 @@ class TargetCosts:
         if not self.target.on_gpu():
             return GpuMemory()
         offloaded = 1e9 * self.target.vllm_args.get("cpu_offload_gb", 0)
-        weights = self.weight_bytes / self.gpus - offloaded
+        weights = (self.weight_bytes + self.tower_bytes) / self.gpus - offloaded
         kv_per_token = self.kv_bytes / self.gpus
         least = weights + _ENGINE_BYTES + kv_per_token * longest
         with_batch = least + kv_per_token * batch_size * self._cached_tokens(mean_length, longest)
@@ -83,7 +91,7 @@ class TargetCosts:
         batch's KV cache from memory.
         """
         shape, kv_per_token = self.shape, self.kv_bytes
-        cache_bytes = self.usable_bytes * self.gpus - self.weight_bytes
+        cache_bytes = self.usable_bytes * self.gpus - self.weight_bytes - self.tower_bytes
         sequence_bytes = self._cached_tokens(tokens.mean_length, tokens.longest) * kv_per_token
         batch = max(min(batch_size, tokens.samples, cache_bytes / max(sequence_bytes, 1)), 1)
         steps = tokens.reply_tokens / batch

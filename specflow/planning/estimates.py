@@ -24,10 +24,11 @@ from specflow.planning.costs import (
 )
 from specflow.planning.workload import TokenTotals, Workload
 from specflow.stages import Convert, Evaluate, Generate, Prepare, Train
-from specflow.target.size import loaded_bytes
+from specflow.target.size import loaded_bytes, tower_bytes
 
 DISK_BYTES_PER_SECOND = 2e9
 _ROWS_PER_SECOND = 300  # that `prepare` reads and tokenises
+_SECONDS_PER_DRAWING = 0.1  # of an image for `data.own_images`
 _BYTES_PER_TOKEN = 16  # as text and as an id, with its mask
 _SMALL_FILES_BYTES = 50e3  # of a stage's manifests, configs and reports
 _MAX_CHECKPOINTS = 3  # on disk while the newest is written
@@ -63,6 +64,8 @@ class Estimate:
 
 def estimate_prepare(stage: Prepare, workload: Workload, gpu: Device) -> Estimate:
     seconds, memory, starts = workload.rows / _ROWS_PER_SECOND, _NO_GPU, 0
+    if not stage.data.sources():
+        seconds += workload.rows * (stage.data.own_images or 0) * _SECONDS_PER_DRAWING
     if stage.data.target_writes_prompts():
         costs = TargetCosts(stage.target, stage.generate.backend, gpu, available_gpus=len(gpus()))
         batch_size, prompts = stage.generate.batch_size, TokenTotals()
@@ -81,7 +84,7 @@ def estimate_prepare(stage: Prepare, workload: Workload, gpu: Device) -> Estimat
 def estimate_generate(stage: Generate, workload: Workload, gpu: Device) -> Estimate:
     """The cache of hybrid mode counts toward this stage's disk, though training fills it."""
     target, settings = stage.target, stage.generate
-    costs = TargetCosts(target, settings.backend, gpu, available_gpus=len(gpus()))
+    costs = TargetCosts(target, settings.backend, gpu, len(gpus()), workload.has_images)
     splits = [workload.train, workload.validation, workload.held_out]
     shards = sum(math.ceil(split.samples / settings.shard_rows) for split in splits)
     # A copy that finds no shard left loads nothing.
@@ -106,7 +109,9 @@ def estimate_generate(stage: Generate, workload: Workload, gpu: Device) -> Estim
 
     def disk_bytes(tokens: float) -> float:
         # The replies are kept twice: in the artifact, and in the folder that artifacts share.
-        return settings.on_disk(state_bytes * tokens) + 2 * _BYTES_PER_TOKEN * tokens
+        # An image is also kept twice: in its chat, and beside its sample's tokens.
+        text_and_images = _BYTES_PER_TOKEN * tokens + workload.most.image_bytes
+        return settings.on_disk(state_bytes * tokens) + 2 * text_and_images
 
     starts = starts_per_copy * busy_copies + verifications
     memory = costs.memory(settings.batch_size, workload.train.mean_length, workload.most.longest)
@@ -148,7 +153,8 @@ def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
     layers = costs.states_per_token - 1
     epoch_bytes = stage.generate.bytes_per_token(target, layers) * tokens.tokens
     if placement.servers:
-        server = TargetCosts(target, stage.generate.backend, gpu, len(gpus()) - ranks_per_node)
+        free_gpus = len(gpus()) - ranks_per_node
+        server = TargetCosts(target, stage.generate.backend, gpu, free_gpus, workload.has_images)
         server_count = len(placement.servers) * node.count
         # After the first epoch, the servers compute only what hybrid mode has not cached.
         cached_share = stage.generate.on_disk(epoch_bytes) / max(epoch_bytes, 1)
@@ -180,6 +186,7 @@ def _rank_memory(stage: Train, costs: DraftCosts, tokens: TokenTotals, ranks: in
     certain = costs.state_memory(shards=ranks if stage.trainer.strategy == "fsdp" else 1)
     if stage.placement().colocated:
         certain += loaded_bytes(stage.target, in_vllm=False)
+        certain += tower_bytes(stage.target) if tokens.image_bytes else 0
     peak = certain + costs.copies_memory(value_bytes)
     peak += costs.pass_memory(pass_tokens, reply_tokens, value_bytes)
     return GpuMemory(peak=peak, least=peak, certain=certain)
@@ -198,10 +205,6 @@ def estimate_convert(stage: Convert, workload: Workload | None, gpu: Device) -> 
 
 def estimate_evaluate(stage: Evaluate, workload: Workload | None, gpu: Device) -> Estimate:
     """The prompts are decoded with and without the draft, which is taken to save no time."""
-    costs = TargetCosts(
-        stage.engine.served_target(stage.target), stage.engine.name, gpu, len(gpus())
-    )
-
     held_out = workload.held_out if workload else _USUAL_PROMPTS
     suite_chats = stage.eval.suite_chats()
     suite_requests = sum(len(measured_points(chat, stage.eval.turns)) for chat in suite_chats)
@@ -212,6 +215,10 @@ def estimate_evaluate(stage: Evaluate, workload: Workload | None, gpu: Device) -
         reply_length = min(reply_length, _SUITE_REPLY_TOKENS)
     tokens = TokenTotals()
     tokens.add(round(prompt_length + reply_length), round(reply_length), times=prompt_count)
+    if workload and not suite_chats:
+        tokens.tower_flops = prompt_count * workload.prompt_tower_flops
+    target, has_images = stage.engine.served_target(stage.target), tokens.tower_flops > 0
+    costs = TargetCosts(target, stage.engine.name, gpu, len(gpus()), has_images)
 
     concurrency = stage.eval.concurrency
     repeats = stage.eval.repeats or DEFAULT_REPEATS

@@ -51,6 +51,7 @@ def make_forecast(
     traffic = Traffic(
         prompt_tokens=settings.prompt_tokens or budget.prompt_tokens or Traffic.prompt_tokens,
         reply_tokens=settings.reply_tokens or Traffic.reply_tokens,
+        tower_flops=budget.tower_flops,
     )
     device, loads = settings.device(), sorted(set(settings.concurrency))
 

@@ -3,21 +3,26 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from functools import cached_property
+from itertools import cycle, islice, takewhile
 from statistics import fmean
 from typing import NamedTuple
 
 from specflow.base.files import json_line
-from specflow.chat.messages import Chat, Message, is_reply, reply_points
+from specflow.base.images import open_image
+from specflow.chat.messages import Chat, Message, image_urls, is_reply, reply_points
 from specflow.data.config import Data
+from specflow.data.own_images import image_prompts
 from specflow.data.own_prompts import MAX_DOCUMENT_TOKENS, MAX_PROMPT_TOKENS
 from specflow.data.sample import SAMPLE_SIZE, DataSample
 from specflow.data.split import chat_to_row, rows_set_aside
 from specflow.evaluation.roofline import Traffic
 from specflow.generation.config import Generation
 from specflow.target.config import Target
+from specflow.target.images import ImageProcessor
+from specflow.target.shape import read_tower
 from specflow.target.tokenizer import saved_template
 
 # These two stand for a prompt that the target writes itself. They are longer than most, so that
@@ -33,6 +38,14 @@ _MAX_COUNTED_CHARACTERS = 200_000  # the rest of a longer text is taken to be li
 # What a chat template adds to the names of the roles. These are on the high side.
 _MARKERS_PER_TURN = 8
 _DEFAULT_SYSTEM_TOKENS = 28
+_MAX_PROCESSED_SIZES = 32  # of images, each of which can take the processor a fifth of a second
+_DRAWN_IMAGES = 7  # that stand for all those of `data.own_images`
+
+
+class ImageCost(NamedTuple):
+    tokens: int
+    tower_flops: float
+    stored_bytes: int  # as a data URL
 
 
 class TokenCounter:
@@ -44,6 +57,8 @@ class TokenCounter:
     def __init__(self, target: Target) -> None:
         from tokenizers import Tokenizer
 
+        self._target = target
+        self._by_size: dict[tuple[int, int], tuple[int, float]] = {}  # an image's tokens and FLOPs
         path = target.repository().file("tokenizer.json")
         try:
             self.tokenizer = Tokenizer.from_file(str(path)) if path else None
@@ -68,12 +83,30 @@ class TokenCounter:
         calls = json.dumps(message["tool_calls"]) if message.get("tool_calls") else ""
         return self.count(message["content"] + (message.get("reasoning_content") or "") + calls)
 
+    @cached_property
+    def _processor(self) -> ImageProcessor:
+        return ImageProcessor(self._target)  # which takes Transformers, so only images load it
+
+    def count_image(self, url: str) -> ImageCost:
+        """Ask the target's processor. After many sizes, the one of the nearest area stands in."""
+        image = open_image(url)
+        size, tower = image.size, read_tower(self._target)
+        if len(self._by_size) == _MAX_PROCESSED_SIZES:
+            area = math.prod(size)
+            size = min(self._by_size, key=lambda known: abs(math.prod(known) - area))
+        elif size not in self._by_size:
+            inputs = self._processor.inputs(image)
+            flops = tower.flops(inputs["pixel_values"].numel()) if tower else 0
+            self._by_size[size] = inputs["input_ids"].numel(), flops
+        return ImageCost(*self._by_size[size], stored_bytes=len(url))
+
 
 class _Turn(NamedTuple):
     """One turn of a chat, as numbers of tokens."""
 
     prompt: int  # what the turn adds before its reply
     reply: int
+    images: Sequence[ImageCost] = ()  # whose tokens are among those of `prompt`
 
 
 @dataclass
@@ -85,14 +118,20 @@ class TokenTotals:
     reply_tokens: float = 0
     attended: float = 0  # query-key pairs under causal attention
     longest: int = 0  # the length of the longest sample
+    tower_flops: float = 0  # to encode the samples' images
+    image_bytes: float = 0
 
-    def add(self, length: int, reply_tokens: int, times: float) -> None:
+    def add(
+        self, length: int, reply_tokens: int, times: float, images: Sequence[ImageCost] = ()
+    ) -> None:
         """Add a sample of `length` tokens, which stands for `times` samples of the whole set."""
         self.samples += times
         self.tokens += times * length
         self.reply_tokens += times * reply_tokens
         self.attended += times * length * (length + 1) / 2
         self.longest = max(self.longest, length)
+        self.tower_flops += times * sum(image.tower_flops for image in images)
+        self.image_bytes += times * sum(image.stored_bytes for image in images)
 
     @property
     def mean_length(self) -> float:
@@ -119,6 +158,15 @@ class Workload:
     @property
     def likely_tokens(self) -> float:
         return self.train.tokens + self.held_out.tokens + self.validation.tokens
+
+    @property
+    def has_images(self) -> bool:
+        return self.most.image_bytes > 0
+
+    @property
+    def prompt_tower_flops(self) -> float:
+        """The mean FLOPs of the images in a first prompt."""
+        return self.held_out.tower_flops / max(self.held_out.samples, 1)
 
 
 def measure_workload(
@@ -156,30 +204,41 @@ def measure_workload(
         if settings.replies == "data":
             likely_turns = longest_turns = list(takewhile(lambda turn: turn.reply, turns))
         else:
-            likely_turns = [_Turn(turn.prompt, usual_reply) for turn in turns[: settings.max_turns]]
-            longest_turns = [_Turn(turn.prompt, max_reply) for turn in likely_turns]
-        for length, replies in _sample_sizes(likely_turns, data.max_length, counter.rewrites_turns):
-            workload.train.add(length, replies, times=train_rows / len(chats))
-        for length, replies in _sample_sizes(longest_turns, data.max_length, may_split):
-            workload.most.add(length, replies, times=train_rows / len(chats))
+            answered = turns[: settings.max_turns]
+            likely_turns = [turn._replace(reply=usual_reply) for turn in answered]
+            longest_turns = [turn._replace(reply=max_reply) for turn in answered]
+        likely_sizes = _sample_sizes(likely_turns, data.max_length, counter.rewrites_turns)
+        for length, replies, images in likely_sizes:
+            workload.train.add(length, replies, train_rows / len(chats), images)
+        for length, replies, images in _sample_sizes(longest_turns, data.max_length, may_split):
+            workload.most.add(length, replies, train_rows / len(chats), images)
         if not turns:
             continue
-        prompt = turns[0].prompt  # rows that are set aside get only their first reply
+        prompt, _, images = turns[0]  # rows that are set aside get only their first reply
         for split, rows in set_aside:
             times = rows / len(chats)
-            split.add(prompt + usual_held_out_reply, usual_held_out_reply, times)
-            workload.most.add(prompt + max_held_out_reply, max_held_out_reply, times)
+            split.add(prompt + usual_held_out_reply, usual_held_out_reply, times, images)
+            workload.most.add(prompt + max_held_out_reply, max_held_out_reply, times, images)
 
     if not reply_tokens:
         written = [workload.held_out, workload.validation]
         written += [workload.train] if settings.replies == "target" else []
         workload.guessed_tokens = sum(split.reply_tokens for split in written)
-    if sample.chats and chats[0]:
+    if not sample.chats:
+        workload.data_bytes += workload.most.image_bytes
+    if (sample.chats or data.own_images) and chats[0]:
         workload.prompt_tokens = fmean(turns[0].prompt for turns in chats)
     assumptions = workload.assumptions = [
         f"{sample.rows:,} rows give {workload.train.samples:,.0f} training samples of about "
         f"{workload.train.mean_length:,.0f} tokens."
     ]
+    first_images = [turns[0].images for turns in chats if turns and turns[0].images]
+    if first_images:
+        image_tokens = fmean(sum(image.tokens for image in images) for images in first_images)
+        assumptions.append(
+            f"{len(first_images) / len(chats):.0%} of the prompts have images, and such a prompt "
+            f"has about {image_tokens:,.0f} image tokens (target.image_options)."
+        )
     if not sample.counted:
         assumptions.append("That number of rows is a guess. Set data.max_samples or plan.rows.")
     if settings.replies == "target":
@@ -202,7 +261,12 @@ def _chats_as_turns(sample: DataSample, counter: TokenCounter, data: Data) -> li
         question += counter.system_tokens + counter.turn_tokens
         documents = round(SAMPLE_SIZE * (data.own_documents or 0))
         chats = [[_Turn(question + MAX_DOCUMENT_TOKENS, reply=0)]] * documents
-        chats += [[_Turn(question, reply=0)]] * (SAMPLE_SIZE - documents)
+        if data.own_images:
+            drawn = [
+                list(_turns(chat, counter)) for chat in image_prompts(_DRAWN_IMAGES, data.seed)
+            ]
+            chats += islice(cycle(drawn), round(SAMPLE_SIZE * data.own_images))
+        chats += [[_Turn(question, reply=0)]] * (SAMPLE_SIZE - len(chats))
     return [turns for turns in chats if turns and turns[0].prompt < data.max_length] or [[]]
 
 
@@ -212,6 +276,8 @@ def _turns(chat: Chat, counter: TokenCounter) -> Iterator[_Turn]:
     for reply_index in reply_points(chat.messages):
         prompt_messages = chat.messages[start:reply_index]
         prompt = counter.turn_tokens + sum(map(counter.count_message, prompt_messages))
+        images = [counter.count_image(url) for url in image_urls(prompt_messages)]
+        prompt += sum(image.tokens for image in images)
         if not start:
             # Each further message, such as a system prompt, costs about half of a turn.
             prompt += counter.system_tokens + counter.turn_tokens * (len(prompt_messages) - 1) // 2
@@ -219,21 +285,23 @@ def _turns(chat: Chat, counter: TokenCounter) -> Iterator[_Turn]:
         reply = 0
         if reply_index < len(chat.messages) and is_reply(chat.messages[reply_index]):
             reply = counter.count_message(chat.messages[reply_index]) + 1  # with its stop token
-        yield _Turn(prompt, reply)
+        yield _Turn(prompt, reply, images)
         start = reply_index + 1
 
 
 def _sample_sizes(
     turns: list[_Turn], max_length: int, sample_per_turn: bool
-) -> list[tuple[int, int]]:
-    """Return the length and the number of reply tokens of each sample that a chat gives."""
-    sizes, length = [], 0
+) -> list[tuple[int, int, Sequence[ImageCost]]]:
+    """Return the length, the reply tokens and the images of each sample that a chat gives."""
+    sizes: list[tuple[int, int, Sequence[ImageCost]]] = []
+    length, images = 0, list[ImageCost]()
     for turn in turns:
         if length + turn.prompt >= max_length:
             break
         reply = min(turn.reply, max_length - length - turn.prompt)
         length += turn.prompt + reply
-        sizes.append((length, reply))
+        images = [*images, *turn.images]
+        sizes.append((length, reply, images))
     if sample_per_turn or not sizes:
         return sizes
-    return [(length, sum(reply for _, reply in sizes))]
+    return [(length, sum(reply for _, reply, _ in sizes), images)]

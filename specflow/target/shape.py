@@ -114,6 +114,53 @@ def read_shape(target: "Target") -> TargetShape:
     )
 
 
+@dataclass(frozen=True)
+class TowerShape:
+    """The sizes of a target's vision tower, which is taken to be a vision transformer."""
+
+    layers: int
+    width: int
+    layer_parameters: int  # those that every patch is multiplied by
+    parameters: int  # with the projections into the text model; an estimate
+    patch_values: int  # how many of the processor's pixel values make one patch
+    tile_patches: float  # how many attend to each other; infinite if a whole image's do
+
+    def flops(self, pixel_values: int) -> float:
+        """Count the FLOPs of one image, of which the processor makes so many values."""
+        patches = pixel_values / self.patch_values
+        attention = 4 * self.layers * self.width * min(patches, self.tile_patches)
+        return patches * (2 * self.layer_parameters + attention)
+
+
+def read_tower(target: "Target") -> TowerShape | None:
+    config = target.read_file("config.json").get("vision_config")
+    if not config:
+        return None
+
+    def size(*names: str, default: int) -> int:
+        return next(filter(None, (_largest(config.get(name)) for name in names)), default)
+
+    # A config may leave out the sizes that it shares with ViT-Base.
+    layers = size("num_hidden_layers", "depth", default=12)
+    width = size("embed_dim", "hidden_size", default=768)
+    patch_size = size("patch_size", default=16)
+    mlp_matrices = 3 if config.get("hidden_act") == "silu" else 2  # with SiLU, it has a gate
+    mlp = mlp_matrices * width * size("intermediate_size", default=4 * width)
+    layer_parameters = layers * (4 * width**2 + mlp)
+    # An MLP turns neighbouring patches into a token. DeepStack has one more for each of its levels.
+    merged_width = width * size("spatial_merge_size", default=1) ** 2
+    projections = 1 + len(config.get("deepstack_visual_indexes") or [])
+    projection = merged_width * (merged_width + target.shape().hidden_size)
+    return TowerShape(
+        layers=layers,
+        width=width,
+        layer_parameters=layer_parameters,
+        parameters=layer_parameters + projections * projection,
+        patch_values=3 * patch_size**2 * size("temporal_patch_size", default=1),
+        tile_patches=(size("image_size", default=0) // patch_size) ** 2 or math.inf,
+    )
+
+
 def _mlp_parameters(config: dict[str, Any], intermediate_size: int) -> tuple[float, float, float]:
     """Count the MLPs' dense and routed weights, and the share of the latter that a token uses."""
     layers, column = config["num_hidden_layers"], 3 * config["hidden_size"]

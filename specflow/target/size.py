@@ -3,6 +3,7 @@
 from specflow.base.hub import WEIGHTS_INDEX
 from specflow.target.config import Target
 from specflow.target.quantisation import Quantisation, read_quantisation
+from specflow.target.shape import read_tower
 
 _SCALE_BITS = 0.25  # for each quantised weight: its share of its group's scale and zero point
 
@@ -24,10 +25,17 @@ def loaded_bytes(target: Target, in_vllm: bool) -> float:
     return _weight_bytes(target, quantisation, target.bytes_per_value())
 
 
+def tower_bytes(target: Target, value_bytes: int | None = None) -> float:
+    """The size of the vision tower, if any. `loaded_bytes` leaves it out, as text needs none."""
+    tower = read_tower(target)
+    return tower.parameters * (value_bytes or target.bytes_per_value()) if tower else 0
+
+
 def saved_bytes(target: Target) -> float:
     """The size of the weights' files."""
     value_bytes = 4 if target.saved_dtype() == "float32" else 2
     estimate = _weight_bytes(target, read_quantisation(target.repository()), value_bytes)
+    estimate += tower_bytes(target, value_bytes)
     return float(target.read_file(WEIGHTS_INDEX).get("metadata", {}).get("total_size", estimate))
 
 

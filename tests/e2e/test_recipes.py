@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 
 from tests.support import chat, compose, in_process, read_lines, write_lines
 
-EAGLE3 = ["llama3_eagle3", "llama3_70b_eagle3", "qwen3_eagle3"]
+EAGLE3 = ["llama3_eagle3", "llama3_70b_eagle3", "qwen3_eagle3", "qwen3_vl_eagle3"]
 DSPARK = ["llama3_dspark", "qwen3_dspark"]
 
 
@@ -15,7 +15,8 @@ DSPARK = ["llama3_dspark", "qwen3_dspark"]
 def test_a_full_experiment_has_the_recipe_for_long_runs(experiment):
     config = compose(f"+experiment={experiment}")
     assert (config.train.momentum, config.train.weight_decay) == (0.95, 0.1)
-    assert config.data.path == compose("data=chat_code_maths").data.path
+    data = "llava_instruct" if experiment == "qwen3_vl_eagle3" else "chat_code_maths"
+    assert config.data.path == compose(f"data={data}").data.path
     assert config.draft.get("norm_output", False) == (experiment in EAGLE3)
     assert (config.draft.vocab_size is None) == (experiment in DSPARK)
 

@@ -89,6 +89,7 @@ def test_the_quick_experiment_takes_under_half_an_hour(plan):
         ("llama3_eagle3", "llama3_8b", "plan.gpu=a100-40gb"),
         ("llama3_eagle3", "llama3_8b", "plan.gpu=l40s plan.gpus=2"),
         ("qwen3_eagle3", "qwen3_8b", "plan.gpu=H100"),
+        ("qwen3_vl_eagle3", "qwen3_vl_8b", "plan.gpu=h100"),
         ("qwen3_dflash", "qwen3_8b", "plan.gpu=h100"),
         ("llama3_70b_eagle3", "llama3_70b", "plan.gpu=h100 plan.gpus=8"),
     ],

@@ -23,6 +23,8 @@ RUNS = {
     "dspark": ("qwen3_8b", ["+experiment=qwen3_dspark", RANDOM_START]),
     "dflash2": ("qwen3_8b", ["+experiment=qwen3_dflash", "draft=dflash2", RANDOM_START]),
     "mtp": ("mimo_7b", [*LLAMA, "draft=mtp"]),
+    # Its samples are text: an image's positions depend on values, which fake tensors lack.
+    "qwen3_vl": ("qwen3_vl_8b", ["+experiment=qwen3_vl_eagle3", RANDOM_START]),
 }
 # The rows of the table in docs/gpus.md.
 STEPS = [(name, 8, "fsdp") for name in RUNS]
