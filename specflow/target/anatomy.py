@@ -100,7 +100,7 @@ def _examine(model: Any, layer_count: int) -> Anatomy:
     first_layer = getattr(decoder, stacks[0])[:1]
     setattr(decoder, stacks[0], first_layer)
     first_layer[0].forward = _stop_at_layer
-    _fill_with_stand_ins(decoder)
+    _fill_with_stand_ins(model)
     with _calls_of_norms(decoder) as calls_before_layers:
         state_shape = _shape_of_layer_input(model)
     if state_shape != (1, _TOKENS, head.in_features):

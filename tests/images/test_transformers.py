@@ -16,6 +16,7 @@ from specflow.generation.backends import Backends
 from specflow.generation.config import Generation
 from specflow.runtime import images, runner
 from specflow.states.packing import pack_tokens
+from specflow.target.anatomy import examine
 from specflow.target.config import Target
 from tests.images.targets import llava, question
 
@@ -126,3 +127,10 @@ def test_a_text_that_spells_the_placeholder_cannot_take_an_images_place(target):
 
 def test_an_image_in_the_middle_of_a_short_text_passes_the_templates_check(target):
     assert ChatTemplate(target).check(Chat([question("A or B", (1, 1), (6, 2))])) == set()
+
+
+def test_a_wrapper_whose_tower_comes_first_is_examined(tmp_path):
+    """SmolVLM's moves the embeddings to the device of its first weight."""
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    hf.Idefics3Config(vision_config=sizes, text_config=sizes).save_pretrained(tmp_path)
+    assert examine(Target(path=str(tmp_path))).decoder == "model.text_model"
