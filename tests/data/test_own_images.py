@@ -5,6 +5,9 @@ import matplotlib
 from specflow.base.images import open_image
 from specflow.chat.messages import image_urls
 from specflow.data.own_images import IMAGE_SIZE, image_prompts
+from specflow.runtime import runner
+from tests.images.targets import llava
+from tests.support import in_process, questions, write_lines
 
 
 def drawn(count, seed):
@@ -30,3 +33,27 @@ def test_a_target_that_takes_no_images_is_refused(run):
 
 def test_the_shares_cannot_exceed_the_whole(run):
     run("data.own_images=0.8", "data.own_documents=0.3").refused("add up to over 1")
+
+
+def prepared(tmp_path, *overrides):
+    target = tmp_path / "llava"
+    options = [f"target.path={target if target.exists() else llava(target)}", "data.own_prompts=20"]
+    return in_process(tmp_path, "+experiment=debug", "until=prepare", *options, *overrides)
+
+
+def test_that_share_of_the_prompts_has_an_image(tmp_path):
+    metrics = prepared(tmp_path, "data.own_images=0.25").ok().metrics("prepare")
+    assert (metrics["rows"], metrics["image_rows"]) == (20, 5)
+    prepared(tmp_path, "data.own_images=0.25", "data.images=skip").refused("data.own_images=null")
+
+
+def test_with_images_alone_the_target_is_not_loaded(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "load_model", None)
+    metrics = prepared(tmp_path, "data.own_images=1").ok().metrics("prepare")
+    assert (metrics["image_rows"], metrics["duplicate_rows"]) == (20, 0)
+
+
+def test_a_data_set_replaces_them(tmp_path):
+    rows = f"data.path={write_lines(tmp_path / 'rows.jsonl', questions(30))}"
+    assert prepared(tmp_path, rows).ok().ran == ["prepare"]
+    assert prepared(tmp_path, rows, "data.own_images=1").ok().ran == []
