@@ -104,8 +104,9 @@ def _draw_chart(axes: "Axes", kind: str, chance: random.Random) -> None:
         axes.bar_label(axes.bar(labels, values, color=colors))
         axes.margins(y=0.1)
     elif kind == "line chart":
-        axes.plot([str(year + step) for step in range(count)], values, "o-", color=colors[0])
-        axes.set(title=f"{quantity} per year: {labels[0]}", xlabel="Year")
+        years = range(year, year + count)
+        axes.plot(years, values, "o-", color=colors[0])
+        axes.set(title=f"{quantity} per year: {labels[0]}", xlabel="Year", xticks=years)
     elif kind == "pie chart":
         axes.pie(values, labels=labels, colors=colors, autopct="%.0f%%")
         axes.set(ylabel="")

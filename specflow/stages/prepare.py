@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -30,7 +30,6 @@ from specflow.generation.backends import Backends, check_backend
 from specflow.generation.config import Generation, writer_identity
 from specflow.target.checks import check_machine
 from specflow.target.config import Target
-from specflow.target.images import takes_images
 
 _DOCUMENT_LENGTH = MAX_DOCUMENT_TOKENS + 96  # with its lead-in, even if each letter is a token
 
@@ -97,13 +96,18 @@ class Prepare(Stage):
         writer = {"writer": self.generate.writer(), **writer_identity(self.target, self.generate)}
         return super().identity() | writer
 
+    def resolve(self) -> Self:
+        stage = super().resolve()  # which also sets images=skip for a target that takes none
+        if stage.data.images == "skip" and stage.data.has_images():
+            raise UserError(
+                f"{self.target.path} takes no images, or data.images=skip leaves them out. Set "
+                "data.own_images=null."
+            )
+        return stage
+
     def check(self, store: Path) -> None:
         if sources := self.data.sources():
             check_first_rows(sources, self.data.request_filter(self.path_setting))
-        elif self.data.own_images and not takes_images(self.target):
-            raise UserError(f"{self.target.path} takes no images. Set data.own_images=null.")
-        elif self.data.own_images and self.data.images == "skip":
-            raise UserError("data.images=skip leaves no images to draw. Set data.own_images=null.")
         elif self.data.target_writes_prompts():
             check_machine(self.target)
             check_backend(self.target, self.generate)
