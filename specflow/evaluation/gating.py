@@ -246,7 +246,9 @@ def gate_metrics(
     """
     prompt_counts = prompt_set.prompt_counts(counts)
     baseline = prompt_set.prompt_counts(baseline_counts)
-    ours, theirs, labels = {}, {}, []
+    ours: dict[str, PromptCounts] = {}
+    theirs: dict[str, PromptCounts] = {}
+    labels: list[str] = []
     for groups in filter(None, [prompt_set.image_groups, prompt_set.categories]):
         ours |= prompt_set.counts_by_group(counts, groups)
         theirs |= prompt_set.counts_by_group(baseline_counts, groups)

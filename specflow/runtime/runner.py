@@ -218,16 +218,16 @@ class TargetRunner:
             last_outputs[row] = output[-1].clone()  # a view would keep all of it alive
 
         cached = [cache.lengths[slot] for slot in slots]
-        for pieces in zip_longest(*map(_pieces, tokens, images or repeat(()), cached)):
+        pieces_by_row = list(map(_pieces, tokens, images or repeat(()), cached))
+        for pieces in zip_longest(*pieces_by_row):
             for row, piece in enumerate(pieces):
                 if isinstance(piece, PromptImage):
                     keep(row, *self._feed_image(cache, slots[row], piece))
-            lengths = {
-                row: len(piece) for row, piece in enumerate(pieces) if isinstance(piece, list)
-            }
+            texts = {row: piece for row, piece in enumerate(pieces) if isinstance(piece, list)}
+            lengths = {row: len(text) for row, text in texts.items()}
             for rows in _group_into_passes(lengths):
                 states, output = self.feed(
-                    cache, slots=[slots[row] for row in rows], tokens=[pieces[row] for row in rows]
+                    cache, slots=[slots[row] for row in rows], tokens=[texts[row] for row in rows]
                 )
                 sizes = [lengths[row] for row in rows]
                 for fed in zip(rows, states.split(sizes), output.split(sizes), strict=True):
