@@ -24,11 +24,11 @@ _KEPT_KEYS = (
     *("model", "messages", "tools", "tool_choice", "response_format", "structured_outputs"),
     *("reasoning_effort", "add_generation_prompt", "continue_final_message", "add_special_tokens"),
     *("documents", "chat_template", "truncate_prompt_tokens", "allowed_token_ids", "bad_words"),
-    "logit_bias",
+    *("logit_bias", "mm_processor_kwargs"),
 )
 _FILE_NAME = re.compile(r"requests-\d{8}T\d{12}-\d+\.jsonl")
 _FILES = 16  # that the limits on size and age are each divided among
-_MAX_BODY_BYTES = 4 << 20
+_MAX_BODY_BYTES = 12 << 20  # which a photograph fits into, and a row of data.path may have
 _MAX_WAITING_BYTES = 64 << 20
 _IDLE_SECONDS = 60  # after which old files are looked for, without any request
 _RECORDS = Counter(

@@ -93,10 +93,13 @@ def test_a_refresh_is_gated_apart_on_prompts_with_images(llava, tmp_path):
     rows = targets.write_rows(tmp_path / "new.jsonl", 360)
     refresh = ["pipeline=refresh", f"draft.path={trained.path('convert') / 'speculators'}"]
     refresh += [f"data.path={rows}", "data.held_out=40", f"publish.path={tmp_path / 'draft'}"]
-    gates = [
-        in_process(tmp_path, *overrides, *refresh, f"gate.by={by}", "until=gate").metrics("gate")
+    refresh += [f"refresh.earlier={trained.store.parent / 'rows.jsonl'}", "until=gate"]
+    runs = [
+        in_process(tmp_path, *overrides, *refresh, f"gate.by={by}")
         for by in ("prediction", "engine")
     ]
+    assert runs[0].metrics("mix")["image_rows"] > runs[0].metrics("prepare")["image_rows"]
+    gates = [run.metrics("gate") for run in runs]
     assert gates[0]["by_category"].keys() >= BOTH_GROUPS
     for name in ("acceptance_length", "baseline_acceptance_length"):
         assert gates[0][name] == pytest.approx(gates[1][name])
