@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from specflow.base.decode_requests import Reply, Request, prompt_key
@@ -11,6 +12,7 @@ from specflow.chat.messages import (
     ChatRejected,
     Message,
     fill_replies,
+    is_reply,
     measured_points,
     reply_points,
 )
@@ -49,6 +51,29 @@ def data_replies(
         except ChatRejected as error:
             row.error = str(error)
     return rows
+
+
+def as_written(
+    chat: Chat, template: ChatTemplate, max_length: int, max_turns: int | None, max_tokens: int
+) -> AnsweredChat | None:
+    """Keep as much of a chat's replies as the target would write, if it has all of those."""
+    points = reply_points(chat.messages)[:max_turns]
+    if not all(any(map(is_reply, chat.messages[point : point + 1])) for point in points):
+        return None
+    answered = replace(chat, messages=chat.messages[: points[-1] + 1])
+    (row,) = data_replies([answered], template, max_length)
+    samples = row.transcript.samples
+    for number, sample in enumerate(samples):
+        start = 0
+        for is_supervised, span in groupby(sample.mask):
+            length = len(list(span))
+            if is_supervised and length > max_tokens:  # later turns would follow a cut reply
+                end = start + max_tokens
+                sample.tokens, sample.mask = sample.tokens[:end], sample.mask[:end]
+                del samples[number + 1 :]
+                return row
+            start += length
+    return None if row.error else row
 
 
 def recorded_reply(chat: Chat, template: ChatTemplate, max_length: int) -> AnsweredChat | None:

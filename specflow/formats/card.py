@@ -9,7 +9,8 @@ from typing import Any
 from specflow.base.acceptance import DRAFT_TOKENS
 from specflow.formats.checkpoint import DraftHeader
 
-_REPLIES = {"target": "the target", "data": "the data"}  # by `generate.replies`
+# By `generate.replies`.
+_REPLIES = {"auto": "the target", "target": "the target", "data": "the data"}
 
 
 def model_card(

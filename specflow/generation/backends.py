@@ -79,11 +79,14 @@ class Backends(ExitStack):
 
         return TransformersBackend(self.target, self.settings, layers, cleanup=self)
 
+    def unrounded(self) -> "Backends":
+        """Return others for a check, whose states keep the dtype that the target computes in."""
+        settings = self.settings.model_copy(update={"storage": "auto"})
+        return Backends(self.target, settings, self.load.max_length, self.load.images)
+
     def verify_extractor(self, layers: Sequence[int]) -> None:
         """Load vLLM's extractor and unload it, since it refuses a wrong teacher as it loads."""
-        with Backends(
-            self.target, self.settings, self.load.max_length, self.load.images
-        ) as backends:
+        with self.unrounded() as backends:
             _ = VllmBackend(backends, layers)._client
 
 
@@ -145,7 +148,7 @@ class ServerBackend(ServerWriter):
 
     def __init__(self, target: Target, settings: Generation) -> None:
         super().__init__(settings.server, target)
-        self._unrounded_settings = settings.model_copy(update={"storage": "auto"})
+        self._settings = settings
         self._is_checked = False
 
     def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
@@ -188,7 +191,7 @@ class ServerBackend(ServerWriter):
             raise UserError(f"{self.url} gave no reply to check: {replies[0].refusal}.")
         # The target is loaded for a moment, as whatever computes its hidden states will later.
         max_length = max(len(request.prompt) + request.max_new_tokens for request in requests)
-        with Backends(self.target, self._unrounded_settings, max_length) as backends:
+        with Backends(self.target, self._settings, max_length).unrounded() as backends:
             sequences = [TargetInput(prompt + tokens[:-1]) for prompt, tokens in answered]
             all_states = backends.extractor([1]).states(sequences)
             last_states = [

@@ -39,7 +39,8 @@ _PLACEMENT_ARGUMENTS = {
 class Generation(SamplingSettings, StateSettings):
     """All the `generate` settings. Those about sampling are for the training replies."""
 
-    replies: Literal["target", "data"] = "target"  # who wrote the replies that are trained on
+    # Whose replies are trained on. `auto` keeps those of the data that the target wrote.
+    replies: Literal["auto", "target", "data"] = "auto"
     max_new_tokens: int = Field(default=1024, ge=2)
     # The limit for held-out and validation replies. Null means `max_new_tokens`.
     held_out_tokens: int | None = Field(default=None, ge=2)

@@ -12,18 +12,22 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from specflow.base.checksums import is_intact, with_checksum
 from specflow.base.errors import UserError
-from specflow.base.files import read_json, write_jsonl
+from specflow.base.files import read_json, write_json, write_jsonl
 from specflow.chat.messages import BadRow
 from specflow.chat.row_warnings import warning_metrics
 from specflow.data.screening import check_skipped, is_over_limit
 from specflow.flow.stage import Context
+from specflow.generation.authorship import Authorship, judge, rank_rows
 from specflow.generation.backends import Backends
 from specflow.generation.config import Generation
 from specflow.generation.shards import Shard, ShardMaker, list_shards
 from specflow.states.files import read_metadata
 
 _SKIPPED = "skipped.jsonl"
+_AUTHORSHIP = "authorship.json"
+_OPTIONAL_COUNTS = ("image_samples", "kept_rows")
 
 
 class ShardScheduler:
@@ -40,8 +44,12 @@ class ShardScheduler:
         """All replies come before any states, so that only one backend holds the target at once."""
         maker, settings = self.maker, self.maker.settings
         unfinished = [shard for shard in self.shards if not shard.is_finished(maker.folder)]
-        if verify_extractor and not all(map(maker.has_replies, unfinished)):
-            backends.verify_extractor(layers)
+        if not all(map(maker.has_replies, unfinished)):
+            if settings.replies == "auto":
+                maker.authorship = self._find_authorship(backends, layers)
+            has_read_rows = maker.authorship.passed or maker.authorship.failed
+            if verify_extractor and not has_read_rows:
+                backends.verify_extractor(layers)
 
         # Transformers has the states at hand as it writes, so one copy of it does both jobs.
         writer_gives_states = settings.writer() == "transformers" and settings.mode == "stored"
@@ -50,7 +58,7 @@ class ShardScheduler:
         for shard in self._claim(unfinished, maker.has_replies, "replies"):
             maker.write_replies(shard, writer, partial(self._count_reply, shard, count(1)))
             self._check_skipped()
-            if writer_gives_states and settings.replies == "target":
+            if writer_gives_states and settings.replies != "data":
                 maker.finish(shard, writer)
         if not writer_gives_states:
             backends.close()
@@ -59,6 +67,21 @@ class ShardScheduler:
         is_finished = partial(Shard.is_finished, folder=maker.folder)
         for shard in self._claim(unfinished, is_finished, "states"):
             maker.finish(shard, extractor)
+
+    def _find_authorship(self, backends: Backends, layers: Sequence[int]) -> Authorship:
+        """The first process to come has the target read the data's replies, for all the others."""
+        maker = self.maker
+        path = maker.replies_folder / _AUTHORSHIP
+        with FileLock(maker.replies_folder / "locks" / _AUTHORSHIP):
+            if not is_intact(path):
+                with backends.unrounded() as readers:
+                    train_file = self.context.inputs["prepare"] / "train.jsonl"
+                    ranks = rank_rows(train_file, maker.as_written, maker.template, readers, layers)
+                    found = judge(ranks)
+                maker.check_inputs()
+                with with_checksum(path):
+                    write_json(path, vars(found))
+        return Authorship(**read_json(path))
 
     def _claim(
         self, shards: Sequence[Shard], is_done: Callable[[Shard], bool], label: str
@@ -108,7 +131,7 @@ def check_sampling(
     """Stop before the target is loaded, if too many rows ask for sampling that specflow lacks."""
     skipped: list[BadRow] = []
     for shard in shards:
-        if shard.split != "train" or settings.replies == "target":
+        if shard.split != "train" or settings.replies != "data":
             errors = [(chat.origin, settings.sampling_error(chat)) for chat in shard.chats()]
             skipped += [BadRow(origin, error) for origin, error in errors if error]
     _stop_if_too_many(skipped, sum(shard.rows for shard in shards), max_skipped, context.folder)
@@ -131,8 +154,7 @@ def count_shards(shards: Sequence[Shard], context: Context, max_skipped: float) 
         skipped += [BadRow(*row) for row in record["skipped"]]
         warnings.update(record.get("notices"))
         totals.update({name: record[name] for name in ("rows", "samples", "tokens")})
-        if record.get("image_samples"):
-            totals["image_samples"] += record["image_samples"]
+        totals.update({name: record[name] for name in _OPTIONAL_COUNTS if record.get(name)})
         totals["bytes"] += sum(record["files"][name] for name, _ in record["states"])
         totals["reply_tokens"] += record["reply_tokens"] if shard.split == "train" else 0
 

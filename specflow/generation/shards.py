@@ -7,7 +7,7 @@ Each file is written atomically, so an interrupted run goes on from the files th
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, groupby, islice
 from pathlib import Path
@@ -18,12 +18,20 @@ from specflow.base.checksums import is_intact, with_checksum
 from specflow.base.decode_requests import Request, TargetInput
 from specflow.base.files import copy_file, digest, file_size, read_json, write_json, write_jsonl
 from specflow.chat.messages import Chat
-from specflow.chat.replies import AnsweredChat, Replier, Write, data_replies, recorded_reply
+from specflow.chat.replies import (
+    AnsweredChat,
+    Replier,
+    Write,
+    as_written,
+    data_replies,
+    recorded_reply,
+)
 from specflow.chat.row_warnings import RowWarning
 from specflow.chat.template import ChatTemplate
 from specflow.chat.transcript import Sample
 from specflow.data.config import Data
 from specflow.data.split import SPLITS, chat_to_row
+from specflow.generation.authorship import Authorship
 from specflow.generation.backends import HiddenStateExtractor, ReplyWriter
 from specflow.generation.config import Generation
 from specflow.grammars.source import read_grammar
@@ -111,6 +119,19 @@ class ShardMaker:
     data: Data
     template: ChatTemplate
     check_inputs: Callable[[], None]  # raises if the target's files have changed
+    authorship: Authorship = field(default_factory=Authorship)
+
+    @property
+    def _max_length(self) -> int:
+        return min(self.data.max_length, self.template.context)
+
+    def as_written(self, chat: Chat) -> AnsweredChat | None:
+        """Return what to train on if the target wrote the replies, unless reading cannot tell."""
+        settings = self.settings
+        if chat.recorded or chat.grammar or settings.grammar or settings.sampling_error(chat):
+            return None
+        limits = self._max_length, settings.max_turns, settings.max_new_tokens
+        return as_written(chat, self.template, *limits)
 
     def has_replies(self, shard: Shard) -> bool:
         """Return whether the shard's tokens and chats are both in the replies folder, and whole."""
@@ -123,7 +144,8 @@ class ShardMaker:
         self, shard: Shard, writer: ReplyWriter, on_reply: Callable[[], None]
     ) -> None:
         """Give the shard's chats their replies, and save both the chats and their tokens."""
-        rows = self._answer(shard, writer, on_reply)
+        kept, written = self._answer(shard, writer, on_reply)
+        rows = written + kept
         self.check_inputs()
         samples: list[Sample] = []
         known_states: dict[int, Tensor] = {}  # any that came with the replies, by sample number
@@ -148,6 +170,8 @@ class ShardMaker:
             name for row in rows if not row.error for name in row.transcript.warnings
         )
         metadata = {"chat_bytes": file_size(chats_path), "skipped": skipped, "notices": warnings}
+        if kept:
+            metadata["kept_rows"] = len(kept)
         with with_checksum(tokens_path):
             save_samples(tokens_path, samples, metadata)
 
@@ -168,6 +192,7 @@ class ShardMaker:
             "rows": shard.rows - len(skipped),
             "skipped": skipped,
             "notices": metadata.get("notices"),
+            "kept_rows": metadata.get("kept_rows", 0),
             "samples": len(samples),
             "image_samples": sum(bool(sample.images) for sample in samples),
             "tokens": sum(len(sample.tokens) for sample in samples),
@@ -179,23 +204,29 @@ class ShardMaker:
 
     def _answer(
         self, shard: Shard, writer: ReplyWriter, on_reply: Callable[[], None]
-    ) -> list[AnsweredChat]:
-        """A training row keeps its recorded reply. One that is measured needs a longer one."""
+    ) -> tuple[list[AnsweredChat], list[AnsweredChat]]:
+        """Return the rows that keep replies of the target's, and the others with their replies.
+
+        A row that is measured keeps none, as it needs a reply that no client has cut short.
+        """
         chats, write = shard.chats(), partial(writer.write, on_reply=on_reply)
-        if shard.split != "train" or not self.settings.keeps_recorded_replies():
-            return self._answer_chats(chats, shard.split, write)
-        max_length = min(self.data.max_length, self.template.context)
-        recorded = [recorded_reply(chat, self.template, max_length) for chat in chats]
-        others = [chat for chat, row in zip(chats, recorded, strict=True) if not row]
+        if shard.split != "train":
+            return [], self._answer_chats(chats, shard.split, write)
+        kept = [self._kept(number, chat) for number, chat in enumerate(chats, shard.earlier_rows)]
+        others = [chat for chat, row in zip(chats, kept, strict=True) if not row]
         rows = self._answer_chats(others, shard.split, write)
         for row in rows:
-            if row.chat.recorded:
+            if row.chat.recorded and self.settings.keeps_recorded_replies():
                 row.transcript.warnings.add(RowWarning.RECORD_UNUSED)
-        return rows + [row for row in recorded if row]
+        return [row for row in kept if row], rows
+
+    def _kept(self, number: int, chat: Chat) -> AnsweredChat | None:
+        if chat.recorded and self.settings.keeps_recorded_replies():
+            return recorded_reply(chat, self.template, self._max_length)
+        return self.as_written(chat) if self.authorship.is_targets(number) else None
 
     def _answer_chats(self, chats: list[Chat], split: str, write: Write) -> list[AnsweredChat]:
-        settings, template = self.settings, self.template
-        max_length = min(self.data.max_length, template.context)
+        settings, template, max_length = self.settings, self.template, self._max_length
         if split == "train" and settings.replies == "data":
             return data_replies(chats, template, max_length)
 

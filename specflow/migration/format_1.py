@@ -24,7 +24,8 @@ from specflow.stages import Generate, Mix, Prepare, Train
 from specflow.target.config import Target
 
 _VERSIONS: dict[type[Stage], int] = {Prepare: 1, Mix: 1, Generate: 1, Train: 2}
-_SAMPLING_DEFAULTS = {"temperature": 0.0, "top_k": 0, "top_p": 1.0}  # which are null today
+# Today the first three are null, and the last is `auto`, for which new replies are right too.
+_GENERATE_DEFAULTS = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "replies": "target"}
 _KIND_BY_SUFFIX = {
     **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines"], "jsonl"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
@@ -73,7 +74,7 @@ def todays_config(config: dict[str, Any]) -> dict[str, Any]:
     generate = {
         name: value
         for name, value in config.get("generate", {}).items()
-        if name not in _SAMPLING_DEFAULTS or value != _SAMPLING_DEFAULTS[name]
+        if name not in _GENERATE_DEFAULTS or value != _GENERATE_DEFAULTS[name]
     }
     draft = config["draft"]
     if "gate" not in config and draft.get("norm_output") is False:  # the default in 081a037
@@ -99,7 +100,7 @@ def replies_folders(stage: Generate, former: Former, prepared: Former) -> set[Pa
     for is_first in (True, False):
         key = prepared.artifact.key
         identity = replies_identity(key, stage.target, stage.generate, 1, former.stamp)
-        identity[0][2] = _SAMPLING_DEFAULTS | identity[0][2]
+        identity[0][2] = _generation_identity(identity[0][2])
         identity[0][1] = _target_identity(stage.target, is_first)
         folders.add(shared_path(former.artifact.store, "replies", identity))
     return {folder for folder in folders if folder.is_dir()}
@@ -127,10 +128,15 @@ def _identity(stage: Stage, is_first: bool) -> dict[str, Any]:
         elif name in identity and isinstance(settings, Data):
             identity[name] = _data_identity(settings, is_first)
         elif name in identity and isinstance(settings, Generation):
-            identity[name] = _SAMPLING_DEFAULTS | identity[name]
+            identity[name] = _generation_identity(identity[name])
         elif name in identity and isinstance(settings, Method):
             identity[name][-1] = _draft_identity(settings, is_first)
     return identity
+
+
+def _generation_identity(identity: dict[str, Any]) -> dict[str, Any]:
+    replies = "data" if identity["replies"] == "data" else "target"
+    return _GENERATE_DEFAULTS | identity | {"replies": replies}
 
 
 def _target_identity(target: Target, is_first: bool) -> dict[str, Any]:

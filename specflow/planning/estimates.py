@@ -96,14 +96,16 @@ def estimate_generate(stage: Generate, workload: Workload, gpu: Device) -> Estim
     # Each copy loads a writer and then an extractor, unless Transformers does both jobs at once.
     # If a server writes, the first is loaded to check that server.
     loads_extractor = settings.mode == "stored" and settings.writer() != "transformers"
-    starts_per_copy, verifications = 1 + loads_extractor, int(stage.verifies_extractor())
+    reads_replies = settings.replies == "auto" and workload.has_replies
+    starts_per_copy = 1 + loads_extractor
+    verifications = int(stage.verifies_extractor() or reads_replies)
     seconds: float = (starts_per_copy + verifications) * costs.start_seconds
     if not settings.server.url:
-        answered = splits if settings.replies == "target" else splits[1:]
+        answered = splits[1:] if settings.replies == "data" else splits
         writing = sum(costs.reply_seconds(split, settings.batch_size) for split in answered)
         seconds += writing / copies
     if settings.mode == "stored":
-        come_with_replies = settings.writer() == "transformers" and settings.replies == "target"
+        come_with_replies = settings.writer() == "transformers" and settings.replies != "data"
         prefill = 0 if come_with_replies else sum(map(costs.prefill_seconds, splits)) / copies
         seconds += prefill + state_bytes * workload.likely_tokens / DISK_BYTES_PER_SECOND
 

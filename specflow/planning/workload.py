@@ -150,6 +150,7 @@ class Workload:
     validation: TokenTotals = field(default_factory=TokenTotals)
     # All the splits together, if every reply were as long as it may be.
     most: TokenTotals = field(default_factory=TokenTotals)
+    has_replies: bool = False  # some of the rows bring their own
     counted: bool = True  # if not, `rows` is a guess
     guessed_tokens: float = 0  # those of `likely_tokens` that are in replies of a guessed length
     prompt_tokens: float | None = None  # the mean, unless the target writes its own prompts
@@ -189,6 +190,7 @@ def measure_workload(
     workload = Workload(
         rows=sample.rows,
         data_bytes=sample.rows * fmean(row_bytes or [own_row_bytes]),
+        has_replies=any(turns and turns[0].reply for turns in chats),
         counted=sample.counted,
     )
 
@@ -197,7 +199,7 @@ def measure_workload(
     max_held_out_reply = settings.held_out_length()
     usual_held_out_reply = min(max_held_out_reply, reply_tokens or usual_length)
     # A reply that is tokenised differently when it is read back also starts a new sample.
-    may_split = counter.rewrites_turns or settings.replies == "target"
+    may_split = counter.rewrites_turns or settings.replies != "data"
     set_aside = [(workload.held_out, held_out_rows), (workload.validation, validation_rows)]
 
     for turns in chats:
@@ -222,7 +224,7 @@ def measure_workload(
 
     if not reply_tokens:
         written = [workload.held_out, workload.validation]
-        written += [workload.train] if settings.replies == "target" else []
+        written += [] if settings.replies == "data" else [workload.train]
         workload.guessed_tokens = sum(split.reply_tokens for split in written)
     if not sample.chats:
         workload.data_bytes += workload.most.image_bytes
@@ -241,7 +243,11 @@ def measure_workload(
         )
     if not sample.counted:
         assumptions.append("That number of rows is a guess. Set data.max_samples or plan.rows.")
-    if settings.replies == "target":
+    if settings.replies == "auto" and workload.has_replies:
+        assumptions.append(
+            "The target writes every reply. It saves that time on any that it keeps."
+        )
+    if settings.replies != "data":
         assumptions.append(
             f"A reply has {usual_reply} tokens (plan.reply_tokens). Disk is for replies that all "
             f"reach the limit of {settings.max_new_tokens}."

@@ -40,6 +40,9 @@ class GenerateResult(Result):
 
     rows: int
     skipped_rows: int
+    kept_rows: int = (
+        ABSENT  # whose replies in the data are the target's, and were not written again
+    )
     samples: int
     image_samples: int = ABSENT
     tokens: int
@@ -48,7 +51,8 @@ class GenerateResult(Result):
     resumed_shards: int
 
     def summary(self) -> str:
-        return f"{self.samples} samples, {self.reply_tokens} reply tokens, {human_size(self.bytes)}"
+        text = f"{self.samples} samples, {self.reply_tokens} reply tokens, {human_size(self.bytes)}"
+        return text + (f"; {self.kept_rows} rows keep their replies" if self.kept_rows else "")
 
 
 class Generate(Stage):
