@@ -24,7 +24,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from specflow.base.decode_requests import Reply, Request
-from specflow.base.processes import ALLOCATOR_ENV
+from specflow.base.processes import STAGE_ENV
 from specflow.chat.messages import Chat, Message, reply_points
 from specflow.chat.template import ChatTemplate
 from specflow.data.config import sources_of
@@ -48,10 +48,10 @@ if TOY:
     ]
 
 
-def allocate_as_stages_do() -> None:
-    """Start again with the allocator's settings, which then hold for both sides of a ratio."""
-    if not ALLOCATOR_ENV.keys() <= os.environ.keys():
-        os.execve(sys.executable, [sys.executable, *sys.argv], ALLOCATOR_ENV | os.environ)
+def run_as_stages_do() -> None:
+    """Start again in the stages' environment, which then holds for both sides of a ratio."""
+    if not STAGE_ENV.keys() <= os.environ.keys():
+        os.execve(sys.executable, [sys.executable, *sys.argv], STAGE_ENV | os.environ)
 
 
 def timed(work: Callable[[], object]) -> float:

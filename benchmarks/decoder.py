@@ -7,7 +7,7 @@ It first makes, or finds in the store, the drafts of smollm2_chat.
 
 import argparse
 
-from common import SMALL, allocate_as_stages_do, compare, first_request, stage_paths
+from common import SMALL, compare, first_request, run_as_stages_do, stage_paths
 
 from specflow.base.decode_requests import Drafting, Request
 from specflow.chat.template import ChatTemplate
@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--eagle3-only", action="store_true", help="train no other draft")
     options = parser.parse_args()
-    allocate_as_stages_do()
+    run_as_stages_do()
     experiment = ("+experiment=smollm2_chat", f"store={options.store}", "until=convert")
     demo = stage_paths(*experiment)
     target = Target(path=SMALL).resolve()

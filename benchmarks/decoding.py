@@ -17,10 +17,10 @@ from common import (
     LARGE,
     SMALL,
     TOY,
-    allocate_as_stages_do,
     compare,
     memory_bandwidth,
     prompts,
+    run_as_stages_do,
     stage_paths,
 )
 from transformers import AutoModelForCausalLM
@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="take one prompt in so many")
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
-    allocate_as_stages_do()
+    run_as_stages_do()
     made = ("until=convert", "convert.formats=[speculators,openvino]", *options.overrides)
     draft = cache(lambda: stage_paths(f"+experiment={EXPERIMENTS[options.size]}", *made)["convert"])
     target_path = SMALL if TOY else f"HuggingFaceTB/SmolLM2-{options.size}-Instruct"

@@ -8,7 +8,7 @@ from itertools import islice
 from os.path import commonprefix
 
 import torch
-from common import SMALL, allocate_as_stages_do, matmul_peak, prompts, time_shares, timed
+from common import SMALL, matmul_peak, prompts, run_as_stages_do, time_shares, timed
 from transformers import AutoModelForCausalLM
 
 from specflow.base.decode_requests import Request
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
-    allocate_as_stages_do()
+    run_as_stages_do()
     target = Target(path=options.target).resolve()
     requests, layers = (
         prompts(options.prompts, target, options.rows, options.tokens),

@@ -11,7 +11,7 @@ import argparse
 import json
 from pathlib import Path
 
-from common import allocate_as_stages_do, compare, first_request, stage_paths
+from common import compare, first_request, run_as_stages_do, stage_paths
 
 from specflow.base.decode_requests import Drafting, Request
 from specflow.chat.template import ChatTemplate
@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=96)
     options = parser.parse_args()
-    allocate_as_stages_do()
+    run_as_stages_do()
     demo, tuned = (
         stage_paths(f"+experiment={name}", f"store={options.store}", "until=convert")
         for name in ("smollm2_chat", "smollm2_json")

@@ -12,7 +12,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from common import SMALL, allocate_as_stages_do, first_request, stage_paths
+from common import SMALL, first_request, run_as_stages_do, stage_paths
 
 from specflow.base.acceptance import DRAFT_TOKENS
 from specflow.base.decode_requests import Drafting, Reply, Request
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128, help="of each reply, at most")
     parser.add_argument("--concurrency", type=int, default=1)
     options = parser.parse_args()
-    allocate_as_stages_do()
+    run_as_stages_do()
 
     target = Target(path=options.target).resolve()
     requests = make_requests(options, target)

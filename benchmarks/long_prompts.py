@@ -23,7 +23,7 @@ from typing import Any
 
 import hydra
 import torch
-from common import allocate_as_stages_do
+from common import run_as_stages_do
 from long_rows import in_fork, write_rows
 from transformers import AutoModelForCausalLM
 
@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--drafts", nargs="+", default=["eagle3", "dflash"])
     parser.add_argument("overrides", nargs="*", help="for specflow")
     options = parser.parse_args()
-    allocate_as_stages_do()
+    run_as_stages_do()
     torch.set_num_threads(1)
     register_defaults()
     Stage.isolated = False

@@ -99,13 +99,13 @@ class Cluster:
     """The running servers and ranks of one version."""
 
     def __init__(self, checkout: Path, storage: str, tokens: int, folder: Path) -> None:
-        from specflow.base.processes import ALLOCATOR_ENV
+        from specflow.base.processes import STAGE_ENV
 
         folder.mkdir()
         self.tallies = [folder / f"{index}.tally" for index in range(SERVERS)]
         addresses = [str(folder / str(index)) for index in range(SERVERS)]
         paths = os.pathsep.join([str(checkout), os.environ.get("PYTHONPATH", "")])
-        env = ALLOCATOR_ENV | os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+        env = STAGE_ENV | os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
         command = [sys.executable, __file__, f"--tokens={tokens}", "--role"]
         self.servers, self.ranks = [], []
         for address, tally in zip(addresses, self.tallies, strict=True):

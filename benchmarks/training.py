@@ -19,9 +19,9 @@ import numpy as np
 import torch
 from common import (
     TOY,
-    allocate_as_stages_do,
     in_turns,
     matmul_peak,
+    run_as_stages_do,
     stage_paths,
     time_shares,
     timed,
@@ -155,7 +155,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help="speed, memory, attention, loading; default: all")
     parser.add_argument("--store", default="outputs/store")
     options = parser.parse_args()
-    allocate_as_stages_do()
+    run_as_stages_do()
     with tempfile.TemporaryDirectory() as folder:
         parts = {
             "speed": partial(speed, folder),

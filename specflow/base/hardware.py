@@ -82,6 +82,12 @@ def cores() -> int:
     return int(cpu_count())
 
 
+def threads_each(processes: int = 1) -> str:
+    """Return `OMP_NUM_THREADS` for processes that share the cores. A lower one, if set, holds."""
+    share, chosen = max(cores() // processes, 1), os.environ.get("OMP_NUM_THREADS", "")
+    return str(min(share, int(chosen)) if chosen.isdecimal() else share)
+
+
 def describe_hardware() -> dict[str, Any]:
     """Return what a measured speed depends on: the kinds of CPU and GPU, not which GPU is used."""
     processor = platform.processor() or platform.machine()

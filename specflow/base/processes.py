@@ -20,11 +20,14 @@ from typing import Any
 from specflow.base.errors import Interrupted
 from specflow.base.standalone.specflow_parent import PARENT_VARIABLE
 
-# Environment variables that make glibc keep freed memory. By default it gives a large tensor's
-# pages back to the system, and the next tensor has to fault them in again.
-ALLOCATOR_ENV = {
+STAGE_ENV = {
+    # By default glibc gives a large tensor's pages back to the system, and the next tensor has to
+    # fault them in again.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=0x2000000"
-    ":glibc.malloc.trim_threshold=0x10000000"
+    ":glibc.malloc.trim_threshold=0x10000000",
+    # By default torch's threads spin while they wait for each other. If another process has taken
+    # the core of one, the others then keep it from theirs, in every operator.
+    "OMP_WAIT_POLICY": "PASSIVE",
 }
 # Libraries would otherwise send their makers usage statistics or error reports.
 _NO_TELEMETRY_ENV = {
@@ -128,7 +131,7 @@ def spawn(
     `env` is added to this process's environment, and `options` go to `subprocess.Popen`. To end
     even if this process is killed, the child must call `die_with_parent`.
     """
-    inherited = ALLOCATOR_ENV | _NO_TELEMETRY_ENV | dict(os.environ)
+    inherited = STAGE_ENV | _NO_TELEMETRY_ENV | dict(os.environ)
     if "TORCHELASTIC_RUN_ID" in inherited:
         for name in filter(_TORCHRUN_VARIABLES.fullmatch, os.environ):
             del inherited[name]

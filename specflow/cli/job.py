@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from specflow.base.downloading import downloading
 from specflow.base.errors import Interrupted, UserError, describe, first_line, is_user_error
 from specflow.base.files import write_json
 from specflow.base.processes import interrupt, on_stop_signal, requeue_once_stopped
@@ -45,7 +46,7 @@ from specflow.reporting.figures import serve_command
 from specflow.reporting.logger import Logger
 from specflow.reporting.report import write_run_report
 from specflow.reporting.terminal import ProgressBars, print_forecast, print_plan, print_summary, say
-from specflow.stages import Prepare
+from specflow.stages import Generate, Prepare
 from specflow.stages.separation import Separation
 
 
@@ -268,7 +269,11 @@ def _run_stages(
         check_with_counted_rows(step, runner.plan, config.plan)
         return False
 
-    with ProgressBars(live=not job.parallel) as bars:
+    to_run = [step.stage for step in runner.plan.values() if step.action == "run"]
+    with ProgressBars(live=not job.parallel) as bars, ExitStack() as downloads:
+        for stage in to_run[1:]:
+            if isinstance(stage, Generate):
+                downloads.enter_context(downloading(stage.target.repository()))
 
         def observe(stage: str, event: Event) -> None:
             bars.observe(stage, event)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.base.hardware import cores, gpus
+from specflow.base.hardware import gpus, threads_each
 from specflow.generation.config import Generation
 from specflow.target.checks import runs_in_transformers
 from specflow.target.config import Target
@@ -31,7 +31,7 @@ def generating_copies(target: Target, settings: Generation) -> list[Environment]
     """Return the environment of each process that the `generate` stage runs on this node."""
     if not target.on_gpu():
         processes = 1 if settings.devices == "auto" else settings.devices
-        return [{"OMP_NUM_THREADS": str(max(cores() // processes, 1))}] * processes
+        return [{"OMP_NUM_THREADS": threads_each(processes)}] * processes
     gpu_ids = [gpu.id for gpu in gpus()]
     gpu_count = len(gpu_ids) if settings.devices == "auto" else settings.devices
     return _assign_gpus(target, settings, gpu_ids, gpu_count, setting_name="generate.devices")

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 from typing import TYPE_CHECKING
 
 from specflow.base.errors import Interrupted, StageCrash
-from specflow.base.hardware import cores
+from specflow.base.hardware import threads_each
 from specflow.base.processes import PARENT_VARIABLE, loopback_env
 from specflow.flow.nodes import Node, listening_address
 from specflow.flow.stage import Context
@@ -25,7 +25,7 @@ def launch_ranks(context: Context, ranks: int, argument: object) -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     os.environ[PARENT_VARIABLE] = str(os.getpid())
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores() // ranks, 1)))
+    os.environ["OMP_NUM_THREADS"] = threads_each(ranks)
     # Not as an argument, which older versions of torchrun would refuse.
     os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(_SECONDS_TO_CHECKPOINT)
     node = context.node

@@ -178,3 +178,24 @@ def test_what_was_last_seen_is_used_only_while_the_hub_is_down(plan, hub):
     plan(data, status=403).refused("org/chats", "the hub refuses it (HTTP 403)")
     (warning,) = plan(data, status=503).refused("Cannot read").results["warnings"]
     assert "The hub is down" in warning
+
+
+@pytest.mark.pipeline
+def test_the_weights_are_downloaded_while_an_earlier_stage_runs(hub, tmp_path):
+    (tmp_path / "waiting.py").write_text(
+        "import sys, time\n"
+        "from pathlib import Path\n"
+        "def read(row):\n"
+        "    is_stage = sys.argv[0].endswith('child.py')\n"
+        "    for _ in range(600 * is_stage):\n"
+        "        if list(Path('hf').rglob('snapshots/*/model.safetensors')):\n"
+        "            raise SystemExit('The weights are here.')\n"
+        "        time.sleep(0.1)\n"
+        "    return row\n"
+    )
+    options = ["+experiment=debug", "logger=csv", "target.path=org/target", "data.path=org/chats"]
+    env = environment(tmp_path, hub.url)
+    cli(tmp_path, *options, "until=prepare", env=env).ok()
+    assert not [path for path in hub.requests if path.endswith(".safetensors")]
+    run = cli(tmp_path, *options, "data.format=waiting.read", env=env)
+    assert run.statuses["prepare"] == "failed" and "The weights are here." in run.output

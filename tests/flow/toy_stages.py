@@ -197,3 +197,10 @@ class TwoRanks(Stage):
             }
             (context.folder / "seen.json").write_text(json.dumps(seen))
         torch.distributed.barrier()
+
+
+class Threads(Stage):
+    def run(self, context):
+        import torch
+
+        return {"threads": torch.get_num_threads(), "waiting": os.environ["OMP_WAIT_POLICY"]}
