@@ -12,9 +12,14 @@ memory that it adds. It needs Linux.
 """
 
 import argparse
+import ctypes
+import multiprocessing
 import random
+import re
 import string
 import tempfile
+import time
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from io import StringIO
@@ -24,10 +29,10 @@ from typing import Any
 import hydra
 import torch
 from common import run_as_stages_do
-from long_rows import in_fork, write_rows
 from transformers import AutoModelForCausalLM
 
 from specflow import Stage
+from specflow.base.files import write_jsonl
 from specflow.cli.config import packaged_folder, register_defaults
 from specflow.cli.job import run_job
 from specflow.flow.results import Job, Results
@@ -36,11 +41,39 @@ from specflow.target.tiny import tiny_target
 ROWS = 3
 
 
+def memory_mb(field: str) -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
+
+
+def measure(work: Callable[[], object]) -> tuple[float, float]:
+    """Return the CPU seconds and the added megabytes."""
+    held, started = memory_mb("VmRSS"), time.process_time()
+    work()
+    return time.process_time() - started, memory_mb("VmHWM") - held
+
+
+def in_fork(work: Callable[[], object]) -> tuple[float, float]:
+    """`measure` the work in a process of its own."""
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be used again, and not be counted
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=lambda: sender.send(measure(work)))
+    process.start()
+    sender.close()
+    process.join()
+    seconds, megabytes = receiver.recv()
+    return seconds, megabytes
+
+
 def write_prompts(folder: Path, tokens: int) -> Path:
     """The tiny target has a token for each letter."""
     chance = random.Random(0)
     prompts = ["".join(chance.choices(string.ascii_letters, k=tokens)) for _ in range(ROWS)]
-    return write_rows(folder, [[prompt, "A short reply. " * 4] for prompt in prompts])
+    folder.mkdir()
+    rows = ({"prompt": prompt, "response": "A short reply. " * 4} for prompt in prompts)
+    write_jsonl(folder / "rows.jsonl", rows)
+    return folder
 
 
 @torch.inference_mode()
@@ -77,7 +110,8 @@ def main() -> None:
     torch.set_num_threads(1)
     register_defaults()
     Stage.isolated = False
-    overrides = [f"generate.max_new_tokens={options.reply_tokens}", *options.overrides]
+    overrides = [f"generate.max_new_tokens={options.reply_tokens}", "generate.replies=target"]
+    overrides += options.overrides
     by_draft = {draft: [f"draft={draft}", *overrides] for draft in options.drafts}
 
     with tempfile.TemporaryDirectory() as name:

@@ -25,14 +25,11 @@ TOY_ARGUMENTS = {
     "target.image_options=null generate.max_new_tokens=8 --images 2 --text-rows 20",
     "long_context": "{draft} rows.jsonl rows.jsonl --target builtin:tiny --lengths 0 200 "
     "--every 10 --tokens 16",
-    "long_logs": "100 1000",
     "long_prompts": "--tokens 300 --reply-tokens 8",
-    "long_rows": "--target builtin:tiny --characters 20000 --turns 2",
     "maintain": "recording {served} prompts.jsonl --target builtin:tiny --batches 2 --tokens 4",
     "read_logs": "--requests 100",
     "recipe": "race",
     "scale": "prepare --rows 30 --target builtin:tiny",
-    "state_servers": "--tokens 16 --repeats 1",
     "training": "speed",
 }
 NAMES = sorted({script.stem for script in BENCHMARKS.glob("*.py")} - {"common", "contests"})
