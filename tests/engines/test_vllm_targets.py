@@ -55,6 +55,16 @@ def test_an_architecture_without_states_is_refused_before_any_stage(debug, named
     debug(target, use, "dry_run=true", "+target.vllm_args.model_impl=transformers").ok()
 
 
+def test_the_oldest_vllm_gives_no_states_of_a_wrapper_in_transformers(tiny, tmp_path, vllm_v1):
+    folder = shutil.copytree(tiny.path, tmp_path / "wrapper")
+    target = Target(path=str(folder), vllm_args={"model_impl": "transformers"})
+    vllm = versions.Installation.find()
+    assert support.target_error(target, vllm, needs_states=True) is None
+    edit_config(folder, vision_config={"hidden_size": 32})
+    assert "vision-language target" in support.target_error(target, vllm, needs_states=True)
+    assert support.target_error(target, vllm, needs_states=False) is None
+
+
 def test_a_draft_that_reads_no_states_needs_only_a_model(debug, named):
     ngram = ["draft=ngram", "engine=vllm", "dry_run=true"]
     debug(named("MixtralForCausalLM"), *ngram).ok()

@@ -18,6 +18,7 @@ from specflow.engines.vllm import versions
 from specflow.engines.vllm.versions import Installation, release_of
 from specflow.target.config import Target
 from specflow.target.quantisation import Quantisation, read_quantisation
+from specflow.target.shape import read_tower
 
 
 def check_usable(
@@ -84,7 +85,13 @@ def unsupported(release: versions.Release) -> dict[str, list[str]]:
 
 def _architecture_error(target: Target, vllm: Installation, needs_states: bool) -> str | None:
     if target.vllm_args.get("model_impl") == "transformers":
-        return None  # the registry is bypassed, and vLLM's Transformers backend always gives states
+        # The registry is bypassed.
+        if needs_states and vllm.release <= versions.OLDEST_TESTED and read_tower(target):
+            return (
+                f"With model_impl=transformers, vLLM {vllm.version} gives drafts no hidden states "
+                "of a vision-language target. vLLM 0.36 does."
+            )
+        return None
     architecture, lacking = target.shape().architecture, unsupported(vllm.release)
     if architecture in lacking["not_run"]:
         return f"vLLM {vllm.version} has no model for {architecture}."
