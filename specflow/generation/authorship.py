@@ -68,7 +68,7 @@ class Ranks(NamedTuple):
 
 
 def pooled(all_ranks: Sequence[Ranks]) -> Ranks:
-    return Ranks(*map(sum, zip(*all_ranks, strict=True)))  # type: ignore[arg-type]
+    return Ranks(*map(sum, zip(*all_ranks, strict=True)))
 
 
 def rank_tokens(logits: Tensor, tokens: Tensor, sampling: Sampling) -> Ranks:

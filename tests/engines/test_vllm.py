@@ -108,7 +108,7 @@ def test_the_llama3_experiment_runs_at_a_smaller_size_as_planned(tmp_path):
     assert run.ran == STAGES
     plan = json.loads((run.folder / "plan.json").read_text())["stages"]
     logs = [(run.folder / "logs" / stage / "output.log").read_text() for stage in STAGES]
-    starts = [0, 1, 0, 0, 2]
+    starts = [0, 2, 0, 0, 2]  # in generate, one reads the replies in the data and one writes
     assert [log.count("Initializing a V1 LLM engine") for log in logs] == starts
     assert [plan[stage]["engine_starts"] for stage in STAGES] == starts
     assert (run.metrics("train")["world_size"], run.metrics("evaluate")["engine"]) == (2, "vllm")
