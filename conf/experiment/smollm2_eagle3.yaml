@@ -11,3 +11,4 @@ draft:
   vocab_size: 8192
 train:
   join_tokens: 1536
+  text_share: 0.5

@@ -4,7 +4,7 @@ Every `estimate_*` function takes the stage, the size of its data, and the kind 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from specflow.base.devices import Device, cpu
 from specflow.base.hardware import gpus
@@ -141,7 +141,8 @@ def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
     steps = min(steps_per_epoch * settings.epochs, settings.max_steps or math.inf)
     epochs = steps / steps_per_epoch
 
-    epoch_flops = costs.flops(tokens)
+    as_text, text_share = replace(tokens, reply_tokens=tokens.tokens), settings.text_share or 0
+    epoch_flops = (1 - text_share) * costs.flops(tokens) + text_share * costs.flops(as_text)
     if placement.colocated:
         epoch_flops += target_flops(costs.shape, tokens)
     pass_flops = epochs * epoch_flops
@@ -149,7 +150,8 @@ def estimate_train(stage: Train, workload: Workload, gpu: Device) -> Estimate:
     seconds = flops_per_device / device.flops
     if ranks > 1:
         seconds += steps * costs.collective_bytes() / (device.link_gbs * 1e9 / 2)
-    memory = _rank_memory(stage, costs, tokens, ranks) if on_gpu else _NO_GPU
+    fullest = as_text if text_share else tokens
+    memory = _rank_memory(stage, costs, fullest, ranks) if on_gpu else _NO_GPU
 
     # Ranks and their source of states work side by side, so the slower one sets the pace.
     layers = costs.states_per_token - 1

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field
 
@@ -93,6 +93,13 @@ class Train(Stage):
     publish: Publishing | None = None  # only to tell whether a refresh replaces its own source
 
     unkeyed = {"trainer", "publish", "generate", "data"}  # the last two are in the input's key
+
+    def resolve(self) -> Self:
+        stage = super().resolve()
+        if stage.draft.path or stage.draft.in_target:  # it has read text already
+            settings = stage.train.model_copy(update={"text_share": None})
+            return stage.model_copy(update={"train": settings})
+        return stage
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | self.draft.derived(self.target)

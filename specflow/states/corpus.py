@@ -3,6 +3,7 @@
 Only a few numbers per sample stay in memory. Everything else is read from disk when it is needed.
 """
 
+from os.path import commonprefix
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,22 @@ class Corpus:
         span = slice(start, start + int(self.lengths[index]))
         with open_shard(self._tokens_file(shard)) as file:
             return file.get_slice("tokens")[span].long(), file.get_slice("mask")[span].clone()
+
+    def sample_as_text(self, index: int) -> tuple[Tensor, Tensor]:
+        """Like `sample`, with its prompts supervised too: the teacher is right on any text.
+
+        That leaves out images, and what the sample before it also starts with, such as a system
+        prompt. A sample with a grammar stays as it is, since its mask says where that applies.
+        """
+        tokens, mask = self.sample(index)
+        if self.grammar(index):
+            return tokens, mask
+        previous_tokens, _ = self.sample((index - 1) % len(self))
+        shared = len(commonprefix([tokens.tolist(), previous_tokens.tolist()]))
+        mask[max(shared, 2) :] = True  # a guess needs a hidden state and the token after it
+        for image in self.images(index):
+            mask[image.start : image.stop] = False
+        return tokens, mask
 
     def digest(self) -> str:
         """Hash the content of the split's token files."""

@@ -30,6 +30,8 @@ class Training(Settings):
     batch_tokens: PositiveInt = 16384  # per optimizer step, over all devices
     # Join a batch's samples into contexts of up to this many tokens.
     join_tokens: PositiveInt | None = None
+    # In this share of its steps, the first, a new draft also learns the text of the prompts.
+    text_share: float | None = Field(default=None, gt=0, le=1)
     optimizer: Literal["muon", "adamw"] = "muon"
     lr: PositiveFloat | Literal["auto"] = "auto"
     momentum: float = Field(default=0.8, ge=0, lt=1)  # Muon's

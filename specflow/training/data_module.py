@@ -95,9 +95,11 @@ class Split:
         noise: float = 0.0,
         seed: object = None,
         contexts: Mapping[int, int] | None = None,
+        as_text: bool = False,
     ) -> "HostPack":
         """Read samples into host memory. `noise` is `train.input_noise`; `seed` is the epoch's."""
-        pack = pack_tokens([(index, *self.corpus.sample(index)) for index in indices])
+        sample = self.corpus.sample_as_text if as_text else self.corpus.sample
+        pack = pack_tokens([(index, *sample(index)) for index in indices])
         pack.seed, pack.contexts = seed, contexts or {}
         pack.images = [self.corpus.images(index) for index in pack.indices]
         if self.constraints:
@@ -160,6 +162,7 @@ class DraftDataModule(LightningDataModule):
             if settings.max_steps and steps >= settings.max_steps:
                 break
         self.steps = min(steps, settings.max_steps or steps)
+        self.text_steps = round((settings.text_share or 0) * self.steps)
         self.first_step = 0  # the callback raises this when the run resumes
         self.waited_seconds = 0.0  # in all, for packs that were not read in time
 
@@ -225,12 +228,14 @@ class DraftDataModule(LightningDataModule):
         for epoch, (epoch_start, epoch_end) in enumerate(pairwise([0, *self.epoch_ends])):
             if epoch_end <= self.first_step:
                 continue
-            finished_steps = max(self.first_step - epoch_start, 0)
-            for batch in self.epoch_batches(epoch)[finished_steps:]:
+            for step, batch in enumerate(self.epoch_batches(epoch), epoch_start):
+                if step < self.first_step:
+                    continue
                 numbered = enumerate(self._contexts("train", batch))
                 contexts = {int(index): number for number, members in numbered for index in members}
+                seed, as_text = [self.seed, epoch], step < self.text_steps
                 for indices in self.shares("train", batch)[self.rank.index]:
-                    yield partial(read, indices, seed=[self.seed, epoch], contexts=contexts)
+                    yield partial(read, indices, seed=seed, contexts=contexts, as_text=as_text)
 
     def in_order(self, split: str, limit: int | None = None) -> Iterator[Pack]:
         """Yield this rank's packs of a split, unshuffled and on its device.

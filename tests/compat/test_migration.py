@@ -26,13 +26,14 @@ _SHORT_RUN = "data=ultrachat train.momentum=0.8 train.weight_decay=0.01"
 OLD_RECIPES = {
     "081a037": {
         "smollm2_eagle3": "data.own_documents=null draft=eagle3 draft.vocab_size=4096 "
-        "train.join_tokens=null",
+        "train.join_tokens=null train.text_share=null",
         "llama3_eagle3": f"{_HYBRID} {_SHORT_RUN} draft=eagle3",
         "llama3_70b_eagle3": f"train.batch_tokens=16384 {_SHORT_RUN} draft=eagle3",
         "qwen3_eagle3": f"{_HYBRID} {_SHORT_RUN} draft=eagle3",
         "qwen3_dflash": f"{_HYBRID} {_SHORT_RUN}",
     },
     "66dadaf": {
+        "smollm2_eagle3": "train.text_share=null",
         "llama3_eagle3": f"{_SHORT_RUN} draft=eagle3",
         "llama3_70b_eagle3": f"{_SHORT_RUN} draft=eagle3",
         "qwen3_eagle3": f"{_SHORT_RUN} draft=eagle3",
