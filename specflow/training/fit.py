@@ -79,8 +79,8 @@ def fit(
         temperature = settings.serving_temperature
         loss = at_temperature(loss, temperature)
     distillation = Distillation(draft, head, loss, temperature, bf16)
-    lengths = splits["train"].corpus.lengths
-    corpus_tokens = int(lengths.sum())
+    corpus = splits["train"].corpus
+    corpus_tokens = int(corpus.lengths.sum())
     tokens_seen = min(corpus_tokens * settings.epochs, data_module.steps * settings.batch_tokens)
     share = rate_share(earlier_trainings(algorithm, target), tokens_seen)
     peak_lr = settings.peak_lr(head.config.hidden_size, share)
@@ -137,10 +137,10 @@ def fit(
         metrics["replaced_tokens"] = replaced_tokens
     weights = {name.removeprefix("draft/"): tensor for name, tensor in state.items()}
     weights = unsharded.draft.export(weights)
-    save_draft(job, draft.architecture, weights, lengths, metrics, measured_tokens, context)
+    save_draft(job, draft.architecture, weights, corpus, metrics, measured_tokens, context)
     write_jsonl(context.folder / PREDICTIONS, map(vars, predictions))
     if not algorithm.source(target):
-        token_counts = splits["train"].corpus.token_counts(target.shape().vocab_size)
+        token_counts = corpus.token_counts(target.shape().vocab_size)
         write_json(context.folder / TOKEN_ORDER, commonest_first(token_counts).tolist())
     write_counts(context.folder, prompt_counts)
     write_json(context.folder / METRICS, metrics)

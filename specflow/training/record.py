@@ -5,9 +5,7 @@ The longer a draft has trained, the more a high rate undoes. docs/releases.md ha
 
 import math
 from pathlib import Path
-from typing import Any, Protocol
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Protocol
 
 from specflow.base.files import digest, read_json
 from specflow.data.config import Data
@@ -23,6 +21,9 @@ from specflow.grammars.source import read_grammar
 from specflow.states.config import DESCRIPTION
 from specflow.target.config import Target
 from specflow.training.config import DRAFT, TrainerSettings, Training
+
+if TYPE_CHECKING:
+    from specflow.states.corpus import Corpus
 
 Trainings = list[dict[str, Any]]  # the oldest first, as a checkpoint's `about` has them
 
@@ -69,13 +70,13 @@ def save_draft(
     job: TrainingJob,
     architecture: dict[str, Any],
     weights: Weights,
-    lengths: np.ndarray,
+    corpus: "Corpus",
     metrics: Metrics,
     held_out_tokens: int,
     context: Context,
 ) -> None:
-    """Write the draft, for whoever loads it later. `lengths` are those of its training samples."""
-    states = context.inputs["generate"]
+    """Write the draft, for whoever loads it later. `corpus` has its training samples."""
+    states, lengths = context.inputs["generate"], corpus.lengths
     this_training = {
         "prompts": job.data and job.data.public_description(),
         "replies": job.generate.replies,
@@ -101,7 +102,7 @@ def save_draft(
         "trainings": [*earlier_trainings(job.draft.trained(), job.target), this_training],
         **token_ids_record(job.target),
     }
-    if context.metrics_of("generate").get("image_samples"):
+    if corpus.has_images:
         about["trained_on_images"] = True
     grammar = read_grammar(job.generate.grammar, "generate.grammar")
     if grammar:

@@ -92,7 +92,7 @@ def test_states_are_equal_alone_batched_repeated_and_with_a_shared_prefix(
 
 def test_a_length_mismatch_is_refused(run, monkeypatch):
     real = runner.TargetRunner.states
-    monkeypatch.setattr(runner.TargetRunner, "states", lambda self, tokens: real(self, tokens)[1:])
+    monkeypatch.setattr(runner.TargetRunner, "states", lambda *arguments: real(*arguments)[1:])
     run("draft.layer_ids=[1,2,3]").refused("differ in length")
 
 

@@ -66,8 +66,8 @@ def test_the_8b_run_on_eight_h100s_takes_hours_and_gigabytes(plan):
 @pytest.mark.parametrize(
     ("experiment", "model", "starts"),
     [
-        ("llama3_eagle3", "llama3_8b", [0, 8, 0, 0, 4]),
-        ("llama3_eagle3_quick", "llama3_8b", [0, 5, 0, 0, 4]),  # it has only five shards
+        ("llama3_eagle3", "llama3_8b", [0, 8 + 1, 0, 0, 4]),  # one reads the data's replies
+        ("llama3_eagle3_quick", "llama3_8b", [0, 5 + 1, 0, 0, 4]),  # it has only five shards
         ("llama3_70b_eagle3", "llama3_70b", [0, 2 + 1, 1, 0, 4]),  # one tries the extractor first
     ],
 )
