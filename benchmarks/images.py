@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("photographs", type=Path, help="a folder of PNG and JPEG files")
     parser.add_argument("prompts", type=Path)
     parser.add_argument("overrides", nargs="*", help="for both runs")
-    parser.add_argument("--text-rows", type=int, default=700)
+    parser.add_argument("--text-rows", type=int, default=1490)
     parser.add_argument("--images", type=int, default=30, help="of each kind")
     options = parser.parse_args()
     on_text = [f"data.path={options.prompts}", f"data.max_samples={options.text_rows}"]

@@ -121,7 +121,7 @@ def recording(options: argparse.Namespace, rows: list[dict], folder: Path) -> No
         serving(options.target, options.draft, {}, folder / "plain.log") as plain,
         serving(options.target, options.draft, plugin, folder / "recording.log") as recorded,
     ):
-        ratios, api_seconds = [], {plain: 0.0, recorded: 0.0}
+        ratios, plain_seconds, api_seconds = [], 0.0, {plain: 0.0, recorded: 0.0}
         for turn in range(turns + 1):
             batch, seconds = list(islice(prompts, AT_ONCE)), {}
             for server in [plain, recorded][:: 1 if turn % 2 else -1]:
@@ -131,6 +131,7 @@ def recording(options: argparse.Namespace, rows: list[dict], folder: Path) -> No
                 seconds[server] = time.perf_counter() - started
                 api_seconds[server] += bool(turn) * (sum(process.cpu_times()[:2]) - used)
             ratios += [seconds[plain] / seconds[recorded]] if turn else []  # the first warms up
+            plain_seconds += bool(turn) * seconds[plain]
         written = DraftServer(recorded[0].root).status().records
     error = stdev(ratios) / len(ratios) ** 0.5
     print(
@@ -140,6 +141,8 @@ def recording(options: argparse.Namespace, rows: list[dict], folder: Path) -> No
     print(
         "The API server's CPU time for a request: {:.1f} ms without, {:.1f} ms with".format(*each)
     )
+    added = (api_seconds[recorded] - api_seconds[plain]) / plain_seconds
+    print(f"The difference is {added:.2%} of the time that serving took")
 
 
 def main() -> None:
