@@ -1,5 +1,5 @@
 # @package _global_
-# Prompts with images, in about half an hour on two CPU cores. Without a data.path, they ask about
+# Prompts with images, in about twenty minutes on two CPU cores. Without a data.path, they ask about
 # charts and pages that specflow draws.
 defaults:
   - override /target: smolvlm_256m
