@@ -56,7 +56,7 @@ def data_replies(
 def as_written(
     chat: Chat, template: ChatTemplate, max_length: int, max_turns: int | None, max_tokens: int
 ) -> AnsweredChat | None:
-    """Keep as much of a chat's replies as the target would write, if it has all of those."""
+    """Cut a chat's own replies to the limits for new ones. Return None if one is missing."""
     points = reply_points(chat.messages)[:max_turns]
     if not all(any(map(is_reply, chat.messages[point : point + 1])) for point in points):
         return None

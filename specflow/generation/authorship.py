@@ -45,13 +45,13 @@ _MAX_ROWS = 4096
 
 @dataclass
 class Authorship:
-    """What reading has shown. A row is known by its number in the training split."""
+    """Which rows have the target's replies, by their numbers in the training split."""
 
     passed: list[int] = field(default_factory=list)
     failed: list[int] = field(default_factory=list)
-    trusts_others: bool = False
+    trusts_others: bool = False  # whether the rows that were not read count as the target's
 
-    def is_targets(self, row: int) -> bool:
+    def target_wrote(self, row: int) -> bool:
         return row not in self.failed if self.trusts_others else row in self.passed
 
 
@@ -133,8 +133,9 @@ def rank_rows(
             is_stop = torch.isin(tokens, torch.tensor(template.stop_ids))
             positions = (is_reply & ~is_stop).nonzero()[:, 0]
             positions = positions[:: max(math.ceil(len(positions) / _MAX_RANKED_TOKENS), 1)]
-            logits, sampling = head.logits(last_states[positions]), backends.settings.sampling
-            yield number, rank_tokens(logits, tokens[positions], sampling(row.chat))
+            logits = head.logits(last_states[positions])
+            sampling = backends.settings.sampling(row.chat)
+            yield number, rank_tokens(logits, tokens[positions], sampling)
 
 
 def _shuffled(split_file: Path) -> Iterator[tuple[int, Chat]]:

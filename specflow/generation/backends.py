@@ -80,7 +80,7 @@ class Backends(ExitStack):
         return TransformersBackend(self.target, self.settings, layers, cleanup=self)
 
     def unrounded(self) -> "Backends":
-        """Return others for a check, whose states keep the dtype that the target computes in."""
+        """Return a copy for checks, whose states are not rounded to `generate.storage`."""
         settings = self.settings.model_copy(update={"storage": "auto"})
         return Backends(self.target, settings, self.load.max_length, self.load.images)
 

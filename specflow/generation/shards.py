@@ -126,7 +126,7 @@ class ShardMaker:
         return min(self.data.max_length, self.template.context)
 
     def as_written(self, chat: Chat) -> AnsweredChat | None:
-        """Return what to train on if the target wrote the replies, unless reading cannot tell."""
+        """Return the chat with its own replies, or None if their author cannot be tested."""
         settings = self.settings
         if chat.recorded or chat.grammar or settings.grammar or settings.sampling_error(chat):
             return None
@@ -223,7 +223,7 @@ class ShardMaker:
     def _kept(self, number: int, chat: Chat) -> AnsweredChat | None:
         if chat.recorded and self.settings.keeps_recorded_replies():
             return recorded_reply(chat, self.template, self._max_length)
-        return self.as_written(chat) if self.authorship.is_targets(number) else None
+        return self.as_written(chat) if self.authorship.target_wrote(number) else None
 
     def _answer_chats(self, chats: list[Chat], split: str, write: Write) -> list[AnsweredChat]:
         settings, template, max_length = self.settings, self.template, self._max_length

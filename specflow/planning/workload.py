@@ -224,7 +224,8 @@ def measure_workload(
 
     if not reply_tokens:
         written = [workload.held_out, workload.validation]
-        written += [] if settings.replies == "data" else [workload.train]
+        if settings.replies != "data":
+            written.append(workload.train)
         workload.guessed_tokens = sum(split.reply_tokens for split in written)
     if not sample.chats:
         workload.data_bytes += workload.most.image_bytes
@@ -245,7 +246,7 @@ def measure_workload(
         assumptions.append("That number of rows is a guess. Set data.max_samples or plan.rows.")
     if settings.replies == "auto" and workload.has_replies:
         assumptions.append(
-            "The target writes every reply. It saves that time on any that it keeps."
+            "Every reply is written anew. Keeping the target's own from the data takes less time."
         )
     if settings.replies != "data":
         assumptions.append(

@@ -40,9 +40,7 @@ class GenerateResult(Result):
 
     rows: int
     skipped_rows: int
-    kept_rows: int = (
-        ABSENT  # whose replies in the data are the target's, and were not written again
-    )
+    kept_rows: int = ABSENT  # whose replies the target had written already
     samples: int
     image_samples: int = ABSENT
     tokens: int

@@ -54,13 +54,13 @@ def test_no_token_and_no_finite_logit_show_nothing():
 def test_reading_ends_once_the_rest_is_clear(pattern, read, kept):
     found = judge((row, pattern[row % len(pattern)]) for row in range(1000))
     assert len(found.passed) + len(found.failed) == read
-    assert sum(map(found.is_targets, range(1000))) == kept
+    assert sum(map(found.target_wrote, range(1000))) == kept
 
 
 def test_rows_of_a_mix_past_the_limit_are_written_again(monkeypatch):
     monkeypatch.setattr(authorship, "_MAX_ROWS", 96)
     found = judge((row, [OWN, FOREIGN][row % 2]) for row in range(1000))
-    assert list(filter(found.is_targets, range(1000))) == list(range(0, 96, 2))
+    assert list(filter(found.target_wrote, range(1000))) == list(range(0, 96, 2))
 
 
 @pytest.fixture
