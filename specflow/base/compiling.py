@@ -42,7 +42,7 @@ def compile_for_any_rows(function: Function, varying: int = 1, dim: int = 0) -> 
         if any(tensor.shape[dim] < 2 for tensor in varying_tensors):
             return function(*arguments)
         for tensor in varying_tensors:
-            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+            torch._dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
         return _compiled(function)(*arguments)
 
     return cast(Function, call)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Write = Callable[[list[Request]], list[Reply]]  # runs the target on a batch of requests
+# Takes a chat's index and the reply to its latest request. Returns its next request, if any.
+NextTurn = Callable[[int, Reply], Request | None]
+# Runs the target on each chat's first request, by index, and on all that `NextTurn` then returns.
+Converse = Callable[[dict[int, Request], NextTurn], None]
 
 
 @dataclass
@@ -100,6 +105,14 @@ def recorded_reply(chat: Chat, template: ChatTemplate, max_length: int) -> Answe
     return AnsweredChat(replace(chat, messages=[*chat.messages, message]), row.transcript)
 
 
+def in_rounds(write: Write, requests: dict[int, Request], next_turn: NextTurn) -> None:
+    """Converse in batches: the first turn of every chat, then the second, and so on."""
+    while requests:
+        replies = zip(requests, write(list(requests.values())), strict=True)
+        following = {index: next_turn(index, reply) for index, reply in replies}
+        requests = {index: request for index, request in following.items() if request}
+
+
 @dataclass
 class Replier:
     """Has the target write the replies of chats."""
@@ -108,6 +121,7 @@ class Replier:
     write: Write
     pattern: Request  # every request is a copy of this one, with its own prompt, seed and sampling
     settings: SamplingSettings = field(default_factory=SamplingSettings)
+    converse: Converse | None = None  # if the writer has a quicker way than `in_rounds`
 
     def rewrite(
         self, chats: Sequence[Chat], max_length: int, max_turns: int | None
@@ -139,33 +153,36 @@ class Replier:
     def _reply_at(
         self, chats: Sequence[Chat], points: list[list[int]], max_length: int
     ) -> list[AnsweredChat]:
-        """Write a reply at each of a chat's `points`, which are consecutive `reply_points`.
-
-        The first batch has the first turn of every chat, the next has the second, and so on.
-        """
+        """Write a reply at each of a chat's `points`, which are consecutive `reply_points`."""
         rows = [AnsweredChat(replace(chat, messages=[])) for chat in chats]
-        going_on = list(range(len(chats)))  # the chats that have had all their turns so far
-        for turn in range(max(map(len, points), default=0)):
-            requests: dict[int, Request] = {}  # by the chat's index
-            for index in going_on:
-                if turn >= len(points[index]):
-                    continue
-                row = rows[index]
-                try:
-                    requests[index] = self._ask(row, chats[index], points[index], turn, max_length)
-                except ChatRejected as error:
-                    if turn == 0:  # later on, the turns before this one are still good
-                        row.error = str(error)
-                    row.transcript.warnings.add(RowWarning.CUT_SHORT)
+        asked: dict[int, tuple[int, Request]] = {}  # each chat's latest turn, with its request
 
-            replies = self.write(list(requests.values()))
-            for (index, request), reply in zip(requests.items(), replies, strict=True):
-                if reply.refusal:
-                    rows[index] = AnsweredChat(rows[index].chat, error=reply.refusal)
-                else:
-                    data_reply = chats[index].messages[points[index][turn] :][:1]
-                    self._add_reply(rows[index], request, reply, data_reply)
-            going_on = [index for index in requests if not rows[index].error]
+        def ask(index: int, turn: int) -> Request | None:
+            if turn >= len(points[index]):
+                return None
+            row = rows[index]
+            try:
+                request = self._ask(row, chats[index], points[index], turn, max_length)
+            except ChatRejected as error:
+                if turn == 0:  # later on, the turns before this one are still good
+                    row.error = str(error)
+                row.transcript.warnings.add(RowWarning.CUT_SHORT)
+                return None
+            asked[index] = turn, request
+            return request
+
+        def next_turn(index: int, reply: Reply) -> Request | None:
+            turn, request = asked.pop(index)
+            if reply.refusal:
+                rows[index] = AnsweredChat(rows[index].chat, error=reply.refusal)
+                return None
+            data_reply = chats[index].messages[points[index][turn] :][:1]
+            self._add_reply(rows[index], request, reply, data_reply)
+            return ask(index, turn + 1)
+
+        first_requests = {index: ask(index, turn=0) for index in range(len(chats))}
+        converse = self.converse or partial(in_rounds, self.write)
+        converse({index: first for index, first in first_requests.items() if first}, next_turn)
         return rows
 
     def _ask(

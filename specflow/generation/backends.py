@@ -4,6 +4,7 @@ A backend loads the target on first use, so that making one costs nothing. Plann
 module, which is why torch is imported only inside functions.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from specflow.base.decode_requests import Reply, Request, TargetInput
 from specflow.base.errors import UserError
+from specflow.chat.replies import NextTurn
 from specflow.engines.endpoint import PROBE_PROMPTS
 from specflow.engines.engine import EngineLoad
 from specflow.engines.vllm import client, extraction, serve, support
@@ -134,6 +136,25 @@ class VllmBackend:
 
     def write(self, requests: Sequence[Request], on_reply: Callable[[], None]) -> list[Reply]:
         return self._client.generate(requests, on_reply)
+
+    def converse(
+        self, requests: dict[int, Request], next_turn: NextTurn, on_reply: Callable[[], None]
+    ) -> None:
+        """Give a chat's place in the batch to its next turn, while vLLM still has it cached.
+
+        vLLM serves requests in the order of their arrival, so the other chats wait here.
+        """
+        waiting, running = deque(requests.items()), 0
+        while waiting or running:
+            free = min(self.backends.load.concurrency - running, len(waiting))
+            joining = [waiting.popleft() for _ in range(free)]
+            sent = [(index, vars(request)) for index, request in joining]
+            finished = list(self._client.call("advance", joining=sent))
+            running += len(joining) - len(finished)
+            for index, tokens, _ in finished:
+                on_reply()
+                if request := next_turn(index, Reply(tokens)):
+                    waiting.appendleft((index, request))
 
     def states(self, sequences: Sequence[TargetInput]) -> Iterator["StoredTensors"]:
         return extraction.states(self._client, sequences)

@@ -21,7 +21,6 @@ from specflow.chat.messages import Chat
 from specflow.chat.replies import (
     AnsweredChat,
     Replier,
-    Write,
     as_written,
     data_replies,
     recorded_reply,
@@ -32,7 +31,7 @@ from specflow.chat.transcript import Sample
 from specflow.data.config import Data
 from specflow.data.split import SPLITS, chat_to_row
 from specflow.generation.authorship import Authorship
-from specflow.generation.backends import HiddenStateExtractor, ReplyWriter
+from specflow.generation.backends import HiddenStateExtractor, ReplyWriter, VllmBackend
 from specflow.generation.config import Generation
 from specflow.grammars.source import read_grammar
 from specflow.states.files import (
@@ -209,12 +208,12 @@ class ShardMaker:
 
         A row that is measured keeps none, as it needs a reply that no client has cut short.
         """
-        chats, write = shard.chats(), partial(writer.write, on_reply=on_reply)
+        chats = shard.chats()
         if shard.split != "train":
-            return [], self._answer_chats(chats, shard.split, write)
+            return [], self._answer_chats(chats, shard.split, writer, on_reply)
         kept = [self._kept(number, chat) for number, chat in enumerate(chats, shard.earlier_rows)]
         others = [chat for chat, row in zip(chats, kept, strict=True) if not row]
-        rows = self._answer_chats(others, shard.split, write)
+        rows = self._answer_chats(others, shard.split, writer, on_reply)
         for row in rows:
             if row.chat.recorded and self.settings.keeps_recorded_replies():
                 row.transcript.warnings.add(RowWarning.RECORD_UNUSED)
@@ -225,7 +224,9 @@ class ShardMaker:
             return recorded_reply(chat, self.template, self._max_length)
         return self.as_written(chat) if self.authorship.target_wrote(number) else None
 
-    def _answer_chats(self, chats: list[Chat], split: str, write: Write) -> list[AnsweredChat]:
+    def _answer_chats(
+        self, chats: list[Chat], split: str, writer: ReplyWriter, on_reply: Callable[[], None]
+    ) -> list[AnsweredChat]:
         settings, template, max_length = self.settings, self.template, self._max_length
         if split == "train" and settings.replies == "data":
             return data_replies(chats, template, max_length)
@@ -234,6 +235,7 @@ class ShardMaker:
         chats = [row.chat for row in rows if not row.error]
         skipped = [row for row in rows if row.error]
         grammar = read_grammar(settings.grammar, "generate.grammar")
+        write = partial(writer.write, on_reply=on_reply)
         if split != "train":
             # One reply, sampled as the row says, since that is how it is measured and served.
             pattern = Request([], settings.held_out_length(), template.stop_ids, grammar=grammar)
@@ -243,6 +245,8 @@ class ShardMaker:
             [], settings.max_new_tokens, template.stop_ids, seed=self.data.seed, grammar=grammar
         )
         replier = Replier(template, write, pattern, settings)
+        if isinstance(writer, VllmBackend):
+            replier.converse = partial(writer.converse, on_reply=on_reply)
         return replier.rewrite(chats, max_length, settings.max_turns) + skipped
 
     def _write_states(

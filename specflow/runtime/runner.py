@@ -8,6 +8,7 @@ Only attention has to tell them apart, so each pass hands it an `attend` functio
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain, repeat, zip_longest
 from typing import Any
@@ -16,12 +17,12 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from specflow.base.compiling import compile_for_any_rows
 from specflow.base.decode_requests import Images, PromptImage
 from specflow.base.transfers import to_device
 from specflow.runtime.attention import AttentionOptions, attend_documents
 from specflow.runtime.cache import KVCache, PassLayout
 from specflow.runtime.checks import Probe, check_images, fast_path_mismatch
+from specflow.runtime.compiled import compile_norms_and_mlps, compiled_rope
 from specflow.runtime.cpu.linear import pack_linears
 from specflow.runtime.delegation import IMPLEMENTATION, attending_with
 from specflow.runtime.images import ImageEncoder
@@ -63,6 +64,7 @@ class TargetRunner:
         self._captured: dict[int, Tensor] = {}  # by index in the hidden states, during a pass
         self._hooks: list[Any] = []
         self._image_encoder: ImageEncoder | None = None  # until the first image
+        self._compiles_rope = False
         self.capture_layers(layers)
         # Why it needs Transformers' attention and cache, and so cannot be fed through a `KVCache`.
         self.own_cache_reason = why_it_needs_own_cache(target)
@@ -119,12 +121,9 @@ class TargetRunner:
         torch.cuda.empty_cache()
 
     def compile_parts(self) -> None:
-        """Compile the norms and dense MLPs for `packed_states`. All layers share a few graphs."""
-        for module in self._decoder.modules():
-            class_name = type(module).__name__
-            is_dense_mlp = class_name.endswith("MLP") and hasattr(module, "gate_proj")
-            if is_dense_mlp or class_name.endswith("RMSNorm"):
-                module.forward = _compiled_over_tokens(module)
+        """Compile the norms, RoPE and dense MLPs of `packed_states`. Layers share their graphs."""
+        self._compiles_rope = True
+        compile_norms_and_mlps(self._decoder)
 
     def cache_slots(self, capacity: int) -> int | None:
         """How many sequences of `capacity` tokens the GPUs have room for. None on a CPU."""
@@ -306,7 +305,10 @@ class TargetRunner:
                 return torch.cat([self._forward(ids)[0] for ids in tokens.split(list(lengths))])
             positions = torch.cat([torch.arange(length) for length in lengths])
             positions = to_device(positions, self.device)
-            with attending_with(lambda _, *inputs: attend_documents(lengths, *inputs), positions):
+            with (
+                attending_with(lambda _, *inputs: attend_documents(lengths, *inputs), positions),
+                compiled_rope(self._decoder) if self._compiles_rope else nullcontext(),
+            ):
                 return self._forward(tokens, position_ids=positions[None])[0]
 
 
@@ -334,22 +336,6 @@ def _pieces(
         if image:
             yield image
             start = image.stop - cached
-
-
-def _compiled_over_tokens(module: nn.Module) -> Callable[..., Any]:
-    """The module's `forward`, compiled for the usual input of [1, tokens, H]."""
-    eager = module.forward
-    compiled = compile_for_any_rows(_call_module, dim=1)
-
-    def forward(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        is_usual = x.ndim == 3 and len(x) == 1 and not (args or kwargs)
-        return compiled(x, module) if is_usual else eager(x, *args, **kwargs)
-
-    return forward
-
-
-def _call_module(x: Tensor, module: nn.Module) -> Tensor:
-    return type(module).forward(module, x)  # the class's, as the instance's has been replaced
 
 
 def _group_into_passes(lengths: dict[int, int]) -> list[list[int]]:

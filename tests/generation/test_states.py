@@ -7,6 +7,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from specflow.base.decode_requests import Request, TargetInput
+from specflow.chat.messages import Chat
+from specflow.chat.replies import Replier
+from specflow.chat.template import ChatTemplate
 from specflow.generation import backends
 from specflow.generation.config import Generation
 from specflow.runtime import runner
@@ -14,7 +17,15 @@ from specflow.states import files
 from specflow.states.corpus import Corpus
 from specflow.states.sources import StoredStates
 from specflow.target.head import load_head
-from tests.support import assert_same_training, cli, in_process, questions, read_lines, write_lines
+from tests.support import (
+    assert_same_training,
+    chat,
+    cli,
+    in_process,
+    questions,
+    read_lines,
+    write_lines,
+)
 
 LAYERS = [1, 5, 7]
 SHORT = ["until=train", "train.epochs=2", "trainer.log_every=1", "logger=csv"]
@@ -66,6 +77,31 @@ def test_vllm_writes_the_same_replies_and_states(debug_run, run, tiny):
     for name in ("tokens/train-000000.safetensors", "states/train-000000-0000.safetensors"):
         got, expected = (load_file(own.path("generate") / name) for own in (theirs, ours))
         torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.full
+def test_vllm_starts_a_chats_next_turn_as_its_last_ends(tiny):
+    template, answered = ChatTemplate(tiny), []
+    chats = [Chat(**chat(f"{number}?", "old", "And?", "old")) for number in range(6)]
+    chats.append(Chat(**chat("Only one turn?")))
+    pattern = Request([], 6, template.stop_ids)
+    with backends.Backends(tiny, Generation(backend="vllm", batch_size=2), 200) as made:
+        writer = made.writer()
+
+        def converse(requests, next_turn):
+            def record(index, reply):
+                answered.append(index)
+                return next_turn(index, reply)
+
+            writer.converse(requests, record, lambda: None)
+
+        replier = Replier(template, lambda batch: writer.write(batch, lambda: None), pattern)
+        in_rounds = replier.rewrite(chats, 200, None)
+        replier.converse = converse
+        assert replier.rewrite(chats, 200, None) == in_rounds
+    assert sorted(answered) == [*sorted(2 * list(range(6))), 6]
+    is_under_way = [sum(answered[:at].count(index) == 1 for index in range(6)) for at in range(14)]
+    assert max(is_under_way) == 2
 
 
 @pytest.mark.parametrize("backend", ["transformers", pytest.param("vllm", marks=pytest.mark.full)])

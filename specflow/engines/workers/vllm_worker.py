@@ -28,6 +28,7 @@ class Worker:
         self.llm = LLM(**arguments)
         self.has_draft = "speculative_config" in arguments
         self.call_number = 0  # a request's id is "CALL_NUMBER.INDEX"
+        self.steps_by_request: dict[int, list[list[int]]] = {}  # the tokens that each step added
         self.image_placeholder = image_placeholder
         yield None
 
@@ -51,27 +52,31 @@ class Worker:
 
     def generate(self, requests: list[dict[str, Any]], concurrency: int) -> Iterator[Any]:
         """Yield each request's index, tokens and accepted draft tokens per step, as it finishes."""
+        waiting, unfinished, free = enumerate(requests), len(requests), concurrency
+        while unfinished:
+            finished = list(self.advance(list(islice(waiting, free))))
+            yield from finished
+            free = len(finished)
+            unfinished -= free
+
+    def advance(self, joining: list[tuple[int, dict[str, Any]]]) -> Iterator[Any]:
+        """Add requests with their indices, and run until some finish. Yield as `generate` does."""
         engine = self.llm.llm_engine
         self.call_number += 1
-        waiting = enumerate(requests)
-        steps_by_request: dict[int, list[list[int]]] = {}  # the tokens that each step added
-
-        def submit_next(count: int) -> None:
-            for index, request in islice(waiting, count):
-                prompt = self._prompt(request["prompt"], request["images"])
-                parameters = sampling_params(request, report_each_step=self.has_draft)
-                engine.add_request(f"{self.call_number}.{index}", prompt, parameters)
-
-        submit_next(concurrency)
-        while engine.has_unfinished_requests():
+        for index, request in joining:
+            prompt = self._prompt(request["prompt"], request["images"])
+            parameters = sampling_params(request, report_each_step=self.has_draft)
+            engine.add_request(f"{self.call_number}.{index}", prompt, parameters)
+        has_finished = False
+        while not has_finished:
             for output in engine.step():
                 index = int(output.request_id.split(".")[1])
                 (reply,) = output.outputs
                 if reply.token_ids:
-                    steps_by_request.setdefault(index, []).append(list(reply.token_ids))
+                    self.steps_by_request.setdefault(index, []).append(list(reply.token_ids))
                 if output.finished:
-                    submit_next(1)
-                    steps = steps_by_request.pop(index)
+                    has_finished = True
+                    steps = self.steps_by_request.pop(index)
                     tokens = [token for step in steps for token in step]
                     yield index, tokens, count_accepted(steps, reply.spec_decode_metrics)
 
