@@ -6,7 +6,7 @@ architecture and its network. `checkpoints.py` and `weights.py` read a saved one
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt
 
@@ -41,7 +41,10 @@ class Method(Plugin):
     revision: str | None = None
     # For trained drafts. The others take them too, so that any draft fits on any experiment.
     layer_ids: list[int] | None = None  # the target layers whose inputs the draft reads
-    vocab_size: PositiveInt | None = 32000  # null, or more than the target has: all of it
+    # null, or more than the target has: all of it. auto: `trained_vocab_size` in training, and
+    # afterwards as many more tokens as are forecast to pay.
+    vocab_size: PositiveInt | Literal["auto"] | None = "auto"
+    trained_vocab_size: PositiveInt = 32000
 
     unkeyed = {"path", "revision"}
 
@@ -91,8 +94,10 @@ class Method(Plugin):
         return self.model_copy(update=pinned)
 
     def identity(self) -> dict[str, Any]:
-        checkpoint = self.checkpoint()
-        return super().identity() | ({"checkpoint": checkpoint.identity()} if checkpoint else {})
+        identity, checkpoint = super().identity(), self.checkpoint()
+        if identity.get("vocab_size") != "auto":
+            del identity["trained_vocab_size"]
+        return identity | ({"checkpoint": checkpoint.identity()} if checkpoint else {})
 
     def derived(self, target: Target) -> dict[str, Any]:
         """Return, for cache keys, the rare options that follow from the target or a checkpoint."""
@@ -169,8 +174,9 @@ class Algorithm(Method):
         return self.served_format if name == "speculators" else name
 
     def draft_vocab_size(self, target_vocab_size: int) -> int:
-        """Return how many tokens a new draft guesses among."""
-        return min(self.vocab_size or target_vocab_size, target_vocab_size)
+        """Return how many tokens a new draft guesses among, while it is trained."""
+        size = self.trained_vocab_size if self.vocab_size == "auto" else self.vocab_size
+        return min(size or target_vocab_size, target_vocab_size)
 
     def architecture(self, target_config: Any, layer_ids: list[int], vocab_size: int) -> dict:
         """Return the sizes and options of a new draft, as plain data."""

@@ -109,18 +109,20 @@ class Draft(nn.Module, ABC):
         self.d2t.copy_(vocabulary - torch.arange(len(vocabulary)))
         self.lm_head.weight.data.copy_(target.head[vocabulary])
 
-    @torch.no_grad()
     def change_vocabulary(self, vocabulary: Tensor, target: TargetHead) -> None:
         """Switch a trained draft to as many other tokens. Each that stays keeps its head row.
 
         A subclass with further weights for each draft token has to move those too.
         """
-        previous, head = self.vocabulary, self.lm_head.weight
-        rows = head_rows_for(vocabulary, head, previous, target.head)
-        previous_ids = self.draft_ids(vocabulary)
+        self.load_state_dict(self.head_for(vocabulary, target), strict=False)
+
+    @torch.no_grad()
+    def head_for(self, vocabulary: Tensor, target: TargetHead) -> dict[str, Tensor]:
+        """Return the entries of the state dict that give `lm_head` any other vocabulary."""
+        head, previous_ids = self.lm_head.weight.cpu(), self.draft_ids(vocabulary).cpu()
+        rows = head_rows_for(vocabulary, head, self.vocabulary.cpu(), target.head)
         rows[previous_ids >= 0] = head[previous_ids[previous_ids >= 0]]
-        head.copy_(rows)
-        self.d2t.copy_(vocabulary - torch.arange(len(vocabulary)))
+        return {"lm_head.weight": rows, "d2t": vocabulary - torch.arange(len(vocabulary))}
 
     @abstractmethod
     def forward(self, pack: Pack, depth: int | None = None) -> Guesses:

@@ -44,6 +44,8 @@ def head_rows_for(tokens: Tensor, head: Tensor, vocabulary: Tensor, target_head:
     comes from an earlier target, has drifted. The linear part of that drift is applied to them.
     """
     known, wanted = target_head[vocabulary].float(), target_head[tokens].float()
+    if torch.equal(known, head):
+        return wanted
     has_targets_width = known.shape == head.shape
     drift = head.float() - known if has_targets_width else head.float()
     gram = known.T @ known

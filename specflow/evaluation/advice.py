@@ -70,8 +70,7 @@ def advise(measured: "Measured", training: TrainingRun | None) -> list[dict[str,
         return []  # a suite judges, and its figures would flatter whatever was chosen by them
     found = [_lookup(measured), _longer_draft(measured, training.metrics if training else {})]
     if training and (training.folder / TOKEN_ORDER).exists():  # a new draft, whose shape is open
-        found += [_vocabulary(measured, read_json(training.folder / TOKEN_ORDER))]
-        found += [_copying(measured)]
+        found += [_vocabulary(measured, training), _copying(measured)]
     if training and (curve := _Curve.of(training)):
         found += [_more_epochs(measured, training, curve), _more_rows(measured, training, curve)]
     ranked = sorted(filter(None, found), key=lambda advice: -advice.expected_gain)
@@ -155,10 +154,12 @@ def _longer_draft(measured: Measured, metrics: Mapping) -> Advice | None:
     )
 
 
-def _vocabulary(measured: Measured, token_order: list[int]) -> Advice | None:
+def _vocabulary(measured: Measured, training: TrainingRun) -> Advice | None:
     """Of the sizes that double the present one, take that with the best forecast speed-up."""
     draft, length = measured.harness.draft.trained(), measured.result.acceptance_length
-    size = draft.draft_vocab_size(len(token_order))
+    token_order = read_json(training.folder / TOKEN_ORDER)
+    size = training.metrics.get("vocab_size") or draft.draft_vocab_size(len(token_order))
+    present = draft.model_copy(update={"vocab_size": size})
     rank_of: dict[int | None, int] = {token: rank for rank, token in enumerate(token_order)}
     ranked = [(rank_of[guess.token], guess.is_right) for guess in measured.guesses]
     ranked.sort(key=lambda pair: pair[0])
@@ -175,7 +176,7 @@ def _vocabulary(measured: Measured, token_order: list[int]) -> Advice | None:
         larger = draft.model_copy(update={"vocab_size": size})
         speedups[size] = measured.speedup(length + gains[size], larger)
     best = max(speedups, key=speedups.__getitem__)
-    if speedups[best] < _LEAST_SPEEDUP * measured.speedup(length):
+    if speedups[best] < _LEAST_SPEEDUP * measured.speedup(length, present):
         return None
     return _if_it_gains(
         [f"draft.vocab_size={best}"],

@@ -26,6 +26,7 @@ from specflow.target.config import Target
 _VERSIONS: dict[type[Stage], int] = {Prepare: 1, Mix: 1, Generate: 1, Train: 2}
 # Today the first three are null, and the last is `auto`, for which new replies are right too.
 _GENERATE_DEFAULTS = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "replies": "target"}
+_VOCAB_SIZE = 32000  # the default of `draft.vocab_size`, which is `auto` today
 _KIND_BY_SUFFIX = {
     **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines"], "jsonl"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
@@ -79,6 +80,8 @@ def todays_config(config: dict[str, Any]) -> dict[str, Any]:
     draft = config["draft"]
     if "gate" not in config and draft.get("norm_output") is False:  # the default in 081a037
         draft = draft | {"norm_output": None}
+    if draft.get("vocab_size") == _VOCAB_SIZE:
+        draft = draft | {"vocab_size": "auto"}
     return config | {"generate": generate, "draft": draft}
 
 
@@ -178,6 +181,8 @@ def _draft_identity(draft: Method, is_first: bool) -> dict[str, Any]:
     identity, checkpoint = draft.identity(), draft.checkpoint()
     if is_first and isinstance(draft, DFlash):
         identity.pop("init_from_target", None)
+    if "trained_vocab_size" in identity:  # a draft that was not widened is right for `auto` too
+        identity["vocab_size"] = identity.pop("trained_vocab_size")
     if checkpoint:
         identity["checkpoint"] = _model_identity(checkpoint, is_first)
     if isinstance(draft, Eagle3):

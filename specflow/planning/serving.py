@@ -59,7 +59,7 @@ def make_forecast(
         lengths = range(1, longest + 1)
         return [forecast_cell(roofline, acceptance, load, k) for load in loads for k in lengths]
 
-    roofline = Roofline(target, method, device, traffic)
+    roofline = Roofline(target, _as_trained(plan, method), device, traffic)
     longest = max(draft_tokens, method.longest_draft(target) or PREDICTED_DEPTH)
     serving, run_cost = cells(roofline, acceptance, longest), None
     if settings.price:
@@ -122,6 +122,15 @@ def _measured(plan: Plan, method: Method) -> Acceptance | None:
         if manifest and is_own:
             return _from_metrics(manifest["metrics"], f"as {step.name} found")
     return None
+
+
+def _as_trained(plan: Plan, method: Method) -> Method:
+    """Give a new draft the vocabulary that its training chose, if that has run."""
+    for step in plan.values():
+        manifest = isinstance(step.stage, Train) and step.artifact and step.artifact.manifest()
+        if manifest and "vocab_size" in manifest["metrics"]:
+            return method.model_copy(update={"vocab_size": manifest["metrics"]["vocab_size"]})
+    return method
 
 
 def _recorded(method: Method, target: Target) -> Acceptance | None:

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import Field
 
 from specflow.base.acceptance import PREDICTED_DEPTH
+from specflow.base.devices import cpu, installed_device
 from specflow.base.errors import UserError
 from specflow.base.files import read_json
 from specflow.base.intervals import Interval, with_interval
 from specflow.base.processes import environment
 from specflow.data.config import Data
 from specflow.drafts.config import Method
+from specflow.evaluation.roofline import Roofline, Traffic
 from specflow.flow.metrics import ABSENT, Result
 from specflow.flow.nodes import Node, this_node
 from specflow.flow.stage import Context, Stage
@@ -48,6 +50,7 @@ class TrainResult(Result):
     held_out_prompts: int
     training_acceptance_length: float = ABSENT  # on as many of the rows that it has learned
     val_acceptance_length: float
+    vocab_size: int = ABSENT  # that it is served with, and that the predictions are for
     best_step: int
     steps: int
     epochs: int = ABSENT  # that it has begun
@@ -132,6 +135,13 @@ class Train(Stage):
     def ranks(self, node: Node) -> int:
         """The number of training processes on this node."""
         return self.trainer.ranks(len(self.placement().trainer_gpus), node)
+
+    def forecast_speedup(self, vocab_size: int, acceptance_length: float) -> float:
+        """For one request at a time on this machine, if the draft had so many tokens."""
+        draft = self.draft.model_copy(update={"vocab_size": vocab_size})
+        device = installed_device() if self.target.on_gpu() else cpu()
+        roofline = Roofline(self.target, draft, device, Traffic())
+        return roofline.speedup(1, draft.draft_tokens(self.target), acceptance_length)
 
     def run(self, context: Context) -> TrainResult | None:
         stored = read_json(context.inputs["generate"] / DESCRIPTION)

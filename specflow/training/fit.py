@@ -24,11 +24,12 @@ from specflow.base.acceptance import (
 from specflow.base.errors import UserError
 from specflow.base.files import write_json, write_jsonl
 from specflow.base.intervals import acceptance_interval, counts_by_prompt, write_counts
+from specflow.drafts.draft import Draft
 from specflow.drafts.vocabulary import commonest_first
 from specflow.flow.stage import Context
 from specflow.grammars.state import Grammars
 from specflow.runtime.cpu.linear import limit_kernel_caches
-from specflow.target.head import load_head
+from specflow.target.head import TargetHead, load_head
 from specflow.training import checkpoints
 from specflow.training.callback import TrainingCallback
 from specflow.training.config import (
@@ -47,6 +48,7 @@ from specflow.training.losses import at_temperature, mixed
 from specflow.training.module import DraftModule
 from specflow.training.record import TrainingJob, earlier_trainings, rate_share, save_draft
 from specflow.training.validation import Prediction, predict
+from specflow.training.widening import widest_that_pays
 
 
 def fit(
@@ -71,19 +73,26 @@ def fit(
         algorithm, target, head, data_module, checkpoint, job.new_tokens
     )
     draft.lm_head.requires_grad_(settings.train_head)
-    constraints = Constraints(Grammars(target), draft.vocabulary.numpy())
-    for split in splits.values():
-        split.constraints = constraints
     loss, temperature = mixed(settings.loss_terms()), settings.teacher_temperature
     if settings.serving_temperature:  # engines divide the draft's logits by it too
         temperature = settings.serving_temperature
         loss = at_temperature(loss, temperature)
-    distillation = Distillation(draft, head, loss, temperature, bf16)
+    grammars = Grammars(target)
+
+    def with_teacher(draft: Draft, head: TargetHead) -> Distillation:
+        """Also have the splits give their grammars' masks for this draft's vocabulary."""
+        constraints = Constraints(grammars, draft.vocabulary.cpu().numpy())
+        for split in splits.values():
+            split.constraints = constraints
+        return Distillation(draft, head, loss, temperature, bf16)
+
+    distillation = with_teacher(draft, head)
     corpus = splits["train"].corpus
     corpus_tokens = int(corpus.lengths.sum())
     tokens_seen = min(corpus_tokens * settings.epochs, data_module.steps * settings.batch_tokens)
     share = rate_share(earlier_trainings(algorithm, target), tokens_seen)
     peak_lr = settings.peak_lr(head.config.hidden_size, share)
+    vocab_size = head.config.vocab_size
     del head  # its tables are large, and the distillation has kept what it needs of them
 
     # FSDP computes in the precision of training, and the held-out rows need the engine's.
@@ -98,8 +107,21 @@ def fit(
 
     trainer.strategy.barrier()  # the first rank may still be writing the best weights
     checkpoints.restore_draft(callback.best_weights(), unsharded.draft)
-    state = checkpoints.gather_state(unsharded.draft, optimizer=None, keep=rank.is_first)
     served_in_bf16 = bf16 and target.compute_dtype() != "float32"
+    token_counts = None if algorithm.source(target) else corpus.token_counts(vocab_size)
+    if algorithm.vocab_size == "auto" and token_counts is not None:
+        head = load_head(target)
+
+        def speedup(draft: Draft) -> float:
+            model = with_teacher(draft, head).to(rank.device)
+            packs = data_module.in_order("validation")
+            _, rows = predict(model, packs, draft_tokens, measured_tokens, served_in_bf16)
+            length = greedy_length([row.runs for row in rows], draft_tokens)
+            return job.forecast_speedup(len(draft.d2t), length)
+
+        served = widest_that_pays(unsharded.draft, algorithm, head, token_counts, speedup)
+        unsharded = with_teacher(served, head)
+    state = checkpoints.gather_state(unsharded.draft, optimizer=None, keep=rank.is_first)
     predictions = _predict_held_out(
         unsharded.to(rank.device), data_module, measured_tokens, bf16=served_in_bf16
     )
@@ -122,6 +144,7 @@ def fit(
         "held_out_prompts": len(as_served),
         "training_acceptance_length": greedy_length([row.runs for row in learned], draft_tokens),
         "val_acceptance_length": callback.best["score"],
+        "vocab_size": len(unsharded.draft.d2t),
         "best_step": callback.best["step"],
         "steps": data_module.steps,
         "epochs": len(data_module.epoch_ends),
@@ -137,10 +160,11 @@ def fit(
         metrics["replaced_tokens"] = replaced_tokens
     weights = {name.removeprefix("draft/"): tensor for name, tensor in state.items()}
     weights = unsharded.draft.export(weights)
-    save_draft(job, draft.architecture, weights, corpus, metrics, measured_tokens, context)
+    save_draft(
+        job, unsharded.draft.architecture, weights, corpus, metrics, measured_tokens, context
+    )
     write_jsonl(context.folder / PREDICTIONS, map(vars, predictions))
-    if not algorithm.source(target):
-        token_counts = corpus.token_counts(target.shape().vocab_size)
+    if token_counts is not None:
         write_json(context.folder / TOKEN_ORDER, commonest_first(token_counts).tolist())
     write_counts(context.folder, prompt_counts)
     write_json(context.folder / METRICS, metrics)

@@ -42,6 +42,8 @@ class TrainingJob(Protocol):
     seed: int
     new_tokens: float | None  # as in `starting_draft`
 
+    def forecast_speedup(self, vocab_size: int, acceptance_length: float) -> float: ...
+
 
 def earlier_trainings(algorithm: Algorithm, target: Target) -> Trainings:
     """What the draft that is fine-tuned has been through. It is empty for a new draft."""

@@ -42,6 +42,7 @@ UNKEYED = [
         "draft.depth_share=0.5",
     ),
     ("generate", "draft.norm_before_fc=true draft.copy_range=5000"),
+    ("evaluate", "draft.trained_vocab_size=64"),  # as the debug experiment sets `vocab_size`
     (
         "evaluate",
         "data.path={moved}/rows.jsonl data.config=other data.split=other data.revision=other "
