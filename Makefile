@@ -12,10 +12,14 @@ USERS_VLLM := $(if $(CUDA),,.venv/.installed-vllm)
 USERS_TORCH := $(if $(CUDA),,.venv/.installed-torch)
 TORCHVISION := $(if $(CUDA),,.venv/.installed-torchvision)
 
-.PHONY: demo test test-quick test-full test-exhaustive test-gpu rehearse test-llamacpp lint vllm-table install install-test install-engines
+.PHONY: demo benchmark test test-quick test-full test-exhaustive test-gpu rehearse test-llamacpp lint vllm-table install install-test install-engines
 
 demo: install
 	$(BIN)/python -m specflow +experiment=smollm2_eagle3
+
+# Measures the figures of the README and docs/performance.md, and writes them there.
+benchmark: install-test $(USERS_VLLM)
+	$(BIN)/python benchmarks/tables.py "$(MT_BENCH)" "$(PROMPTS)"
 
 test: install-engines
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -81,12 +81,6 @@ def matmul_peak(like: torch.Tensor) -> float:
     return 2 * size**3 / min(in_turns([partial(kernel, square) for kernel in kernels] * 3, 3))
 
 
-def memory_bandwidth(device: torch.device) -> float:
-    """Bytes per second at which all threads read a tensor that is far larger than any cache."""
-    values = torch.ones(1 << (20 if TOY else 28), device=device)
-    return values.nbytes / min(in_turns([values.sum] * 3, 3))
-
-
 def time_shares(work: Callable[[], object]) -> str:
     """Say where a CPU's time goes. The profiler itself adds a little to the rest."""
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
@@ -115,6 +109,13 @@ def prompts(path: str, target: Target, count: int | None, tokens: int) -> list[R
     ]
 
 
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print Markdown, a row at a time."""
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
 def results(*overrides: str, threads: int | None = None) -> list[dict[str, Any]]:
     """Run specflow as a sweep, and return each job's stages as `results.json` has them."""
     env = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
@@ -135,11 +136,11 @@ def stage_paths(*overrides: str) -> dict[str, Path]:
 Generate = Callable[[list[Request]], list[Reply]]
 
 
-def compare(decoders: dict[str, Generate], requests: list[Request]) -> float:
-    """Print a table of the decoders against the first, and return the first one's tokens/s.
+DECODER_COLUMNS = ["Decoder", "Acceptance length", "Tokens/s", "Speed-up", "Identical replies"]
 
-    They take turns on each request.
-    """
+
+def compare(decoders: dict[str, Generate], requests: list[Request]) -> Iterator[list[str]]:
+    """Yield a row of `DECODER_COLUMNS` for each, against the first. They take turns."""
     seconds: dict[str, float] = defaultdict(float)
     replies: dict[str, list[Reply]] = defaultdict(list)
     for generate in decoders.values():
@@ -153,11 +154,9 @@ def compare(decoders: dict[str, Generate], requests: list[Request]) -> float:
         name: sum(len(r.tokens) for r in own) / seconds[name] for name, own in replies.items()
     }
     first = next(iter(decoders))
-    print(f"{len(requests)} prompts; {first}: {speeds[first]:.1f} tokens/s")
-    print("| Drafter | Acceptance length | Speed | Identical |\n|---|---|---|---|")
     for name, own in replies.items():
         drafted = any(reply.accepted for reply in own)
         length = f"{acceptance_metrics(own, 0)['acceptance_length']:.2f}" if drafted else ""
         same = sum(a.tokens == b.tokens for a, b in zip(own, replies[first], strict=True))
-        print(f"| {name} | {length} | {speeds[name] / speeds[first]:.2f}x | {same} |", flush=True)
-    return speeds[first]
+        against_first = [f"{speeds[name] / speeds[first]:.2f}x", f"{same} of {len(own)}"]
+        yield [name, length, f"{speeds[name]:.1f}", *(["", ""] if name == first else against_first)]

@@ -7,7 +7,15 @@ It first makes, or finds in the store, the drafts of smollm2_chat.
 
 import argparse
 
-from common import SMALL, compare, first_request, run_as_stages_do, stage_paths
+from common import (
+    DECODER_COLUMNS,
+    SMALL,
+    compare,
+    first_request,
+    print_table,
+    run_as_stages_do,
+    stage_paths,
+)
 
 from specflow.base.decode_requests import Drafting, Request
 from specflow.chat.template import ChatTemplate
@@ -50,7 +58,8 @@ def main() -> None:
         "tree_width=4": (Drafting(3, tree_width=4), draft),
         **at_once,
     }
-    compare({name: Decoder(runner, 1, *own).decode for name, own in settings.items()}, requests)
+    decoders = {name: Decoder(runner, 1, *own).decode for name, own in settings.items()}
+    print_table(DECODER_COLUMNS, compare(decoders, requests))
 
 
 if __name__ == "__main__":

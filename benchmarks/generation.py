@@ -4,11 +4,14 @@ python benchmarks/generation.py prompts.jsonl
 """
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from os.path import commonprefix
+from typing import NamedTuple
 
 import torch
-from common import SMALL, matmul_peak, prompts, run_as_stages_do, time_shares, timed
+from common import SMALL, matmul_peak, print_table, prompts, run_as_stages_do, time_shares, timed
 from transformers import AutoModelForCausalLM
 
 from specflow.base.decode_requests import Request
@@ -16,6 +19,21 @@ from specflow.decoding.loop import Decoder
 from specflow.drafts.eagle3.config import Eagle3
 from specflow.runtime.runner import TargetRunner
 from specflow.target.config import Target
+
+
+class Measured(NamedTuple):
+    name: str
+    batch: int
+    replies: list[list[int]]
+    seconds: float
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.replies))
+
+    @property
+    def speed(self) -> float:
+        return self.tokens / self.seconds
 
 
 @torch.inference_mode()
@@ -42,12 +60,20 @@ def with_transformers(model, requests: list[Request], layers: list[int]) -> list
 
 
 def profile_steps(decoder: Decoder, requests: list[Request]) -> str:
-    """Say where the time goes in a few steps, a quarter of the way through the first replies."""
+    """Say where the time goes in a few steps, after the first replies have begun."""
     tokens, batch = decoder.steps(requests), decoder.batch_size
-    list(islice(tokens, batch * requests[0].max_new_tokens // 4))
+    list(islice(tokens, 2 * batch))
     shares = time_shares(lambda: list(islice(tokens, 8 * batch)))
     tokens.close()
     return shares
+
+
+def least_flops(model, requests: list[Request], written: int) -> int:
+    """What the linear layers have to do: the shared prefix once, and no head for prompts."""
+    inner = sum(p.numel() for p in model.model.layers.parameters() if p.ndim == 2)
+    shared = len(commonprefix([request.prompt for request in requests]))
+    read = shared + sum(len(request.prompt) - shared - 1 for request in requests) + written
+    return 2 * (read * inner + written * model.lm_head.weight.numel())
 
 
 def main() -> None:
@@ -55,46 +81,48 @@ def main() -> None:
     parser.add_argument("prompts")
     parser.add_argument("--target", default=SMALL)
     parser.add_argument("--rows", type=int, default=128)
-    parser.add_argument("--batch", type=int, default=64)
+    parser.add_argument("--batches", type=int, nargs="+", default=[16, 64])
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
     run_as_stages_do()
     target = Target(path=options.target).resolve()
-    requests, layers = (
-        prompts(options.prompts, target, options.rows, options.tokens),
-        Eagle3().layers(target),
-    )
+    requests = prompts(options.prompts, target, options.rows, options.tokens)
+    layers = Eagle3().layers(target)
     runner = TargetRunner(target, layers)
     model = AutoModelForCausalLM.from_pretrained(target.path, dtype=runner.embedding.dtype)
     model.to(runner.device)
-
-    ours, theirs = [], []
-    decoder = Decoder(runner, options.batch, keep_states=True)
-    our_seconds = timed(lambda: ours.extend(reply.tokens for reply in decoder.decode(requests)))
-    ordered = sorted(requests, key=lambda request: len(request.prompt))  # for less padding
-    their_seconds = sum(
-        timed(
-            lambda at=at: theirs.extend(
-                with_transformers(model, ordered[at : at + options.batch], layers)
-            )
-        )
-        for at in range(0, len(ordered), options.batch)
-    )
-    speeds = sum(map(len, ours)) / our_seconds, sum(map(len, theirs)) / their_seconds
-    same = len(set(map(tuple, ours)) & set(map(tuple, theirs)))
-    print(f"{speeds[0]:.0f} against {speeds[1]:.0f} tokens/s: {speeds[0] / speeds[1]:.2f}x")
-    print(f"{same} of {len(set(map(tuple, ours)))} distinct replies are identical")
-
-    # What the linear layers have to do at the least: the shared prefix once, no head for prompts.
-    inner = sum(p.numel() for p in model.model.layers.parameters() if p.ndim == 2)
-    shared = len(commonprefix([request.prompt for request in requests]))
-    written = sum(map(len, ours))
-    read = shared + sum(len(request.prompt) - shared - 1 for request in requests) + written
-    work = 2 * (read * inner + written * model.lm_head.weight.numel())
     peak = matmul_peak(runner.embedding)
-    print(f"{work / our_seconds / peak:.0%} of the matmul peak of {peak / 1e9:.0f} GFLOPS")
-    if runner.device.type == "cpu":
-        print(f"A step's time: {profile_steps(decoder, requests)}")
+
+    def measure(name: str, batch: int, write: Callable[[], list[list[int]]]) -> Measured:
+        replies: list[list[int]] = []
+        seconds = timed(lambda: replies.extend(write()))
+        return Measured(name, batch, replies, seconds)
+
+    def theirs(batch: int) -> list[list[int]]:
+        ordered = sorted(requests, key=lambda request: len(request.prompt))  # for less padding
+        batches = [ordered[at : at + batch] for at in range(0, len(ordered), batch)]
+        return [reply for each in batches for reply in with_transformers(model, each, layers)]
+
+    def ours(batch: int) -> list[list[int]]:
+        replies = Decoder(runner, batch, keep_states=True).decode(requests)
+        return [reply.tokens for reply in replies]
+
+    largest = max(options.batches)
+    found = [measure("Transformers", largest, partial(theirs, largest))]
+    found += [measure("specflow", batch, partial(ours, batch)) for batch in options.batches]
+    rows, baseline = [], found[0]
+    for each in found:
+        flops = least_flops(model, requests, each.tokens)
+        same = sum(reply in baseline.replies for reply in each.replies)
+        speed = f"{each.speed:.0f}, {each.speed / baseline.speed:.2f}x"
+        is_profiled = each is not baseline and runner.device.type == "cpu"
+        shares = profile_steps(Decoder(runner, each.batch), requests) if is_profiled else ""
+        rows.append(
+            [each.name, each.batch, speed, f"{flops / each.seconds / peak:.0%}", same, shares]
+        )
+    share_of_peak = f"Share of the matmul peak ({peak / 1e9:.0f} GFLOP/s)"
+    columns = ["Writer", "Batch", "Tokens/s", share_of_peak, "Identical replies", "A step's time"]
+    print_table(columns, rows)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,14 @@ import argparse
 import json
 from pathlib import Path
 
-from common import compare, first_request, run_as_stages_do, stage_paths
+from common import (
+    DECODER_COLUMNS,
+    compare,
+    first_request,
+    print_table,
+    run_as_stages_do,
+    stage_paths,
+)
 
 from specflow.base.decode_requests import Drafting, Request
 from specflow.chat.template import ChatTemplate
@@ -64,7 +71,8 @@ def main() -> None:
         "JSON draft, blind": (Drafting(3, mask=False, force=False), constrained),
         "JSON draft, aware": (Drafting(3), constrained),
     }
-    compare({name: Decoder(runner, 1, *own).decode for name, own in settings.items()}, requests)
+    decoders = {name: Decoder(runner, 1, *own).decode for name, own in settings.items()}
+    print_table(DECODER_COLUMNS, compare(decoders, requests))
 
 
 if __name__ == "__main__":

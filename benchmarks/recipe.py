@@ -3,7 +3,6 @@
     python benchmarks/recipe.py sweeps data.path=prompts.jsonl
     python benchmarks/recipe.py lengths data.path=prompts.jsonl
     python benchmarks/recipe.py larger data.path=prompts.jsonl
-    python benchmarks/recipe.py blocks data.path=prompts.jsonl
     python benchmarks/recipe.py race
 
 Further overrides go to every run. Each run trains on one core, and is judged on held-out prompts.
@@ -12,15 +11,11 @@ Further overrides go to every run. Each run trains on one core, and is judged on
 import argparse
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from common import LARGE, results
+from common import LARGE, print_table, results
 
-from specflow.base.acceptance import expected_acceptance, greedy_steps
-from specflow.base.files import read_jsonl
 from specflow.base.hardware import cores
-from specflow.training.config import PREDICTIONS
 
 SWEEPS = [
     "seed=0,1",
@@ -63,15 +58,9 @@ LARGER_TARGET = [
     "train.batch_tokens=1024",
     "train.lr=auto",
 ]
-# Each has as many slots in a step as DSpark's default, which is a quarter of the anchors with 8.
-BLOCK_SWEEPS = [
-    "seed=0",
-    "draft.block_size=4 draft.anchor_share=0.5",
-    "draft.block_size=3 draft.anchor_share=0.67",
-    "draft.slot_decay=1.5",
-    "draft.slot_weights=dpace",
-    "train.lr=3.5e-3",
-]
+# The race has the demo's data, and none of its settings for copying.
+PLAIN_EAGLE3 = ["draft=eagle3", "draft.vocab_size=4096", "train.join_tokens=null"]
+PLAIN_EAGLE3 += ["train.text_share=null"]
 # The defaults of speculators 0.9, where they differ from ours.
 THEIRS = [
     *("draft.init_from_target=false", "draft.step_decay=1", "draft.depth_share=1"),
@@ -83,17 +72,7 @@ THEIRS = [
 
 def train(overrides: list[str]) -> list[dict[str, Any]]:
     jobs = results(*overrides, "until=train", threads=1)
-    return [
-        stage["metrics"] | {"seconds": stage["seconds"]} | with_three_draft_tokens(stage["path"])
-        for stage in (job["train"] for job in jobs)
-    ]
-
-
-def with_three_draft_tokens(folder: str) -> dict[str, Any]:
-    """A block draft's own figure is for its whole block, so two sizes would not compare."""
-    rows = read_jsonl(Path(folder) / PREDICTIONS)
-    runs = [row["runs"] for row in rows if row.get("draft_tokens") in (None, 3)]
-    return expected_acceptance([greedy_steps(row, 3) for row in runs])
+    return [job["train"]["metrics"] | {"seconds": job["train"]["seconds"]} for job in jobs]
 
 
 def sweeps(changes: list[str], shared: list[str], pool: ThreadPoolExecutor) -> None:
@@ -117,16 +96,18 @@ def lengths(shared: list[str], pool: ThreadPoolExecutor) -> None:
 def race(shared: list[str], pool: ThreadPoolExecutor) -> None:
     """Both run in this trainer, on the same states and batches, so only the recipe differs."""
     runs = {
-        "speculators": [*THEIRS, "train.lr=1e-3"],
-        "specflow": ["train.max_steps=15,20,30"],
-        "speculators, at our rate": [*THEIRS, "train.max_steps=30"],
+        "speculators 0.9": [*THEIRS, "train.lr=1e-3", "train.max_steps=100"],
+        "specflow": ["train.max_steps=20,30"],
+        "speculators 0.9, at specflow's learning rate": [*THEIRS, "train.max_steps=30"],
     }
     found = list(pool.map(train, [[*shared, "force=[train]", *own] for own in runs.values()]))
-    print("| Recipe | Steps | Acceptance length | Less time |\n|---|---|---|---|")
-    for name, jobs in zip(runs, found, strict=True):
-        for job in jobs:
-            saved = found[0][0]["seconds"] / job["seconds"]
-            print(f"| {name} | {job['steps']} | {job['acceptance_length']:.3f} | {saved:.1f}x |")
+    theirs = found[0][0]["seconds"]
+    rows = [
+        [name, job["steps"], f"{job['acceptance_length']:.3f}", f"{job['seconds'] / theirs:.2f}x"]
+        for name, jobs in zip(runs, found, strict=True)
+        for job in jobs
+    ]
+    print_table(["Recipe", "Steps", "Acceptance length", "Training time"], rows)
 
 
 def main() -> None:
@@ -135,8 +116,7 @@ def main() -> None:
         "sweeps": (partial(sweeps, SWEEPS), [search]),
         "lengths": (lengths, [search, *MORE_DATA]),
         "larger": (partial(sweeps, LARGER_SWEEPS), [search, *LARGER_TARGET]),
-        "blocks": (partial(sweeps, BLOCK_SWEEPS), [search, *MORE_DATA, "draft=dspark"]),
-        "race": (race, ["+experiment=smollm2_chat"]),
+        "race": (race, ["+experiment=smollm2_eagle3", *PLAIN_EAGLE3]),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
