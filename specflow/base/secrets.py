@@ -14,7 +14,7 @@ from typing import Any
 
 from specflow.base.errors import UserError
 
-_OUR_VARIABLES = ("HF_TOKEN", "WANDB_API_KEY", "SPECFLOW_API_KEY")
+_OUR_VARIABLES = ("HF_TOKEN", "WANDB_API_KEY", "SPECFLOW_API_KEY", "SPECFLOW_TOKEN")
 _TOO_ORDINARY = re.compile(r".{0,7}|[A-Za-z]{0,11}")  # such a value would blank ordinary text
 _MIN_RANDOM_LENGTH = 12
 

@@ -132,7 +132,12 @@ def test_another_programs_weak_password_is_neither_refused_nor_blanked(monkeypat
 
 @pytest.mark.parametrize(
     ("variable", "value"),
-    [("ci_job_token", RANDOM), ("SPECFLOW_API_KEY", "open-sesame"), ("GATEWAY", "open-sesame")],
+    [
+        ("ci_job_token", RANDOM),
+        ("SPECFLOW_API_KEY", "open-sesame"),
+        ("SPECFLOW_TOKEN", "open-sesame"),
+        ("GATEWAY", "open-sesame"),
+    ],
 )
 def test_a_secret_variables_value_is_found_inside_a_setting(monkeypatch, variable, value):
     settings = {"api_key_env": "GATEWAY", "tags": [f"run-{value}-1"]}
