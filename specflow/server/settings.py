@@ -17,15 +17,10 @@ class PluginSettings(BaseModel):
 
 
 def read_settings() -> PluginSettings:
-    values = {
-        name: os.environ.get(_variable(name), "").strip() for name in PluginSettings.model_fields
-    }
+    variables = {name: f"SPECFLOW_{name.upper()}" for name in PluginSettings.model_fields}
+    values = {name: os.environ.get(variable, "").strip() for name, variable in variables.items()}
     try:
         return PluginSettings.model_validate({name: text for name, text in values.items() if text})
     except ValidationError as errors:
         error = errors.errors()[0]
-        raise UserError(f"{_variable(str(error['loc'][0]))}: {error['msg']}.") from None
-
-
-def _variable(name: str) -> str:
-    return f"SPECFLOW_{name.upper()}"
+        raise UserError(f"{variables[str(error['loc'][0])]}: {error['msg']}.") from None

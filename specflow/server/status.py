@@ -14,8 +14,8 @@ from specflow.base.files import write_json
 from specflow.engines.vllm.plugin_client import DraftInfo, Status
 from specflow.evaluation.forecast import Acceptance, Cell, forecast_cell
 from specflow.evaluation.roofline import Roofline, Traffic
-from specflow.server.fit import Summary, read_summary
 from specflow.server.freshness import Watch, published_estimate
+from specflow.server.swapping import Summary, read_summary
 from specflow.target.config import Target
 
 _GAUGES = {
@@ -96,10 +96,8 @@ def _forecast(config: Any, served: Summary, status: Status, judged: dict[str, An
                 "intermediate_size": saved.get("intermediate_size"),
                 "vocab_size": saved["draft_vocab_size"],
             }
-            target, draft = (
-                Target(path=folder, vllm_args=arguments),
-                method.model_copy(update=sizes),
-            )
+            target = Target(path=folder, vllm_args=arguments)
+            draft = method.model_copy(update=sizes)
             roofline = Roofline(target, draft, installed_device(), traffic)
         except UserError:
             return None

@@ -68,13 +68,9 @@ class Tap:
         self, engine: Any, on_served: Callable[[Served], None], hides_counts: bool
     ) -> None:
         """`hides_counts` keeps from clients the acceptance that only the plug-in asked vLLM for."""
-        self._generate, self._on_served, self._hides_counts = (
-            engine.generate,
-            on_served,
-            hides_counts,
-        )
+        self._on_served, self._hides_counts = on_served, hides_counts
         self._load = 0
-        engine.generate = self.generate
+        self._generate, engine.generate = engine.generate, self.generate
 
     def generate(self, prompt: Any, sampling_params: Any, *more: Any, **options: Any) -> Any:
         outputs = self._generate(prompt, sampling_params, *more, **options)

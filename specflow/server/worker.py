@@ -5,7 +5,6 @@ file, and cannot find one that has changed.
 """
 
 import hashlib
-import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +21,8 @@ from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict, try_get_local_file
 
 from specflow.base.errors import UserError, first_line
-from specflow.base.hub import FILE_LIST
+from specflow.base.files import read_json
+from specflow.base.hub import FILE_LIST, Repository
 from specflow.formats.checkpoint import ABOUT_FILE, WEIGHTS_FILE, weights_id
 
 BACKEND = "specflow"
@@ -69,12 +69,13 @@ class MemoryTransfer(base.WeightTransferEngine):
             return
         loader = get_model_loader(get_draft_load_config(self.vllm_config))
         folder = try_get_local_file(draft.model, "config.json", draft.revision).parent
+        repository = Repository(str(folder))
         self.drafts["served"] = Checkpoint(
             id=weights_id(folder),
             name=str(folder.absolute()) if Path(draft.model).is_dir() else draft.model,
-            files=_file_names(folder),
+            files=repository.file_names(),
             config=get_hf_file_to_dict("config.json", draft.model, draft.revision),
-            about=_optional_json(folder / ABOUT_FILE).get("about", {}),
+            about=repository.read(ABOUT_FILE).get("about", {}),
             # They are copied, since they may be mapped from a file that is later overwritten.
             tensors={
                 name: tensor.to("cpu", copy=True)
@@ -109,14 +110,6 @@ class MemoryTransfer(base.WeightTransferEngine):
 WeightTransferEngineFactory.register_engine(BACKEND, MemoryTransfer)
 
 
-def _file_names(folder: Path) -> list[str]:
-    return sorted(path.name for path in folder.iterdir() if path.is_file())
-
-
-def _optional_json(file: Path) -> dict[str, Any]:
-    return dict(json.loads(file.read_bytes())) if file.exists() else {}
-
-
 def call(worker: Any, step: str, *arguments: Any) -> dict[str, Any]:
     """Take one of the `_STEPS`. A failure is returned as {"error": reason}, since vLLM hides it."""
     transfer = worker.weight_transfer_engine
@@ -143,18 +136,18 @@ def _describe(worker: Any) -> dict[str, Any]:
 
 def _stage(worker: Any, folder: str) -> dict[str, Any]:
     """Read a draft into host memory. The one in service stays as it is."""
-    drafts, path = worker.weight_transfer_engine.drafts, Path(folder)
+    drafts, repository = worker.weight_transfer_engine.drafts, Repository(folder)
     try:
-        weights = (path / WEIGHTS_FILE).read_bytes()
+        weights = Path(folder, WEIGHTS_FILE).read_bytes()
         staged = Checkpoint(
             id=hashlib.sha256(weights).hexdigest(),
             name=folder,
-            files=_file_names(path),
-            config=dict(json.loads((path / "config.json").read_bytes())),
-            about=_optional_json(path / ABOUT_FILE).get("about", {}),
+            files=repository.file_names(),
+            config=dict(read_json(Path(folder, "config.json"))),
+            about=repository.read(ABOUT_FILE).get("about", {}),
             tensors=load_tensors(weights),
         )
-        published = _optional_json(path / FILE_LIST).get("sha256", {})
+        published = repository.read(FILE_LIST).get("sha256", {})
     except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise UserError(
             f"It cannot read {folder} ({error}). Give a whole draft, by the path that it sees."

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from specflow.base.errors import UserError
-from specflow.server.fit import check_fit
+from specflow.server.swapping import check_fit
 from tests.support import ROOT
 
 CONFIG = json.loads(
