@@ -90,22 +90,16 @@ def digest(value: Any) -> str:
 
 def file_digest(path: Path) -> str:
     """Hash a file's content. A large file's hash is cached on disk until the file changes."""
-    if path.stat().st_size <= _MIN_BYTES_TO_CACHE:
-        return _hash_file(path)
-    return str(remembered(_version(path.resolve()), lambda: _hash_file(path)))
+    return file_digests([path.resolve()])[0]
 
 
 def file_digests(paths: list[Path]) -> list[str]:
     """Hash many files, given without links. Their hashes are cached as one large file's is."""
-    versions = list(map(_version, paths))
-    if sum(size for _, size, *_ in versions) <= _MIN_BYTES_TO_CACHE:
+    stats = [path.stat() for path in paths]
+    if sum(stat.st_size for stat in stats) <= _MIN_BYTES_TO_CACHE:
         return list(map(_hash_file, paths))
-    return list(remembered(versions, lambda: list(map(_hash_file, paths))))
-
-
-def _version(path: Path) -> tuple[Path, int, int, int]:
-    stat = path.stat()
-    return path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    versions = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    return list(remembered([paths, versions], lambda: list(map(_hash_file, paths))))
 
 
 def remembered(key: Any, compute: Callable[[], Any]) -> Any:

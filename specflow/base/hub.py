@@ -1,13 +1,17 @@
 """Find a model's files: a local folder, or a pinned revision on the Hugging Face hub."""
 
 import re
-from contextlib import suppress
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import digest, file_digest, read_json
+from specflow.base.processes import spawn
 from specflow.base.revisions import (
     download_error,
     hub_error,
@@ -17,6 +21,7 @@ from specflow.base.revisions import (
     list_files,
     resolve_commit,
 )
+from specflow.base.standalone.specflow_parent import die_with_parent
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 # The suffixes of a model's other files: its configs, tokenizer, chat template and code.
@@ -214,3 +219,22 @@ def _model_files(name: str, commit: str) -> dict[str, str]:
 def _hub_identity(name: str, commit: str) -> str:
     """Without the hub or a cached list of the files, the commit has to stand for them."""
     return digest(_model_files(name, commit) or f"{name}@{commit}")
+
+
+@contextmanager
+def downloading(model: Repository) -> Iterator[None]:
+    """Download a model's weights in another process, while an earlier stage runs.
+
+    The stage that needs the files waits on the hub cache's locks, and reports any error.
+    """
+    if model.commit is None:
+        yield
+        return
+    command = [sys.executable, "-m", __name__, model.name, model.commit]
+    with spawn(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
+        yield
+
+
+if __name__ == "__main__":  # the process of `downloading`
+    die_with_parent()
+    Repository(*sys.argv[1:]).folder()

@@ -13,7 +13,7 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,12 +86,10 @@ def _handling(signals: Iterable[int], handler: Callable[[], None]) -> Iterator[d
             signal.signal(number, previous_handler)
 
 
-@contextmanager
-def on_stop_signal(handler: Callable[[], None]) -> Iterator[None]:
+def on_stop_signal(handler: Callable[[], None]) -> AbstractContextManager[object]:
     """Call `handler` on SIGTERM and Ctrl-C, and on Slurm's warnings unless submitit takes those."""
     signals = [signal.SIGTERM, signal.SIGINT, *filter(_is_free_to_handle, SLURM_WARNINGS)]
-    with _handling(signals, handler):
-        yield
+    return _handling(signals, handler)
 
 
 @contextmanager

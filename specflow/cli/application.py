@@ -2,8 +2,8 @@
 
 import os
 import sys
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import hydra
 from omegaconf import DictConfig
@@ -23,16 +23,13 @@ from specflow.reporting.ranking import rank
 from specflow.reporting.report import write_sweep_report
 from specflow.reporting.terminal import print_table, say
 
-# Each subcommand's module, which has a `main(arguments)`.
 _COMMANDS = {
-    "status": "specflow.cli.status_command",
-    "store": "specflow.cli.store_command",
-    "stream": "specflow.cli.stream_command",
-    "swap": "specflow.cli.swap_command",
-    "dashboard": "specflow.reporting.dashboard",
+    "status": "specflow.cli.server_commands:show_status",
+    "store": "specflow.cli.store_command:main",
+    "stream": "specflow.cli.stream_command:main",
+    "swap": "specflow.cli.server_commands:swap_draft",
+    "dashboard": "specflow.reporting.dashboard:main",
 }
-# The name of the invocation travels in the environment, which launchers hand on to their jobs.
-_INVOCATION_VARIABLE = "SPECFLOW_INVOCATION"
 
 
 def main() -> None:
@@ -41,11 +38,10 @@ def main() -> None:
     register_defaults()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises its errors, to be worded here
     invocation = new_invocation()
-    os.environ[_INVOCATION_VARIABLE] = invocation
     status = 0
     try:
         with on_stop_signal(interrupt):
-            _dispatch(sys.argv[1:])
+            _dispatch(sys.argv[1:], invocation)
     except JobFailed as failure:
         status = failure.exit_status
     except Interrupted:
@@ -65,9 +61,9 @@ def main() -> None:
     sys.exit(status)
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _dispatch(arguments: list[str], invocation: str) -> None:
     if arguments and arguments[0] in _COMMANDS:
-        import_module(_COMMANDS[arguments[0]]).main(arguments[1:])
+        resolve_name(_COMMANDS[arguments[0]])(arguments[1:])
         return
     if "--version" in arguments:  # Hydra would print its own
         say(f"specflow {VERSION}")
@@ -76,15 +72,16 @@ def _dispatch(arguments: list[str]) -> None:
     if arguments and not ("=" in arguments[0] or arguments[0].startswith(("-", "+", "~"))):
         raise UserError(unknown_command(arguments[0], _COMMANDS))
     refuse_secret_overrides(arguments)
-    hydra.main(str(packaged_folder("conf")), "config", version_base="1.3")(_hydra_task)()
 
+    @hydra.main(str(packaged_folder("conf")), "config", version_base="1.3")
+    def task(config: DictConfig) -> float | None:
+        """Run one job, alone or in a sweep, and return its objective for sweepers that search."""
+        run = run_in_hydra(config, invocation)
+        if run.status != "ok":
+            raise (JobRejected if run.rejected else JobFailed)(run.error)
+        return run.objective["value"] if run.objective else None
 
-def _hydra_task(config: DictConfig) -> float | None:
-    """Run one job, alone or in a sweep, and return its objective for sweepers that search."""
-    run = run_in_hydra(config, os.environ.get(_INVOCATION_VARIABLE, ""))
-    if run.status != "ok":
-        raise (JobRejected if run.rejected else JobFailed)(run.error)
-    return run.objective["value"] if run.objective else None
+    task()
 
 
 def _close_sweep(folder: Path, invocation: str) -> int:

@@ -36,26 +36,17 @@ class BeforeSaving(Callback):
     sweep_folder: Path | None = None  # noted for `main`, which ranks the jobs at the end
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
-        _exit_on_secrets(config)
+        try:
+            refuse_saved_secrets(config)
+        except UserError as error:
+            sys.exit(f"Error: {error}")
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        _exit_on_secrets(config)
-        # Hydra saves a job's config before it calls anything of the job's, which is too late.
         try:
-            jobs = list(_sample_jobs(config))
-        except HydraException as error:
+            refuse_saved_secrets(config)
+            _check_jobs(config)
+        except (UserError, HydraException) as error:
             sys.exit(f"Error: {reword(error)}")
-        taken: set[str] = set()
-        for number, job in enumerate(jobs):
-            _exit_on_secrets(job)
-            destinations = _destinations(job, number)
-            if destinations & taken:  # which would leave the last draft there, and not the best
-                sys.exit(
-                    "Error: several jobs of this sweep would publish to "
-                    f"{min(destinations & taken)}. Sweep without publish, then run the winner "
-                    "alone with it: its stages are cached."
-                )
-            taken |= destinations
         BeforeSaving.sweep_folder = Path(config.hydra.sweep.dir).absolute()
 
 
@@ -66,11 +57,18 @@ def refuse_saved_secrets(config: DictConfig) -> None:
     refuse_secrets(values)
 
 
-def _exit_on_secrets(config: DictConfig) -> None:
-    try:
-        refuse_saved_secrets(config)
-    except UserError as error:
-        sys.exit(f"Error: {error}")
+def _check_jobs(sweep: DictConfig) -> None:
+    """Hydra saves a job's config before it calls anything of the job's, which is too late."""
+    taken: set[str] = set()
+    for number, job in enumerate(list(_sample_jobs(sweep))):
+        refuse_saved_secrets(job)
+        destinations = _destinations(job, number)
+        if destinations & taken:  # which would leave the last draft there, and not the best
+            raise UserError(
+                f"several jobs of this sweep would publish to {min(destinations & taken)}. Sweep "
+                "without publish, then run the winner alone with it: its stages are cached."
+            )
+        taken |= destinations
 
 
 def _sample_jobs(config: DictConfig) -> Iterator[DictConfig]:

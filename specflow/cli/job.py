@@ -1,6 +1,6 @@
 """Run one job: check the configuration, plan, run the stages, and report."""
 
-import sys
+import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -8,26 +8,23 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from specflow.base.downloading import downloading
 from specflow.base.errors import Interrupted, UserError, describe, first_line, is_user_error
 from specflow.base.files import write_json
+from specflow.base.hub import downloading
 from specflow.base.processes import interrupt, on_stop_signal, requeue_once_stopped
 from specflow.base.quotes import showing_text, shown
 from specflow.base.revisions import outage_warnings
 from specflow.base.secrets import refuse_secrets
 from specflow.base.settings import parse
 from specflow.base.versions import versions
-from specflow.cli.config import Config, packaged_folder
-from specflow.cli.gated import with_checkpoint_settings
-from specflow.cli.mistakes import intended_setting
-from specflow.cli.objective import check_objective, default_objectives
-from specflow.cli.publishing import pin_merged_target, with_publish_stage
+from specflow.cli.config import Config
+from specflow.cli.graph import allow_plugins_from, default_objectives, read_graph
 from specflow.cli.recording import RECIPE_FILE, record_provenance
 from specflow.data.config import Data
 from specflow.evaluation.config import NAMED_SETS, Evaluation
 from specflow.evaluation.forecast import PLAN_FILE
-from specflow.flow.forcing import Forcer
-from specflow.flow.graph import Graph, build_graph, find_pipeline, read_pipeline
+from specflow.flow.graph import Graph
+from specflow.flow.inventory import entries, pin
 from specflow.flow.manifest import stored_folders_in
 from specflow.flow.metrics import with_quoted_commands
 from specflow.flow.node_group import NodeGroup, follow, lead
@@ -92,23 +89,21 @@ def _plan_and_run(
     job.with_samples = config.show_text is True or (
         config.show_text == "auto" and not _may_have_private_prompts(graph)
     )
-    separation, runner, is_done = Separation(graph), None, False
+    separation, is_done = Separation(graph), False
     while not is_done:  # a stage's result, such as the rows of `prepare`, may call for another plan
         job.results.warnings.clear()
         with config.plan.assumed():
             plan = _make_plan(config, separation, job)
-            runner = Runner(plan, job.folder / "logs", node_group, earlier=runner)
-            job.results.stages = runner.results
+            runner = Runner(plan, job, node_group)
             _check(config, plan, job, node_group)
         for folder in [] if config.dry_run else runner.folders():
             job_stack.enter_context(in_use(folder))
         log = log or _open_logger(job, job_stack)
         is_done = config.dry_run or _run_stages(config, runner, separation, log, job)
-    node_group.succeeded = not any(stage.error for stage in job.results.stages.values())
+    results = job.results
+    node_group.succeeded = not any(stage.error for stage in results.stages.values())
     if node_group.succeeded and not (config.dry_run or job.rejections):
-        job.results.set_objective(
-            config.objective, config.objective_goal, default_objectives(graph)
-        )
+        results.set_objective(config.objective, config.objective_goal, default_objectives(graph))
 
 
 def _may_have_private_prompts(graph: Graph) -> bool:
@@ -137,7 +132,7 @@ def _report(job: Job, job_error: str | None) -> None:
     with suppress(OSError):
         write_run_report(job.folder, results, job.with_samples)
     if not job.is_nested and (command := serve_command(results)):
-        pin_merged_target(command, Path(job.config["store"]).expanduser())
+        _pin_merged_target(command, Path(job.config["store"]).expanduser())
         say(f"\nServe it: {command}")
     say(f"Results: {job.folder / FILE}, and report.html beside it")
     for error in errors:
@@ -170,13 +165,8 @@ def _resolve(raw_config: DictConfig) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         raise UserError(f"Setting '{error.full_key}': {first_line(error)}") from None
     refuse_secrets(values)
-    _allow_plugins_from(Path.cwd())
+    allow_plugins_from(Path.cwd())
     return dict(values)
-
-
-def _allow_plugins_from(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
 
 
 def _open_logger(job: Job, stack: ExitStack) -> Observer | None:
@@ -186,31 +176,16 @@ def _open_logger(job: Job, stack: ExitStack) -> Observer | None:
     return stack.enter_context(logger.open(job))
 
 
-def read_graph(raw_config: DictConfig, values: dict[str, Any]) -> tuple[Config, Graph]:
-    """Validate the resolved `values` of the config, and build the pipeline's graph from it."""
-    path = find_pipeline(str(raw_config.pipeline), packaged_folder("pipelines"), Path.cwd())
-    _allow_plugins_from(Path.cwd())
-    _allow_plugins_from(path.parent)
-    config = parse(Config, values, guess_key=intended_setting)
-    pipeline = read_pipeline(path, packaged_folder("pipelines"))
-    graph = build_graph(pipeline, with_checkpoint_settings(raw_config, config, pipeline))
-    graph = with_publish_stage(graph, config.publish)
-    if config.objective:
-        check_objective(config.objective, graph)
-    return config, graph
-
-
 def _make_plan(config: Config, separation: Separation, job: Job) -> Plan:
     store = Path(config.store).expanduser().absolute()
     if store.exists() and not store.is_dir():
         raise UserError(f"store={config.store} is a file. Name a folder.")
-    force = [config.force] if isinstance(config.force, str) else config.force
     if not config.dry_run:
         check_locks(store)
-    forcer = Forcer.of(job.results.invocation, job.results.overrides)
-    plan = make_plan(separation.graph, store, config.until, force, forcer)
+    force = [config.force] if isinstance(config.force, str) else config.force
+    plan = make_plan(separation.graph, store, config.until, force, job.forcer)
     while separation.correct(plan):
-        plan = make_plan(separation.graph, store, config.until, force, forcer)
+        plan = make_plan(separation.graph, store, config.until, force, job.forcer)
     job.results.warnings += outage_warnings()
     recipe = record_provenance(plan, separation.graph, config, job.config)
     with suppress(OSError):  # a full disk is reported by the stage that needs the space
@@ -281,13 +256,11 @@ def _run_stages(
                 log(stage, event)
 
         try:
-            forcer = Forcer.of(job.results.invocation, job.results.overrides)
-            if not runner.run(observe, forcer, outdates_plan):
+            if not runner.run(observe, outdates_plan):
                 return False
         finally:
             _quote_serve_commands(runner)
             job.results.warnings += runner.warnings
-            job.rejections = runner.rejections
     print_summary(job.results)
     for warning in runner.warnings:
         say(f"Warning: {warning}", "yellow")
@@ -306,3 +279,17 @@ def _quote_serve_commands(runner: Runner) -> None:
                     f"The serve command of {name} is left out, because {folder} is gone. "
                     f"Remake it with force=[{name}]."
                 )
+
+
+def _pin_merged_target(command: str, store: Path) -> None:
+    """Pin the folders of a command that serves a merged LoRA target, which only the store has."""
+    merged, drafts = (
+        [entry for entry in entries(store, kind) if f"/{entry.name}/" in command]
+        for kind in ("merged", "convert")
+    )
+    if not merged:
+        return
+    for entry in [*merged, *drafts]:
+        if not entry.is_pinned and os.access(entry.path.parent, os.W_OK):
+            pin(entry)
+            say(f"Pinned {entry.name}. `specflow store unpin {entry.key}` lets it be pruned again.")

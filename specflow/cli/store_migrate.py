@@ -9,9 +9,8 @@ from specflow.base.errors import UserError, first_line
 from specflow.base.files import read_json
 from specflow.base.settings import parse, unparse
 from specflow.cli.config import Config
-from specflow.cli.job import read_graph
-from specflow.cli.recording import record_provenance
-from specflow.cli.repeating import recipe_of_run
+from specflow.cli.graph import read_graph
+from specflow.cli.recording import recipe_of_run, record_provenance
 from specflow.flow.inventory import Entry, new_names, note_migration
 from specflow.flow.manifest import Recipe, provenance_of
 from specflow.flow.plan import Plan, make_plan
@@ -80,10 +79,8 @@ def migrate(store: Path, run_folders: list[Path]) -> None:
 
 def _plan(recipe: Recipe, store: Path) -> Plan:
     """Plan the stages whose results are worth carrying. The others may need an absent engine."""
-    values = unparse(parse(Config, todays_config(recipe.config))) | {
-        "objective": None,
-        "publish": {},
-    }
+    values = unparse(parse(Config, todays_config(recipe.config)))
+    values |= {"objective": None, "publish": {}}
     config, graph = read_graph(OmegaConf.create(values), values)
     for name, spec in list(graph.items()):
         is_unused = not config.draft.is_trained and name in ("generate", "train")

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from specflow.base.errors import UserError
-from specflow.base.hardware import cores, gpus
+from specflow.base.hardware import cores, gpus, threads_each
 from specflow.base.processes import environment
 from specflow.base.settings import parse
 from specflow.base.standalone.specflow_parent import watch_parent
@@ -55,8 +55,7 @@ def reserve_devices(sweep_folder: Path, jobs_at_once: int, min_gpus: int) -> Ite
     """
     gpu_ids = [gpu.id for gpu in gpus()]
     if not gpu_ids:
-        threads = max(cores() // jobs_at_once, 1) if jobs_at_once else 1
-        with environment({"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}):
+        with environment({"OMP_NUM_THREADS": threads_each(jobs_at_once or cores())}):
             yield
         return
     fair_share = len(gpu_ids) // jobs_at_once if jobs_at_once else 1

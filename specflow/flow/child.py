@@ -13,7 +13,6 @@ from pathlib import Path
 
 from specflow.base.errors import Interrupted, StageCrash, describe, is_user_error
 from specflow.base.files import read_json
-from specflow.base.hardware import cores, threads_each
 from specflow.base.processes import interrupt, on_stop_signal
 from specflow.base.settings import parse
 from specflow.base.standalone.specflow_parent import die_with_parent
@@ -43,10 +42,6 @@ def main(job_file: Path, method: str, *arguments: str) -> int:
     die_with_parent()
     job = read_json(job_file)
     sys.path[:] = job["sys_path"]  # so that the user's plug-ins are found here too
-    for variable in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
-        os.environ.setdefault(variable, "1")
-    if cores() != os.cpu_count():  # torch would not notice a container's quota
-        os.environ["OMP_NUM_THREADS"] = threads_each()
     context = Context(
         folder=Path(job["folder"]),
         inputs={role: Path(path) for role, path in job["inputs"].items()},

@@ -5,7 +5,6 @@ so on. Every run takes the last one, and later stages get new keys from it. A su
 KEY.forced lists the jobs that asked for it, so that an interrupted one goes on where it stopped.
 """
 
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -43,12 +42,6 @@ class Forcer:
 
     invocation: str = ""  # names the command line, so a sweep's jobs force a stage only once
     job: str = ""
-
-    @classmethod
-    def of(cls, invocation: str, overrides: Iterable[str]) -> "Forcer":
-        """Name a job by its overrides, so that it is the same job with `force=` and without."""
-        words = [word for word in overrides if not word.lstrip("+").startswith("force=")]
-        return cls(invocation, digest(sorted(words)))
 
     def has_asked_for(self, artifact: Artifact) -> bool:
         return record_file(artifact).exists() and _read(artifact).invocation == self.invocation

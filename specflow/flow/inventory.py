@@ -43,8 +43,12 @@ class Entry:
         return dict(self.manifest.get("inputs", {}))
 
     @property
+    def pin_file(self) -> Path:
+        return self.path.with_suffix(".pinned")
+
+    @property
     def is_pinned(self) -> bool:
-        return self.path.suffix != ".removed" and _pin_file(self.path).exists()
+        return self.path.suffix != ".removed" and self.pin_file.exists()
 
     @cached_property
     def size(self) -> int:
@@ -88,10 +92,6 @@ def _inspect(path: Path) -> tuple[str | None, dict[str, Any]]:
     return "damaged" if any(trace.exists() for trace in traces) else None, {}
 
 
-def _pin_file(path: Path) -> Path:
-    return path.with_suffix(".pinned")
-
-
 def migration_notes(folder: Path) -> dict[str, str] | None:
     """Return what `store migrate` did with a folder, or None if it has never seen it.
 
@@ -115,11 +115,7 @@ def pin(entry: Entry) -> None:
     with in_use(entry.path):  # so that a prune is either over, or sees the pin
         if not entry.path.exists():
             raise UserError(f"{entry.name} has just been removed.")
-        _pin_file(entry.path).touch()
-
-
-def unpin(entry: Entry) -> None:
-    _pin_file(entry.path).unlink(missing_ok=True)
+        entry.pin_file.touch()
 
 
 def prune(entry: Entry) -> bool:

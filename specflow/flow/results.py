@@ -4,16 +4,35 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from specflow.base.errors import UserError, suggest
-from specflow.base.files import read_json, write_json
+from specflow.base.files import digest, read_json, write_json
 from specflow.base.quotes import shown
-from specflow.flow.runner import StageResult
+from specflow.flow.forcing import Forcer
+from specflow.flow.metrics import Metrics, Result, read_result
 
 FORMAT = 1
 FILE = "results.json"
 REJECTED_STATUS = 3  # to exit with if a draft is rejected; 1 is an error, and 2 a faulty flag
+
+
+@dataclass
+class StageResult:
+    """One stage's entry in `results.json`."""
+
+    status: Literal["ran", "cached", "failed", "skipped"] = "skipped"
+    key: str | None = None
+    path: str | None = None
+    seconds: float = 0.0
+    metrics: Metrics = field(default_factory=dict)
+    needs: list[str] = field(default_factory=list)
+    error: str | None = None
+    kind: str = ""  # of its result; empty for a stage that has no class for that
+
+    @property
+    def result(self) -> Result:
+        return read_result(self.kind, self.metrics)
 
 
 @dataclass
@@ -76,6 +95,13 @@ class Job:
     is_nested: bool = False  # a stage runs it, and decides what is served
     rejections: dict[str, str] = field(default_factory=dict)  # see `Stage.rejection`
     with_samples: bool = False  # whether its report may show prompts and replies
+
+    @property
+    def forcer(self) -> Forcer:
+        """It is named by its overrides, so that it is the same job with `force=` and without."""
+        overrides = self.results.overrides
+        words = [word for word in overrides if not word.lstrip("+").startswith("force=")]
+        return Forcer(self.results.invocation, digest(sorted(words)))
 
 
 def flatten_numbers(values: Any, prefix: str, separator: str = "/") -> dict[str, float]:

@@ -3,27 +3,24 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from pydantic_core import to_jsonable_python
 
 from specflow.base.errors import Interrupted, UserError, describe, is_full_disk
 from specflow.base.files import digest
 from specflow.base.settings import unparse
-from specflow.flow.forcing import Forcer
 from specflow.flow.manifest import MANIFEST, read_metrics, restore_manifest
-from specflow.flow.metrics import Result, read_result
+from specflow.flow.metrics import Result
 from specflow.flow.node_group import NodeGroup
 from specflow.flow.plan import Plan, Step, inputs_of, is_superseded, product_contents
+from specflow.flow.results import Job, StageResult
 from specflow.flow.stage import (
     HISTORY,
     Context,
     Event,
     InputsChanged,
-    Metrics,
     Stage,
     check_identity,
     read_history,
@@ -33,48 +30,20 @@ from specflow.flow.store import Artifact, folders_named_in, remove
 Observer = Callable[[str, Event], None]  # called with a stage's name and each of its events
 
 
-@dataclass
-class StageResult:
-    """One stage's entry in `results.json`."""
-
-    status: Literal["ran", "cached", "failed", "skipped"] = "skipped"
-    key: str | None = None
-    path: str | None = None
-    seconds: float = 0.0
-    metrics: Metrics = field(default_factory=dict)
-    needs: list[str] = field(default_factory=list)
-    error: str | None = None
-    kind: str = ""  # of its result; empty for a stage that has no class for that
-
-    @property
-    def result(self) -> Result:
-        return read_result(self.kind, self.metrics)
-
-
 class Runner:
-    """Carries out a plan, and fills `results`. A failed stage stops only those that need it."""
+    """Carries out a plan, and fills the job's results. A failure stops only the stages after it."""
 
-    def __init__(
-        self, plan: Plan, logs: Path, node_group: NodeGroup, earlier: "Runner | None" = None
-    ) -> None:
-        """`earlier` carried out the job's plan before this one. What it ran counts as run."""
-        self.node_group = node_group
-        self.plan = plan
-        self.logs = logs
+    def __init__(self, plan: Plan, job: Job, node_group: NodeGroup) -> None:
+        self.plan, self.job, self.node_group = plan, job, node_group
         self.warnings: list[str] = []  # about damage that stopped no stage
-        self.rejections: dict[str, str] = {}  # the reasons, by stage; see `Stage.rejection`
         self._has_work_to_resume = False
-        self.results = {
-            name: StageResult(
-                key=step.artifact.key if step.artifact else None, needs=list(step.needs.values())
-            )
-            for name, step in plan.items()
-        }
-        for name, result in earlier.results.items() if earlier else []:
-            if earlier and result.status == "ran" and result.key == self.results[name].key:
-                self.results[name] = result
-                if name in earlier.rejections:
-                    self.rejections[name] = earlier.rejections[name]
+        self.results = job.results.stages
+        for name, step in plan.items():
+            key, earlier = step.artifact.key if step.artifact else None, self.results.get(name)
+            # What the job ran under an earlier plan counts as run.
+            if not (earlier and earlier.status == "ran" and earlier.key == key):
+                self.results[name] = StageResult(key=key, needs=list(step.needs.values()))
+                job.rejections.pop(name, None)
 
     def folders(self) -> set[Path]:
         """Return all that the run reads or writes in any store, such as a `draft.path` there."""
@@ -84,14 +53,12 @@ class Runner:
                 folders |= {step.artifact.path, *folders_named_in(unparse(step.stage))}
         return folders
 
-    def run(
-        self, observer: Observer, forcer: Forcer, outdates_plan: Callable[[Step], bool]
-    ) -> bool:
+    def run(self, observer: Observer, outdates_plan: Callable[[Step], bool]) -> bool:
         """Run the stages. Return False, with some left, if a new result calls for another plan."""
         for step in self.plan.values():
             if step.artifact and step.is_forced:
-                forcer.begin(step.artifact)
-        rejected = set(self.rejections)  # with all that comes after them
+                self.job.forcer.begin(step.artifact)
+        rejected = set(self.job.rejections)  # with all that comes after them
         with ExitStack() as stack:
             for step in self.plan.values():
                 has_inputs = all(self.results[need].path for need in step.needs.values())
@@ -103,13 +70,13 @@ class Runner:
                     if is_superseded(step, self.plan):
                         return False
                     self._run_step(step, partial(observer, step.name), stack)
-                    rejected.update(self.rejections)
+                    rejected.update(self.job.rejections)
                     if self.results[step.name].status == "ran" and outdates_plan(step):
                         return False
         if not self._has_work_to_resume:
             for step in self.plan.values():
                 if step.artifact:
-                    forcer.end(step.artifact)
+                    self.job.forcer.end(step.artifact)
         return True
 
     def _run_step(self, step: Step, emit: Callable[[Event], None], claims: ExitStack) -> None:
@@ -131,7 +98,7 @@ class Runner:
             result.status = "ran" if ran else "cached"
             result.path = str(step.artifact.path)
             if reason := stage.rejection(result.metrics):
-                self.rejections[step.name] = reason
+                self.job.rejections[step.name] = reason
             if not ran:  # so that a logger gets the curves of a cached stage too
                 for point in read_history(step.artifact.path):
                     emit({"kind": "curve", **point})
@@ -177,20 +144,20 @@ class Runner:
         with artifact.lock(on_wait=lambda: emit(waiting)):
             if artifact.manifest():
                 return False
-            inputs = inputs_of(step, self.plan)
+            inputs, logs = inputs_of(step, self.plan), self.job.folder / "logs" / step.name
             context = Context(
                 folder=artifact.begin(resume=step.stage.resumable),
                 inputs={role: source.path for role, source in inputs.items()},
                 store=artifact.store,
                 stamp=artifact.key if artifact.is_successor else "",
                 emit=emit,
-                logs=self.logs / step.name,
+                logs=logs,
                 check_inputs=partial(check_identity, step.stage, digest(step.identity)),
             )
             started = time.monotonic()
             try:
                 if step.stage.isolated:
-                    metrics: object = self.node_group.run(stage, context, self.logs / step.name)
+                    metrics: object = self.node_group.run(stage, context, logs)
                 else:
                     metrics = stage.run(context)
             except BaseException:

@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 
 from specflow.base.errors import Interrupted, StageCrash, UserError
 from specflow.base.files import digest, write_json
+from specflow.base.hardware import cores, threads_each
 from specflow.base.processes import OutputReader, on_stop_signal, received_warnings, spawn
 from specflow.base.quotes import shown
 from specflow.base.secrets import known_secrets, redact
@@ -31,6 +33,7 @@ _OUTCOMES = ("result", "error", "crash", "interrupted")
 # How long a stage may take to stop after Slurm's warning. `signal_delay_s` in
 # conf/hydra/launcher/slurm.yaml is longer, so that the job is requeued before its time limit.
 _SECONDS_AFTER_WARNING = 150
+_NO_PROGRESS_BARS = ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS")
 _KILLED = "Its process was killed, most likely for lack of memory. Lower the batch size."
 
 
@@ -86,6 +89,9 @@ def run_child(
     job_file, log_file = logs / "job.json", logs / "output.log"
     write_json(job_file, job)
     command = [sys.executable, "-u", "-m", CHILD_MODULE, str(job_file), "run"]
+    env = {name: os.environ.get(name, "1") for name in _NO_PROGRESS_BARS}
+    if cores() != os.cpu_count():  # torch would not notice a container's quota
+        env["OMP_NUM_THREADS"] = threads_each()
     stopped_at: float | None = None
     aborted_because: str | None = None
     outcomes: dict[str, Event] = {}  # the first of each kind, since every rank may report
@@ -128,7 +134,7 @@ def run_child(
 
     with (
         log_file.open("ab", buffering=0) as log,
-        spawn(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process,
+        spawn(command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process,
         on_stop_signal(stop),
     ):
         reader = OutputReader(log.fileno(), take_event)

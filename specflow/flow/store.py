@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from specflow.base.checksums import changed_files, describe_files
 from specflow.base.errors import UserError
@@ -76,19 +76,14 @@ class Artifact:
         """Return the files that are gone or changed. The options are those of `changed_files`."""
         return changed_files(self.path, read_manifest(self.path) or {}, skip, quick)
 
-    @contextmanager
-    def lock(self, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    def lock(self, on_wait: Callable[[], None] = lambda: None) -> AcquireReturnProxy:
         """Keep other processes off this key. The lock ends with its holder, however that dies."""
         lock = FileLock(self.path.with_suffix(".lock"))
         try:
-            lock.acquire(blocking=False)
+            return lock.acquire(blocking=False)
         except Timeout:
             on_wait()
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+        return lock.acquire()
 
     def begin(self, resume: bool) -> Path:
         """Return the partial folder to work in. The caller holds the lock.

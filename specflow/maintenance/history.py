@@ -75,18 +75,15 @@ class History:
         if not self.folder.exists():
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             make_like(self.link, self.folder)
-        lock = FileLock(self.folder / ".lock")
         try:
-            lock.acquire(blocking=False)
+            lock = FileLock(self.folder / ".lock").acquire(blocking=False)
         except Timeout:
             yield False
             return
-        try:
+        with lock:
             self._read_state()
             self.tidy()
             yield True
-        finally:
-            lock.release()
 
     def _read_state(self) -> None:
         file = self.folder / _STATE

@@ -7,8 +7,8 @@ import yaml
 
 from specflow import UserError
 from specflow.base.errors import suggest
+from specflow.cli.graph import check_objective
 from specflow.cli.mistakes import intended_setting
-from specflow.cli.objective import check_objective
 from specflow.evaluation.config import Evaluation
 from specflow.flow.graph import StageSpec
 from specflow.stages import Evaluate

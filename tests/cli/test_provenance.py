@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from specflow.base.errors import UserError
 from specflow.cli import store_command
 from specflow.cli.config import register_defaults
-from specflow.cli.repeating import command_for
+from specflow.cli.recording import command_for
 from tests.support import ROOT, compose, in_process, questions, write_lines
 
 

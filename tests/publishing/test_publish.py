@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from specflow.base import checksums
 from specflow.cli.callbacks import BeforeSaving
 from specflow.cli.config import packaged_folder, register_defaults
-from specflow.cli.publishing import with_publish_stage
+from specflow.cli.graph import with_publish_stage
 from specflow.flow.graph import build_graph, read_pipeline
 from specflow.publishing.config import Publishing
 from specflow.publishing.contents import file_list

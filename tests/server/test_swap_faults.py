@@ -10,7 +10,7 @@ import pytest
 
 from specflow.base.errors import Interrupted, UserError
 from specflow.base.processes import interrupt, on_stop_signal
-from specflow.cli import swap_command
+from specflow.cli.server_commands import swap_draft
 from specflow.engines.vllm.plugin_client import Status
 from specflow.evaluation import counters
 
@@ -74,7 +74,7 @@ class Server(ThreadingHTTPServer):
     def swap(self):
         arguments = ["--url", f"http://127.0.0.1:{self.server_port}", "--draft", "new"]
         with on_stop_signal(interrupt):  # as the command line does
-            swap_command.main([*arguments, "--steps", "200", "--seconds", "0.1"])
+            swap_draft([*arguments, "--steps", "200", "--seconds", "0.1"])
 
 
 @pytest.fixture
