@@ -12,7 +12,7 @@ from torch import Tensor
 
 from specflow.base.decode_requests import Images
 from specflow.base.files import digest, file_digest
-from specflow.states.files import open_shard, read_grammar, read_images
+from specflow.states.files import open_shard, parse_images, read_text
 
 
 class Corpus:
@@ -20,12 +20,12 @@ class Corpus:
 
     def __init__(self, folder: Path, split: str) -> None:
         self.folder = folder
-        self.split = split
         self.shards = [path.stem for path in sorted(folder.glob(f"shards/{split}-*.json"))]
+        self._files = [folder / "tokens" / f"{name}.safetensors" for name in self.shards]
         lengths_by_shard = []
         self.has_images = False
-        for shard in range(len(self.shards)):
-            with open_shard(self._tokens_file(shard)) as file:
+        for path in self._files:
+            with open_shard(path) as file:
                 lengths_by_shard.append(file.get_tensor("lengths").numpy().astype(np.int64))
                 self.has_images |= "images" in file.keys()  # noqa: SIM118 - it is not a mapping
         # The empty array is for a split without shards.
@@ -38,31 +38,29 @@ class Corpus:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def _tokens_file(self, shard: int) -> Path:
-        return self.folder / "tokens" / f"{self.shards[shard]}.safetensors"
+    def _locate(self, index: int) -> tuple[Path, int]:
+        """Return a sample's tokens file, and the index of the first sample in that file."""
+        shard = int(np.searchsorted(self.shard_starts, index, side="right")) - 1
+        return self._files[shard], int(self.shard_starts[shard])
 
-    def _shard_of(self, index: int) -> int:
-        return int(np.searchsorted(self.shard_starts, index, side="right")) - 1
+    def _text(self, kind: str, index: int) -> str | None:
+        path, first = self._locate(index)
+        with open_shard(path) as file:
+            return read_text(file, kind, index - first)
 
     def grammar(self, index: int) -> str | None:
         """Return the grammar that a sample's replies were written under, if they had one."""
-        shard = self._shard_of(index)
-        with open_shard(self._tokens_file(shard)) as file:
-            return read_grammar(file, index - int(self.shard_starts[shard]))
+        return self._text("grammar", index)
 
     def images(self, index: int) -> Images:
-        if not self.has_images:
-            return ()
-        shard = self._shard_of(index)
-        with open_shard(self._tokens_file(shard)) as file:
-            return read_images(file, index - int(self.shard_starts[shard]))
+        return parse_images(self._text("image", index)) if self.has_images else ()
 
     def sample(self, index: int) -> tuple[Tensor, Tensor]:
         """Return a sample's tokens [T] and its loss mask [T]."""
-        shard = self._shard_of(index)
-        start = int(self.starts[index] - self.starts[self.shard_starts[shard]])
+        path, first = self._locate(index)
+        start = int(self.starts[index] - self.starts[first])
         span = slice(start, start + int(self.lengths[index]))
-        with open_shard(self._tokens_file(shard)) as file:
+        with open_shard(path) as file:
             return file.get_slice("tokens")[span].long(), file.get_slice("mask")[span].clone()
 
     def sample_as_text(self, index: int) -> tuple[Tensor, Tensor]:
@@ -83,13 +81,13 @@ class Corpus:
 
     def digest(self) -> str:
         """Hash the content of the split's token files."""
-        return digest([file_digest(self._tokens_file(shard)) for shard in range(len(self.shards))])
+        return digest([file_digest(path) for path in self._files])
 
     def token_counts(self, vocab_size: int) -> Tensor:
         """Count how often each token of the vocabulary is supervised. Returns [vocab_size]."""
         counts = torch.zeros(vocab_size, dtype=torch.long)
-        for shard in range(len(self.shards)):
-            with open_shard(self._tokens_file(shard)) as file:
+        for path in self._files:
+            with open_shard(path) as file:
                 supervised = file.get_tensor("tokens")[file.get_tensor("mask")]
                 counts += torch.bincount(supervised, minlength=vocab_size)
         return counts

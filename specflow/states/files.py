@@ -97,34 +97,28 @@ def _text_tensors(kind: str, texts: Sequence[str]) -> dict[str, Tensor]:
     }
 
 
-def _read_text(file: Any, kind: str, sample: int) -> str | None:
+def read_text(file: Any, kind: str, sample: int) -> str | None:
+    """Read a sample's "grammar" or "image" from an open tokens file, counting from its start."""
     if f"{kind}s" not in file.keys():  # noqa: SIM118 - it is not a mapping
         return None
     start, end = file.get_slice(f"{kind}_spans")[sample].tolist()
     return file.get_slice(f"{kind}s")[start:end].numpy().tobytes().decode() if end else None
 
 
-def read_grammar(file: Any, sample: int) -> str | None:
-    """Read one sample's grammar from an open tokens file. `sample` counts from its start."""
-    return _read_text(file, "grammar", sample)
-
-
-def read_images(file: Any, sample: int) -> Images:
-    return [PromptImage(*image) for image in json.loads(_read_text(file, "image", sample) or "[]")]
+def parse_images(text: str | None) -> Images:
+    return [PromptImage(*image) for image in json.loads(text)] if text else ()
 
 
 def load_samples(path: Path) -> list[Sample]:
     """Read all the samples of a tokens file, without their grammars."""
+    samples, start = [], 0
     with open_shard(path) as file:
-        lengths = file.get_tensor("lengths").tolist()
-        if not lengths:
-            return []
-        all_tokens = file.get_tensor("tokens").split(lengths)
-        masks = file.get_tensor("mask").split(lengths)
-        return [
-            Sample(tokens.tolist(), masks[index].tolist(), images=read_images(file, index) or ())
-            for index, tokens in enumerate(all_tokens)
-        ]
+        tokens, mask = file.get_tensor("tokens").tolist(), file.get_tensor("mask").tolist()
+        for index, length in enumerate(file.get_tensor("lengths").tolist()):
+            span, images = slice(start, start + length), read_text(file, "image", index)
+            samples.append(Sample(tokens[span], mask[span], images=parse_images(images)))
+            start += length
+    return samples
 
 
 def samples_per_file(lengths: Sequence[int]) -> list[range]:

@@ -136,19 +136,15 @@ def pack_tokens(documents: Sequence[tuple[int, Tensor, Tensor]]) -> Pack:
     """
     # A guess needs a hidden state and the token after it, so token 2 is the first to be guessed.
     trainable = [(index, tokens, mask) for index, tokens, mask in documents if mask[2:].any()]
-    if trainable:
-        all_tokens = [tokens for _, tokens, _ in trainable]
-        masks = [mask for _, _, mask in trainable]
-    else:
-        all_tokens = [torch.zeros(3, dtype=torch.long)]
-        masks = [torch.arange(3) == 2]
+    filler = (-1, torch.zeros(3, dtype=torch.long), torch.arange(3) == 2)
+    indices, all_tokens, masks = zip(*trainable or [filler], strict=True)
     return Pack(
         tokens=torch.cat(all_tokens),
         aux=torch.empty(0),
         last=torch.empty(0),
         mask=torch.cat(masks),
         lengths=[len(tokens) for tokens in all_tokens],
-        indices=[index for index, _, _ in trainable],
+        indices=list(indices) if trainable else [],
     )
 
 

@@ -5,8 +5,10 @@
 
 import os
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -69,13 +71,12 @@ class StoredStates(States):
     def __init__(self, corpus: Corpus) -> None:
         self._corpus = corpus
         self._files: list[str] = []
-        first_samples = []
+        self._first_samples: list[int] = []  # the index of each file's first sample
         for shard_name, shard_start in zip(corpus.shards, corpus.shard_starts, strict=False):
             record = read_json(corpus.folder / "shards" / f"{shard_name}.json")
             for file, first_in_shard in record["states"]:
                 self._files.append(file)
-                first_samples.append(shard_start + first_in_shard)
-        self._first_samples = np.array(first_samples)  # the index of each file's first sample
+                self._first_samples.append(shard_start + first_in_shard)
 
     def read(self, indices: Sequence[int]) -> StoredTensors:
         return join_states([self.sample(index) for index in indices], gap=1)
@@ -83,7 +84,7 @@ class StoredStates(States):
     def sample(self, index: int) -> StoredTensors:
         """Return one sample's states in their stored form, for all its tokens but the last."""
         corpus = self._corpus
-        file_number = int(np.searchsorted(self._first_samples, index, side="right")) - 1
+        file_number = bisect_right(self._first_samples, index) - 1
         first_sample = self._first_samples[file_number]
         # Each earlier sample in the file has one state fewer than it has tokens.
         earlier_tokens = corpus.starts[index] - corpus.starts[first_sample]
@@ -92,12 +93,12 @@ class StoredStates(States):
         return load_stored(corpus.folder / self._files[file_number], start, stop)
 
 
+@dataclass
 class ColocatedStates(States):
     """Runs the target on each pack just before its pass. The states never leave the device."""
 
-    def __init__(self, runner: TargetRunner, storage: str) -> None:
-        self.runner = runner
-        self.storage = storage
+    runner: TargetRunner
+    storage: str
 
     def read(self, indices: Sequence[int]) -> StoredTensors:
         return {}  # there is nothing to fetch ahead
@@ -108,6 +109,7 @@ class ColocatedStates(States):
         return decode_states(encode_states(states, self.storage))
 
 
+@dataclass
 class OnlineStates(States):
     """Asks the state servers. Every pack is shared out among all those of the node.
 
@@ -115,20 +117,14 @@ class OnlineStates(States):
     may be deleted at any time. Several threads may read at once, each with connections of its own.
     """
 
-    def __init__(
-        self,
-        corpus: Corpus,
-        addresses: Sequence[str],
-        timeout: float,
-        cache: Path | None = None,
-        cached_samples: int = 0,
-    ) -> None:
-        self.corpus = corpus
-        self._cache = cache
-        self._cached_samples = cached_samples
-        self._addresses = addresses
-        self._timeout = timeout
-        self._idle_connections = [SimpleQueue[Connection]() for _ in addresses]
+    corpus: Corpus
+    addresses: Sequence[str]
+    timeout: float
+    cache: Path | None = None
+    cached_samples: int = 0
+
+    def __post_init__(self) -> None:
+        self._idle_connections = [SimpleQueue[Connection]() for _ in self.addresses]
         # Servers take turns at getting the longest sample, or the only one.
         self._turns = count(int(os.environ.get("LOCAL_RANK", 0)))
 
@@ -148,7 +144,7 @@ class OnlineStates(States):
                 connections[server].channel.send(sequences)
             for server, share in shares.items():
                 connection = connections[server]
-                if not connection.channel.poll(self._timeout):
+                if not connection.channel.poll(self.timeout):
                     raise TimeoutError
                 answer = connection.channel.receive()
                 if "error" in answer:
@@ -159,7 +155,7 @@ class OnlineStates(States):
         except TimeoutError:
             raise StageCrash(
                 f"The process that runs the target for training gave no answer in "
-                f"{self._timeout:g} s. If it is only slow, raise generate.timeout."
+                f"{self.timeout:g} s. If it is only slow, raise generate.timeout."
             ) from None
         except OSError:
             raise StageCrash("The process that runs the target for training has ended.") from None
@@ -174,7 +170,7 @@ class OnlineStates(States):
 
     def _share_out(self, indices: Sequence[int]) -> dict[int, Sequence[int]]:
         """Return the samples to ask of each server, for the servers that get any."""
-        server_count = len(self._addresses)
+        server_count = len(self.addresses)
         shares = balance_by_tokens(indices, self.corpus.lengths, server_count)
         numbered = enumerate(shares, start=next(self._turns))
         return {number % server_count: share for number, share in numbered if share}
@@ -182,15 +178,15 @@ class OnlineStates(States):
     def _take_connection(self, server: int) -> Connection:
         with suppress(Empty):
             return self._idle_connections[server].get_nowait()
-        return Connection.connect(self._addresses[server], self._timeout)
+        return Connection.connect(self.addresses[server], self.timeout)
 
     def _path(self, index: int) -> Path:
-        assert self._cache
-        return self._cache / str(index // _FILES_PER_FOLDER) / f"{index}.safetensors"
+        assert self.cache
+        return self.cache / str(index // _FILES_PER_FOLDER) / f"{index}.safetensors"
 
     def _load_cached(self, indices: Sequence[int]) -> dict[int, StoredTensors]:
         states = {}
-        for index in indices if self._cache else []:
+        for index in indices if self.cache else []:
             with suppress(FileNotFoundError, SafetensorError):
                 states[index] = load(self._path(index).read_bytes())
         return states
@@ -198,14 +194,14 @@ class OnlineStates(States):
     def _save_to_cache(self, states: dict[int, StoredTensors]) -> None:
         try:
             for index, stored in states.items():
-                if index < self._cached_samples:
+                if index < self.cached_samples:
                     # safetensors refuses tensors that are views of one buffer.
                     copies = {name: tensor.clone() for name, tensor in stored.items()}
                     save_tensors(self._path(index), copies, {})
         except (OSError, SafetensorError) as error:
             if not is_full_disk(error):
                 raise
-            self._cached_samples = 0  # training goes on, and caches nothing more
+            self.cached_samples = 0  # training goes on, and caches nothing more
 
 
 @contextmanager

@@ -13,7 +13,7 @@ def test_samples_are_read_back_with_each_grammar_stored_once(tmp_path):
     files.save_samples(path, [Sample([1, 2], [False, True], grammar=text) for text in grammars], {})
     assert [sample.tokens for sample in files.load_samples(path)] == [[1, 2]] * 4
     with files.open_shard(path) as file:
-        assert [files.read_grammar(file, index) for index in range(4)] == grammars
+        assert [files.read_text(file, "grammar", index) for index in range(4)] == grammars
     assert len(files.load_stored(path)["grammars"]) == len("".join(grammars[1:3]).encode())
 
 
