@@ -28,6 +28,7 @@ from specflow.target.quantisation import Quantisation, read_quantisation
 from specflow.target.tensors import weight_files
 
 Parts = dict[str, Tensor]  # one module's tensors, by the last part of their names
+Schemes = dict[str, QuantizationScheme]  # by the name, class or pattern that each applies to
 
 # A quantised module has one of these. They and `_OTHER_PARTS` are replaced by its plain weight.
 _SCALES = {"weight_scale", "weight_scale_inv", "scales"}
@@ -61,7 +62,11 @@ def plain_weights(repository: Repository) -> dict[str, Any]:
     """Return a `state_dict` for `from_pretrained`, whose values are read when it asks for them."""
     quantisation = read_quantisation(repository)
     assert quantisation
-    to_plain = _DEQUANTISERS[quantisation.method](quantisation)
+    if quantisation.method == "compressed-tensors":
+        to_plain = partial(_compressed_tensors, _schemes(quantisation))
+    else:
+        methods = {"fp8": _fp8, "awq": _awq, "gptq": _gptq}
+        to_plain = partial(methods[quantisation.method], quantisation)
     weights: dict[str, Any] = {}
     readers: dict[str, dict[str, Callable[[], Tensor]]] = defaultdict(dict)  # by module
     for path in weight_files(repository, re.compile(".*")):
@@ -85,19 +90,15 @@ def plain_weights(repository: Repository) -> dict[str, Any]:
     return weights
 
 
-def _fp8(quantisation: Quantisation) -> Callable[[str, Parts], Tensor]:
+def _fp8(quantisation: Quantisation, module: str, parts: Parts) -> Tensor:
     """A scale for each block, as DeepSeek and Qwen publish it, or for each row or matrix."""
-    block = quantisation.settings.get("weight_block_size")
-
-    def to_plain(module: str, parts: Parts) -> Tensor:
-        scale = parts.get("weight_scale_inv", parts.get("weight_scale"))
-        if scale is None or not (scale.is_floating_point() and parts["weight"].is_floating_point()):
-            raise ValueError(f"{module} is not in FP8, with floating-point scales")
-        if scale.numel() == 1:
-            return parts["weight"].float() * scale.float().reshape(())
-        return _scale_blocks(parts["weight"], scale, block or [1, parts["weight"].shape[1]])
-
-    return to_plain
+    scale = parts.get("weight_scale_inv", parts.get("weight_scale"))
+    if scale is None or not (scale.is_floating_point() and parts["weight"].is_floating_point()):
+        raise ValueError(f"{module} is not in FP8, with floating-point scales")
+    if scale.numel() == 1:
+        return parts["weight"].float() * scale.float().reshape(())
+    block = quantisation.settings.get("weight_block_size") or [1, parts["weight"].shape[1]]
+    return _scale_blocks(parts["weight"], scale, block)
 
 
 def _scale_blocks(weight: Tensor, scale: Tensor, block: list[int]) -> Tensor:
@@ -109,22 +110,21 @@ def _scale_blocks(weight: Tensor, scale: Tensor, block: list[int]) -> Tensor:
     return weight.float() * scale.float()[rows][:, columns]
 
 
-def _compressed_tensors(quantisation: Quantisation) -> Callable[[str, Parts], Tensor]:
+def _schemes(quantisation: Quantisation) -> Schemes:
     groups = deepcopy(quantisation.settings.get("config_groups") or {})
     for group in groups.values():
         if isinstance(group, dict) and group.get("weights"):
             group["weights"].pop("actorder", None)  # `_decompress` goes by the tensors
     schemes = QuantizationConfig(config_groups=groups).config_groups.values()
-    # A module's own name goes before a pattern, and that before the name of a class.
     by_target = {name: scheme for scheme in schemes if scheme.weights for name in scheme.targets}
-    targets = sorted(by_target, key=lambda target: (target.startswith("re:"), target))
+    return dict(sorted(by_target.items(), key=lambda item: (item[0].startswith("re:"), item[0])))
 
-    def to_plain(module: str, parts: Parts) -> Tensor:
-        class_name = "Embedding" if module.endswith("embed_tokens") else "Linear"
-        target = next((name for name in targets if match_name(module, name)), class_name)
-        return _decompress(parts, by_target[target])
 
-    return to_plain
+def _compressed_tensors(schemes: Schemes, module: str, parts: Parts) -> Tensor:
+    """A module's own name goes before a pattern, and that before the name of a class."""
+    class_name = "Embedding" if module.endswith("embed_tokens") else "Linear"
+    target = next((name for name in schemes if match_name(module, name)), class_name)
+    return _decompress(parts, schemes[target])
 
 
 def _decompress(parts: Parts, scheme: QuantizationScheme) -> Tensor:
@@ -155,38 +155,26 @@ def _packed_integers(bits: int) -> QuantizationScheme:
     return QuantizationScheme(targets=["Linear"], weights=weights, format="pack-quantized")
 
 
-def _awq(quantisation: Quantisation) -> Callable[[str, Parts], Tensor]:
-    converter, scheme = AutoAWQConverter(ignore=()), _packed_integers(4)
-
-    def to_plain(module: str, parts: Parts) -> Tensor:
-        converted = converter.process({f"{module}.{name}": part for name, part in parts.items()})
-        parts = {name.removeprefix(f"{module}."): part for name, part in converted.items()}
-        return _decompress(parts, scheme)
-
-    return to_plain
+def _awq(quantisation: Quantisation, module: str, parts: Parts) -> Tensor:
+    tensors = {f"{module}.{name}": part for name, part in parts.items()}
+    converted = AutoAWQConverter(ignore=()).process(tensors)
+    parts = {name.removeprefix(f"{module}."): part for name, part in converted.items()}
+    return _decompress(parts, _packed_integers(4))
 
 
-def _gptq(quantisation: Quantisation) -> Callable[[str, Parts], Tensor]:
+def _gptq(quantisation: Quantisation, module: str, parts: Parts) -> Tensor:
     """GPTQ's tensors are the transposes of compressed-tensors' packed ones."""
     bits = quantisation.settings["bits"]
-    scheme = _packed_integers(bits)
     # Its first layout stores each zero point less one.
     packed_ones = sum(1 << shift for shift in range(0, 32, bits))
     zero_offset = packed_ones if quantisation.gptq_layout() == "gptq" else 0
-
-    def to_plain(module: str, parts: Parts) -> Tensor:
-        packed = parts["qweight"].T.contiguous()  # [out, in * bits / 32]
-        renamed = {
-            "weight_packed": packed,
-            "weight_shape": torch.tensor([len(packed), packed.shape[1] * 32 // bits]),
-            "weight_scale": parts["scales"].T,
-            "weight_zero_point": (parts["qzeros"] + zero_offset).T.contiguous(),
-        }
-        if "g_idx" in parts:
-            renamed["weight_g_idx"] = parts["g_idx"]
-        return _decompress(renamed, scheme)
-
-    return to_plain
-
-
-_DEQUANTISERS = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "awq": _awq, "gptq": _gptq}
+    packed = parts["qweight"].T.contiguous()  # [out, in * bits / 32]
+    renamed = {
+        "weight_packed": packed,
+        "weight_shape": torch.tensor([len(packed), packed.shape[1] * 32 // bits]),
+        "weight_scale": parts["scales"].T,
+        "weight_zero_point": (parts["qzeros"] + zero_offset).T.contiguous(),
+    }
+    if "g_idx" in parts:
+        renamed["weight_g_idx"] = parts["g_idx"]
+    return _decompress(renamed, _packed_integers(bits))
