@@ -5,9 +5,6 @@ Nothing here goes by a family's name.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -21,28 +18,55 @@ _TOKENS = 3  # in each trial pass
 _SMALL, _LARGE = 2.0**-20, 2.0**20  # powers of two, so that dividing by them rounds nothing
 
 
-@dataclass(frozen=True)
+class _Unsupported(Exception):
+    """Its message continues a sentence that starts with the target's name."""
+
+
 class Anatomy:
     """Where a model keeps its parts, as names for `get_submodule`, and what follows its head."""
 
-    skeleton: Any  # the model, without weights
-    decoder: str  # holds the layers and the final norm
-    layers: str
-    embedding: str
-    norm: str
-    head: str
-    is_tied: bool  # whether the head is the embedding, unless the checkpoint has its own
-    logit_scale: float  # multiplies the head's output
-    softcap: float | None  # tanh then squeezes the logits to within this bound
+    def __init__(self, model: Any, layer_count: int) -> None:
+        self.skeleton = model  # it has no weights, and loses its layers here
+        names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        if not isinstance(embedding, nn.Embedding) or not isinstance(head, nn.Linear):
+            raise _Unsupported("has no single embedding and linear head")
+        if embedding.weight.shape != head.weight.shape:
+            raise _Unsupported("has an embedding and a head of different sizes")
+        self.embedding, self.head = names[embedding], names[head]
+        self.is_tied = head.weight is embedding.weight  # unless the checkpoint has its own head
 
-    @property
-    def has_replaceable_attention(self) -> bool:
-        """Whether its layers call Transformers' attention interface, and so can call specflow's."""
-        return bool(self.skeleton._supports_attention_backend)
+        self.decoder = self.embedding.rpartition(".")[0]  # holds the layers and the final norm
+        parts = list(model.get_submodule(self.decoder).children())
+        lists = [part for part in parts if isinstance(part, nn.ModuleList)]
+        stacks = [stack for stack in lists if len(stack) == layer_count]
+        if len(stacks) != 1:
+            raise _Unsupported(f"is not an embedding followed by one stack of {layer_count} layers")
+        (layers,) = stacks
+        self.layers = names[layers]
 
+        calls: list[tuple[nn.Module, Tensor]] = []  # each norm that is called, with its output
+        for part in parts:
+            if "Norm" in type(part).__name__:
+                part.register_forward_hook(lambda norm, _, output: calls.append((norm, output)))
+        del layers[1:]
+        _fill_with_stand_ins(model)
+        if _input_shape(model, layers[0]) != (1, _TOKENS, head.in_features):
+            raise _Unsupported("passes something other than one state per token between its layers")
+        norms_before_layers = len(calls)
 
-class _Unsupported(Exception):
-    """Its message continues a sentence that starts with the target's name."""
+        del layers[0]
+        calls.clear()
+        head_input, logit_scale, softcap = _measure_after_head(model, head)
+        if len(calls) == norms_before_layers:
+            raise _Unsupported("has no final norm")
+        norm, normed = calls[-1]
+        state_scale = float(head_input.norm() / normed.norm())
+        if not head_input.allclose(normed * state_scale, atol=1e-5):
+            raise _Unsupported("has more layers between its final norm and its head")
+        self.norm = names[norm]
+        self.logit_scale = _rounded(logit_scale * state_scale)  # multiplies the head's output
+        self.softcap = softcap  # tanh then squeezes the logits to within this bound
 
 
 def auto_class(config: Any) -> Any:
@@ -65,7 +89,7 @@ def examine(target: Target) -> Anatomy:
                 model = auto_class(config).from_config(
                     config, dtype=torch.float32, trust_remote_code=target.trust_remote_code
                 )
-            return _examine(model.eval(), target.shape().layers)
+            return Anatomy(model.eval(), target.shape().layers)
     except _Unsupported as error:
         reason = str(error)
     except UserError:
@@ -75,58 +99,6 @@ def examine(target: Target) -> Anatomy:
             f"does not run on text as a stack of layers, a norm and a head ({first_line(error)})"
         )
     raise unsupported_target(target.path, config.model_type, reason)
-
-
-def _examine(model: Any, layer_count: int) -> Anatomy:
-    names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if not isinstance(embedding, nn.Embedding) or not isinstance(head, nn.Linear):
-        raise _Unsupported("has no single embedding and linear head")
-    if embedding.weight.shape != head.weight.shape:
-        raise _Unsupported("has an embedding and a head of different sizes")
-
-    decoder_name = names[embedding].rpartition(".")[0]
-    decoder = model.get_submodule(decoder_name)
-    stacks = [
-        name
-        for name, child in decoder.named_children()
-        if isinstance(child, nn.ModuleList) and len(child) == layer_count
-    ]
-    if len(stacks) != 1:
-        raise _Unsupported(f"is not an embedding followed by one stack of {layer_count} layers")
-    layers_name = names[getattr(decoder, stacks[0])]
-
-    is_tied = head.weight is embedding.weight
-    first_layer = getattr(decoder, stacks[0])[:1]
-    setattr(decoder, stacks[0], first_layer)
-    first_layer[0].forward = _stop_at_layer
-    _fill_with_stand_ins(model)
-    with _calls_of_norms(decoder) as calls_before_layers:
-        state_shape = _shape_of_layer_input(model)
-    if state_shape != (1, _TOKENS, head.in_features):
-        raise _Unsupported("passes something other than one state per token between its layers")
-
-    setattr(decoder, stacks[0], nn.ModuleList())
-    with _calls_of_norms(decoder) as calls:
-        head_input, logit_scale, softcap = _measure_after_head(model, head)
-    if len(calls) == len(calls_before_layers):
-        raise _Unsupported("has no final norm")
-    norm, normed = calls[-1]
-    state_scale = float(head_input.norm() / normed.norm())
-    if not head_input.allclose(normed * state_scale, atol=1e-5):
-        raise _Unsupported("has more layers between its final norm and its head")
-
-    return Anatomy(
-        skeleton=model,
-        decoder=decoder_name,
-        layers=layers_name,
-        embedding=names[embedding],
-        norm=names[norm],
-        head=names[head],
-        is_tied=is_tied,
-        logit_scale=_rounded(logit_scale * state_scale),
-        softcap=softcap,
-    )
 
 
 def _fill_with_stand_ins(module: nn.Module) -> None:
@@ -140,40 +112,24 @@ def _fill_with_stand_ins(module: nn.Module) -> None:
                     tensors[name] = nn.Parameter(stand_in, requires_grad=False)
 
 
-class _ReachedLayers(Exception):
-    """Ends a trial pass. Its argument is the shape of the first layer's input."""
+class _ReachedLayer(Exception):
+    """Ends a trial pass. Its argument is the shape of the layer's input."""
 
 
-def _stop_at_layer(hidden_states: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
-    raise _ReachedLayers(tuple(hidden_states.shape))
+def _run(model: Any) -> Any:
+    return model(input_ids=torch.arange(_TOKENS)[None] + 10, use_cache=False).logits
 
 
-def _run(model: Any) -> Tensor:
-    tokens = torch.arange(_TOKENS)[None] + 10
-    logits: Tensor = model(input_ids=tokens, use_cache=False).logits
-    return logits
+def _input_shape(model: Any, layer: Any) -> tuple[int, ...] | None:
+    def stop(hidden_states: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _ReachedLayer(hidden_states.shape)
 
-
-def _shape_of_layer_input(model: Any) -> tuple[int, ...] | None:
+    layer.forward = stop
     try:
         _run(model)
-    except _ReachedLayers as reached:
+    except _ReachedLayer as reached:
         return tuple(reached.args[0])
     return None
-
-
-@contextmanager
-def _calls_of_norms(decoder: nn.Module) -> Iterator[list[tuple[nn.Module, Tensor]]]:
-    """Record each norm that is called, with its output."""
-    calls: list[tuple[nn.Module, Tensor]] = []
-    hooks = [
-        module.register_forward_hook(lambda norm, _, output: calls.append((norm, output)))
-        for module in decoder.children()
-        if "Norm" in type(module).__name__
-    ]
-    yield calls
-    for hook in hooks:
-        hook.remove()
 
 
 def _measure_after_head(model: Any, head: Any) -> tuple[Tensor, float, float | None]:

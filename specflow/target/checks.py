@@ -110,7 +110,8 @@ def why_it_needs_own_cache(target: Target) -> str | None:
     if shape.recurrent:
         return "a recurrent state"
     anatomy = check_architecture(target)
-    if shape.own_attention or (anatomy and not anatomy.has_replaceable_attention):
+    # Only layers that call Transformers' attention interface can call specflow's.
+    if shape.own_attention or (anatomy and not anatomy.skeleton._supports_attention_backend):
         return "an attention of its own"
     return None
 

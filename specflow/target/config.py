@@ -15,7 +15,7 @@ from specflow.target.adapters import ADAPTER_CONFIG, Adapter
 from specflow.target.config_json import text_section, transformers_config
 from specflow.target.families import family_of
 from specflow.target.quantisation import read_quantisation
-from specflow.target.shape import TargetShape, read_shape
+from specflow.target.shape import TargetShape
 
 TINY = "builtin:tiny"  # the `target.path` of the debug experiment's model
 
@@ -143,7 +143,7 @@ class Target(Settings):
 
     def shape(self) -> TargetShape:
         """Its sizes. Raises `UserError` if it is not a kind of model that specflow can run."""
-        return read_shape(self)
+        return TargetShape(self)
 
     def full_config(self) -> Any:
         """Transformers' config of the whole model, with every default filled in."""

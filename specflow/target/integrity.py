@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,16 +47,13 @@ def check_files(repository: Repository) -> None:
     """Check a whole LLM without loading it. A file that has passed is not read again."""
     for path in filter(None, map(repository.file, repository.weight_file_names())):
         record = user_cache() / "finite" / file_digest(path)
-        if record.exists():
-            continue
-        for name in _tensors_that_are_not_finite(path):
-            if not UNUSED.fullmatch(name):
-                raise _not_finite(repository.name, name)
-        with suppress(OSError):
-            write_json(record, True)
+        if not record.exists():
+            _check_file(repository.name, path)
+            with suppress(OSError):
+                write_json(record, True)
 
 
-def _tensors_that_are_not_finite(path: Path) -> Iterator[str]:
+def _check_file(source: str, path: Path) -> None:
     """Look at the bits, since NumPy has neither bfloat16 nor 8-bit floats."""
     import numpy as np
 
@@ -67,7 +63,7 @@ def _tensors_that_are_not_finite(path: Path) -> Iterator[str]:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         data_start = file.tell()
         for name in names:
-            if header[name]["dtype"] not in _FLOAT_TYPES:
+            if header[name]["dtype"] not in _FLOAT_TYPES or UNUSED.fullmatch(name):
                 continue
             size, bits = _FLOAT_TYPES[header[name]["dtype"]]
             start, end = header[name]["data_offsets"]
@@ -75,8 +71,7 @@ def _tensors_that_are_not_finite(path: Path) -> Iterator[str]:
             for offset in range(start, end, _BLOCK_BYTES):
                 values = np.frombuffer(file.read(min(_BLOCK_BYTES, end - offset)), f"<u{size}")
                 if (values & bits).max() == bits:
-                    yield name
-                    break
+                    raise _not_finite(source, name)
 
 
 def _not_finite(source: str, tensor_name: str) -> UserError:

@@ -5,7 +5,6 @@ fine-tune may add tokens, and rename special or reserved ones. It may not move a
 """
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +18,12 @@ TOKENIZER_FILE = "tokenizer.json"
 _RESERVED = re.compile(r"[<\[]\D{3,}\d+\W*[>\]]")
 
 
-@dataclass(frozen=True)
 class Vocabulary:
     """A tokenizer's tokens by id. `ordinary` has the ids of those that text is split into."""
 
-    tokens: dict[int, str]
-    ordinary: set[int]
-
-    @classmethod
-    def of(cls, ids: dict[str, int], added_ids: set[int]) -> "Vocabulary":
-        tokens = {id_: token for token, id_ in ids.items() if not _RESERVED.fullmatch(token)}
-        return cls(tokens, tokens.keys() - added_ids)
+    def __init__(self, ids: dict[str, int], added_ids: set[int]) -> None:
+        self.tokens = {id_: token for token, id_ in ids.items() if not _RESERVED.fullmatch(token)}
+        self.ordinary = self.tokens.keys() - added_ids
 
     def fingerprint(self) -> dict[str, Any]:
         """Return what a draft records. Tokens are only hashed, as added ones may be private."""
@@ -65,7 +59,7 @@ def read_vocabulary(path: Path) -> Vocabulary:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises no other class
         raise UserError(f"{path} is damaged ({first_line(error)}). Copy it again.") from None
-    return Vocabulary.of(tokenizer.get_vocab(), set(tokenizer.get_added_tokens_decoder()))
+    return Vocabulary(tokenizer.get_vocab(), set(tokenizer.get_added_tokens_decoder()))
 
 
 def target_vocabulary(target: Target) -> Vocabulary | None:
@@ -77,4 +71,4 @@ def target_vocabulary(target: Target) -> Vocabulary | None:
     if not (repository.has("tokenizer_config.json") or repository.has(TEKKEN)):
         return None
     tokenizer = load_tokenizer(target)
-    return Vocabulary.of(tokenizer.get_vocab(), set(tokenizer.added_tokens_decoder))
+    return Vocabulary(tokenizer.get_vocab(), set(tokenizer.added_tokens_decoder))

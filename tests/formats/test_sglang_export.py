@@ -1,7 +1,6 @@
 """What the `sglang` export holds, by the rules of SGLang 1.0's source."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -19,7 +18,8 @@ def exported(tiny, tmp_path, monkeypatch):
     """Export a random draft as if for another family. Return its obstacles if it has any."""
 
     def export(model_type, **settings):
-        shape = replace(tiny.shape(), model_type=model_type)
+        shape = tiny.shape()
+        shape.model_type = model_type
         monkeypatch.setattr(Target, "shape", lambda self: shape)
         algorithm = Eagle3(**settings)
         header = algorithm.header(tiny)

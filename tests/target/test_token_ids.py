@@ -19,7 +19,7 @@ TOKENS = ["<s>", "<turn>", "a", "<unused0>", "b", "<0x0A>", "<0x0B>", "<|reserve
 
 
 def vocabulary(tokens, added=(0, 1, 7)):
-    return Vocabulary.of({token: id_ for id_, token in enumerate(tokens)}, set(added))
+    return Vocabulary({token: id_ for id_, token in enumerate(tokens)}, set(added))
 
 
 def replaced(**changes):
