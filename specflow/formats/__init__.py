@@ -61,21 +61,25 @@ def find_format(name: str) -> Format:
     return format
 
 
-def _choose_reader(config: dict[str, Any]) -> Callable[..., DraftHeader] | None:
+def _choose_reader(config: dict[str, Any], name: str) -> Callable[..., DraftHeader]:
     """Return the `read_header` of a config's layout, trying the most specific layouts first."""
     if "specflow_format" in config:
         return native.read_header
+    variant = zlab.variant_of(config, name)
     if "speculators_model_type" in config:
         return speculators.read_header
     is_plain_dflash = config.get("architectures") == ["DFlashDraftModel"]
-    if "dflash_config" in config or is_plain_dflash or zlab.variant_of(config):
+    if "dflash_config" in config or is_plain_dflash or variant:
         return zlab.read_header
     if family_of(config.get("model_type")).mtp:
         return stitched.read_header
     # One layer without EAGLE-3's keys is an older EAGLE, which that reader refuses by name.
     if sglang.is_eagle3(config) or config.get("num_hidden_layers") == 1:
         return sglang.read_header
-    return None
+    raise NotADraft(
+        f"draft.path: {name} is not a draft in the speculators, EAGLE, SpecForge or z-lab layout. "
+        "Point it at such a folder or, for a smaller LLM, use draft=model."
+    )
 
 
 def read_header(repository: Repository) -> DraftHeader:
@@ -90,14 +94,8 @@ def read_header(repository: Repository) -> DraftHeader:
         config = dict(read_json(file))
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise UserError(f"Cannot read {repository.name}/config.json: {first_line(error)}") from None
-    reader = _choose_reader(config)
-    if reader is None:
-        raise NotADraft(
-            f"draft.path: {repository.name} is not a draft in the speculators, EAGLE, SpecForge or "
-            "z-lab layout. Point it at such a folder or, for a smaller LLM, use draft=model."
-        )
     try:
-        return reader(config, repository)
+        return _choose_reader(config, repository.name)(config, repository)
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         reason = f"lacks {error}" if isinstance(error, KeyError) else f"is malformed ({error})"
         raise UserError(f"{repository.name}/config.json {reason}. Export it again.") from None

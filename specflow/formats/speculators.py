@@ -36,7 +36,7 @@ from specflow.formats.layers import (
     with_target_context,
 )
 from specflow.formats.sglang import older_eagle_error
-from specflow.formats.zlab import check_variant, needs_zlab_config, zlab_config
+from specflow.formats.zlab import needs_zlab_config, zlab_config
 from specflow.target.config import Target
 
 _LAYERS = "transformer_layer_config"
@@ -108,7 +108,6 @@ def _as_served(architecture: dict[str, Any], target: Target) -> dict[str, Any]:
 
 def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
     algorithm, name = config["speculators_model_type"], repository.name
-    check_variant(config, name)
     if algorithm == "eagle":
         raise older_eagle_error(repository)
     if algorithm == "mtp":

@@ -21,7 +21,7 @@ from specflow.formats.declared import agreed, check_declared, harmless, read
 from specflow.formats.layers import LAYER_KEYS, layer_config, read_layers, size_config
 
 # Each variant, with a key that only its configs have. That identifies one that does not name it.
-_VARIANTS = {
+_VARIANTS: dict[str, Any] = {
     "DSpine": "transition_top_k",
     "LiLiCorr": "lilicorr_candidate_topk",
     "Domino": None,
@@ -31,7 +31,6 @@ _VARIANTS = {
     "DSpark": "markov_rank",
     "DFlash2": "selector_rank",
 }
-_RUNNABLE = {None: "dflash", "DSpark": "dspark", "DFlash2": "dflash2"}  # to `draft.name`
 _CLASSES = {
     "dflash": (["DFlashDraftModel"],),
     "dflash2": (["DFlash2DraftModel"],),
@@ -67,32 +66,26 @@ _NESTED_KEYS = {
 _DFLASH2_NESTED_KEYS = read("input_embedding_scale output_multiplier final_logit_softcapping")
 
 
-def variant_of(config: dict[str, Any]) -> str | None:
-    """The name of the variant that this config is of, if it is of one."""
+def variant_of(config: dict[str, Any], name: str) -> str | None:
+    """Return "dspark" or "dflash2" for a config of that variant. Any other variant is refused."""
     dflash_config = config.get("dflash_config")
     values = config | (dflash_config if isinstance(dflash_config, dict) else {})
     naming_keys = ("architectures", "speculators_model_type", "projector_type")
     names = " ".join(str(values.get(key) or "") for key in naming_keys).lower()
-    projector = values.get("projector_type")
-    if projector and not any(variant.lower() in str(projector).lower() for variant in _VARIANTS):
-        return str(projector)
-    for variant, telltale_key in _VARIANTS.items():
-        if variant.lower() in names or (telltale_key and values.get(telltale_key)):
-            return variant
-    return None
-
-
-def check_variant(config: dict[str, Any], name: str) -> None:
-    if variant_of(config) not in _RUNNABLE:
+    found = [each for each, key in _VARIANTS.items() if each.lower() in names or values.get(key)]
+    projector = str(values.get("projector_type") or "")
+    if projector and not any(variant.lower() in projector.lower() for variant in _VARIANTS):
+        found = [projector]
+    if found and found[0] not in ("DSpark", "DFlash2"):
         raise UserError(
-            f"{name} is a {variant_of(config)} draft, which adds a head of its own to DFlash, and "
+            f"{name} is a {found[0]} draft, which adds a head of its own to DFlash, and "
             "which specflow does not run. Use a DFlash, DFlash2 or DSpark draft."
         )
+    return found[0].lower() if found else None
 
 
 def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
-    check_variant(config, repository.name)
-    algorithm = _RUNNABLE[variant_of(config)]
+    algorithm = variant_of(config, repository.name) or "dflash"
     anywhere = _SHARED_KEYS | _ALGORITHM_KEYS[algorithm]
     nested_keys = anywhere | _NESTED_KEYS | (_DFLASH2_NESTED_KEYS if algorithm == "dflash2" else {})
     own_keys: dict[str, Any] = {"architectures": _CLASSES[algorithm], "dflash_config": nested_keys}
@@ -122,7 +115,15 @@ def read_header(config: dict[str, Any], repository: Repository) -> DraftHeader:
     architecture["rms_norm_eps"] /= folded.get("input_embedding_scale", 1) ** 2
     header = DraftHeader(algorithm, architecture, read_about(repository), folded=folded)
     if algorithm == "dspark":
-        architecture |= _dspark_options(values)
+        # In this layout, a confidence head is absent unless a key says otherwise.
+        is_trained = bool(values.get("confidence_head_alpha"))
+        architecture |= {
+            "sample_from_anchor": values.get("sample_from_anchor", True),
+            "markov_rank": values["markov_rank"] or 1,
+            "markov_head_type": values.get("markov_head_type", "vanilla"),
+            "enable_confidence_head": values.get("enable_confidence_head", is_trained),
+            "confidence_head_with_markov": values.get("confidence_head_with_markov", False),
+        }
         if values["markov_rank"] == 0:
             header.load_weights = _load_with_empty_markov_head
     return header
@@ -135,18 +136,6 @@ def _load_with_empty_markov_head(repository: Repository) -> Weights:
     vocab_size = repository.read("config.json")["vocab_size"]
     tables = {f"markov_head.markov_w{index}.weight": torch.zeros(vocab_size, 1) for index in (1, 2)}
     return load_weights(repository) | tables
-
-
-def _dspark_options(values: dict[str, Any]) -> dict[str, Any]:
-    """In this layout, a confidence head is absent unless a key says otherwise."""
-    is_trained = bool(values.get("confidence_head_alpha"))
-    return {
-        "sample_from_anchor": values.get("sample_from_anchor", True),
-        "markov_rank": values["markov_rank"] or 1,  # see `_load_with_empty_markov_head`
-        "markov_head_type": values.get("markov_head_type", "vanilla"),
-        "enable_confidence_head": values.get("enable_confidence_head", is_trained),
-        "confidence_head_with_markov": values.get("confidence_head_with_markov", False),
-    }
 
 
 def needs_zlab_config(algorithm: str, architecture: dict[str, Any]) -> bool:

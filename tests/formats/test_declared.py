@@ -199,3 +199,8 @@ def test_an_earlier_sglang_export_names_outputs_for_every_family(header, family,
     )
     architecture = header(CONFIGS["eagle3-sglang"], family("deepseek_v3")).architecture
     assert architecture["layer_ids"] == [1, 5, 7]
+
+
+def test_a_model_type_that_is_no_text_is_refused(header):
+    with pytest.raises(UserError, match=r"config\.json is malformed"):
+        header(CONFIGS["eagle"] | {"model_type": ["llama"]})
