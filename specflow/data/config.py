@@ -14,10 +14,7 @@ from specflow.data.request_filter import Models, RequestFilter, parse_time
 Paths = str | list[str | dict[str, Any]]
 
 # The settings of `data` that every source in `data.path` takes, unless it has its own.
-_SOURCE_DEFAULTS = (
-    *("config", "split", "revision", "streaming"),
-    *("format", "columns", "encoding", "image_folder"),
-)
+_SOURCE_DEFAULTS = [name for name in Source.model_fields if name not in ("path", "weight")]
 
 
 def sources_of(paths: Paths | None, setting: str, **shared: Any) -> list[Source]:
@@ -32,11 +29,10 @@ def sources_of(paths: Paths | None, setting: str, **shared: Any) -> list[Source]
 
 def pin_revisions(sources: list[Source]) -> Paths:
     """Write sources back as a setting, with each hub data set fixed to its current commit."""
-    entries: list[str | dict[str, Any]] = []
-    for source in sources:
-        revision = source.commit() if source.is_hub else None
-        entries.append(dict(source) | {"revision": revision})
-    return entries
+    return [
+        dict(source) | {"revision": source.commit() if source.is_hub else None}
+        for source in sources
+    ]
 
 
 class Data(ImageSettings):

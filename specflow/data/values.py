@@ -7,8 +7,11 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any, TextIO
+from typing import Any
+
+from dateutil import parser
 
 MAX_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
@@ -21,7 +24,8 @@ JSON_DECODER = json.JSONDecoder(strict=False)
 _MAX_LITERAL_CHARACTERS = 1_000_000  # Python's parser takes far more memory than JSON's
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as the "surrogateescape" handler leaves it
-_MAY_BE_NULL = ("const", "default")  # the JSON schema keywords for which null is a real value
+_DAY_AND_MONTH = re.compile(r"(?<![\d:/.-])(\d\d?)[/.-](\d\d?)(?![\d:])")
+_MISSING_FIELDS = datetime(2000, 1, 1)  # stands in for today, so that no result depends on the day
 
 
 class RowError(Exception):
@@ -36,34 +40,16 @@ class UnknownFormError(RowError):
     """A row fits no form. If no row of its file does, the file is refused."""
 
 
-class LogLine(str):
-    """A line of a server's log, which may hold a request and is no prompt itself."""
-
-
 @dataclass
 class Assembled:
-    """A row that a reader has put together under the usual column names, and from what."""
+    """A row that a reader has put together, as the fields of `data.columns`, and from what."""
 
-    cells: dict[str, Any]
+    fields: dict[str, Any]
     form: str  # see `Chat.form`
 
 
 # Each row's origin, such as "chats.jsonl:12", and its parsed value, an Assembled or a RowError.
 RawRows = Iterator[tuple[str, Any]]
-
-
-def numbered_lines(text: TextIO) -> Iterator[tuple[int, str | RowError]]:
-    """Yield each line with its number from 1, without holding an overlong one in memory."""
-    number = 0
-    while line := text.readline(MAX_CHARACTERS + 1):
-        number += 1
-        if len(line) <= MAX_CHARACTERS or line.endswith("\n"):
-            # Joined files have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
-            yield number, line.lstrip("\ufeff\x1a")
-            continue
-        yield number, RowError(TOO_LONG)
-        while line and not line.endswith("\n"):
-            line = text.readline(1 << 20)
 
 
 def to_json_data(value: Any) -> Any:
@@ -183,14 +169,44 @@ def first_filled(fields: dict[str, Any], *names: str) -> Any:
     return next((fields[name] for name in names if not is_blank(fields.get(name))), None)
 
 
-def without_null_padding(schema: Any) -> Any:
-    """Drop the nulls that a table adds to a JSON schema for the keys of other rows' schemas."""
-    if isinstance(schema, list):
-        return [without_null_padding(child) for child in schema]
-    if isinstance(schema, dict):
-        return {
-            key: without_null_padding(child)
-            for key, child in schema.items()
-            if child is not None or key in _MAY_BE_NULL
-        }
-    return schema
+def date_readings(text: str) -> dict[str, float]:
+    """Return a date's seconds since 1970 if the "month" comes first, and if the "day" does.
+
+    13/01/2026 has only one of the two, and what is no date has neither.
+    """
+    with suppress(ValueError, OverflowError):
+        return dict.fromkeys(("month", "day"), utc_seconds(datetime.fromisoformat(text)))
+    numbers = _DAY_AND_MONTH.search(text)
+    readings = {}
+    for first, month_group in (("month", 1), ("day", 2)):
+        if numbers and int(numbers[month_group]) > 12:
+            continue
+        with suppress(ValueError, ArithmeticError):
+            is_day_first = bool(numbers) and first == "day"
+            date = parser.parse(text, default=_MISSING_FIELDS, dayfirst=is_day_first)
+            readings[first] = utc_seconds(date)
+    return readings
+
+
+def utc_seconds(date: datetime) -> float:
+    """Return the seconds since 1970. No zone means UTC."""
+    return (date if date.tzinfo else date.replace(tzinfo=UTC)).timestamp()
+
+
+def as_number(text: str) -> float | None:
+    with suppress(ValueError):
+        return float(text) if math.isfinite(float(text)) else None
+    return None
+
+
+def possible_times(value: Any) -> set[float]:
+    """Return a request's time in seconds since 1970: none, one, or two if it is ambiguous."""
+    text = "" if value is None else str(value).strip()
+    seconds = as_number(text)
+    if seconds is None:
+        times = set(date_readings(text).values()) if text else set()
+    else:
+        while seconds > 1e11:  # it counts milli-, micro- or nanoseconds
+            seconds /= 1000
+        times = {seconds}
+    return {time for time in times if time > 1e9}  # less is a duration, or a date without a year

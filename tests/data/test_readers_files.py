@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from specflow.base.errors import UserError
 from specflow.chat.messages import Chat
-from specflow.data.readers import Source, json_files, read_chats
+from specflow.data.readers import Source, local, read_chats
 from specflow.data.values import MAX_CHARACTERS
 from tests.data.support import assistant, jsonl, prompts, read, user, write
 
@@ -285,8 +285,8 @@ def test_a_broken_parquet_cell_costs_one_row(tmp_path):
 @pytest.fixture
 def streamed(monkeypatch):
     """Read any JSON document of over 300 characters as a large one is read."""
-    monkeypatch.setattr(json_files, "MAX_CHARACTERS", 300)
-    monkeypatch.setattr(json_files, "_CHUNK_CHARACTERS", 7)
+    monkeypatch.setattr(local, "MAX_CHARACTERS", 300)
+    monkeypatch.setattr(local, "_CHUNK_CHARACTERS", 7)
 
 
 @pytest.mark.parametrize("wrap", [list, lambda rows: {"v": {"a": [1]}, "faq": rows, "tags": ["x"]}])
@@ -319,7 +319,7 @@ def test_a_large_json_document_that_cannot_be_read(tmp_path, streamed, content, 
 
 
 def test_a_json_array_is_not_held_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_files, "MAX_CHARACTERS", 100_000)
+    monkeypatch.setattr(local, "MAX_CHARACTERS", 100_000)
     path = write(tmp_path / "a.json", json.dumps([{"prompt": "word " * 2000}] * 2000, indent=1))
     tracemalloc.start()
     try:

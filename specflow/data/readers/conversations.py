@@ -13,11 +13,9 @@ from specflow.data.logs.apis import (
 )
 from specflow.data.logs.form import USE_A_FUNCTION, Request, template_options
 from specflow.data.logs.litellm import REDACTIONS
-from specflow.data.readers.dates import possible_times
-from specflow.data.readers.grammars import read_row_grammar
 from specflow.data.readers.images import place_images
 from specflow.data.readers.messages import Conversation, is_message, role_of
-from specflow.data.readers.tools import pair_results, read_tools
+from specflow.data.readers.tools import pair_results, read_row_grammar, read_tools
 from specflow.data.values import (
     RowError,
     as_list,
@@ -25,6 +23,7 @@ from specflow.data.values import (
     first_filled,
     is_blank,
     parse_if_text,
+    possible_times,
 )
 
 _MESSAGES_START = re.compile(
@@ -33,16 +32,10 @@ _MESSAGES_START = re.compile(
 
 
 def chat_from_fields(
-    fields: dict[str, Any],
-    origin: str,
-    media: dict[str, Any] | None = None,
-    uses_images: bool = False,
+    fields: dict[str, Any], origin: str, conversation: Conversation | None = None
 ) -> Chat:
-    """Build a chat, or raise a `RowError`. The keys of `fields` are those of `data.columns`.
-
-    `media` has the row's columns of images, sound and video.
-    """
-    conversation = Conversation(uses_images=uses_images)
+    """Build a chat, or raise a `RowError`. The keys of `fields` are those of `data.columns`."""
+    conversation = conversation or Conversation()
     # Some data sets use `turns` for a count, which is a number or, in a CSV file, a string.
     turns = fields.get("turns")
     if "messages" in fields:
@@ -64,7 +57,7 @@ def chat_from_fields(
     messages = conversation.messages
     if not is_blank(system_prompt) and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": system_prompt})
-    chat = _chat(conversation, media or {}, fields.get("tools"), fields.get("grammar"), origin)
+    chat = _chat(conversation, fields.get("tools"), fields.get("grammar"), origin)
     chat.category = as_text(fields.get("category")).strip() or None
     chat.is_logged = "response" in fields and is_response(unpacked(fields["response"]))
     if options := parse_if_text(fields.get("chat_template_kwargs"), "chat_template_kwargs"):
@@ -73,10 +66,9 @@ def chat_from_fields(
 
 
 def chat_from_request(
-    request: Request, reply: list[Any], origin: str, media: dict[str, Any], uses_images: bool
+    request: Request, reply: list[Any], origin: str, conversation: Conversation
 ) -> Chat:
     """Build a chat, or raise a `RowError`. `reply` has the messages of the response."""
-    conversation = Conversation(keeps_names=True, uses_images=uses_images)
     if not is_blank(request.system):
         conversation.add({"role": "system", "content": request.system})
     conversation.add_all(request.messages)
@@ -94,7 +86,7 @@ def chat_from_request(
             message = _joined([messages.pop(), message], "")
         messages.append(message)
 
-    chat = _chat(conversation, media, request.tools, request.grammar, origin, is_logged=True)
+    chat = _chat(conversation, request.tools, request.grammar, origin)
     if request.image_options and image_urls(chat.messages):
         raise RowError("the request sets mm_processor_kwargs, which specflow cannot reproduce")
     all_text = str((chat.messages, chat.tools, chat.grammar))
@@ -109,33 +101,25 @@ def chat_from_request(
     return chat
 
 
-def _chat(
-    conversation: Conversation,
-    media: dict[str, Any],
-    tools: Any,
-    grammar: Any,
-    origin: str,
-    is_logged: bool = False,
-) -> Chat:
+def _chat(conversation: Conversation, tools: Any, grammar: Any, origin: str) -> Chat:
     prompts = [message for message in conversation.messages if message["role"] == "user"]
     if not prompts:
         raise RowError("there is no user message")
-    images = conversation.images_among(media)
     if conversation.had_media:  # the row is left out, so its images are never read
         for message in conversation.messages:
             message.pop("images", None)
     else:
-        place_images(conversation.messages, images)
+        place_images(conversation.messages, conversation.column_images)
         if any(is_blank(prompt["content"]) and "images" not in prompt for prompt in prompts):
             raise RowError("a user message is empty")
     pair_results(conversation.messages)
     return Chat(
         conversation.messages,
-        tools=read_tools(as_list(tools, "tools") + conversation.tools, is_logged),
+        tools=read_tools(as_list(tools, "tools") + conversation.tools, conversation.is_logged),
         origin=origin,
         grammar=read_row_grammar(grammar),
         had_media=conversation.had_media,
-        is_logged=is_logged,
+        is_logged=conversation.is_logged,
     )
 
 

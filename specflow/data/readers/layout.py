@@ -4,9 +4,7 @@ A "column" is a name in the user's data. A "field" is what specflow takes that c
 """
 
 from collections.abc import Iterable
-from typing import Annotated, Any
-
-from pydantic import AfterValidator
+from typing import Any
 
 from specflow.base.errors import UserError, suggest
 from specflow.base.quotes import quote_key
@@ -65,16 +63,6 @@ _LABEL_COLUMNS = {*SPEAKER_COLUMNS, "conversation", "chat", "dialog", "dialogue"
 _TEXT_COLUMNS = {"text", "message", "content", "body", "input", "inputs"}
 
 
-def _checked_format(name: str) -> str:
-    if name not in _PROMPT_FIELDS and "." not in name:
-        hint = suggest(name, _PROMPT_FIELDS)
-        raise ValueError(f"data.format={name} is unknown. {hint} Or name your own MODULE.FUNCTION.")
-    return name
-
-
-RowFormat = Annotated[str, AfterValidator(_checked_format)]
-
-
 class Layout:
     """Reads rows by the usual column names, or by those that the user has mapped.
 
@@ -82,6 +70,9 @@ class Layout:
     """
 
     def __init__(self, format: str, columns: dict[str, str], uses_images: bool = False) -> None:
+        if format not in _PROMPT_FIELDS and "." not in format:
+            hint = f"{suggest(format, _PROMPT_FIELDS)} Or name your own MODULE.FUNCTION."
+            raise UserError(f"data.format={format} is unknown. {hint}")
         for field in columns:
             if field not in _USUAL_COLUMNS and field not in TABLE_COLUMNS:
                 hint = suggest(field, [*_USUAL_COLUMNS, *TABLE_COLUMNS])
@@ -220,7 +211,8 @@ class Layout:
         """Return the value of each field that a row fills, and the column that it is in."""
         names = {column_key(column): column for column, cell in row.items() if not is_blank(cell)}
         # `function` is as often a column of source code.
-        if "function" in names and not _may_be_tools(row[names["function"]]):
+        function = row[names["function"]] if "function" in names else []
+        if not (isinstance(function, list | dict) or starts_like_object(function)):
             del names["function"]
         fields, columns = {}, {}
         for field, keys in self._columns_by_field.items():
@@ -265,7 +257,3 @@ def _exchanges_as_messages(row: dict[str, Any]) -> dict[str, Any]:
     roles = ("user", "assistant")
     messages = [{"role": role, "content": text.get(role)} for text in texts for role in roles]
     return {"messages": messages} | row
-
-
-def _may_be_tools(cell: Any) -> bool:
-    return isinstance(cell, list | dict) or starts_like_object(cell)

@@ -8,10 +8,17 @@ from typing import Any
 from specflow.base.errors import UserError
 from specflow.base.quotes import quote
 from specflow.data.columns import cell_at, column_key, filled_cells, is_media_key, unpacked
-from specflow.data.readers.dates import as_number, date_readings
 from specflow.data.readers.messages import REASONING_KEYS, is_part, role_of
 from specflow.data.readers.scratch import ScratchTable
-from specflow.data.values import Assembled, KnownFormError, RawRows, RowError, first_filled
+from specflow.data.values import (
+    Assembled,
+    KnownFormError,
+    RawRows,
+    RowError,
+    as_number,
+    date_readings,
+    first_filled,
+)
 
 _CONVERSATIONS = ("conversation", "conv", "chat", "thread", "session", "dialog", "dialogue")
 # Each field, and the columns that it is looked for in. The first one that the table has wins.
@@ -153,7 +160,7 @@ def _conversation(rows: list[dict[str, Any]], columns: dict[str, str]) -> dict[s
             message | {"role": cell_at(row, columns["role"]), "content": content}
         )
         conversation = {key: cells[key] for key in _CHAT_KEYS if key in cells} | conversation
-    return conversation
+    return {"system": conversation.pop("system_prompt", None)} | conversation
 
 
 def _last_branch(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -14,14 +14,7 @@ from specflow.data.logs.harmony import HARMONY_KEYS, HarmonyMessage
 from specflow.data.logs.langchain import is_langchain_message, langchain_message
 from specflow.data.readers import images
 from specflow.data.readers.tools import read_calls
-from specflow.data.values import (
-    RowError,
-    as_list,
-    as_object,
-    as_text,
-    first_filled,
-    is_blank,
-)
+from specflow.data.values import RowError, as_list, as_object, as_text, first_filled, is_blank
 
 _CALL_ROLE = "function_call"  # ShareGPT gives a tool call a turn of its own
 _SPELLINGS = {
@@ -94,14 +87,20 @@ def is_part(value: Any) -> bool:
 
 
 class Conversation:
-    """Collects the messages of one row."""
+    """Collects the messages of one row. `media` has its columns of images, sound and video."""
 
-    def __init__(self, keeps_names: bool = False, uses_images: bool = False) -> None:
+    def __init__(
+        self,
+        uses_images: bool = False,
+        media: dict[str, Any] | None = None,
+        is_logged: bool = False,
+    ) -> None:
         self.messages: list[Message] = []
         self.tools: list[Any] = []  # those that stood among the messages
         self.had_media = False  # that no message holds
         self._uses_images = uses_images
-        self._keeps_names = keeps_names  # of speakers, which a server gives to the template
+        self.is_logged = is_logged
+        self.column_images = self._images_among(media or {})
         self._thinker: Message | None = None  # the last message, if it has only reasoning so far
 
     def add_all(self, value: Any) -> None:
@@ -141,7 +140,7 @@ class Conversation:
     def _add_message(self, fields: dict[str, Any]) -> None:
         role = _read_role(fields)
         media = {key: fields.pop(key) for key in list(fields) if is_media_key(key)}
-        listed = self.images_among(media, is_allowed=role in ("user", "tool"))
+        listed = self._images_among(media, is_allowed=role in ("user", "tool"))
         if listed and all(isinstance(image, dict) and "offset" in image for image in listed):
             fields["content"], listed = _stored_parts(fields.get("content", ""), listed), []
         check_keys(fields, _KEYS_BY_ROLE.get(role, _MESSAGE_KEYS), "a message")
@@ -161,7 +160,7 @@ class Conversation:
         if listed:
             images.place_images(self.messages[-1:], listed)
 
-    def images_among(self, media: dict[str, Any], is_allowed: bool = True) -> list[Any]:
+    def _images_among(self, media: dict[str, Any], is_allowed: bool = True) -> list[Any]:
         """Return the images in a row's or a message's cells for media. The rest is left out."""
         filled = {key: cell for key, cell in media.items() if not is_blank(cell)}
         if self._uses_images and is_allowed and all(map(is_image_key, filled)):
@@ -186,8 +185,8 @@ class Conversation:
         # An empty user message is kept, so that the row is refused for it.
         if has_content or (role == "user" and not results):
             self.messages.append(message)
-            if self._keeps_names and not is_blank(fields.get("name")):
-                self.messages[-1]["name"] = as_text(fields["name"])
+            if self.is_logged and not is_blank(fields.get("name")):  # a server renders it
+                message["name"] = as_text(fields["name"])
 
     def add_reply(
         self, content: Any, reasoning: Any = None, calls: list[dict[str, Any]] | None = None

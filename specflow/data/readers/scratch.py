@@ -3,19 +3,16 @@
 import pickle
 import sqlite3
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 
 class ScratchTable:
     """Lists of values by key, in a temporary SQLite file that is deleted when it is closed."""
 
-    @cached_property
-    def _database(self) -> sqlite3.Connection:
-        database = sqlite3.connect("", check_same_thread=False)  # no name: a temporary file
-        database.execute("CREATE TABLE entries (key BLOB, value BLOB)")
-        database.execute("CREATE INDEX by_key ON entries (key)")
-        return database
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("", check_same_thread=False)  # no name: a temporary file
+        self._database.execute("CREATE TABLE entries (key BLOB, value BLOB)")
+        self._database.execute("CREATE INDEX by_key ON entries (key)")
 
     def add(self, key: str, value: Any) -> None:
         entry = (key.encode(errors="surrogatepass"), pickle.dumps(value))
@@ -34,5 +31,4 @@ class ScratchTable:
             yield key.decode(errors="surrogatepass")
 
     def close(self) -> None:
-        if database := vars(self).pop("_database", None):
-            database.close()
+        self._database.close()

@@ -1,22 +1,14 @@
-"""Brings tool definitions and tool calls to OpenAI's form, and ties each result to its call."""
+"""Brings a row's tools, calls and grammar to one form, and ties each result to its call."""
 
 from typing import Any
 
 from specflow.base.files import digest
-from specflow.chat.messages import Message
+from specflow.chat.messages import SHORT_ID_LENGTH, Message
 from specflow.data.columns import bare_key, bare_keys, check_keys
-from specflow.data.values import (
-    RowError,
-    as_list,
-    as_object,
-    as_text,
-    first_filled,
-    parse_if_text,
-    without_null_padding,
-)
+from specflow.data.values import RowError, as_list, as_object, as_text, first_filled, parse_if_text
 
-_ID_LENGTH = 9  # Mistral's template takes no other length
 _MAX_CALLS_PER_TURN = 1000  # pairing by name takes time quadratic in this
+_MAY_BE_NULL = ("const", "default")  # the JSON schema keywords for which null is a real value
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict", "defer_loading")
 _DROPPED_KEYS = bare_keys("type cache_control input_examples eager_input_streaming allowed_callers")
 _CALL_KEYS = bare_keys(
@@ -44,7 +36,7 @@ def _read_tool(value: Any, is_logged: bool) -> dict[str, Any]:
     if "function" in tool:
         check_keys(tool, _DROPPED_KEYS | {"function", "id"}, "a tool")
     if not is_logged:
-        return {"type": "function", "function": without_null_padding(function)}
+        return {"type": "function", "function": _without_null_padding(function)}
 
     # vLLM gives the template these keys in this order, with None for the two that may be missing.
     check_keys(function, set(map(bare_key, _FUNCTION_KEYS)), "a tool")
@@ -52,6 +44,45 @@ def _read_tool(value: Any, is_logged: bool) -> dict[str, Any]:
     function = {"description": None, "parameters": None} | deferral | function
     function = {key: function[key] for key in _FUNCTION_KEYS if key in function}
     return {"type": "function", "function": function} | deferral
+
+
+def read_row_grammar(value: Any) -> str | None:
+    """Return GBNF, a JSON schema or OpenAI's `response_format` as text, or None for free text."""
+    is_gbnf = isinstance(value, str) and not value.lstrip().startswith("{")
+    if is_gbnf:
+        return value.strip()
+    schema = _without_null_padding(parse_if_text(value, "the grammar"))
+    if schema is None:
+        return None
+    if not isinstance(schema, dict):
+        raise RowError(f"a grammar must be GBNF or a JSON schema, not {value!r:.40}")
+
+    # These three types belong to `response_format`. Any other is a JSON schema's.
+    if schema.get("type") == "text":
+        return None
+    if schema.get("type") == "json_object":
+        schema = {"type": "object"}
+    elif schema.get("type") == "json_schema":
+        wrapper = schema.get("json_schema", schema)
+        # vLLM's log has it under the names of vLLM's own fields.
+        keys = ("schema", "json_schema", "schema_")
+        schema = first_filled(wrapper, *keys) if isinstance(wrapper, dict) else None
+        if not isinstance(schema, dict):
+            raise RowError("response_format has no json_schema.schema")
+    return as_text(schema)
+
+
+def _without_null_padding(schema: Any) -> Any:
+    """Drop the nulls that a table adds to a JSON schema for the keys of other rows' schemas."""
+    if isinstance(schema, list):
+        return [_without_null_padding(child) for child in schema]
+    if isinstance(schema, dict):
+        return {
+            key: _without_null_padding(child)
+            for key, child in schema.items()
+            if child is not None or key in _MAY_BE_NULL
+        }
+    return schema
 
 
 def read_calls(value: Any) -> list[dict[str, Any]]:
@@ -137,20 +168,13 @@ def pair_results(messages: list[Message]) -> None:
             has_generated_ids = not all(call["id"] for call in calls)
             for index, call in enumerate(calls):
                 if not call["id"]:
-                    call["id"] = digest([position, index, call["function"]])[:_ID_LENGTH]
+                    call["id"] = digest([position, index, call["function"]])[:SHORT_ID_LENGTH]
             unanswered = {call["id"]: call["function"]["name"] for call in calls}
         elif message["role"] == "tool" and unanswered:
             call_id = message.get("tool_call_id")
             if call_id is None or (has_generated_ids and call_id not in unanswered):
-                call_id = _first_call_named(message.get("name"), unanswered)
+                named = (id_ for id_, name in unanswered.items() if name == message.get("name"))
+                call_id = next(named, next(iter(unanswered)))
             if call_id in unanswered:
                 message["tool_call_id"] = call_id
                 message.setdefault("name", unanswered.pop(call_id))
-
-
-def _first_call_named(name: str | None, unanswered: dict[str, str]) -> str:
-    """Return the id of the first call of this function, or else that of the first call."""
-    for call_id, function_name in unanswered.items():
-        if function_name == name:
-            return call_id
-    return next(iter(unanswered))
