@@ -1,7 +1,7 @@
 """Lets usable chats through, reports the others, and stops the run if there are too many."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
@@ -27,7 +27,7 @@ from specflow.data.lengths import estimate_tokens, prompt_length, tokens_left_ou
 from specflow.data.readers import Source, is_batch_output, read_chats
 from specflow.data.readers.images import load_images
 from specflow.data.request_filter import RequestFilter
-from specflow.data.workers import Workers
+from specflow.data.workers import map_in_workers
 from specflow.grammars.source import grammar_error
 
 _ALWAYS_TOLERATED = 5  # so that a few bad rows in a small file do not stop the run
@@ -77,9 +77,9 @@ class RowFilter:
         """Yield up to `limit` usable chats. At the end, raise if too many rows were skipped."""
         with (
             self.report.open("w", encoding="utf-8") as report,
-            closing(Workers(self._examine, _size, self.workers)) as workers,
+            closing(self._examined(iter(rows), limit)) as examined,
         ):
-            for row, findings in self._examined(workers, iter(rows), limit):
+            for row, findings in examined:
                 self.tokens += findings.tokens
                 self.left_out_tokens += findings.left_out_tokens
                 if findings.error is None:
@@ -96,18 +96,16 @@ class RowFilter:
         check_skipped(self.rows, self.skipped, self.max_skipped, self.examples, self.report)
 
     def _examined(
-        self,
-        workers: Workers[Chat | BadRow, _Findings],
-        rows: Iterator[Chat | BadRow],
-        limit: int | None,
-    ) -> Iterator[tuple[Chat | BadRow, _Findings]]:
+        self, rows: Iterator[Chat | BadRow], limit: int | None
+    ) -> Generator[tuple[Chat | BadRow, _Findings], None, None]:
         """Yield rows with their findings, until `limit` have been counted as usable.
 
         No more are read ahead than are missing, so what is read does not depend on the workers.
         """
         while self.rows != limit:
             counted = self.rows + self.skipped
-            yield from workers.map(islice(rows, limit and limit - self.rows))
+            missing = islice(rows, limit and limit - self.rows)
+            yield from map_in_workers(self._examine, missing, _size, self.workers)
             if self.rows + self.skipped == counted:
                 return
 

@@ -11,10 +11,10 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from specflow.base.hardware import cores
 from specflow.base.processes import environment
@@ -36,72 +36,54 @@ def worker_count() -> int:
     return min(cores(), _MAX_WORKERS) if sys.platform == "linux" else 1
 
 
-class Workers(Generic[Row, Output]):
-    """Runs `function` in this process at first, and in `count` workers once that takes long.
+def map_in_workers(
+    function: Callable[[Row], Output], rows: Iterator[Row], size: Callable[[Row], int], count: int
+) -> Iterator[tuple[Row, Output]]:
+    """Yield each row with its output. Once this process has worked a while, workers take over.
 
-    `size` gives a row's rough number of characters. Call `close` to end the workers.
+    `size` gives a row's rough number of characters. The workers read ahead of what is yielded.
     """
+    seconds = 0.0
+    for row in rows:
+        started = time.perf_counter()
+        output = function(row)
+        seconds += time.perf_counter() - started
+        yield row, output
+        if count > 1 and seconds > _SECONDS_ALONE:
+            break
+    else:
+        return
 
-    def __init__(
-        self, function: Callable[[Row], Output], size: Callable[[Row], int], count: int
-    ) -> None:
-        self._function = function
-        self._size = size
-        self._count = count
-        self._seconds = 0.0  # that this process has spent in the function
-        self._pool: ProcessPoolExecutor | None = None
-        self._cleanup = ExitStack()
-
-    def close(self) -> None:
-        self._cleanup.close()
-
-    def map(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Output]]:
-        """Yield each row with its output. Rows are read ahead of what is yielded."""
-        rows = iter(rows)
-        if not self._pool:
-            for row in rows:
-                started = time.perf_counter()
-                output = self._function(row)
-                self._seconds += time.perf_counter() - started
-                yield row, output
-                if self._count > 1 and self._seconds > _SECONDS_ALONE:
-                    break
+    with ExitStack() as stack:
+        # The tokenizer's own threads do not survive a fork.
+        stack.enter_context(environment({"TOKENIZERS_PARALLELISM": "false"}))
+        # A worker's garbage collector would write to every shared object, and so copy its page.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
+        fork = multiprocessing.get_context("fork")
+        pool = ProcessPoolExecutor(count, fork, _start_worker, (function, os.getpid()))
+        stack.callback(pool.shutdown, cancel_futures=True)
 
         pending: deque[tuple[list[Row], Future[list[Output]]]] = deque()
-        for batch in self._batches(rows):
-            self._pool = self._pool or self._start_pool()
-            pending.append((batch, self._pool.submit(_run_batch, batch)))
-            if len(pending) == _BATCHES_PER_WORKER * self._count:
+        for batch in _batches(rows, size):
+            pending.append((batch, pool.submit(_run_batch, batch)))
+            if len(pending) == _BATCHES_PER_WORKER * count:
                 oldest, outputs = pending.popleft()
                 yield from zip(oldest, outputs.result(), strict=True)
         for batch, outputs in pending:
             yield from zip(batch, outputs.result(), strict=True)
 
-    def _batches(self, rows: Iterator[Row]) -> Iterator[list[Row]]:
-        batch, size = [], 0
-        for row in rows:
-            batch.append(row)
-            size += self._size(row)
-            if len(batch) == _BATCH_ROWS or size >= _BATCH_SIZE:
-                yield batch
-                batch, size = [], 0
-        if batch:
-            yield batch
 
-    def _start_pool(self) -> ProcessPoolExecutor:
-        # The tokenizer's own threads do not survive a fork.
-        self._cleanup.enter_context(environment({"TOKENIZERS_PARALLELISM": "false"}))
-        # A worker's garbage collector would write to every shared object, and so copy its page.
-        gc.freeze()
-        self._cleanup.callback(gc.unfreeze)
-        pool = ProcessPoolExecutor(
-            self._count,
-            multiprocessing.get_context("fork"),
-            initializer=_start_worker,
-            initargs=(self._function, os.getpid()),
-        )
-        self._cleanup.callback(pool.shutdown, cancel_futures=True)
-        return pool
+def _batches(rows: Iterator[Row], size: Callable[[Row], int]) -> Iterator[list[Row]]:
+    batch, batch_size = [], 0
+    for row in rows:
+        batch.append(row)
+        batch_size += size(row)
+        if len(batch) == _BATCH_ROWS or batch_size >= _BATCH_SIZE:
+            yield batch
+            batch, batch_size = [], 0
+    if batch:
+        yield batch
 
 
 def _start_worker(function: Callable[[Any], Any], parent_pid: int) -> None:

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import closing
 
 import psutil
 import pytest
@@ -22,8 +21,8 @@ KILLED = """
 import os
 from specflow.data import workers
 workers._SECONDS_ALONE = 0
-pool = workers.Workers(lambda row: os.getpid(), lambda row: 1, count=2)
-print(list(pool.map(range(200)))[-1][1], flush=True)
+pids = workers.map_in_workers(lambda row: os.getpid(), iter(range(200)), lambda row: 1, count=2)
+print(next(pid for _, pid in pids if pid != os.getpid()), flush=True)
 input()
 """
 
@@ -55,8 +54,8 @@ def test_workers_give_the_same_rows_and_read_no_more(tiny, tmp_path, monkeypatch
 
 
 def test_little_work_starts_no_worker():
-    with closing(workers.Workers(lambda row: os.getpid(), lambda row: 1, count=2)) as pool:
-        assert {pid for _, pid in pool.map(range(5000))} == {os.getpid()}
+    pids = workers.map_in_workers(lambda row: os.getpid(), iter(range(5000)), lambda row: 1, 2)
+    assert {pid for _, pid in pids} == {os.getpid()}
 
 
 def test_workers_end_when_their_parent_is_killed():
