@@ -20,10 +20,6 @@ _STRING_LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*"')
 _TOO_LARGE = f"it is past the limits of {MAX_CHARACTERS} characters and {MAX_DEPTH} levels"
 
 
-class BadGrammar(Exception):
-    """A grammar cannot be compiled. The message says why."""
-
-
 def is_schema(text: str) -> bool:
     return text.startswith("{")
 
@@ -64,15 +60,13 @@ def check_grammar(value: GrammarSetting | None, setting: str) -> str | None:
 @lru_cache(maxsize=256)
 def grammar_error(text: str) -> str | None:
     """Return the reason why a grammar cannot be used, or None if it can."""
-    from llguidance import LLMatcher
-
     try:
-        failed, messages = LLMatcher.validate_grammar_with_warnings(compile_grammar(text))
-    except BadGrammar as error:
-        return str(error)
+        failed, messages = _validate(text)
+    except ValueError as error:
+        return shorten_error(str(error))
     if not failed:
         return None
-    reason = shorten_error(messages[0])
+    reason = messages[0]
     ignored = _ignored_if_lenient(text) if is_schema(text) else []
     if ignored:
         reason += (
@@ -84,37 +78,38 @@ def grammar_error(text: str) -> str | None:
 
 def _ignored_if_lenient(text: str) -> list[str]:
     """List what llguidance's lenient mode leaves unenforced, or nothing if it fails as well."""
-    from llguidance import LLMatcher
-
     schema = json.loads(text)
     options = schema.get("x-guidance")
-    if not isinstance(options, dict):
-        options = {}
-    schema["x-guidance"] = options | {"lenient": True}
-    with suppress(BadGrammar):
-        grammar = compile_grammar(json.dumps(schema))
-        failed, warnings = LLMatcher.validate_grammar_with_warnings(grammar)
+    schema["x-guidance"] = (options if isinstance(options, dict) else {}) | {"lenient": True}
+    with suppress(ValueError):
+        failed, warnings = _validate(json.dumps(schema))
         if not failed:
-            return list(dict.fromkeys(map(shorten_error, warnings)))
+            return list(dict.fromkeys(warnings))
     return []
 
 
+def _validate(text: str) -> tuple[bool, list[str]]:
+    """Return whether llguidance refuses a grammar, and its error or its warnings."""
+    from llguidance import LLMatcher
+
+    failed, messages = LLMatcher.validate_grammar_with_warnings(compile_grammar(text))
+    return failed, list(map(shorten_error, messages))
+
+
 def compile_grammar(text: str) -> str:
-    """Convert a JSON schema or GBNF to the form that llguidance's matcher takes."""
+    """Convert a JSON schema or GBNF to the form that llguidance takes, or raise `ValueError`."""
     from llguidance import grammar_from
 
     if len(text) > MAX_CHARACTERS or _nesting_depth(text) > MAX_DEPTH:
-        raise BadGrammar(_TOO_LARGE)
-    if not is_schema(text) and "::=" not in text:
-        raise BadGrammar("it is neither a JSON schema (an object) nor GBNF (root ::= ...)")
-    if not is_schema(text) and not re.search(r"\broot\s*::=", text):
-        raise BadGrammar("it has no rule named root, where GBNF starts")
-    try:
-        if is_schema(text):
-            json.loads(text)  # for an error with a line number
-        return grammar_from("json_schema" if is_schema(text) else "gbnf", text)
-    except ValueError as error:
-        raise BadGrammar(shorten_error(str(error))) from None
+        raise ValueError(_TOO_LARGE)
+    if is_schema(text):
+        json.loads(text)  # for an error with a line number
+        return grammar_from("json_schema", text)
+    if "::=" not in text:
+        raise ValueError("it is neither a JSON schema (an object) nor GBNF (root ::= ...)")
+    if not re.search(r"\broot\s*::=", text):
+        raise ValueError("it has no rule named root, where GBNF starts")
+    return grammar_from("gbnf", text)
 
 
 def shorten_error(message: str) -> str:
