@@ -13,7 +13,6 @@ from specflow.base.quotes import quote_values
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 Turns = Literal["first", "last", "all"]
-SHORT_ID_LENGTH = 9  # of a tool call's id; Mistral's templates take no other length
 
 
 class ChatRejected(Exception):

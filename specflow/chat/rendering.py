@@ -17,18 +17,12 @@ from specflow.base.decode_requests import Images
 from specflow.base.errors import UserError, first_line
 from specflow.base.files import digest
 from specflow.base.quotes import quote
-from specflow.chat.messages import (
-    SHORT_ID_LENGTH,
-    ChatRejected,
-    Message,
-    Tools,
-    content_parts,
-    image_urls,
-)
+from specflow.chat.messages import ChatRejected, Message, Tools, content_parts, image_urls
 from specflow.target.config import Target
 from specflow.target.images import ImageProcessor
 from specflow.target.tokenizer import TargetTokenizer
 
+SHORT_ID_LENGTH = 9  # Mistral's templates take no other length
 _TOKENS_NEAR_A_CUT = 1024  # the last tokens of a cut text, which may differ from the whole text's
 _USUAL_TOKEN_LENGTH = 6  # in characters, rounded up
 # Such as <think>, <|im_end|>, <channel|>, ◁think▷ or [/INST].

@@ -12,12 +12,13 @@ from inspect import signature
 from typing import Any
 
 from specflow.base.files import digest
-from specflow.chat.messages import SHORT_ID_LENGTH, Chat, ChatRejected, Message, Tools, is_reply
+from specflow.chat.messages import Chat, ChatRejected, Message, Tools, is_reply
 from specflow.chat.omissions import check_omissions
 from specflow.chat.rendering import (
     ANSWER,
     ASKED,
     QUESTION,
+    SHORT_ID_LENGTH,
     TAG,
     Renderer,
     reply_message,

@@ -71,7 +71,7 @@ class Data(ImageSettings):
     unkeyed = {"max_skipped", "images", "path", *_SOURCE_DEFAULTS}
 
     @model_validator(mode="after")
-    def _check_period(self) -> Self:
+    def _check_together(self) -> Self:
         since, until = self._period()
         if (self.since or self.until) and not self.path:
             raise ValueError(
@@ -83,10 +83,6 @@ class Data(ImageSettings):
                 f"data.until={self.until} must be later than data.since={self.since}. For one "
                 "day, give the next day as data.until."
             )
-        return self
-
-    @model_validator(mode="after")
-    def _check_shares(self) -> Self:
         if not self.path and (self.own_documents or 0) + (self.own_images or 0) > 1:
             raise ValueError("data.own_documents and data.own_images add up to over 1. Lower one.")
         return self

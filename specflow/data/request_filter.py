@@ -17,6 +17,7 @@ from specflow.base.quotes import quote
 from specflow.chat.messages import BadRow, Chat
 from specflow.data.readers import Source, read_chats
 from specflow.data.readers.images import load_images
+from specflow.data.values import utc_seconds
 
 Models = str | list[str]  # a model's name in a log, or all the names that it has there
 
@@ -36,13 +37,12 @@ _MAX_COUNTED_ROWS = 50_000  # that are read after a second model has shown up, t
 def parse_time(text: str, setting: str) -> float:
     """Return an ISO date or time in seconds since 1970. Without a zone, it is in UTC."""
     try:
-        moment = datetime.fromisoformat(text)
+        return utc_seconds(datetime.fromisoformat(text))
     except ValueError:
         raise ValueError(
             f"{setting}={text!r:.80} is not an ISO date or time. Write it as 2026-03-01, "
             "2026-03-01T08:30 or 2026-03-01T08:30+02:00."
         ) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 @dataclass
@@ -92,13 +92,13 @@ class RequestFilter:
 
     def takes(self, chat: Chat, later_rows: Iterator[Chat | BadRow]) -> bool:
         """Count a chat, and tell whether it is chosen. `later_rows` are only read for an error."""
-        reason = self._reason_to_leave_out(chat)
-        self._count(chat, reason)
+        is_taken = self._count(chat)
         if not self.model and len(self.models) > 1:
             raise self._several_models_error(later_rows)
-        return not reason
+        return is_taken
 
-    def _count(self, chat: Chat, reason: str | None) -> None:
+    def _count(self, chat: Chat) -> bool:
+        reason = self._reason_to_leave_out(chat)
         if reason:
             self.left_out[reason] += 1
         if chat.model and reason != _OTHER_PERIOD:
@@ -106,6 +106,7 @@ class RequestFilter:
         if chat.time is not None:
             self._first_time = min(self._first_time, chat.time)
             self._last_time = max(self._last_time, chat.time)
+        return not reason
 
     def _reason_to_leave_out(self, chat: Chat) -> str | None:
         if chat.time is not None and not self.since <= chat.time < self.until:
@@ -144,7 +145,7 @@ class RequestFilter:
     def _several_models_error(self, later_rows: Iterator[Chat | BadRow]) -> UserError:
         for row in islice(later_rows, _MAX_COUNTED_ROWS):
             if isinstance(row, Chat):
-                self._count(row, self._reason_to_leave_out(row))
+                self._count(row)
         return UserError(
             f"{self.setting} has requests to several models, and a draft serves one. The "
             f"{self.models.total()} requests that were read are to:\n{self._listing()}\n"

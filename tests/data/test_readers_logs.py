@@ -678,6 +678,12 @@ def test_a_batch_is_joined_across_sources_and_its_results_alone_are_refused(tmp_
         read(sources[1].path)
 
 
+def test_a_batch_is_joined_if_its_files_are_named_like_logs(tmp_path):
+    for file in batch(tmp_path, "a", ["a?", "b?"]):
+        file.rename(file.with_suffix(".log"))
+    assert read(tmp_path) == echoes("a?", "b?")
+
+
 def test_a_damaged_result_costs_one_reply(tmp_path):
     _, results = batch(tmp_path, "a", ["a?", "b?"])
     write(results, results.read_text()[:-20])

@@ -121,6 +121,7 @@ def test_what_looks_like_a_path_is_not_tried_on_the_hub(folder, path):
         ({"path": "a" * 300}, "Cannot read|does not exist"),
         ({"path": "http://127.0.0.1/a.jsonl"}, "Download the file"),
         ({"path": "notes", "columns": {"promt": "q"}}, "Did you mean 'prompt'"),
+        ({"path": "notes", "format": "alpaka"}, "data.format=alpaka is unknown"),
     ],
 )
 def test_identity_refuses_early(tmp_path, settings, message):

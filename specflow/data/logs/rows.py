@@ -3,14 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from specflow.data.columns import (
-    bare_cells,
-    bare_key,
-    bare_keys,
-    cell_at,
-    path_parts,
-    unpacked,
-)
+from specflow.data.columns import bare_cells, bare_key, bare_keys, cell_at, path_parts, unpacked
 from specflow.data.logs import gateway, opentelemetry
 from specflow.data.logs.apis import prompt_key
 from specflow.data.logs.form import USE_A_FUNCTION, Request

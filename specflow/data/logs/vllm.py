@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from specflow.base.errors import UserError
-from specflow.data.columns import starts_like_object
 from specflow.data.logs.apis import read_request
 from specflow.data.logs.form import Request, Sampling
 from specflow.data.logs.openai_completions import CompletionRequest
@@ -104,7 +103,7 @@ def no_prompts_error(name: str) -> UserError:
 
 def _body_request(request_id: str, text: str) -> Request:
     try:
-        body = parse_json(text) if starts_like_object(text) else None
+        body = parse_json(text)
     except RowError:
         body = None
     if not isinstance(body, dict):

@@ -67,7 +67,7 @@ class Batches:
 
     def __init__(self, sources: list[Source]) -> None:
         self._sources = sources
-        self._is_indexed = self._has_requests = False
+        self._has_requests = False
         self._batch_names: list[str] = []  # of each file
         # "requests/ID" has each request's digest and file number, and "answers/ID" each result's
         # file number. The results themselves are under "results/ID" and "results of BATCH/ID".
@@ -87,7 +87,8 @@ class Batches:
             if not (cells := _batch_cells(row)):
                 yield origin, row
                 continue
-            self._index()
+            if not self._batch_names:
+                self._index()
             custom_id = str(cells["customid"]).strip()
             if cells.keys() & _REQUEST_KEYS:
                 try:
@@ -105,9 +106,6 @@ class Batches:
                 yield origin, KnownFormError(f"no request has the custom_id {custom_id!r:.60}")
 
     def _index(self) -> None:
-        if self._is_indexed:
-            return
-        self._is_indexed = True
         files = [(file, source.encoding) for source in self._sources for file in source.files()]
         self._batch_names = [_batch_name(file) for file, _ in files]
         for number, (file, encoding) in enumerate(files):

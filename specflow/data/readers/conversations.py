@@ -14,7 +14,7 @@ from specflow.data.logs.apis import (
 from specflow.data.logs.form import USE_A_FUNCTION, Request, template_options
 from specflow.data.logs.litellm import REDACTIONS
 from specflow.data.readers.images import place_images
-from specflow.data.readers.messages import Conversation, is_message, role_of
+from specflow.data.readers.messages import Conversation, is_message_list, role_of
 from specflow.data.readers.tools import pair_results, read_row_grammar, read_tools
 from specflow.data.values import (
     RowError,
@@ -132,10 +132,6 @@ def _joined(replies: list[Message], separator: str) -> Message:
     if calls := [call for reply in replies for call in reply.get("tool_calls", [])]:
         joined["tool_calls"] = calls
     return joined
-
-
-def is_message_list(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and is_message(value[0])
 
 
 def as_messages(value: Any) -> list[Any] | None:

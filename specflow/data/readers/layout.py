@@ -18,10 +18,8 @@ from specflow.data.columns import (
     unpacked,
 )
 from specflow.data.logs.rows import has_log_columns, logged_request
-from specflow.data.readers.conversations import is_message_list
-from specflow.data.readers.message_tables import TABLE_COLUMNS, table_columns
-from specflow.data.readers.messages import REASONING_KEYS
-from specflow.data.values import RowError, UnknownFormError, is_blank
+from specflow.data.readers.messages import REASONING_KEYS, is_message_list, role_of
+from specflow.data.values import RowError, UnknownFormError, first_filled, is_blank
 
 # Each field, and the columns that it is looked for in. The first filled one wins.
 _USUAL_COLUMNS = {
@@ -40,6 +38,20 @@ _USUAL_COLUMNS = {
     "category": ("category",),
     "grammar": ("grammar", "json_schema", "response_format"),
     "chat_template_kwargs": ("chat_template_kwargs",),
+}
+_CONVERSATIONS = ("conversation", "conv", "chat", "thread", "session", "dialog", "dialogue")
+# The same for a table with one message per row. The first column that it has wins.
+_TABLE_COLUMNS = {
+    "role": ("role", "from", "speaker", "sender", "author_role", "author", "sender_type"),
+    "content": ("content", "text", "message", "value", "utterance", "body", "message_text"),
+    "conversation_id": (
+        *(f"{word}{ending}" for ending in ("_id", "id", "_uuid", "") for word in _CONVERSATIONS),
+        *("message_tree_id", "ticket_id", "trace_id"),
+    ),
+    "order": (
+        *("message_index", "position", "sequence", "seq", "order", "turn_index", "turn_number"),
+        *("turn_id", "turn", "index", "idx", "timestamp", "created_at", "ts", "time"),
+    ),
 }
 # The fields that can carry the user's words, in each format.
 _PROMPT_FIELDS = {
@@ -74,8 +86,8 @@ class Layout:
             hint = f"{suggest(format, _PROMPT_FIELDS)} Or name your own MODULE.FUNCTION."
             raise UserError(f"data.format={format} is unknown. {hint}")
         for field in columns:
-            if field not in _USUAL_COLUMNS and field not in TABLE_COLUMNS:
-                hint = suggest(field, [*_USUAL_COLUMNS, *TABLE_COLUMNS])
+            if field not in _USUAL_COLUMNS and field not in _TABLE_COLUMNS:
+                hint = suggest(field, [*_USUAL_COLUMNS, *_TABLE_COLUMNS])
                 raise UserError(f"data.columns has no field '{field}'. {hint}")
         self.format = format
         self.mapped_columns = columns
@@ -164,14 +176,24 @@ class Layout:
         return "role" not in keys and not keys.isdisjoint(self._fallback_columns)
 
     def table_columns(self, columns: Iterable[str]) -> dict[str, str]:
-        """Return the column of each field, if each row is a single message."""
-        keys = {column_key(column) for column in columns}
-        has_prompt = bool(keys & self._prompt_columns - _LABEL_COLUMNS)
+        """Return the column of each field if each row is a single message, and else none."""
+        names, mapped = {column_key(column): column for column in columns}, self.mapped_columns
+        has_prompt = bool(names.keys() & self._prompt_columns - _LABEL_COLUMNS)
         if isinstance(columns, dict):
-            has_prompt |= any(is_message_list(unpacked(cell_at(columns, key))) for key in keys)
-        if not self.reads_logs or (has_prompt and "role" not in self.mapped_columns):
+            has_prompt |= any(is_message_list(unpacked(cell_at(columns, key))) for key in names)
+        if not self.reads_logs or (has_prompt and "role" not in mapped):
             return {}
-        return table_columns(columns, self.mapped_columns)
+        found = {}
+        for field, usual_keys in _TABLE_COLUMNS.items():
+            if column := mapped.get(field, first_filled(names, *usual_keys)):
+                found[field] = column
+        if "role" not in found or "content" not in found:
+            return {}
+        if "role" in mapped or "role" in names:
+            return found
+        # Posts and mails have an author or a sender too, who is not "user" or "assistant".
+        has_role = not isinstance(columns, dict) or role_of(str(columns.get(found["role"])))
+        return found if has_role and "conversation_id" in found else {}
 
     def missing_fields(self, columns: Iterable[str]) -> list[str]:
         """List the fields that the user has mapped to a column that is not among these."""

@@ -1,13 +1,13 @@
 """Groups a table that has one message per row into conversations, in any order of its rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from itertools import pairwise
 from typing import Any
 
 from specflow.base.errors import UserError
 from specflow.base.quotes import quote
-from specflow.data.columns import cell_at, column_key, filled_cells, is_media_key, unpacked
+from specflow.data.columns import cell_at, filled_cells, is_media_key, unpacked
 from specflow.data.readers.messages import REASONING_KEYS, is_part, role_of
 from specflow.data.readers.scratch import ScratchTable
 from specflow.data.values import (
@@ -20,39 +20,9 @@ from specflow.data.values import (
     first_filled,
 )
 
-_CONVERSATIONS = ("conversation", "conv", "chat", "thread", "session", "dialog", "dialogue")
-# Each field, and the columns that it is looked for in. The first one that the table has wins.
-TABLE_COLUMNS = {
-    "role": ("role", "from", "speaker", "sender", "author_role", "author", "sender_type"),
-    "content": ("content", "text", "message", "value", "utterance", "body", "message_text"),
-    "conversation_id": (
-        *(f"{word}{ending}" for ending in ("_id", "id", "_uuid", "") for word in _CONVERSATIONS),
-        *("message_tree_id", "ticket_id", "trace_id"),
-    ),
-    "order": (
-        *("message_index", "position", "sequence", "seq", "order", "turn_index", "turn_number"),
-        *("turn_id", "turn", "index", "idx", "timestamp", "created_at", "ts", "time"),
-    ),
-}
 _MESSAGE_KEYS = ("tool_calls", "function_call", "tool_call_id", "name", *REASONING_KEYS)
 _CHAT_KEYS = ("system", "system_prompt", "tools", "category")
 _MAX_MESSAGES = 10_000  # in one conversation
-
-
-def table_columns(columns: Iterable[str], mapped: dict[str, str]) -> dict[str, str]:
-    """Return the column of each field, or none if these are not the columns of messages."""
-    names = {column_key(column): column for column in columns}
-    found = {}
-    for field, usual_keys in TABLE_COLUMNS.items():
-        if column := mapped.get(field, first_filled(names, *usual_keys)):
-            found[field] = column
-    if "role" not in found or "content" not in found:
-        return {}
-    if "role" in mapped or "role" in names:
-        return found
-    # Posts and mails have an author or a sender too, who is not "user" or "assistant".
-    has_role = not isinstance(columns, dict) or role_of(str(columns.get(found["role"])))
-    return found if has_role and "conversation_id" in found else {}
 
 
 def grouped(raw_rows: RawRows, name: str, columns: dict[str, str]) -> RawRows:

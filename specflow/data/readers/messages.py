@@ -66,11 +66,12 @@ _PARTS = _MEDIA_PARTS.union(
 )
 
 
-def is_message(value: Any) -> bool:
-    if not isinstance(value, dict):
+def is_message_list(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    if not isinstance(first, dict):
         return False
-    return any(str(key).strip().lower() in _ROLE_KEYS for key in value) or (
-        is_langchain_message(value) and bool(value.keys() & {"content", "data", "kwargs"})
+    return any(str(key).strip().lower() in _ROLE_KEYS for key in first) or (
+        is_langchain_message(first) and bool(first.keys() & {"content", "data", "kwargs"})
     )
 
 
@@ -254,9 +255,10 @@ class Conversation:
             if isinstance(part, list) or not part.keys() & {"type", "text"}:
                 raise RowError(f"expected text, not {content!r:.40}")
             kind, source = as_text(part.get("type")) or "text", part.get("source") or {}
+            has_text = isinstance(source, dict) and source.get("type") in ("text", "content")
             if kind in _TEXT_PARTS:
                 texts.append(self.text(_payload(part, ("text", "content", "value", "refusal"))))
-            elif kind == "document" and _is_text_source(source):  # Anthropic's
+            elif kind == "document" and has_text:  # Anthropic's
                 check_keys(part, _HARMLESS | {"title", "context"}, "a document")
                 body = self.text(_payload(source, ("data", "content"), ("media_type",)))
                 texts += [as_text(part.get("title")), as_text(part.get("context")), body]
@@ -350,10 +352,6 @@ def _call_in_part(part: dict[str, Any]) -> Any:
     """A part is a call itself, or has one under one of these keys."""
     keys = ("value", "tool_call", "content", "text")
     return _payload(part, keys) if _only(part, keys, "a tool call") else part
-
-
-def _is_text_source(source: Any) -> bool:
-    return isinstance(source, dict) and source.get("type") in ("text", "content")
 
 
 def _is_tool_definition(content: Any, fields: dict[str, Any]) -> bool:

@@ -14,19 +14,9 @@ HUB_PREFIX = "hf://datasets/"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _EXTENSION = re.compile(r"\.([a-z]+|bz2|lz4|7z)$", re.IGNORECASE)
 
-_KIND_BY_SUFFIX = {
-    "jsonl": "jsonl",
-    "ndjson": "jsonl",
-    "jsonlines": "jsonl",
-    "json": "json",
-    "parquet": "parquet",
-    "pq": "parquet",
-    "csv": "csv",
-    "tsv": "tsv",
-    "txt": "text",
-    "text": "text",
-    "log": "log",
-}
+_KINDS = ("jsonl", "json", "parquet", "csv", "tsv", "text", "log")  # each is also a suffix
+_OTHER_SUFFIXES = {"ndjson": "jsonl", "jsonlines": "jsonl", "pq": "parquet", "txt": "text"}
+_KIND_BY_SUFFIX = {kind: kind for kind in _KINDS} | _OTHER_SUFFIXES
 # As in requests.jsonl, requests.jsonl.2.gz and server.log-2026-12-30_10.zst.
 _DATA_NAME = re.compile(
     rf"(?P<live_name>.*\.(?P<suffix>{'|'.join(_KIND_BY_SUFFIX)}))"

@@ -27,17 +27,12 @@ from specflow.data.logs.form import USE_A_FUNCTION, Request
 from specflow.data.logs.gateway import ENVELOPE_COLUMNS, SHARED_COLUMNS, check_succeeded
 from specflow.data.logs.rows import logged_request, request_around
 from specflow.data.readers.batches import Batches
-from specflow.data.readers.conversations import (
-    as_messages,
-    chat_from_fields,
-    chat_from_request,
-    is_message_list,
-)
+from specflow.data.readers.conversations import as_messages, chat_from_fields, chat_from_request
 from specflow.data.readers.images import locate_images
 from specflow.data.readers.layout import SPEAKER_COLUMNS, Layout
 from specflow.data.readers.local import LogLine, file_rows
 from specflow.data.readers.message_tables import grouped
-from specflow.data.readers.messages import Conversation
+from specflow.data.readers.messages import Conversation, is_message_list
 from specflow.data.readers.scratch import ScratchTable
 from specflow.data.readers.source import Source, hub_rows
 from specflow.data.readers.tools import drop_padded_arguments

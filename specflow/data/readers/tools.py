@@ -3,10 +3,11 @@
 from typing import Any
 
 from specflow.base.files import digest
-from specflow.chat.messages import SHORT_ID_LENGTH, Message
+from specflow.chat.messages import Message
 from specflow.data.columns import bare_key, bare_keys, check_keys
 from specflow.data.values import RowError, as_list, as_object, as_text, first_filled, parse_if_text
 
+_ID_LENGTH = 9  # Mistral's template takes no other length
 _MAX_CALLS_PER_TURN = 1000  # pairing by name takes time quadratic in this
 _MAY_BE_NULL = ("const", "default")  # the JSON schema keywords for which null is a real value
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict", "defer_loading")
@@ -168,7 +169,7 @@ def pair_results(messages: list[Message]) -> None:
             has_generated_ids = not all(call["id"] for call in calls)
             for index, call in enumerate(calls):
                 if not call["id"]:
-                    call["id"] = digest([position, index, call["function"]])[:SHORT_ID_LENGTH]
+                    call["id"] = digest([position, index, call["function"]])[:_ID_LENGTH]
             unanswered = {call["id"]: call["function"]["name"] for call in calls}
         elif message["role"] == "tool" and unanswered:
             call_id = message.get("tool_call_id")
