@@ -95,15 +95,17 @@ class _SourceReader:
 
     def chats(self, batches: Batches) -> Iterator[Chat | BadRow]:
         source, layout, is_empty = self.source, self.layout, True
-        files: list[Path | None] = [None] if source.is_hub else [*source.files()]
+        files: list[Path | None] = [None] if source.is_hub else [*source.files()]  # None: the hub
         with closing(self._items_by_response_id):
             for file in files:
                 name = str(file or source.path)
-                rows = (
-                    file_rows(file, layout, source.encoding) if file else hub_rows(source, layout)
-                )
+                if file:
+                    rows = file_rows(file, layout, source.encoding)
+                else:
+                    rows = hub_rows(source, layout)
+                if file and not layout.function:
+                    rows = batches.joined(rows, file, source.encoding)
                 if not layout.function:
-                    rows = batches.joined(rows, file, source.encoding) if file else rows
                     rows = self._whole_requests(rows, name)
                 folder = source.folder_of_images(file) if layout.uses_images else None
                 for row in self._file_chats(rows, name):
