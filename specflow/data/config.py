@@ -14,10 +14,7 @@ from specflow.data.request_filter import Models, RequestFilter, parse_time
 Paths = str | list[str | dict[str, Any]]
 
 # The settings of `data` that every source in `data.path` takes, unless it has its own.
-_SOURCE_DEFAULTS = (
-    *("config", "split", "revision", "streaming"),
-    *("format", "columns", "encoding", "image_folder"),
-)
+_SOURCE_DEFAULTS = [name for name in Source.model_fields if name not in ("path", "weight")]
 
 
 def sources_of(paths: Paths | None, setting: str, **shared: Any) -> list[Source]:
@@ -32,11 +29,10 @@ def sources_of(paths: Paths | None, setting: str, **shared: Any) -> list[Source]
 
 def pin_revisions(sources: list[Source]) -> Paths:
     """Write sources back as a setting, with each hub data set fixed to its current commit."""
-    entries: list[str | dict[str, Any]] = []
-    for source in sources:
-        revision = source.commit() if source.is_hub else None
-        entries.append(dict(source) | {"revision": revision})
-    return entries
+    return [
+        dict(source) | {"revision": source.commit() if source.is_hub else None}
+        for source in sources
+    ]
 
 
 class Data(ImageSettings):
@@ -75,7 +71,7 @@ class Data(ImageSettings):
     unkeyed = {"max_skipped", "images", "path", *_SOURCE_DEFAULTS}
 
     @model_validator(mode="after")
-    def _check_period(self) -> Self:
+    def _check_together(self) -> Self:
         since, until = self._period()
         if (self.since or self.until) and not self.path:
             raise ValueError(
@@ -87,10 +83,6 @@ class Data(ImageSettings):
                 f"data.until={self.until} must be later than data.since={self.since}. For one "
                 "day, give the next day as data.until."
             )
-        return self
-
-    @model_validator(mode="after")
-    def _check_shares(self) -> Self:
         if not self.path and (self.own_documents or 0) + (self.own_images or 0) > 1:
             raise ValueError("data.own_documents and data.own_images add up to over 1. Lower one.")
         return self
