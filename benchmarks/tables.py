@@ -40,8 +40,9 @@ COMMANDS = {
 
 def machine() -> str:
     name = torch.cpu.get_capabilities().get("cpu_name") or platform.processor()
+    hardware = f"{cores()} cores ({name})"
     libraries = f"torch {torch.__version__} and vLLM {version('vllm')}"
-    return f"All figures on this page are from one run on {cores()} cores ({name}), with {libraries}.\n"
+    return f"All figures on this page are from one run on {hardware}, with {libraries}.\n"
 
 
 def with_tables(page: str, tables: dict[str, str]) -> str:

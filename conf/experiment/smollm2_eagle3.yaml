@@ -7,6 +7,23 @@ defaults:
 
 data:
   own_documents: 0.3
+  own_openings:
+    - ""
+    - Write a Python function
+    - What is
+    - Write a short
+    - Solve this problem.
+    - Explain
+    - ""
+    - Write a program
+    - Why
+    - Give me a list of
+    - "Word problem:"
+    - How
+    - Describe
+    - Who
+    - Imagine
+    - If
 draft:
   vocab_size: 8192
 train:

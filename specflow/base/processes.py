@@ -26,8 +26,10 @@ STAGE_ENV = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=0x2000000"
     ":glibc.malloc.trim_threshold=0x10000000",
     # By default torch's threads spin while they wait for each other. If another process has taken
-    # the core of one, the others then keep it from theirs, in every operator.
+    # the core of one, the others then keep it from theirs, in every operator. A short spin still
+    # bridges the gap to the next operator, where waking a thread would cost a tenth of decoding.
     "OMP_WAIT_POLICY": "PASSIVE",
+    "GOMP_SPINCOUNT": "1000",
 }
 # Libraries would otherwise send their makers usage statistics or error reports.
 _NO_TELEMETRY_ENV = {

@@ -1,7 +1,7 @@
 """Holds the `data` settings: which chats to train on, and how to split them. Imports no torch."""
 
 import math
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -57,6 +57,8 @@ class Data(ImageSettings):
     max_samples: PositiveInt | None = None
     # How many prompts the target writes, unless max_samples is set.
     own_prompts: int = Field(default=1000, ge=2)
+    # The words that they start with, each in turn. Left to itself, a target mostly asks for advice.
+    own_openings: list[Annotated[str, Field(max_length=100)]] | None = None
     # The share of them that ask for work on a document, which the target also writes.
     own_documents: float | None = Field(default=None, gt=0, lt=1)
     # The share of them that ask about a chart or a page, which specflow draws.
@@ -128,6 +130,7 @@ class Data(ImageSettings):
         identity = super().identity() | {"sources": sources}
         if sources:
             identity |= self.image_identity()
+            identity.pop("own_openings", None)
             identity.pop("own_documents", None)
             identity.pop("own_images", None)
         if sources or self.max_samples:

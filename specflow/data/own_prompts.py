@@ -7,7 +7,7 @@ prompt repeats much of it, and nothing else teaches a draft to copy.
 
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 
@@ -70,9 +70,14 @@ def _request(
     return Request(prompt, tokens, template.stop_ids, temperature=1.0, top_k=top_k, seed=seed)
 
 
-def own_prompts(template: ChatTemplate, write: Write, count: int, seed: int) -> Iterator[Chat]:
-    """Yield `count` distinct prompts, or fewer if the target keeps repeating itself."""
-    prefix = template.user_prefix()
+def own_prompts(
+    template: ChatTemplate, write: Write, count: int, seed: int, openings: Sequence[str] | None
+) -> Iterator[Chat]:
+    """Yield `count` distinct prompts, or fewer if the target keeps repeating itself.
+
+    They start with each of the `openings` in turn.
+    """
+    prefix, starts = template.user_prefix(), cycle(map(template.encode, openings or [""]))
     seen: set[str] = set()
     for round_index in range(_PROMPT_ROUNDS):
         missing = count - len(seen)
@@ -81,12 +86,13 @@ def own_prompts(template: ChatTemplate, write: Write, count: int, seed: int) -> 
         request_count = missing + missing // 20 + 1  # some will be duplicates
         # Each round of each seed has a range of 2 * count sampling seeds to itself.
         first_seed = ((seed * _PROMPT_ROUNDS + round_index) * 2 * count) % 2**31
+        round_starts = list(islice(starts, request_count))
         requests = [
-            _request(template, prefix, MAX_PROMPT_TOKENS, _PROMPT_TOP_K, first_seed + index)
-            for index in range(request_count)
+            _request(template, prefix + start, MAX_PROMPT_TOKENS, _PROMPT_TOP_K, first_seed + index)
+            for index, start in enumerate(round_starts)
         ]
-        for reply in write(requests):
-            text = "" if reply.refusal else _prompt_text(template, reply.tokens)
+        for start, reply in zip(round_starts, write(requests), strict=True):
+            text = "" if reply.refusal else _prompt_text(template, start + reply.tokens)
             normalized = " ".join(text.casefold().split())
             if normalized and normalized not in seen and len(seen) < count:
                 seen.add(normalized)

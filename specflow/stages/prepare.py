@@ -232,5 +232,6 @@ class Prepare(Stage):
         with Backends(self.target, self.generate, max_length) as backends:
             write = partial(backends.writer().write, on_reply=show_progress)
             documents = list(document_prompts(template, write, document_count, self.data.seed))
-            questions = own_prompts(template, write, total - len(documents), self.data.seed)
+            wanted, openings = total - len(documents), self.data.own_openings
+            questions = own_prompts(template, write, wanted, self.data.seed, openings)
             return [*questions, *documents, *images]
