@@ -11,7 +11,8 @@ from specflow.drafts.eagle3.config import Eagle3
 from specflow.engines.engine import EngineLoad, Speculation
 from specflow.engines.vllm import Vllm, client, versions
 from specflow.target.config import Target
-from tests.support import ROOT
+from tests.support import ROOT, in_process
+from tests.target_configs import write_config
 
 
 @pytest.fixture
@@ -52,6 +53,13 @@ def test_the_table_and_the_tests_follow_the_extra():
     extra = f'"vllm>=0.{oldest[1]},<0.{newest[1] + 1}"'
     assert extra in (ROOT / "pyproject.toml").read_text()
     assert versions.release_of(versions.installed_version()) == newest
+
+
+def test_the_plan_counts_the_gpus_that_engine_args_ask_for(tmp_path):
+    target = write_config(tmp_path / "target", "llama3_8b")
+    options = [f"target.path={target}", "dry_run=true", "plan.gpu=h100", "plan.gpus=4"]
+    planned = in_process(tmp_path, *options, "engine=vllm", "+engine.args.tensor_parallel_size=4")
+    assert json.loads((planned.ok().folder / "plan.json").read_text())["serving_gpus"] == 4
 
 
 def test_the_cpu_cache_is_bounded_and_holds_the_longest_sequence(tiny):

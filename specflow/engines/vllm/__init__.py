@@ -13,7 +13,6 @@ from specflow.drafts.config import Method
 from specflow.engines.engine import EngineLoad, ExternalEngine, Session, Speculation
 from specflow.engines.options import DecodingOptions
 from specflow.engines.vllm import client, serve, support
-from specflow.engines.vllm.serve import method_config
 from specflow.engines.vllm.versions import Installation, installed_version
 from specflow.target.config import Target
 
@@ -26,16 +25,19 @@ class Vllm(ExternalEngine):
     def is_installed(self) -> bool:
         return bool(installed_version(self.python))
 
+    def served_target(self, target: Target) -> Target:
+        return serve.with_vllm_args(target, self.args)
+
     def grammar_caveat(self, settings: DecodingOptions) -> str | None:
         """There is none, since specflow has vLLM use llguidance, as training does."""
         return None
 
     def check(self, target: Target, method: Method, settings: DecodingOptions) -> None:
         super().check(target, method, settings)
-        target = serve.with_vllm_args(target, self.args)
+        target = self.served_target(target)
         serve.check_request_defaults(target, settings.sampling())
         support.check_usable(target, "engine=torch", bool(method.layers(target)), self.python)
-        if method_config(method, None) is None:
+        if serve.method_config(method, None) is None:
             raise UserError(f"vLLM cannot run draft={method.name}. Use engine=torch.")
         draft_llm = method.language_model(target)
         if draft_llm:
@@ -49,7 +51,7 @@ class Vllm(ExternalEngine):
 
     def check_images(self, target: Target, method: Method) -> None:
         method.check_images()
-        serve.check_image_arguments(serve.with_vllm_args(target, self.args))
+        serve.check_image_arguments(self.served_target(target))
         if method.is_trained and "mrope_section" in str(target.read_file("config.json")):
             Installation.find(self.python).check_draft_positions(method.name)
 
@@ -80,7 +82,7 @@ class Vllm(ExternalEngine):
         if speculation:
             arguments["per_request_spec_decode_metrics"] = "detailed"
             arguments["speculative_config"] = serve.speculative_config(speculation)
-        served = serve.served_model(serve.with_vllm_args(target, self.args), speculation)
+        served = serve.served_model(self.served_target(target), speculation)
         return client.start(served, load, arguments, self.timeout, python=self.python)
 
     def serve_command(
@@ -90,5 +92,5 @@ class Vllm(ExternalEngine):
         load: EngineLoad,
         about: dict[str, Any],
     ) -> list[str] | None:
-        target = serve.with_vllm_args(target, self.args)
+        target = self.served_target(target)
         return serve.serve_command(target, speculation, load.grammars, load.sampling)
