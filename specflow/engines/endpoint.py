@@ -19,6 +19,7 @@ from specflow.base.errors import UserError, first_line
 from specflow.base.secrets import redact
 from specflow.base.settings import Settings
 
+NO_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=0)
 _BAD_REQUEST_STATUSES = {400, 413, 422}
 _GET_TIMEOUT_SECONDS = 10
 _MAX_ANSWER_BYTES = 64 << 20
@@ -78,12 +79,7 @@ class ServerSettings(Settings):
 
 
 class Endpoint:
-    """Sends requests to one server, and turns its failures into `UserError`s.
-
-    Attributes:
-        url: The base of the OpenAI API, such as http://HOST:8000/v1.
-        root: The same without /v1, for vLLM's /metrics and /version.
-    """
+    """Sends requests to one server, and turns its failures into `UserError`s."""
 
     def __init__(
         self,
@@ -96,8 +92,8 @@ class Endpoint:
         self._secrets = secrets or {}
         self._follow_redirects = follow_redirects
         url = (server.url or "").rstrip("/")
-        self.url = url if urlsplit(url).path else f"{url}/v1"
-        self.root = self.url.removesuffix("/v1")
+        self.url = url if urlsplit(url).path else f"{url}/v1"  # the base of the OpenAI API
+        self.root = self.url.removesuffix("/v1")  # for vLLM's /metrics and /version
         self.given_up = threading.Event()  # set it to end all retries
 
     def key(self) -> str:
@@ -164,8 +160,16 @@ class Endpoint:
 
     @cached_property
     def _client(self) -> httpx.Client:
-        timeout = self.server.timeout
-        return open_client(self.url, self.key(), timeout, self._follow_redirects, self._secrets)
+        """httpx drops the key where a redirect leads to another origin."""
+        headers = ({"Authorization": f"Bearer {self.key()}"} if self.key() else {}) | self._secrets
+        is_direct = bypasses_proxy(self.url, key="".join(headers.values()))
+        return httpx.Client(
+            headers=headers,
+            limits=NO_LIMITS,
+            follow_redirects=self._follow_redirects,
+            # A transport of our own turns off the proxies that the environment names.
+            transport=httpx.HTTPTransport(limits=NO_LIMITS) if is_direct else None,
+        )
 
     def _request(self, url: str, body: dict[str, Any] | None) -> bytes:
         method = "GET" if body is None else "POST"
@@ -194,31 +198,6 @@ def bypasses_proxy(url: str, key: str) -> bool:
             return True
     is_local = address.host == "localhost" or address.host.endswith(".localhost")
     return is_local or (bool(key) and address.scheme == "http")
-
-
-def open_client(
-    url: str,
-    key: str,
-    timeout: float | None,
-    follow_redirects: bool = True,
-    secrets: dict[str, str] | None = None,
-) -> httpx.Client:
-    """Return a client for the server at `url`, which sends the API key `key` unless it is empty.
-
-    httpx drops the key where a redirect leads to another origin.
-    """
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    headers = ({"Authorization": f"Bearer {key}"} if key else {}) | (secrets or {})
-    is_direct = bypasses_proxy(url, key="".join(headers.values()))
-    return httpx.Client(
-        base_url=url,
-        headers=headers,
-        timeout=timeout,
-        limits=limits,
-        follow_redirects=follow_redirects,
-        # A transport of our own turns off the proxies that the environment names.
-        transport=httpx.HTTPTransport(limits=limits) if is_direct else None,
-    )
 
 
 def _is_transient(error: BaseException) -> bool:

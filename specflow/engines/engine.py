@@ -24,43 +24,26 @@ Command = list[str] | str
 
 @dataclass(frozen=True)
 class Speculation:
-    """The draft that an engine is to decode with, and how it is to use it.
+    """The draft that an engine is to decode with, and how it is to use it."""
 
-    Attributes:
-        method: The `draft` settings. `method.name` is the algorithm, such as "eagle3".
-        folder: The trained draft, in the engine's `format`. None for a draft that is not trained.
-        drafting: What to draft in each step. `drafting.tokens` is the number of draft tokens,
-            and `drafting.lookup` is the shortest and longest n-gram to look up, or None.
-        schedule: How the draft length follows the load, if it does. Each entry is (fewest requests
-            at once, most requests, draft tokens), and the last one also holds for higher loads.
-            It is empty for an engine that names a `schedule_obstacle`.
-    """
-
-    method: Method
-    folder: Path | None
+    method: Method  # the `draft` settings; `method.name` is the algorithm, such as "eagle3"
+    folder: Path | None  # the draft in the engine's `format`, if it is a trained one
     drafting: Drafting
+    # How the draft length follows the load, unless the engine names a `schedule_obstacle`. An entry
+    # is (fewest requests at once, most requests, draft tokens). The last also holds above that.
     schedule: Sequence[tuple[int, int, int]] = ()
 
 
 @dataclass(frozen=True)
 class EngineLoad:
-    """The workload that an engine has to be ready for.
+    """The workload that an engine has to be ready for."""
 
-    Attributes:
-        concurrency: The most requests that it will decode at once.
-        max_length: The most tokens in a prompt and its reply together.
-        grammars: Whether any request has a grammar.
-        store: The artifact store, where the engine may keep a converted target between runs.
-        sampling: The temperature, top-k and top-p of requests that name none, with no penalties.
-        images: Whether any request has images.
-    """
-
-    concurrency: int
-    max_length: int
-    grammars: bool = False
-    store: Path = Path()
-    sampling: Sampling = GREEDY
-    images: bool = False
+    concurrency: int  # the most requests that it will decode at once
+    max_length: int  # the most tokens in a prompt and its reply together
+    grammars: bool = False  # whether any request has one
+    store: Path = Path()  # where the engine may keep a converted target between runs
+    sampling: Sampling = GREEDY  # of requests that name none, with no penalties
+    images: bool = False  # whether any request has some
 
 
 class Session(ABC):
@@ -121,29 +104,20 @@ class Engine(Plugin):
     the engine itself inside the methods. `examples/own_engine` is a complete one.
 
     Methods that take `target` get the `target` settings, with `path` and `revision` resolved.
-
-    Attributes:
-        name: What results and messages call the engine.
-        format: The format in which it reads trained drafts: a built-in name, or `module.Class`.
-            `convert` adds it to `convert.formats`.
-        drafting_options: Which of the `eval` settings "tree_width", "tree_tokens", "min_lead" and
-            "lookup" it implements. `check` refuses the others.
-        samples_drafts: Whether it implements `eval.draft_sample_method=probabilistic`, which it
-            gets as `drafting.sample_method`. If not, `check` refuses that.
-        counts_past_limit: Whether the last step of a reply also counts accepted tokens that
-            `max_new_tokens` cuts off. The predicted acceptance length is counted the same way.
-        untimed_concurrency: How many requests to decode at once where only acceptance is measured.
-        args: The setting `engine.args`, for the engine's own arguments.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str]  # for results and messages
+    # In which it reads trained drafts: a built-in name, or `module.Class`. `convert` writes it.
     format: ClassVar[str] = "speculators"
+    # Which of the `eval` settings "tree_width", "tree_tokens", "min_lead" and "lookup" it has.
     drafting_options: ClassVar[set[str]] = set()
-    samples_drafts: ClassVar[bool] = False
+    samples_drafts: ClassVar[bool] = False  # whether it has `drafting.sample_method` probabilistic
+    # Whether a reply's last step also counts accepted tokens that `max_new_tokens` cuts off. The
+    # predicted acceptance length is counted the same way.
     counts_past_limit: ClassVar[bool] = True
-    untimed_concurrency: ClassVar[int] = 1
+    untimed_concurrency: ClassVar[int] = 1  # requests at once, where only acceptance is measured
 
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = {}  # the setting `engine.args`, for the engine's own arguments
 
     @model_validator(mode="after")
     def _has_a_name(self) -> Self:

@@ -50,7 +50,12 @@ class OpenVino(ExternalEngine):
             ir.check_target(model)
         if settings.drafting_options() and method.name != "eagle3":
             raise UserError("OpenVINO drafts trees only with EAGLE-3. Use engine=torch.")
-        _check_trees(settings.tree_width, settings.concurrency)
+        if settings.tree_width > 1 and settings.concurrency > 1:
+            raise UserError(
+                "OpenVINO GenAI crashes on trees when several requests share a batch. Use "
+                "eval.tree_width=1, or eval.concurrency=1 (to tune, tune.concurrency=[1]), or "
+                "engine=torch."
+            )
         if method.name == "dflash" and (settings.concurrency > 1 or settings.temperature):
             raise UserError(
                 "OpenVINO GenAI runs DFlash only greedily, and for one request at a time. Use "
@@ -96,7 +101,6 @@ class OpenVino(ExternalEngine):
     ) -> Iterator[Session]:
         if speculation and load.grammars:  # rows may bring their own
             _check_grammars(speculation.method)
-        _check_trees(speculation.drafting.tree_width if speculation else 1, load.concurrency)
         scheduling = {
             "max_num_seqs": max(load.concurrency, 256),  # a tree's branches count too
             "max_num_batched_tokens": max(load.max_length + 64 * load.concurrency, 2048),
@@ -161,15 +165,6 @@ def _check_grammars(method: Method) -> None:
         raise UserError(
             "OpenVINO GenAI breaks a grammar when a model drafts, and crashes on one with a "
             "reduced draft vocabulary. Use draft=ngram, or another engine."
-        )
-
-
-def _check_trees(width: int, concurrency: int) -> None:
-    if width > 1 and concurrency > 1:
-        raise UserError(
-            "OpenVINO GenAI crashes on trees when several requests share a batch. Use "
-            "eval.tree_width=1, or eval.concurrency=1 (to tune, tune.concurrency=[1]), or "
-            "engine=torch."
         )
 
 

@@ -23,7 +23,7 @@ from specflow.base.caches import cached_for_run
 from specflow.base.decode_requests import Images, Reply, Request
 from specflow.base.errors import UserError, first_line
 from specflow.base.processes import LOOPBACK, free_port
-from specflow.engines.endpoint import open_client
+from specflow.engines.endpoint import NO_LIMITS
 from specflow.engines.engine import EngineLoad, Session
 from specflow.engines.process import EngineProcess, run_engine, tied_to_parent
 from specflow.grammars.source import is_schema
@@ -83,10 +83,11 @@ def start_server(
     # The user's `engine.args` override what comes before them, and so cannot change the address.
     command = [program, "--parallel", str(load.concurrency), "--ctx-size", str(context_size)]
     command += ["--cache-ram", "0", *arguments, "--host", LOOPBACK, "--port", str(port)]
-    name = f"llama.cpp {version(program)}"
+    name, url = f"llama.cpp {version(program)}", f"http://{LOOPBACK}:{port}"
+    headers, direct = {"Authorization": f"Bearer {key}"}, httpx.HTTPTransport(limits=NO_LIMITS)
     with (
         run_engine(name, tied_to_parent(command), {"LLAMA_API_KEY": key}, timeout) as engine,
-        open_client(f"http://{LOOPBACK}:{port}", key, timeout) as client,
+        httpx.Client(base_url=url, headers=headers, timeout=timeout, transport=direct) as client,
     ):
         server = LlamaServer(engine, client, load.concurrency, has_draft)
         engine.wait_for(server.is_ready)

@@ -83,10 +83,8 @@ class Installation:
                 f"{release_warning(draft)} This is vLLM {self.version}. Point engine.python at an "
                 "older one, or use engine=torch or another draft."
             )
-        if self.runner_error(draft):
-            raise UserError(
-                f"{self.runner_error(draft)} Use vLLM {_NEWEST}, a GPU, or engine=torch."
-            )
+        if error := self.runner_error(draft):
+            raise UserError(f"{error} Use vLLM {_NEWEST}, a GPU, or engine=torch.")
         if temperature > 0 and self._runs_v1(draft):
             raise UserError(
                 f"The V1 model runner of vLLM {self.version}, a CPU build, gives wrong text when "
