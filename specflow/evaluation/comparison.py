@@ -12,32 +12,26 @@ from specflow.engines.llamacpp import LlamaCpp
 from specflow.engines.openvino import OpenVino
 from specflow.engines.vllm import Vllm
 
-_ENGINE_NAMES = ("torch", "vllm", "openvino", "llamacpp")
+EngineName = Literal["torch", "vllm", "openvino", "llamacpp"]
 
 
 class Comparison(Settings):
     """Which engines to compare, and the settings of each."""
 
-    engines: list[Literal["torch", "vllm", "openvino", "llamacpp"]] | None = Field(
-        default=None, min_length=1
-    )
+    engines: list[EngineName] | None = Field(default=None, min_length=1)  # null: all installed
     torch: Torch = Field(default_factory=Torch)
     vllm: Vllm = Field(default_factory=Vllm)
     openvino: OpenVino = Field(default_factory=OpenVino)
     llamacpp: LlamaCpp = Field(default_factory=LlamaCpp)
     published: str | None = None  # a draft's folder or hub name, for pipeline=benchmark
 
-    def chosen(self) -> set[str]:
-        """Those in `engines` or, if that is not set, all that are installed."""
-        if self.engines:
-            return set(self.engines)
-        return {name for name in _ENGINE_NAMES if getattr(self, name).is_installed()}
-
 
 def compared(settings: Any, *names: str) -> bool:
     """The resolver `${compared:${compare},NAME,...}`, true if any of these engines is compared."""
     comparison = parse(Comparison, OmegaConf.to_object(settings))
-    return not comparison.chosen().isdisjoint(names)
+    if comparison.engines:
+        return any(name in comparison.engines for name in names)
+    return any(getattr(comparison, name).is_installed() for name in names)
 
 
 def published_draft(path: str | None) -> Any:

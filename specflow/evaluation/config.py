@@ -137,12 +137,9 @@ class Evaluation(DecodingOptions, ImageSettings):
             uses_images=self.images == "use",
         )
 
-    def _given_rows(self, seed: int, request_filter: RequestFilter) -> Iterable[Chat | BadRow]:
-        return self.suite_chats() or request_filter.read(self.sources(), seed)
-
     def given_chats(self, seed: int) -> Iterator[Chat]:
         """Up to `max_prompts` chats of `suite` or `prompts`."""
-        rows = self._given_rows(seed, self.request_filter())
+        rows = self.suite_chats() or self.request_filter().read(self.sources(), seed)
         return islice((row for row in rows if isinstance(row, Chat)), self.max_prompts)
 
     def rows(
@@ -150,5 +147,5 @@ class Evaluation(DecodingOptions, ImageSettings):
     ) -> Iterable[Chat | BadRow]:
         """The rows of `suite` or `prompts`, or else the held-out rows of the input `prepare`."""
         if self.sources():
-            return self._given_rows(seed, request_filter)
+            return self.suite_chats() or request_filter.read(self.sources(), seed)
         return read_split(context.inputs["prepare"], "held_out")

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from specflow.base.errors import UserError
 from specflow.base.settings import Settings
 from specflow.engines.vllm.plugin_client import DraftServer
-from specflow.evaluation.counters import Observation, Prompts, probe, watch
+from specflow.evaluation.counters import Counters, Prompts, probe, watch
 
 
 class Confirming(Settings):
@@ -54,7 +54,7 @@ class Swap:
             ) from None
         self.say(f"Rolled back to the draft that was read from {self.server.status().draft.name}.")
 
-    def _try(self, folder: str, new_id: str, before: Observation) -> bool:
+    def _try(self, folder: str, new_id: str, before: Counters) -> bool:
         self.server.swap(folder, new_id)
         self.say(f"The server now drafts with {folder}.")
         after = self._observe(only_probe=before.is_probe)
@@ -70,21 +70,21 @@ class Swap:
             raise UserError("Another swap or a restart has taken this one's place. Try again.")
 
         max_drop = self.settings.max_drop
-        accepts_nothing = not after.counted.accepted and max_drop < 1
+        accepts_nothing = not after.accepted and max_drop < 1
         if accepts_nothing or after.acceptance_length < (1 - max_drop) * before.acceptance_length:
             self.say(f"The new draft accepts too little: the limit is a fall of {max_drop:.0%}.")
             return False
         return True
 
-    def _observe(self, only_probe: bool = False) -> Observation:
+    def _observe(self, only_probe: bool = False) -> Counters:
         endpoint, settings = self.server.endpoint, self.settings
         if only_probe:
-            observation = probe(endpoint, self.probe_prompts)
+            counted = probe(endpoint, self.probe_prompts)
         else:
-            observation = watch(endpoint, settings.steps, settings.seconds, self.probe_prompts)
-        if not observation.counted.steps:
+            counted = watch(endpoint, settings.steps, settings.seconds, self.probe_prompts)
+        if not counted.steps:
             raise UserError(
                 "The server verified no draft for the probe prompts, so a swap cannot be "
                 "confirmed. Run this while it has traffic that it drafts for."
             )
-        return observation
+        return counted

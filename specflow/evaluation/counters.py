@@ -27,10 +27,15 @@ class Counters:
     accepted: float  # draft tokens
     by_position: list[float]  # accepted draft tokens, by their position in the draft
     tokens: float = 0  # that it has generated
+    is_probe: bool = False  # whether they are of the probe prompts, and not of its own traffic
 
     @property
     def acceptance_length(self) -> float:
         return 1 + self.accepted / max(self.steps, 1)
+
+    def __str__(self) -> str:
+        traffic = "the probe prompts" if self.is_probe else "the server's traffic"
+        return f"{self.acceptance_length:.3f}, over {self.steps:.0f} steps of {traffic}"
 
     def since(self, before: "Counters") -> "Counters":
         if self.steps < before.steps or len(self.by_position) != len(before.by_position):
@@ -80,38 +85,19 @@ def read_counters(endpoint: Endpoint) -> Counters:
     )
 
 
-@dataclass(frozen=True)
-class Observation:
-    """What the counters showed, on the server's own traffic or on the probe prompts."""
-
-    counted: Counters
-    is_probe: bool
-
-    @property
-    def acceptance_length(self) -> float:
-        return self.counted.acceptance_length
-
-    def __str__(self) -> str:
-        traffic = "the probe prompts" if self.is_probe else "the server's traffic"
-        return f"{self.acceptance_length:.3f}, over {self.counted.steps:.0f} steps of {traffic}"
-
-
-def watch(endpoint: Endpoint, steps: int, seconds: float, prompts: Prompts = ()) -> Observation:
+def watch(endpoint: Endpoint, steps: int, seconds: float, prompts: Prompts = ()) -> Counters:
     """Wait for this many verification steps, or seconds. An idle server gets the probe prompts."""
     start, deadline = read_counters(endpoint), time.monotonic() + seconds
     counted = start.since(start)
     while counted.steps < steps and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
         counted = read_counters(endpoint).since(start)
-    if counted.steps < min(_MIN_STEPS, steps):
-        return probe(endpoint, prompts)
-    return Observation(counted, is_probe=False)
+    return probe(endpoint, prompts) if counted.steps < min(_MIN_STEPS, steps) else counted
 
 
-def probe(endpoint: Endpoint, prompts: Prompts = ()) -> Observation:
+def probe(endpoint: Endpoint, prompts: Prompts = ()) -> Counters:
     """Count the acceptance on greedy replies to these prompts, or else to some general ones."""
     model = endpoint.ask("models", None, retries=0)["data"][0]["id"]  # adapters come after it
-
     body = {"model": model, "temperature": 0, "max_tokens": _PROBE_TOKENS}
     general = [{"messages": [{"role": "user", "content": text}]} for text in PROBE_PROMPTS]
 
@@ -122,4 +108,4 @@ def probe(endpoint: Endpoint, prompts: Prompts = ()) -> Observation:
     start = read_counters(endpoint)
     with ThreadPoolExecutor(len(PROBE_PROMPTS)) as pool:
         list(pool.map(send, prompts or general))
-    return Observation(read_counters(endpoint).since(start), is_probe=True)
+    return replace(read_counters(endpoint).since(start), is_probe=True)

@@ -19,10 +19,9 @@ from specflow.evaluation.config import Evaluation
 from specflow.evaluation.diagnosis import checked_guesses, diagnose
 from specflow.evaluation.harness import Harness
 from specflow.evaluation.prompts import PromptSet, make_prompt_set
-from specflow.evaluation.results import EvaluateResult, temperature_metrics
+from specflow.evaluation.results import EvaluateResult
 from specflow.evaluation.roofline import Traffic
 from specflow.evaluation.speedup import DEFAULT_REPEATS, compare_speed
-from specflow.evaluation.suite_scores import add_suite_scores
 from specflow.training.config import DRAFT, PREDICTIONS
 
 SAMPLES = "samples.json"
@@ -38,11 +37,8 @@ def evaluate_draft(
 ) -> EvaluateResult:
     """Measure a draft, and compare that with what is predicted.
 
-    Args:
-        harness: What to measure.
-        vocabulary: The target's tokens that the draft can propose, if they are not all.
-        training: That of the draft, if this run trained it.
-        recorded_acceptance: The acceptance length that the draft's metadata has from training.
+    `vocabulary` has the target's tokens that the draft can propose, if they are not all. `training`
+    is the draft's, if this run trained it. `recorded_acceptance` is in the draft's metadata.
     """
     template = _template(harness)
     harness = replace(harness, target=template.target)
@@ -50,7 +46,7 @@ def evaluate_draft(
     prompt_set = make_prompt_set(harness, template)
     harness.check_engine(prompt_set.chats)
     requests, tokens = prompt_set.requests, settings.draft_tokens
-    load = prompt_set.load(settings.concurrency, context.store)
+    load = harness.load(requests, settings.concurrency)
     context.note(f"Measuring {len(requests)} prompts in {engine.name}.")
 
     def open_engine(has_draft: bool) -> AbstractContextManager[Session]:
@@ -59,7 +55,7 @@ def evaluate_draft(
     repeats = settings.repeats or DEFAULT_REPEATS
     # Training's prediction is from other replies if these are sampled, or if its own were.
     row_temperatures = [chat.sampling.get("temperature") for chat in prompt_set.chats]
-    is_sampled = any(prompt_set.temperatures) or any(row_temperatures)
+    is_sampled = any(request.temperature for request in requests) or any(row_temperatures)
     continued = None
     with compare_speed(open_engine, requests, load.concurrency, repeats, context.progress) as speed:
         replies, session, speed_metrics = speed.replies, speed.baseline_session, speed.metrics
@@ -84,13 +80,9 @@ def evaluate_draft(
         engine_version=engine.version(),
         draft=harness.draft.name,
         num_draft_tokens=tokens,
-        **temperature_metrics(prompt_set.temperatures),
         concurrency=settings.concurrency,
-        prompts=len(requests),
-        constrained_prompts=prompt_set.constrained,
-        skipped_prompts=prompt_set.skipped,
-        max_new_tokens=prompt_set.max_new_tokens,
-        **prompt_set.omissions,
+        constrained_prompts=sum(bool(request.grammar) for request in requests),
+        **prompt_set.metrics(),
         **measurement.acceptance_metrics(replies, tokens),
         acceptance_interval=acceptance_interval(counts, tokens),
         acceptance_by_category=measurement.by_group(
@@ -107,8 +99,11 @@ def evaluate_draft(
     )
     if groups := prompt_set.image_groups:
         result.acceptance_by_images = measurement.by_group(prompt_set, replies, groups, tokens)
-    if settings.suite:
-        add_suite_scores(result, harness, prompt_set, replies)
+    if suite := settings.protocol():
+        result.suite = str(settings.suite)
+        result.suite_departures = suite.departures(settings, harness.target, prompt_set.chats)
+        result.suite_departures += _incomplete(prompt_set, replies)
+        suite.add_mean(result)
     if continued:
         checkpoint = training.folder / DRAFT if training else None
         verdict.add_sampled_prediction(result, harness, requests, continued, checkpoint)
@@ -143,6 +138,19 @@ def _template(harness: Harness) -> ChatTemplate:
         return template
     options |= template.target.template_options
     return ChatTemplate(harness.target.model_copy(update={"template_options": options}))
+
+
+def _incomplete(prompt_set: PromptSet, replies: list[Reply]) -> list[str]:
+    """Count what was not measured in full."""
+    counts = {
+        "skipped prompts": prompt_set.skipped,
+        "failed replies": sum(bool(reply.refusal) for reply in replies),
+        "replies that the target's context cut short": sum(
+            request.max_new_tokens <= len(reply.tokens) < prompt_set.max_new_tokens
+            for request, reply in zip(prompt_set.requests, replies, strict=True)
+        ),
+    }
+    return [f"{count} {what}" for what, count in counts.items() if count]
 
 
 def method_to_serve(settings: Evaluation, result: EvaluateResult) -> DraftSampleMethod:

@@ -1,7 +1,7 @@
 """Has the `gate` settings, and judges a draft against a baseline on the same prompts."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -27,15 +27,9 @@ from specflow.base.intervals import (
 from specflow.base.settings import Settings
 from specflow.chat.template import ChatTemplate
 from specflow.drafts.config import Method
-from specflow.engines.engine import EngineLoad
 from specflow.evaluation.harness import Harness
 from specflow.evaluation.prompts import PromptSet, make_prompt_set
-from specflow.evaluation.results import (
-    MAX_CATEGORIES_SHOWN,
-    Groups,
-    Measurement,
-    temperature_metrics,
-)
+from specflow.evaluation.results import MAX_CATEGORIES_SHOWN, Groups, Measurement
 from specflow.flow.metrics import ABSENT, Facts
 
 # A draft passes only if a loss of this share of the baseline's acceptance length is ruled out.
@@ -108,33 +102,31 @@ def compare_drafts(draft: Harness, baseline: Harness, by: str, concurrency: int)
             "A gate needs at least two different prompts, and 50 or more to see small changes. "
             "Give more, with eval.prompts or data.held_out."
         )
-    requests, load = prompt_set.requests, prompt_set.load(concurrency, context.store)
-    sides = {"the draft": draft, "the baseline": baseline}
+    requests = prompt_set.requests
     how = f"in {engine.name}" if by == "engine" else "by prediction"
     context.note(f"Comparing two drafts on {len(requests)} prompts, {how}.")
     if by == "engine":
-        for side in sides.values():
-            side.check_engine(prompt_set.chats)
-        ours, theirs = (_measure(label, side, requests, load) for label, side in sides.items())
+        draft.check_engine(prompt_set.chats)
+        baseline.check_engine(prompt_set.chats)
+        ours = _measure("the draft", draft, requests, concurrency)
+        theirs = _measure("the baseline", baseline, requests, concurrency)
     else:
-        ours, theirs = _predict(sides, requests)
+        ours, theirs = _predict([draft, baseline], requests)
     write_counts(context.folder, prompt_set.prompt_counts(ours))
 
     is_copy = ours == theirs and _weights(draft) == _weights(baseline)
     result = GateResult(
         **gate_metrics(prompt_set, ours, theirs, tokens, is_copy),
-        **prompt_set.omissions,
+        **prompt_set.metrics(),
         by=by,
         engine=engine.name if by == "engine" else None,
         engine_version=engine.version() if by == "engine" else None,
         draft=draft.draft.name,
         baseline_draft=baseline.draft.name,
-        prompts=len(requests),
-        skipped_prompts=prompt_set.skipped,
-        max_new_tokens=prompt_set.max_new_tokens,
         num_draft_tokens=tokens,
-        **temperature_metrics(prompt_set.temperatures),
-        serve_command=draft.serve_command(draft.speculation(tokens), load),
+        serve_command=draft.serve_command(
+            draft.speculation(tokens), draft.load(requests, concurrency)
+        ),
     )
     result.warnings = gate_warnings(result) + result.warnings
     return result
@@ -147,42 +139,30 @@ def _weights(side: Harness) -> Any:
     return sorted(map(file_digest, side.converted.glob("*/*.safetensors")))
 
 
-def _measure(label: str, side: Harness, requests: list[Request], load: EngineLoad) -> list[Counts]:
+def _measure(label: str, side: Harness, requests: list[Request], concurrency: int) -> list[Counts]:
     progress, done = partial(side.context.progress, label, total=len(requests)), count(1)
     progress(0)
-    speculation = side.speculation(side.settings.draft_tokens)
-    with side.engine.open(side.target, speculation, load) as session:
-        replies = session.generate(requests, lambda: progress(next(done)), load.concurrency)
-        replies = session.complete_replies(requests, replies)
+    tokens = side.settings.draft_tokens
+    replies = side.decode(requests, tokens, concurrency, on_reply=lambda: progress(next(done)))
     for reply in replies:
         if reply.refusal:
             raise UserError(f"With {label}, a prompt got no whole reply: {reply.refusal}.")
     return [Counts.of(reply.accepted) for reply in replies]
 
 
-def _predict(sides: dict[str, Harness], requests: list[Request]) -> Iterator[list[Counts]]:
+def _predict(sides: list[Harness], requests: list[Request]) -> list[list[Counts]]:
     """The target writes its replies once, and both drafts are scored on them."""
-    from specflow.evaluation.prediction import predict_acceptance, write_replies
+    from specflow.evaluation.prediction import write_replies
 
-    folders = [side.draft_folder("speculators") for side in sides.values()]
-    if not all(folder and folder.is_dir() for folder in folders):
-        raise UserError("gate.by=prediction needs speculators among convert.formats. Add it.")
-    draft = sides["the draft"]  # the baseline has the same target and settings
-    tokens = draft.settings.draft_tokens
+    folders = [side.folder_for_prediction() for side in sides]
+    draft = sides[0]  # the baseline has the same target and settings
     draft.context.progress("writing replies", 0, len(requests))
-    replies = write_replies(draft.target, requests, tokens, draft.generation)
-    for (label, side), folder in zip(sides.items(), folders, strict=True):
-        predictions = predict_acceptance(
-            side.target,
-            side.draft.trained(),
-            folder,
-            requests,
-            replies,
-            tokens,
-            generation=side.generation,
-            progress=partial(side.context.progress, label, total=len(requests)),
-        )
-        yield [row.counts for row in predictions[side.settings.draft_sample_method or "greedy"]]
+    replies = write_replies(draft.target, requests, draft.settings.draft_tokens, draft.generation)
+    method = draft.settings.draft_sample_method or "greedy"
+    return [
+        [row.counts for row in side.predict(folder, requests, replies)[method]]
+        for side, folder in zip(sides, folders, strict=True)
+    ]
 
 
 def judge(
@@ -215,7 +195,7 @@ def judge(
     }
 
 
-def is_clear_loss(judged: dict[str, Any]) -> bool:
+def _is_clear_loss(judged: dict[str, Any]) -> bool:
     """Whether the whole interval of a result of `judge` is a loss of more than 5%."""
     return bool(judged["interval"][1] < -TOLERATED_LOSS * judged["baseline_acceptance_length"])
 
@@ -248,11 +228,10 @@ def gate_metrics(
     baseline = prompt_set.prompt_counts(baseline_counts)
     ours: dict[str, PromptCounts] = {}
     theirs: dict[str, PromptCounts] = {}
-    labels: list[str] = []
     for groups in filter(None, [prompt_set.image_groups, prompt_set.categories]):
         ours |= prompt_set.counts_by_group(counts, groups)
         theirs |= prompt_set.counts_by_group(baseline_counts, groups)
-        labels += groups
+    labels = prompt_set.image_groups + prompt_set.categories
     names = [name for name in ours if len(ours[name]) > 1]  # one prompt has no interval
     # Bonferroni's correction, or else one category in forty would be worse by chance.
     confidence = 1 - (1 - CONFIDENCE) / max(len(names), 1)
@@ -261,7 +240,7 @@ def gate_metrics(
         for name in names
     }
     metrics = judge(prompt_counts, baseline, is_copy=is_copy)
-    if any(map(is_clear_loss, by_category.values())):
+    if any(map(_is_clear_loss, by_category.values())):
         metrics["verdict"] = "worse"
     is_open = metrics["verdict"] == "inconclusive"
     return metrics | {
@@ -273,17 +252,23 @@ def gate_metrics(
     }
 
 
-def before_and_after(judged: dict[str, Any]) -> str:
+def _before_and_after(judged: dict[str, Any]) -> str:
     lengths = judged["acceptance_length"], judged["baseline_acceptance_length"]
     return "its acceptance length is {:.3f}, against {:.3f}".format(*lengths)
 
 
-def gate_rejection(metrics: dict[str, Any]) -> str | None:
+def gate_rejection(metrics: dict[str, Any], on_earlier_data: bool = False) -> str | None:
     """Return why the draft does not pass, if it does not."""
+    if on_earlier_data:
+        forgotten = (
+            f"The draft has forgotten too much of the earlier data: {_before_and_after(metrics)}. "
+            "Raise refresh.earlier_share or, if that traffic is gone, remove refresh.earlier."
+        )
+        return forgotten if _is_clear_loss(metrics) else None
     if metrics["verdict"] == "inconclusive":
         return (
             f"The gate is inconclusive: {metrics['prompts']} prompts cannot rule out that the "
-            f"draft is {TOLERATED_LOSS:.0%} worse ({before_and_after(metrics)}). About "
+            f"draft is {TOLERATED_LOSS:.0%} worse ({_before_and_after(metrics)}). About "
             f"{metrics['more_prompts']} more would decide it: give them with eval.prompts, or with "
             "more data and data.held_out."
         )
@@ -292,10 +277,10 @@ def gate_rejection(metrics: dict[str, Any]) -> str | None:
     where, judged = "", metrics
     if metrics["interval"][1] >= 0:
         categories = metrics["by_category"]
-        name = next(name for name in categories if is_clear_loss(categories[name]))
+        name = next(name for name in categories if _is_clear_loss(categories[name]))
         where, judged = f" in the category '{name}'", categories[name]
     return (
-        f"The draft is worse than the baseline{where}: {before_and_after(judged)}. Keep serving "
+        f"The draft is worse than the baseline{where}: {_before_and_after(judged)}. Keep serving "
         "the baseline."
     )
 

@@ -1,10 +1,12 @@
 """Holds what every measurement of a draft starts from. Imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from specflow.base.decode_requests import Reply, Request
 from specflow.base.errors import UserError
 from specflow.chat.messages import Chat, image_urls
 from specflow.drafts.config import Method
@@ -14,6 +16,9 @@ from specflow.flow.stage import Context
 from specflow.formats import find_format
 from specflow.generation.config import Generation
 from specflow.target.config import Target
+
+if TYPE_CHECKING:
+    from specflow.evaluation.prediction import Predictions
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,44 @@ class Harness:
             return None
         drafting = replace(self.settings.drafting(self.draft), tokens=tokens)
         return Speculation(self.draft, self.draft_folder(self.engine.format), drafting)
+
+    def load(self, requests: Sequence[Request], concurrency: int) -> EngineLoad:
+        """What the engine has to be ready for, to decode these requests."""
+        max_length = max(len(request.prompt) + request.max_new_tokens for request in requests)
+        grammars = any(request.grammar for request in requests)
+        images = any(request.images for request in requests)
+        return EngineLoad(concurrency, max_length, grammars, self.context.store, images=images)
+
+    def decode(
+        self,
+        requests: Sequence[Request],
+        draft_tokens: int,
+        concurrency: int,
+        on_reply: Callable[[], None] = lambda: None,
+    ) -> list[Reply]:
+        """Start the engine for these requests alone. Nothing is timed."""
+        load = self.load(requests, concurrency)
+        with self.engine.open(self.target, self.speculation(draft_tokens), load) as session:
+            replies = session.generate(requests, on_reply, concurrency)
+            return session.complete_replies(requests, replies)
+
+    def folder_for_prediction(self) -> Path:
+        folder = self.draft_folder("speculators")
+        if not (folder and folder.is_dir()):
+            raise UserError("A prediction needs speculators among convert.formats. Add it.")
+        return folder
+
+    def predict(
+        self, folder: Path, requests: Sequence[Request], replies: list[list[int]], cut: bool = False
+    ) -> "Predictions":
+        """Predict what the checkpoint in `folder` gets accepted. See `predict_acceptance`."""
+        from specflow.evaluation.prediction import predict_acceptance
+
+        draft, tokens = self.draft.trained(), self.settings.draft_tokens
+        progress = partial(self.context.progress, "predicting", total=len(requests))
+        return predict_acceptance(
+            self.target, draft, folder, requests, replies, tokens, cut, self.generation, progress
+        )
 
     def check_images(self, chats: Sequence[Chat]) -> None:
         if any(image_urls(chat.messages) for chat in chats):

@@ -17,7 +17,6 @@ from specflow.base.quotes import quote
 from specflow.base.settings import parse
 from specflow.chat.messages import Chat, Message, openai_messages
 from specflow.chat.sampling import other_parameters
-from specflow.data.request_filter import RequestFilter
 from specflow.engines.endpoint import Endpoint, RequestRefused, ServerSettings, bypasses_proxy
 from specflow.engines.process import WORKERS
 from specflow.engines.vllm.versions import V1_RUNNER_REMOVED, release_of
@@ -75,22 +74,6 @@ def _request(
     return request
 
 
-def _chats(
-    settings: Evaluation, context: Context, seed: int, request_filter: RequestFilter
-) -> tuple[list[Chat], int]:
-    """Return the usable rows, and how many others were skipped."""
-    chats: list[Chat] = []
-    skipped = 0
-    for row in settings.rows(context, seed, request_filter):
-        if isinstance(row, Chat):
-            chats.append(row)
-        else:
-            skipped += 1
-        if len(chats) == settings.max_prompts:
-            break
-    return chats, skipped
-
-
 def evaluate_server(
     settings: Evaluation, forced_options: dict[str, Any], context: Context, seed: int
 ) -> EvaluateResult:
@@ -107,12 +90,19 @@ def evaluate_server(
         return {"role": "assistant", "content": message["content"] or ""}
 
     request_filter = settings.request_filter()
-    chats, skipped = _chats(settings, context, seed, request_filter)
+    chats: list[Chat] = []
+    skipped = 0
+    for row in settings.rows(context, seed, request_filter):
+        if not isinstance(row, Chat):
+            skipped += 1
+            continue
+        own = row.template_options
+        row.template_options = {name: forced_options.get(name, own[name]) for name in own}
+        chats.append(row)
+        if len(chats) == settings.max_prompts:
+            break
     if request_filter.left_out:
         context.note(request_filter.note())
-    for chat in chats:
-        own = chat.template_options
-        chat.template_options = {name: forced_options.get(name, own[name]) for name in own}
     selection = select_requests(
         chats, settings.turns, settings.max_prompts, lambda batch: list(map(answer, batch))
     )
@@ -149,7 +139,7 @@ def evaluate_server(
         engine_version=version,
         url=endpoint.root,
         constrained_prompts=sum("structured_outputs" in request for request in requests),
-        skipped_prompts=skipped + len(selection.skipped),
+        skipped_prompts=skipped,
         ignored_turns=selection.ignored_turns,
         max_new_tokens=limit,
         num_draft_tokens=len(counted.by_position),
@@ -218,11 +208,7 @@ def _run_load(
         "outputs": [{"kind": "json", "path": str(report)}],
     }
     write_json(scenario, {"spec": spec})
-    _run_guidellm(scenario, endpoint)
-    return _read_report(report, endpoint, len(requests))
 
-
-def _run_guidellm(scenario: Path, endpoint: Endpoint) -> None:
     # Each worker takes seconds to start, and a core that the server may need.
     env = {"GUIDELLM__MAX_WORKER_PROCESSES": str(min(max(cores() // 4, 1), 10))}
     if key := endpoint.key():  # in the environment, so that it is not saved with the scenario
@@ -237,6 +223,7 @@ def _run_guidellm(scenario: Path, endpoint: Endpoint) -> None:
     with spawn(command, env) as process:
         if status := process.wait():
             raise StageCrash(f"GuideLLM ended with status {status}.")
+    return _read_report(report, endpoint, len(requests))
 
 
 def _read_report(report: Path, endpoint: Endpoint, request_count: int) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from specflow.base.decode_requests import Reply, Request
@@ -27,10 +26,8 @@ from specflow.chat.row_warnings import warning_metrics
 from specflow.chat.template import ChatTemplate
 from specflow.data.same_prompt import TRAINED_PROMPTS, Prompts, measured_keys
 from specflow.data.screening import RowFilter
-from specflow.engines.engine import EngineLoad
-from specflow.evaluation.config import Evaluation
 from specflow.evaluation.harness import Harness
-from specflow.flow.stage import Context
+from specflow.evaluation.results import temperature_metrics
 from specflow.grammars.source import read_grammar
 
 DEFAULT_NEW_TOKENS = 256
@@ -65,20 +62,14 @@ class PromptSet:
             for request in self.requests
         ]
 
-    @property
-    def constrained(self) -> int:
-        """How many requests have a grammar."""
-        return sum(bool(request.grammar) for request in self.requests)
-
-    @property
-    def temperatures(self) -> list[float]:
-        return [request.temperature for request in self.requests]
-
-    def load(self, concurrency: int, store: Path) -> EngineLoad:
-        """What an engine has to be ready for, to decode these requests."""
-        max_length = max(len(request.prompt) + request.max_new_tokens for request in self.requests)
-        has_images = any(request.images for request in self.requests)
-        return EngineLoad(concurrency, max_length, self.constrained > 0, store, images=has_images)
+    def metrics(self) -> dict[str, Any]:
+        """The fields of a `Measurement` that describe its prompts."""
+        return self.omissions | {
+            "prompts": len(self.requests),
+            "skipped_prompts": self.skipped,
+            "max_new_tokens": self.max_new_tokens,
+            **temperature_metrics([request.temperature for request in self.requests]),
+        }
 
     def prompt_counts(self, counts: Sequence[Counts]) -> PromptCounts:
         """Add up, chat by chat, what was counted for each request."""
@@ -97,10 +88,11 @@ class PromptSet:
 
 
 def _new_rows(
-    rows: Iterable[Chat | BadRow], settings: Evaluation, context: Context, trained_rows: list[str]
+    rows: Iterable[Chat | BadRow], harness: Harness, trained_rows: list[str]
 ) -> Iterator[Chat | BadRow]:
     """Yield the rows to measure. `trained_rows` gets the origins of those that a draft learned."""
-    drafts = [context.inputs[role] for role in ("convert", "baseline") if role in context.inputs]
+    settings, inputs = harness.settings, harness.context.inputs
+    drafts = [inputs[role] for role in ("convert", "baseline") if role in inputs]
     trained = Prompts.read(*(folder / TRAINED_PROMPTS for folder in drafts))
     has_new_row = False
     for row in rows:
@@ -129,8 +121,7 @@ def make_prompt_set(harness: Harness, template: ChatTemplate) -> PromptSet:
     row_filter = RowFilter(template, max_prompt_tokens, MAX_SKIPPED, report, settings.turns)
     trained_rows: list[str] = []
     request_filter = settings.request_filter()
-    given_rows = settings.rows(context, seed, request_filter)
-    new_rows = _new_rows(given_rows, settings, context, trained_rows)
+    new_rows = _new_rows(settings.rows(context, seed, request_filter), harness, trained_rows)
     rows = list(row_filter.usable(new_rows, settings.max_prompts))
     if request_filter.left_out:
         context.note(request_filter.note())
@@ -142,42 +133,35 @@ def make_prompt_set(harness: Harness, template: ChatTemplate) -> PromptSet:
         def write(requests: list[Request]) -> list[Reply]:
             if not requests:
                 return []
-            load = PromptSet([], requests, limit).load(settings.concurrency, context.store)
             harness.check_images(unanswered)
-            with harness.engine.open(harness.target, None, load) as session:
-                replies = session.generate(requests, concurrency=settings.concurrency)
-                return session.complete_replies(requests, replies)
+            return harness.decode(requests, draft_tokens=0, concurrency=settings.concurrency)
 
         context.note(f"The target writes {len(unanswered)} earlier replies that the rows lack.")
         pattern = Request([], limit, template.stop_ids, grammar=grammar)
         return Replier(template, write, pattern).answer(unanswered)
 
     selection = select_requests(rows, settings.turns, settings.max_prompts, answer)
-    chats: list[Chat] = []
-    requests: list[Request] = []
-    chat_keys: list[str] = []
+    prompt_set = PromptSet([], [], limit)
     key_by_row: dict[int, str] = {}
     for row, chat in zip(selection.rows, selection.requests, strict=True):
         try:
-            prompt = template.for_chat(chat).prompt(
-                chat.messages, chat.tools, max_prompt_tokens + 1
-            )
+            own_template = template.for_chat(chat)
+            prompt = own_template.prompt(chat.messages, chat.tools, max_prompt_tokens + 1)
+            if len(prompt) > max_prompt_tokens:
+                raise ChatRejected("a later turn exceeds the target's context")
         except ChatRejected as error:
-            selection.skip(chat, str(error))
-            continue
-        if len(prompt) > max_prompt_tokens:
-            selection.skip(chat, "a later turn exceeds the target's context")
+            selection.skipped.append(BadRow(chat.origin, str(error)))
             continue
         max_new_tokens = min(limit, template.context - len(prompt))
-        request_seed, request_grammar = seed + len(requests), chat.grammar or grammar
+        request_seed, request_grammar = seed + len(prompt_set.requests), chat.grammar or grammar
         request = settings.request(
             prompt, max_new_tokens, template.stop_ids, request_seed, request_grammar, chat
         )
         request = replace(request, images=template.images(prompt, chat.messages))
-        chats.append(chat)
-        requests.append(request)
-        chat_keys.append(key_by_row.setdefault(row, request.key))
-    if not requests:
+        prompt_set.chats.append(chat)
+        prompt_set.requests.append(request)
+        prompt_set.chat_keys.append(key_by_row.setdefault(row, request.key))
+    if not prompt_set.requests:
         raise UserError(f"{selection.warnings()[-1]} None is left. Try eval.turns=first.")
     row_counts = warning_metrics(row_filter.warnings)
     warnings = row_counts.pop("warnings") + selection.warnings()
@@ -186,14 +170,14 @@ def make_prompt_set(harness: Harness, template: ChatTemplate) -> PromptSet:
             f"{len(trained_rows)} prompts are not measured, such as {trained_rows[0]}: a draft was "
             "trained on them."
         )
-    omissions = {
+    prompt_set.omissions = {
         "ignored_turns": selection.ignored_turns,
         "trained_prompts": len(trained_rows),
         "warnings": warnings,
         "other": row_counts | request_filter.left_out,
     }
-    skipped = row_filter.skipped + len(selection.skipped)
-    return PromptSet(chats, requests, limit, skipped, omissions, chat_keys)
+    prompt_set.skipped = row_filter.skipped + len(selection.skipped)
+    return prompt_set
 
 
 @dataclass
@@ -205,9 +189,6 @@ class Selection:
     ignored_turns: int = 0  # later ones, which only the default of `eval.turns` leaves out
     branched_chats: int = 0  # whose first turns are passed over
     skipped: list[BadRow] = field(default_factory=list)
-
-    def skip(self, request: Chat, reason: str) -> None:
-        self.skipped.append(BadRow(request.origin, reason))
 
     def warnings(self) -> list[str]:
         messages = []

@@ -127,6 +127,10 @@ class EvaluateResult(Measurement):
         facts += self._acceptance_facts() + self._speed_facts() + self._output_facts()
         return facts + self._diagnosis_facts()
 
+    def groupings(self) -> dict[str, Groups]:
+        by_category, by_length = self.acceptance_by_category, self.acceptance_by_prompt_length
+        return {"category": by_category or {}, "prompt_length": by_length or {}}
+
     def speedup_text(self) -> str:
         return speedup_with_range(self.speedup, self.speedup_range) if self.speedup else ""
 

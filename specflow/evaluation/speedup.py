@@ -85,15 +85,6 @@ def can_share(request_count: float, concurrency: int, repeats: int) -> bool:
     return request_count >= repeats * concurrency * _MIN_REQUESTS_PER_SLOT
 
 
-def turns(repeats: int) -> list[tuple[bool, int]]:
-    """Each timing's (has the draft, repeat), in order. The last one has no draft."""
-    order = []
-    for repeat in range(repeats):
-        draft_is_first = (repeats - repeat) % 2 == 1
-        order += [(draft_is_first, repeat), (not draft_is_first, repeat)]
-    return order
-
-
 @contextmanager
 def compare_speed(
     open_engine: Callable[[bool], AbstractContextManager[Session]],
@@ -107,10 +98,13 @@ def compare_speed(
     if can_share(len(requests), concurrency, repeats):
         bounds = [len(requests) * repeat // repeats for repeat in range(repeats + 1)]
         shares = [requests[start:end] for start, end in pairwise(bounds)]
+    turns = []  # each timing's (has the draft, repeat); the last one has no draft
+    for repeat in range(repeats):
+        draft_is_first = (repeats - repeat) % 2 == 1
+        turns += [(draft_is_first, repeat), (not draft_is_first, repeat)]
     drafted: list[TimedReplies] = []
     baseline: list[TimedReplies] = []
     finished, total = 0, 2 * sum(map(len, shares))
-    label = ""
 
     def count_reply() -> None:
         nonlocal finished
@@ -118,7 +112,7 @@ def compare_speed(
         progress(label, finished, total)
 
     with ExitStack() as open_session:
-        for has_draft, neighbours in groupby(turns(repeats), key=lambda turn: turn[0]):
+        for has_draft, neighbours in groupby(turns, key=lambda turn: turn[0]):
             label = "with the draft" if has_draft else "without the draft"
             progress(f"starting {label}", finished, total)
             open_session.close()

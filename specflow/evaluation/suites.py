@@ -1,18 +1,23 @@
-"""The public benchmark suites, with their authors' protocols, and how their files are read.
+"""The public benchmark suites, with their authors' protocols: their files, and their mean.
 
 docs/suites.md says where the values come from.
 """
 
+import json
+import math
 import random
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 from specflow.base.errors import UserError, first_line
 from specflow.base.quotes import quote_values
 from specflow.base.revisions import hub_error
+from specflow.base.settings import Settings
 from specflow.chat.messages import Chat
 from specflow.data.readers import Source
 from specflow.data.readers.conversations import chat_from_fields
@@ -20,6 +25,8 @@ from specflow.data.readers.layout import Layout
 from specflow.data.readers.local import file_rows
 from specflow.data.readers.paths import data_files
 from specflow.data.values import RowError
+from specflow.evaluation.results import EvaluateResult
+from specflow.target.config import Target
 
 SuiteName = Literal["spec_bench", "redhat", "deepspec"]
 
@@ -33,32 +40,60 @@ _MT_BENCH_LABELS = (
 
 @dataclass(frozen=True)
 class Suite:
-    """A suite's prompts, and how its authors decode them.
+    """A suite's prompts, and how its authors decode them."""
 
-    Attributes:
-        title: What messages call it.
-        download: Tells the user how to get a copy.
-        column: The only one that holds the user's words: a list of turns, or one prompt.
-        sizes: How many rows are measured in each category.
-        settings: The `eval` settings that it fixes.
-        hub: Its name as a data set on the hub, if it is there.
-        file: The name, without its suffix, of the file whose rows each name their category.
-            With None, each category has a file of its own name.
-        merged: The labels of rows that count toward another category.
-        shuffle_seed: A longer category is shuffled with it, and then cut. With None, it is cut.
-        template_options: For the chat template, if that reads them.
-    """
-
-    title: str
-    download: str
-    column: Literal["turns", "prompt"]
-    sizes: dict[str, int]
-    settings: dict[str, Any]
-    hub: str | None = None
+    title: str  # for messages
+    download: str  # tells the user how to get a copy
+    column: Literal["turns", "prompt"]  # the only one that holds the user's words
+    sizes: dict[str, int]  # the rows that are measured in each category
+    settings: dict[str, Any]  # the `eval` settings that it fixes
+    hub: str | None = None  # its name as a data set on the hub
+    # The stem of the file whose rows each name their category. None: a file for each category.
     file: str | None = None
-    merged: dict[str, str] = field(default_factory=dict)
-    shuffle_seed: int | None = None
-    template_options: dict[str, Any] = field(default_factory=dict)
+    merged: dict[str, str] = field(default_factory=dict)  # labels that count toward a category
+    shuffle_seed: int | None = None  # to shuffle a longer category with, before it is cut
+    template_options: dict[str, Any] = field(default_factory=dict)  # if the template reads them
+
+    def departures(self, settings: Settings, target: Target, chats: Sequence[Chat]) -> list[str]:
+        """Name each way in which measuring `chats` under these `eval` settings is not its own."""
+        given, options = dict(settings), target.template_options
+        found = [
+            f"eval.{name}={_as_typed(given[name])}"
+            for name, value in self.settings.items()
+            if given[name] != value
+        ]
+        found += [
+            f"target.template_options.{name}={_as_typed(options[name])}"
+            for name, value in self.template_options.items()
+            if options.get(name, value) != value
+        ]
+        rows = {chat.origin: chat.category for chat in chats}  # the turns of a row share its origin
+        counts, total = Counter(rows.values()), sum(self.sizes.values())
+        short = [name for name, size in self.sizes.items() if counts[name] < size]
+        if given["max_prompts"] and len(chats) >= given["max_prompts"]:
+            found.append(f"eval.max_prompts={given['max_prompts']}")
+        elif short:
+            found.append(f"{len(rows)} of its {total} rows (too few in {', '.join(short)})")
+        return found
+
+    def add_mean(self, result: EvaluateResult) -> None:
+        """Add the plain mean of the categories' acceptance lengths, or None if one is missing."""
+        mean, interval, groups = None, None, result.acceptance_by_category
+        if groups.keys() == self.sizes.keys():
+            margins = []
+            for group in groups.values():
+                length, (low, high) = group["acceptance_length"], group["acceptance_interval"]
+                margins.append(max(length - low, high - length))  # a bound may have clipped one
+            mean = fmean(group["acceptance_length"] for group in groups.values())
+            # The categories are drawn independently, so the squares of their margins add up.
+            margin = math.hypot(*margins) / len(groups)
+            interval = [max(mean - margin, 1.0), min(mean + margin, 1.0 + result.num_draft_tokens)]
+        result.category_mean, result.category_mean_interval = mean, interval
+        result.suite_acceptance_length = None if result.suite_departures else mean
+
+
+def _as_typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 SUITES: dict[str, Suite] = {

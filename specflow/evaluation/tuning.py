@@ -1,8 +1,8 @@
 """Has the `tune` settings, and turns repeated timings into advice on how to serve a draft."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
-from itertools import cycle, islice, pairwise
+from dataclasses import dataclass, replace
+from itertools import cycle, groupby, islice
 from statistics import median
 from typing import Annotated, Any, NamedTuple
 
@@ -18,6 +18,7 @@ from specflow.evaluation.speedup import time_requests, tokens_per_second
 from specflow.flow.metrics import ABSENT, Result
 
 MIN_SPEEDUP = 1.05  # a smaller speed-up does not pay for the draft's memory
+Setting = tuple[int, int]  # the concurrency, and the draft tokens; 0 of those is the baseline
 
 
 class Tuning(Settings):
@@ -66,9 +67,10 @@ def tune_draft(harness: Harness, tuning: Tuning) -> TuneResult:
     engine, context = harness.engine, harness.context
     prompt_set = make_prompt_set(harness, ChatTemplate(harness.target))
     harness.check_engine(prompt_set.chats)
-    load = prompt_set.load(max(tuning.concurrency), context.store)
+    load = harness.load(prompt_set.requests, max(tuning.concurrency))
     draft_lengths = [tokens for repeat in tuning.rounds() for tokens in repeat]
-    timings: dict[tuple[int, int], Timings] = defaultdict(Timings)
+    speeds: dict[Setting, list[float]] = defaultdict(list)
+    accepted: dict[Setting, float] = {}
     for done, tokens in enumerate(draft_lengths):
         context.progress(f"{tokens} draft tokens", done, len(draft_lengths))
         with engine.open(harness.target, harness.speculation(tokens), load) as session:
@@ -76,10 +78,10 @@ def tune_draft(harness: Harness, tuning: Tuning) -> TuneResult:
                 count = max(tuning.prompts, 2 * concurrency)
                 requests = list(islice(cycle(prompt_set.requests), count))
                 timed = time_requests(session, requests, concurrency)
-                timings[concurrency, tokens].tokens_per_second.append(tokens_per_second(timed))
-                timings[concurrency, tokens].acceptance_length = acceptance_length(timed.replies)
+                speeds[concurrency, tokens].append(tokens_per_second(timed))
+                accepted[concurrency, tokens] = acceptance_length(timed.replies)
 
-    grid = speedup_grid(timings)
+    grid = speedup_grid(speeds, accepted)
     choices, advice = recommend(grid)
     schedule, obstacle = draft_schedule(choices), engine.schedule_obstacle(harness.target)
     lengths = [loads.draft_tokens for loads in schedule if loads.draft_tokens]
@@ -110,32 +112,21 @@ def tune_draft(harness: Harness, tuning: Tuning) -> TuneResult:
     )
 
 
-@dataclass
-class Timings:
-    """What was measured for one draft length at one concurrency."""
-
-    tokens_per_second: list[float] = field(default_factory=list)  # by repeat
-    acceptance_length: float = 1.0
-
-
-def speedup_grid(timings: dict[tuple[int, int], Timings]) -> list[dict[str, Any]]:
-    """Return a cell with the speed-up for each concurrency and draft length.
-
-    `timings` is keyed by (concurrency, draft tokens), where 0 draft tokens is the baseline. Each
-    repeat is divided by the baseline of the same repeat.
-    """
+def speedup_grid(
+    speeds: dict[Setting, list[float]], acceptance_lengths: dict[Setting, float]
+) -> list[dict[str, Any]]:
+    """Return a cell for each setting. Each repeat's speed is divided by its own baseline's."""
     grid = []
-    for (concurrency, tokens), timing in sorted(timings.items()):
+    for (concurrency, tokens), drafted in sorted(speeds.items()):
         if tokens == 0:
             continue
-        baseline = timings[concurrency, 0].tokens_per_second
-        pairs = zip(timing.tokens_per_second, baseline, strict=True)
-        ratios = [with_draft / without_draft for with_draft, without_draft in pairs]
+        baseline = speeds[concurrency, 0]
+        ratios = [ours / theirs for ours, theirs in zip(drafted, baseline, strict=True)]
         cell = {
             "concurrency": concurrency,
             "draft_tokens": tokens,
-            "acceptance_length": timing.acceptance_length,
-            "tokens_per_second": median(timing.tokens_per_second),
+            "acceptance_length": acceptance_lengths[concurrency, tokens],
+            "tokens_per_second": median(drafted),
             "baseline_tokens_per_second": median(baseline),
             "speedup": median(ratios),
             "speedup_min": min(ratios),
@@ -182,19 +173,17 @@ def draft_schedule(choices: list[dict[str, Any]]) -> list[LoadRange]:
     A load between two measured ones gets the shorter of their lengths. So speculation is off from
     just above the last load at which it was seen to pay.
     """
-    measured = [(choice["concurrency"], choice["draft_tokens"]) for choice in choices]
-    schedule = [LoadRange(1, *measured[0])]
+    best = {choice["concurrency"]: choice["draft_tokens"] for choice in choices}
 
-    def extend_to(load: int, tokens: int) -> None:
-        previous = schedule[-1]
-        if tokens == previous.draft_tokens:
-            schedule[-1] = previous._replace(last=load)
-        elif load > previous.last:
-            schedule.append(LoadRange(previous.last + 1, load, tokens))
+    def tokens_at(load: int) -> int:
+        above = min(measured for measured in best if measured >= load)
+        below = max((measured for measured in best if measured <= load), default=above)
+        return min(best[below], best[above])
 
-    for (_, tokens_below), (load, tokens) in pairwise(measured):
-        extend_to(load - 1, min(tokens_below, tokens))
-        extend_to(load, tokens)
+    schedule = []
+    for tokens, neighbours in groupby(range(1, max(best) + 1), key=tokens_at):
+        loads = list(neighbours)
+        schedule.append(LoadRange(loads[0], loads[-1], tokens))
     return schedule
 
 

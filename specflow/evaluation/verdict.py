@@ -7,7 +7,6 @@ which never sees what the engine accepted.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from specflow.base.errors import UserError, first_line
 from specflow.engines.engine import Engine, Session
 from specflow.evaluation.harness import Harness
 from specflow.evaluation.results import EvaluateResult
+from specflow.flow.metrics import ABSENT
 from specflow.target.config import Target
 
 # How far a measured acceptance length may be from the predicted one: this share of the part above
@@ -60,7 +60,7 @@ def add_greedy_prediction(
         "sampling": is_sampled,
     }
     reasons = [name for name, differs in differences.items() if differs]
-    _set_comparable(result, reasons + _engine_differences(harness, requests))
+    _set_comparable(result, harness, requests, reasons)
     if result.comparable:
         cut = not harness.engine.counts_past_limit
         _set_prediction(result, [greedy_steps(runs[key], tokens, limit, cut) for key in keys])
@@ -115,24 +115,10 @@ def add_sampled_prediction(
     """
     from torch import OutOfMemoryError
 
-    from specflow.evaluation.prediction import predict_acceptance
-
-    engine, cut = harness.engine, not harness.engine.counts_past_limit
-    folder = checkpoint or harness.draft_folder("speculators")
+    engine = harness.engine
     try:
-        if not (folder and folder.is_dir()):
-            raise UserError("It needs speculators among convert.formats.")
-        predictions = predict_acceptance(
-            harness.target,
-            harness.draft.trained(),
-            folder,
-            requests,
-            replies,
-            result.num_draft_tokens,
-            cut=cut,
-            generation=harness.generation,
-            progress=partial(harness.context.progress, "predicting", total=len(requests)),
-        )
+        folder = checkpoint or harness.folder_for_prediction()
+        predictions = harness.predict(folder, requests, replies, cut=not engine.counts_past_limit)
     except (UserError, OutOfMemoryError) as error:  # the measurement is still worth keeping
         result.warnings.insert(0, f"Nothing is predicted for sampling: {first_line(error)}")
         return
@@ -143,26 +129,17 @@ def add_sampled_prediction(
         for method, expected in predictions.items()
         if method == "greedy" or engine.samples_drafts
     }
-    reasons, overridden = _engine_differences(harness, requests), users_speculative_config(harness)
-    reasons += [f"speculative_config.{name}" for name in _VLLM_RULES if name in overridden]
+    overridden = users_speculative_config(harness)
+    reasons = [f"speculative_config.{name}" for name in _VLLM_RULES if name in overridden]
     pairs = zip(requests, replies, strict=True)
     if any(request.grammar and _counts_unseen(engine, request, reply) for request, reply in pairs):
         reasons.append("replies under a grammar that reach the length limit")
-    _set_comparable(result, reasons)
+    _set_comparable(result, harness, requests, reasons)
 
 
 def users_speculative_config(harness: Harness) -> dict[str, Any]:
     """What the user lays over specflow's `speculative_config` through vLLM's own arguments."""
     return (harness.target.vllm_args | harness.engine.args).get("speculative_config") or {}
-
-
-def _engine_differences(harness: Harness, requests: Sequence[Request]) -> list[str]:
-    """Name whatever the engine does that the prediction does not model."""
-    differences = [f"eval.{name}" for name in harness.settings.drafting_options()]
-    under_grammars = harness.engine.grammar_caveat(harness.settings)
-    if under_grammars and any(request.grammar for request in requests):
-        differences.append(under_grammars)
-    return sorted(differences)
 
 
 def _set_prediction(result: EvaluateResult, replies: list[ExpectedSteps]) -> None:
@@ -171,10 +148,15 @@ def _set_prediction(result: EvaluateResult, replies: list[ExpectedSteps]) -> Non
     result.predicted_acceptance_by_position = figures["acceptance_by_position"]
 
 
-def _set_comparable(result: EvaluateResult, reasons_against: list[str]) -> None:
-    result.comparable = not reasons_against
-    if reasons_against:
-        result.not_comparable_because = ", ".join(reasons_against)
+def _set_comparable(
+    result: EvaluateResult, harness: Harness, requests: Sequence[Request], differences: list[str]
+) -> None:
+    """It is not, given any `differences`, or if the engine does what no prediction models."""
+    options = [f"eval.{name}" for name in sorted(harness.settings.drafting_options())]
+    has_grammars = any(request.grammar for request in requests)
+    under_grammars = harness.engine.grammar_caveat(harness.settings) if has_grammars else None
+    reasons = ", ".join(filter(None, [*differences, *options, under_grammars]))
+    result.comparable, result.not_comparable_because = not reasons, reasons or ABSENT
 
 
 def check_acceptance(result: EvaluateResult, recorded: float | None, steps: int) -> None:

@@ -11,7 +11,6 @@ from specflow.evaluation.config import Evaluation
 from specflow.evaluation.evaluating import evaluate_draft
 from specflow.evaluation.live import check_server, evaluate_server
 from specflow.evaluation.results import EvaluateResult
-from specflow.evaluation.suite_scores import departures
 from specflow.flow.stage import Context, Stage
 from specflow.stages.convert import VOCABULARY
 from specflow.stages.engine_stage import EngineStage
@@ -61,7 +60,7 @@ class Evaluate(EngineStage):
 
     def cautions(self) -> list[str]:
         warnings, suite = super().cautions(), self.eval.protocol()
-        found = suite and departures(suite, self.eval, self.target, self.eval.suite_chats())
+        found = suite and suite.departures(self.eval, self.target, self.eval.suite_chats())
         if suite and found:
             warnings.append(f"The figures will not be those of {suite.title}: {', '.join(found)}.")
         return warnings

@@ -8,14 +8,7 @@ from specflow.base.errors import UserError
 from specflow.drafts.config import Method
 from specflow.engines.auto import Auto
 from specflow.evaluation.config import Evaluation
-from specflow.evaluation.gating import (
-    GateResult,
-    Gating,
-    before_and_after,
-    compare_drafts,
-    gate_rejection,
-    is_clear_loss,
-)
+from specflow.evaluation.gating import GateResult, Gating, compare_drafts, gate_rejection
 from specflow.flow.stage import Context, Metrics
 from specflow.generation.backends import check_backend
 from specflow.generation.config import Generation
@@ -92,14 +85,7 @@ class Gate(EngineStage):
         return super().cautions() if self.gate.by == "engine" else []
 
     def rejection(self, metrics: Metrics) -> str | None:
-        if not self.on_earlier_data:
-            return gate_rejection(metrics)
-        if not is_clear_loss(metrics):
-            return None
-        return (
-            f"The draft has forgotten too much of the earlier data: {before_and_after(metrics)}. "
-            "Raise refresh.earlier_share or, if that traffic is gone, remove refresh.earlier."
-        )
+        return gate_rejection(metrics, self.on_earlier_data)
 
     def run(self, context: Context) -> GateResult:
         draft = self.harness(context)

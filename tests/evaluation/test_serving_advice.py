@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from specflow.evaluation.counters import Counters
-from specflow.evaluation.tuning import Timings, Tuning, recommend, speedup_grid
+from specflow.evaluation.tuning import Tuning, recommend, speedup_grid
 from tests.generation.test_server import scripted
 from tests.hub_server import Hub
 from tests.support import (
@@ -24,7 +24,7 @@ SMALL = ["tune.draft_tokens=[1,3]", "tune.concurrency=[1,2]", "tune.repeats=2", 
 
 
 def advice(speeds):
-    return recommend(speedup_grid({key: Timings(own) for key, own in speeds.items()}))
+    return recommend(speedup_grid(speeds, dict.fromkeys(speeds, 2.0)))
 
 
 def test_each_repeat_times_everything_from_another_start():

@@ -57,10 +57,9 @@ def test_which_vllm_follows_a_schedule():
 @pytest.fixture
 def tuned(debug_run, store, tmp_path, monkeypatch):
     def run(speeds, *overrides):
-        def grid(timings):
-            for (concurrency, tokens), timing in timings.items():
-                timing.tokens_per_second = [speeds[concurrency][[0, 1, 3].index(tokens)]] * 2
-            return real_grid(timings)
+        def grid(measured, acceptance_lengths):
+            dictated = {(load, n): [speeds[load][[0, 1, 3].index(n)]] * 2 for load, n in measured}
+            return real_grid(dictated, acceptance_lengths)
 
         monkeypatch.setattr(tuning, "speedup_grid", grid)
         options = ["+experiment=debug", "pipeline=tune", f"store={store}", "tune.repeats=2"]
