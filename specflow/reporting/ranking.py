@@ -7,7 +7,6 @@ from typing import Any
 
 from specflow.base.intervals import (
     Interval,
-    PromptCounts,
     difference_interval,
     read_counts,
     speedup_with_range,
@@ -21,7 +20,7 @@ from specflow.reporting.figures import Table, serve_command
 _EXTRA_COLUMNS = {"predicted": "train.acceptance_length", "speed-up": "evaluate.speedup"}
 _TIMED_METRICS = ("speedup", "tokens_per_second", "baseline_tokens_per_second")
 # The metrics that have error bars, each with the metric that holds them.
-ERROR_BARS = {
+_ERROR_BARS = {
     "acceptance_length": "acceptance_interval",
     "difference": "interval",
     "speedup": "speedup_range",
@@ -111,17 +110,15 @@ class Ranking:
             )
         return notes
 
-    def _cell(self, entry: RankedJob, name: str, with_error_bars: bool = False) -> str:
+    def _cell(self, entry: RankedJob, name: str) -> str:
         value, metric = entry.results.metric(name), name.partition(".")[2]
         if value is None:
             return ""
-        bars = error_bars(entry.results, name)
-        if metric == "speedup" and bars:
-            text = speedup_with_range(value, bars)
-        elif metric == "speedup":
-            text = f"{value:.1f}x"
+        bars, is_signed = error_bars(entry.results, name), metric == "difference"
+        if metric == "speedup":
+            text = speedup_with_range(value, bars) if bars else f"{value:.1f}x"
         else:
-            text = with_interval(value, bars if with_error_bars else None, metric == "difference")
+            text = with_interval(value, bars if name == self.objective else None, is_signed)
         return text + "*" * (metric in _TIMED_METRICS and self.has_earlier_timings(entry))
 
     def table(self) -> Table:
@@ -137,7 +134,7 @@ class Ranking:
                 f"{entry.rank or ''}{'=' * self.is_tied(entry)}",
                 entry.job,
                 *map(shorten, entry.settings.values()),
-                entry.failure or self._cell(entry, self.objective, with_error_bars=True),
+                entry.failure or self._cell(entry, self.objective),
                 *(self._cell(entry, metric) for metric in extra_columns.values()),
             ]
             for entry in self.entries
@@ -218,9 +215,9 @@ def shorten(value: str) -> str:
 def error_bars(results: Results, name: str) -> Interval | None:
     """The interval or range of a metric such as `evaluate.speedup`, if it has one."""
     stage, _, metric = name.partition(".")
-    if stage not in results.stages or metric not in ERROR_BARS:
+    if stage not in results.stages or metric not in _ERROR_BARS:
         return None
-    return results.stages[stage].metrics.get(ERROR_BARS[metric])
+    return results.stages[stage].metrics.get(_ERROR_BARS[metric])
 
 
 def are_tied(first: Results, second: Results, objective: str) -> bool:
@@ -229,17 +226,14 @@ def are_tied(first: Results, second: Results, objective: str) -> bool:
     Acceptance on the same prompts is compared prompt by prompt, which resolves far smaller gaps.
     Anything else ties if its error bars overlap.
     """
-    ours, theirs = _prompt_counts(first, objective), _prompt_counts(second, objective)
-    if ours and ours.keys() == theirs.keys():
-        low, high = difference_interval(ours, theirs)
-        return low <= 0 <= high
+    stage, _, metric = objective.partition(".")
+    paths = [job.stages.get(stage, StageResult()).path for job in (first, second)]
+    if metric == "acceptance_length" and all(paths):
+        ours, theirs = (read_counts(Path(str(path))) for path in paths)
+        if ours and ours.keys() == theirs.keys():
+            low, high = difference_interval(ours, theirs)
+            return low <= 0 <= high
     our_bars, their_bars = error_bars(first, objective), error_bars(second, objective)
     if our_bars and their_bars:
         return our_bars[0] <= their_bars[1] and their_bars[0] <= our_bars[1]
     return first.metric(objective) == second.metric(objective)
-
-
-def _prompt_counts(results: Results, objective: str) -> PromptCounts:
-    stage, _, metric = objective.partition(".")
-    path = results.stages[stage].path if stage in results.stages else None
-    return read_counts(Path(path)) if path and metric == "acceptance_length" else {}

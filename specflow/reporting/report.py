@@ -10,15 +10,15 @@ from specflow.base.files import atomic, read_json
 from specflow.base.quotes import shown
 from specflow.evaluation.evaluating import SAMPLES
 from specflow.evaluation.forecast import PLAN_FILE, Forecast
-from specflow.evaluation.gating import GateResult
-from specflow.evaluation.results import CAUSES, EvaluateResult, Groups
+from specflow.evaluation.results import CAUSES, EvaluateResult
 from specflow.evaluation.tuning import TuneResult
 from specflow.flow.manifest import read_manifest
 from specflow.flow.results import Results
 from specflow.flow.runner import StageResult
 from specflow.flow.stage import read_history
 from specflow.reporting import charts, figures
-from specflow.reporting.ranking import ERROR_BARS, RankedJob, Ranking, error_bars
+from specflow.reporting.charts import Pictures
+from specflow.reporting.ranking import RankedJob, Ranking, error_bars
 from specflow.stages.prepare import PrepareResult
 
 FILE = "report.html"
@@ -47,7 +47,7 @@ class Section:
     facts: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     command: str | None = None
-    charts: dict[str, str] = field(default_factory=dict)  # description -> picture
+    charts: Pictures = field(default_factory=dict)
     samples: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -76,7 +76,7 @@ def write_sweep_report(folder: Path, ranking: Ranking) -> Path:
         scored = [entry for entry in ranking.entries if entry.score is not None]
         overview.warnings += winner.results.warnings
         overview.command = figures.serve_command(winner.results)
-        overview.charts = _score_charts(ranking.objective, scored) | _training_charts(scored)
+        overview.charts = _sweep_charts(ranking.objective, scored)
         sections += _job_sections(winner.results, prefix=f"The winner, job {winner.job}: ")
     shared_overrides = [
         override
@@ -100,48 +100,27 @@ def _forecast_sections(forecast: Forecast) -> list[Section]:
             for name, cells in series.items()
         }
         title = f"Speed-up against the load: {section.title}"
-        section.charts[title] = charts.speedups(title, "requests at once", points, is_log=True)
+        section.charts = charts.speedups(title, "requests at once", points, is_log=True)
     return sections
 
 
-def _score_charts(objective: str, entries: list[RankedJob]) -> dict[str, str]:
-    """Compare a sweep's jobs by their objective, and by how well training predicted each."""
-    if len(entries) < 2:
-        return {}
-    best = entries[:_MAX_BARS]
-    scores = [entry.score or 0.0 for entry in best]
-    intervals = [error_bars(entry.results, objective) for entry in best]
-    labels = [entry.label for entry in best]
-    pictures = {objective: charts.estimates(objective, labels, scores, intervals)}
-    points: dict[str, Any] = {
-        entry.job: (
-            entry.results.metric("evaluate.predicted_acceptance_length"),
-            entry.results.metric("evaluate.acceptance_length"),
-        )
-        for entry in entries
-        if entry.results.metric("evaluate.comparable")
-    }
-    if points:
-        pictures["Served against predicted"] = charts.served_against_predicted(points)
-    return pictures
+def _sweep_charts(objective: str, entries: list[RankedJob]) -> Pictures:
+    """Compare the jobs by their objective, and by their curves. A shared training gets one."""
+    pictures, best = {}, entries[:_MAX_BARS]
+    if len(best) > 1:
+        labels, scores = [entry.label for entry in best], [entry.score or 0.0 for entry in best]
+        intervals = [error_bars(entry.results, objective) for entry in best]
+        pictures = charts.estimates(objective, labels, scores, intervals)
 
-
-def _training_charts(entries: list[RankedJob]) -> dict[str, str]:
-    """Compare the training curves of a sweep's jobs. Jobs that share a training get one curve."""
     trainings: dict[str | None, tuple[str, StageResult]] = {}  # by key
     for entry in entries:
         if stage := entry.results.stages.get("train"):
             trainings.setdefault(stage.key, (entry.label, stage))
-    best = list(trainings.values())[:_MAX_CURVES]
-    curves_by_job = {label: _read_curves(stage) for label, stage in best}
-
-    pictures = {}
+    by_job = {label: _read_curves(stage) for label, stage in list(trainings.values())[:_MAX_CURVES]}
     for metric, title in _MAIN_CURVES.items():
-        series: charts.Series = {
-            label: curves[metric] for label, curves in curves_by_job.items() if metric in curves
-        }
+        series = {label: curves[metric] for label, curves in by_job.items() if metric in curves}
         if series:
-            pictures[f"{title} by job"] = charts.lines(title, "step", series)
+            pictures |= charts.lines(f"{title} by job", series)
     return pictures
 
 
@@ -176,8 +155,7 @@ def _stage_section(title: str, stage: StageResult, with_samples: bool) -> Sectio
     section = Section(title, result.conditions(), facts=result.facts(), warnings=warnings)
     main_metrics = [metric for metric in _MAIN_CURVES if metric in curves]
     for metric in main_metrics or list(curves)[:_MAX_CURVES]:
-        chart_title = _MAIN_CURVES.get(metric, metric)
-        section.charts[chart_title] = charts.lines(chart_title, "step", {metric: curves[metric]})
+        section.charts |= charts.lines(_MAIN_CURVES.get(metric, metric), {metric: curves[metric]})
     if isinstance(result, PrepareResult):
         section.facts = [("read as", form) for form in result.forms or []]
     elif isinstance(result, EvaluateResult):
@@ -185,25 +163,21 @@ def _stage_section(title: str, stage: StageResult, with_samples: bool) -> Sectio
         section.table = figures.advice_table(result) if result.advice else None
         with suppress(FileNotFoundError, ValueError):
             section.samples = read_json(Path(stage.path or "") / SAMPLES) if with_samples else []
-    elif isinstance(result, GateResult):
-        chart_title = "Change in acceptance length by category"
-        section.charts |= _groups_chart(chart_title, result.by_category, is_change=True)
     elif isinstance(result, TuneResult):
         section.note, section.table = result.advice, figures.tuning_table(result)
         by_load: dict[str, list[charts.Band]] = {}
         for cell in result.grid:
             point = cell["draft_tokens"], cell["speedup"], cell["speedup_min"], cell["speedup_max"]
             by_load.setdefault(f"concurrency {cell['concurrency']}", []).append(point)
-        chart_title = "Speed-up: median and range"
-        section.charts["Speed-up"] = charts.speedups(chart_title, "draft tokens", by_load)
+        section.charts |= charts.speedups("Speed-up: median and range", "draft tokens", by_load)
     return section
 
 
-def _read_curves(stage: StageResult) -> dict[str, list[tuple[float, float]]]:
+def _read_curves(stage: StageResult) -> charts.Series:
     """Each metric that the stage logged, as (step, value), thinned out if it is long."""
     if not stage.path:
         return {}
-    curves: dict[str, list[tuple[float, float]]] = {}
+    curves: charts.Series = {}
     for point in read_history(Path(stage.path)):
         for name, value in point["values"].items():
             if isinstance(value, int | float):
@@ -211,44 +185,35 @@ def _read_curves(stage: StageResult) -> dict[str, list[tuple[float, float]]]:
     return {name: points[:: len(points) // _MAX_POINTS + 1] for name, points in curves.items()}
 
 
-def _acceptance_charts(result: EvaluateResult) -> dict[str, str]:
+def _acceptance_charts(result: EvaluateResult) -> Pictures:
     shares = {"served": result.acceptance_by_position}
     if result.predicted_acceptance_by_position:
         shares["predicted"] = result.predicted_acceptance_by_position
     title = "Share of steps that accept each draft token"
     positions = [f"token {index + 1}" for index in range(len(shares["served"]))]
-    pictures = {title: charts.bars(title, positions, shares)} if len(positions) > 1 else {}
-    pictures |= _groups_chart("Acceptance length by category", result.acceptance_by_category)
-    by_length = result.acceptance_by_prompt_length
-    return pictures | _groups_chart("Acceptance length by prompt length", by_length)
+    pictures = charts.bars(title, positions, shares) if len(positions) > 1 else {}
+    for grouping, groups in result.groupings().items():
+        if len(groups) > 1:
+            first = dict(list(groups.items())[:_MAX_BARS])
+            pictures |= charts.estimates(
+                f"Acceptance length by {grouping.replace('_', ' ')} (prompts)",
+                names=[f"{name[:34]} ({group['prompts']})" for name, group in first.items()],
+                values=[group["acceptance_length"] for group in first.values()],
+                intervals=[group.get("acceptance_interval") for group in first.values()],
+            )
+    return pictures
 
 
-def _diagnosis_charts(diagnosis: dict[str, Any]) -> dict[str, str]:
+def _diagnosis_charts(diagnosis: dict[str, Any]) -> Pictures:
     """A chart for each way of dividing the lost tokens, unless that puts them all in one group."""
-    pictures = {}
+    pictures: Pictures = {}
     for key, grouping in _DIAGNOSIS_CHARTS.items():
         lost = dict(list(diagnosis.get(key, {}).items())[:_MAX_BARS])
         if len(lost) > 1:
             title = f"Lost tokens in a step, by {grouping}"
             names = [CAUSES[name] for name in lost] if key == "by_cause" else list(lost)
-            pictures[title] = charts.bars(title, names, {"lost": list(lost.values())})
+            pictures |= charts.bars(title, names, {"lost": list(lost.values())})
     return pictures
-
-
-def _groups_chart(title: str, groups: Groups, is_change: bool = False) -> dict[str, str]:
-    """Chart each group's acceptance length, or its change from a baseline. One group gets none."""
-    if not groups or len(groups) < 2:
-        return {}
-    value = "difference" if is_change else "acceptance_length"
-    title, shown = f"{title} (prompts)", list(groups.items())[:_MAX_BARS]
-    picture = charts.estimates(
-        title,
-        names=[f"{name[:34]} ({group['prompts']})" for name, group in shown],
-        values=[group[value] for _, group in shown],
-        intervals=[group.get(ERROR_BARS[value]) for _, group in shown],
-        reference=0 if is_change else None,
-    )
-    return {title: picture}
 
 
 def _write_page(folder: Path, title: str, overrides: list[str], sections: list[Section]) -> Path:

@@ -220,10 +220,7 @@ def _tables(result: Result) -> dict[str, Any]:
     pairs = zip_longest(result.acceptance_by_position, predicted)
     rows: list[Any] = [[position, *pair] for position, pair in enumerate(pairs, 1)]
     tables = {"by_position": wandb.Table(["position", "served", "predicted"], rows)}
-    for kind, groups in [
-        ("category", result.acceptance_by_category),
-        ("prompt_length", result.acceptance_by_prompt_length),
-    ]:
+    for kind, groups in result.groupings().items():
         if groups:
             rows = [[key, row["prompts"], row["acceptance_length"]] for key, row in groups.items()]
             tables[f"by_{kind}"] = wandb.Table([kind, "prompts", "acceptance_length"], rows)
