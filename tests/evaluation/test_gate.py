@@ -111,6 +111,11 @@ def test_a_category_with_a_clear_loss_stops_a_draft_that_is_better_on_the_whole(
     assert "in the category 'code'" in gate_rejection(metrics)
 
 
+def test_on_earlier_data_only_a_clear_loss_rejects():
+    assert gate_rejection(judged({"chat": [-1, -2] * 4}), on_earlier_data=True) is None
+    assert "forgotten" in gate_rejection(judged({"chat": [-3, -4] * 4}), on_earlier_data=True)
+
+
 def test_a_category_that_may_have_lost_less_than_5_percent_is_only_named():
     metrics = judged({"chat": [8, 10] * 20, "code": [-1, -2] * 4})
     assert (metrics["verdict"], gate_rejection(metrics)) == ("better", None)
