@@ -31,7 +31,7 @@ from specflow.training.distillation import Distillation
 from specflow.training.losses import kl
 from specflow.training.validation import predict
 
-SHARED = ["+experiment=smollm2_eagle3", "until=train"]
+SHARED = ["+experiment=smollm2_documents", "until=train"]
 SHARED += ["train.join_tokens=null", "train.text_share=null"]
 RUNS = [  # The epochs, and the presets' shares of anchors, make the times about equal.
     "draft=eagle3_copying train.epochs=3",

@@ -1,5 +1,6 @@
-"""The demo and its draft, run as a user runs them.
+"""The README's forecast, and the demo with its draft, run as a user runs them.
 
+    python benchmarks/demo.py forecast
     python benchmarks/demo.py stages
     python benchmarks/demo.py vllm
     python benchmarks/demo.py unseen --prompts mt_bench.jsonl
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from common import SMALL, TOY, print_table, prompts, results, run_as_stages_do
+from forecast import write_target
 
 from specflow.base.files import read_jsonl, write_jsonl
 from specflow.base.intervals import with_interval
@@ -34,6 +36,21 @@ REQUESTS, REPLY_TOKENS = (20, 8) if TOY else (300, 128)  # of the traffic for a 
 
 def seconds_of(stages: Stages) -> float:
     return sum(stage["seconds"] for stage in stages.values())
+
+
+def forecast(*_: object) -> None:
+    """The command of docs/guides/worth-it.md, for a model with Llama-3.1-8B's sizes."""
+    with tempfile.TemporaryDirectory() as folder:
+        target = write_target(Path(folder), "Llama-3.1-8B")
+        command = [sys.executable, "-m", "specflow", "+experiment=llama3_eagle3", "dry_run=true"]
+        command += [f"target.path={target}", "data.path=null", "plan.gpu=h100", "plan.gpus=8"]
+        command += ["plan.prompt_tokens=1000", "plan.reply_tokens=300", "plan.acceptance=2.2"]
+        printed = subprocess.check_output(
+            [*command, "plan.concurrency=[1,64]"], cwd=folder, text=True
+        )
+    table = printed[printed.index("\nload ") :].strip().partition("\n\n")[0]
+    lines = [line.rstrip() for line in table.splitlines() if "─" not in line]
+    print("```text", *lines, "```", sep="\n")
 
 
 def stage_times(run: Run, _: str) -> None:
@@ -131,6 +148,7 @@ def shared(run: Run, _: str) -> None:
 
 def main() -> None:
     parts = {
+        "forecast": forecast,
         "stages": stage_times,
         "vllm": in_vllm,
         "unseen": unseen,

@@ -5,7 +5,8 @@
 
 `drift` sends one category of prompts after another, and runs `pipeline=maintain` on each.
 `recording` times two servers in turns, of which one has the plug-in and records.
-DRAFT is the demo's, as `convert` wrote it. Each row of the file has a `prompt` and a `category`.
+DRAFT is that of `smollm2_documents`, as `convert` wrote it. Each row of the file has a `prompt` and
+a `category`.
 """
 
 import argparse
@@ -155,7 +156,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[6, 6, 12], help=batches)
     parser.add_argument("--tokens", type=int, default=64, help="of a reply")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--experiment", default="smollm2_eagle3", help="that has this target")
+    parser.add_argument("--experiment", default="smollm2_documents", help="that has this target")
     options = parser.parse_args()
     options.target = str(Target(path=options.target).resolve().path)
     os.environ["SPECFLOW_TOKEN"] = os.urandom(16).hex()

@@ -60,7 +60,7 @@ LARGER_TARGET = [
 ]
 # The race has the demo's data, and none of its settings for copying.
 PLAIN_EAGLE3 = ["draft=eagle3", "draft.vocab_size=4096", "train.join_tokens=null"]
-PLAIN_EAGLE3 += ["train.text_share=null"]
+PLAIN_EAGLE3 += ["train.text_share=null", "train.batch_tokens=1536"]
 # The defaults of speculators 0.9, where they differ from ours.
 THEIRS = [
     *("draft.init_from_target=false", "draft.step_decay=1", "draft.depth_share=1"),

@@ -25,6 +25,7 @@ PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
 BLOCK = re.compile(r"(<!-- benchmark: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 # In their order, as later ones find the demo's draft in the store.
 COMMANDS = {
+    "forecast": "demo.py forecast",
     "stages": "demo.py stages store={store}",
     "vllm": "demo.py vllm store={store}",
     "unseen": "demo.py unseen store={store} --prompts {mt_bench}",

@@ -1,13 +1,11 @@
 # @package _global_
-# The demo: about a quarter of an hour on two CPU cores, with no data set. Beside short chats, its
-# draft learns to copy from documents, and to ignore unrelated text before a question.
+# The demo: about a quarter of an hour on two CPU cores, with no data set.
 defaults:
-  - smollm2_chat
-  - override /draft: eagle3_copying
+  - smollm2_documents
 
 data:
-  own_documents: 0.3
-  own_openings:
+  max_samples: 592
+  own_openings:  # for code, arithmetic, facts and stories. With "", the target chooses.
     - ""
     - Write a Python function
     - What is
@@ -25,7 +23,9 @@ data:
     - Imagine
     - If
 draft:
-  vocab_size: 8192
+  vocab_size: auto
+  trained_vocab_size: 8192
 train:
-  join_tokens: 1536
+  batch_tokens: 768  # a run this short gains more from further steps than from larger ones
+  join_tokens: 768
   text_share: 0.5

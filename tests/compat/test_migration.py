@@ -25,15 +25,14 @@ _HYBRID = "generate.mode=hybrid train.batch_tokens=16384"
 _SHORT_RUN = "data=ultrachat train.momentum=0.8 train.weight_decay=0.01"
 OLD_RECIPES = {
     "081a037": {
-        "smollm2_eagle3": "data.own_documents=null draft=eagle3 draft.vocab_size=4096 "
-        "train.join_tokens=null train.text_share=null",
+        "smollm2_eagle3": "+experiment=smollm2_chat",
         "llama3_eagle3": f"{_HYBRID} {_SHORT_RUN} draft=eagle3",
         "llama3_70b_eagle3": f"train.batch_tokens=16384 {_SHORT_RUN} draft=eagle3",
         "qwen3_eagle3": f"{_HYBRID} {_SHORT_RUN} draft=eagle3",
         "qwen3_dflash": f"{_HYBRID} {_SHORT_RUN}",
     },
     "66dadaf": {
-        "smollm2_eagle3": "train.text_share=null",
+        "smollm2_eagle3": "+experiment=smollm2_documents",
         "llama3_eagle3": f"{_SHORT_RUN} draft=eagle3",
         "llama3_70b_eagle3": f"{_SHORT_RUN} draft=eagle3",
         "qwen3_eagle3": f"{_SHORT_RUN} draft=eagle3",
@@ -237,7 +236,8 @@ def test_each_experiments_old_keys_are_recognised(release, run, tmp_path):
         (tmp_path / "store" / kind / f"{keys[kind]}.partial").mkdir(parents=True)
         (tmp_path / "store" / kind / f"{keys[kind]}.partial" / ".attempt").write_text('""')
     recipe = OLD_RECIPES[release].get(run.removeprefix("+experiment="), "")
-    released.stage_keys(tmp_path, [*run.split(), *recipe.split(), "store=store"])
+    command = recipe if recipe.startswith("+experiment=") else f"{run} {recipe}"
+    released.stage_keys(tmp_path, [*command.split(), "store=store"])
     program = [sys.executable, "-m", "specflow", "store", "migrate", *tmp_path.glob("run-*")]
     env = os.environ | released.offline_hub(tmp_path)
     printed = subprocess.check_output([*program, "store=store"], cwd=tmp_path, env=env, text=True)

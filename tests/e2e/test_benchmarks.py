@@ -72,7 +72,7 @@ def test_every_table_has_a_place_and_every_place_a_table():
     tables = runpy.run_path(str(BENCHMARKS / "tables.py"))
     readme, performance = (page.read_text() for page in tables["PAGES"])
     names = {"machine", *tables["COMMANDS"]}
-    assert {name for _, name, _ in tables["BLOCK"].findall(performance)} == names
+    assert {name for _, name, _ in tables["BLOCK"].findall(readme + performance)} == names
     stand_ins = {name: f"The table of {name}.\n" for name in names}
     for page in readme, performance:
         written = tables["with_tables"](page, stand_ins)

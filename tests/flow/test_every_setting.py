@@ -47,7 +47,7 @@ UNKEYED = [
         "evaluate",
         "data.path={moved}/rows.jsonl data.config=other data.split=other data.revision=other "
         "data.streaming=false data.own_prompts=60 data.own_documents=0.5 data.max_skipped=0.5 "
-        "data.image_folder=other data.own_images=0.5",
+        "data.image_folder=other data.own_images=0.5 data.own_openings=[Why]",
     ),
     (
         "train",

@@ -21,13 +21,14 @@ def saved_weights(run):
 
 def test_the_wider_draft_is_the_one_that_is_predicted_served_and_refreshed(run, monkeypatch):
     narrow = run("draft.vocab_size=16").ok()
-    forecast(monkeypatch, lambda size: 1 if size <= 64 else 100)
+    forecast(monkeypatch, lambda size: 1 / size if size <= 64 else 1)
     wide = run(*AUTO).ok()
     assert (narrow.metrics("train")["vocab_size"], wide.metrics("train")["vocab_size"]) == (16, 64)
 
     predicted, served = (wide.metrics(name)["acceptance_length"] for name in ("train", "evaluate"))
     assert predicted == pytest.approx(served, abs=1e-6)
-    assert served > narrow.metrics("evaluate")["acceptance_length"]
+    outside = [each.metrics("evaluate")["outside_vocabulary"] for each in (wide, narrow)]
+    assert outside[0] < outside[1]
     trained, widened = saved_weights(narrow), saved_weights(wide)
     for name in trained.keys() - {"lm_head.weight", "d2t"}:
         assert torch.equal(trained[name], widened[name]), name
