@@ -45,9 +45,8 @@ def forecast(*_: object) -> None:
         command = [sys.executable, "-m", "specflow", "+experiment=llama3_eagle3", "dry_run=true"]
         command += [f"target.path={target}", "data.path=null", "plan.gpu=h100", "plan.gpus=8"]
         command += ["plan.prompt_tokens=1000", "plan.reply_tokens=300", "plan.acceptance=2.2"]
-        printed = subprocess.check_output(
-            [*command, "plan.concurrency=[1,64]"], cwd=folder, text=True
-        )
+        command += ["plan.concurrency=[1,64]"]
+        printed = subprocess.check_output(command, cwd=folder, text=True)
     table = printed[printed.index("\nload ") :].strip().partition("\n\n")[0]
     lines = [line.rstrip() for line in table.splitlines() if "─" not in line]
     print("```text", *lines, "```", sep="\n")

@@ -17,7 +17,7 @@ TOY_ARGUMENTS = {
     "algorithms": "",
     "decoder": "--prompts 2 --tokens 8",
     "decoding": "rows.jsonl --parts torch large --every 15 --tokens 8",
-    "demo": "refresh engine=torch --prompts prompts.jsonl",
+    "demo": "unseen --prompts prompts.jsonl",
     "forecast": "",
     "generation": "rows.jsonl --rows 4 --batches 2 --tokens 8",
     "grammars": "--prompts 2 --tokens 8",
