@@ -13,12 +13,12 @@ import re
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
 from specflow.base.hardware import cores
+from specflow.engines.vllm.versions import installed_version
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md"]
@@ -42,7 +42,7 @@ COMMANDS = {
 def machine() -> str:
     name = torch.cpu.get_capabilities().get("cpu_name") or platform.processor()
     hardware = f"{cores()} cores ({name})"
-    libraries = f"torch {torch.__version__} and vLLM {version('vllm')}"
+    libraries = f"torch {torch.__version__} and vLLM {installed_version()}"
     return f"All figures on this page are from one run on {hardware}, with {libraries}.\n"
 
 
