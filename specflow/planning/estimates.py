@@ -27,7 +27,8 @@ from specflow.stages import Convert, Evaluate, Generate, Prepare, Train
 from specflow.target.size import loaded_bytes, tower_bytes
 
 DISK_BYTES_PER_SECOND = 2e9
-_ROWS_PER_SECOND = 300  # that `prepare` reads and tokenises
+# That `prepare` reads and tokenises. Chats of 945 words, about UltraChat's, gave this on two cores.
+_ROWS_PER_SECOND = 550
 _SECONDS_PER_DRAWING = 0.1  # of an image for `data.own_images`
 _BYTES_PER_TOKEN = 16  # as text and as an id, with its mask
 _SMALL_FILES_BYTES = 50e3  # of a stage's manifests, configs and reports

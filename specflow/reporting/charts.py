@@ -101,9 +101,13 @@ def bars(axes: Any, names: list[str], series: dict[str, list[float]]) -> None:
 
 @_chart
 def estimates(
-    axes: Any, names: list[str], values: list[float], intervals: list[list[float] | None]
+    axes: Any,
+    names: list[str],
+    values: list[float],
+    intervals: list[list[float] | None],
+    reference: float | None = None,
 ) -> None:
-    """A dot for each name, on the line of its interval."""
+    """A dot for each name, on the line of its interval. `reference` is marked by a dotted line."""
     axes.figure.set_figheight(max(2.0, 0.9 + 0.34 * len(names)))
     for row, (value, interval) in enumerate(zip(values, intervals, strict=True)):
         if interval:
@@ -111,6 +115,8 @@ def estimates(
         axes.plot(value, row, marker="o", color="C0")
         above = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
         axes.annotate(f"{value:.2f}", (value, row), fontsize=8, **above)
+    if reference is not None:
+        axes.axvline(reference, color="grey", linewidth=1, linestyle=":")
     _name_rows(axes, names)
 
 
@@ -118,6 +124,19 @@ def _name_rows(axes: Any, names: list[str]) -> None:
     axes.set_yticks(range(len(names)), list(map(_label, names)))
     axes.set_ylim(len(names) - 0.5, -0.7)  # the first name is at the top
     axes.margins(x=0.15)
+
+
+@_chart
+def served_against_predicted(axes: Any, points: dict[str, tuple[float, float]]) -> None:
+    """Each job's (predicted, served) acceptance length, with the diagonal on which they agree."""
+    axes.scatter(*zip(*points.values(), strict=True), zorder=2)
+    for job, point in points.items():
+        axes.annotate(
+            _label(job, 12), point, xytext=(5, -9), textcoords="offset points", fontsize=8
+        )
+    lowest = min(min(point) for point in points.values())
+    axes.axline((lowest, lowest), slope=1, color="grey", linewidth=1, linestyle=":")
+    axes.set(xlabel="predicted", ylabel="served")
 
 
 @_chart

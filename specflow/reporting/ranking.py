@@ -20,7 +20,7 @@ from specflow.reporting.figures import Table, serve_command
 _EXTRA_COLUMNS = {"predicted": "train.acceptance_length", "speed-up": "evaluate.speedup"}
 _TIMED_METRICS = ("speedup", "tokens_per_second", "baseline_tokens_per_second")
 # The metrics that have error bars, each with the metric that holds them.
-_ERROR_BARS = {
+ERROR_BARS = {
     "acceptance_length": "acceptance_interval",
     "difference": "interval",
     "speedup": "speedup_range",
@@ -215,9 +215,9 @@ def shorten(value: str) -> str:
 def error_bars(results: Results, name: str) -> Interval | None:
     """The interval or range of a metric such as `evaluate.speedup`, if it has one."""
     stage, _, metric = name.partition(".")
-    if stage not in results.stages or metric not in _ERROR_BARS:
+    if stage not in results.stages or metric not in ERROR_BARS:
         return None
-    return results.stages[stage].metrics.get(_ERROR_BARS[metric])
+    return results.stages[stage].metrics.get(ERROR_BARS[metric])
 
 
 def are_tied(first: Results, second: Results, objective: str) -> bool:

@@ -10,7 +10,8 @@ from specflow.base.files import atomic, read_json
 from specflow.base.quotes import shown
 from specflow.evaluation.evaluating import SAMPLES
 from specflow.evaluation.forecast import PLAN_FILE, Forecast
-from specflow.evaluation.results import CAUSES, EvaluateResult
+from specflow.evaluation.gating import GateResult
+from specflow.evaluation.results import CAUSES, EvaluateResult, Groups
 from specflow.evaluation.tuning import TuneResult
 from specflow.flow.manifest import read_manifest
 from specflow.flow.results import Results
@@ -18,7 +19,7 @@ from specflow.flow.runner import StageResult
 from specflow.flow.stage import read_history
 from specflow.reporting import charts, figures
 from specflow.reporting.charts import Pictures
-from specflow.reporting.ranking import RankedJob, Ranking, error_bars
+from specflow.reporting.ranking import ERROR_BARS, RankedJob, Ranking, error_bars
 from specflow.stages.prepare import PrepareResult
 
 FILE = "report.html"
@@ -105,12 +106,22 @@ def _forecast_sections(forecast: Forecast) -> list[Section]:
 
 
 def _sweep_charts(objective: str, entries: list[RankedJob]) -> Pictures:
-    """Compare the jobs by their objective, and by their curves. A shared training gets one."""
+    """Compare the jobs by their objective, predictions and curves. A shared training gets one."""
     pictures, best = {}, entries[:_MAX_BARS]
     if len(best) > 1:
         labels, scores = [entry.label for entry in best], [entry.score or 0.0 for entry in best]
         intervals = [error_bars(entry.results, objective) for entry in best]
         pictures = charts.estimates(objective, labels, scores, intervals)
+        points: dict[str, Any] = {
+            entry.job: (
+                entry.results.metric("evaluate.predicted_acceptance_length"),
+                entry.results.metric("evaluate.acceptance_length"),
+            )
+            for entry in entries
+            if entry.results.metric("evaluate.comparable")
+        }
+        if points:
+            pictures |= charts.served_against_predicted("Served against predicted", points)
 
     trainings: dict[str | None, tuple[str, StageResult]] = {}  # by key
     for entry in entries:
@@ -163,6 +174,9 @@ def _stage_section(title: str, stage: StageResult, with_samples: bool) -> Sectio
         section.table = figures.advice_table(result) if result.advice else None
         with suppress(FileNotFoundError, ValueError):
             section.samples = read_json(Path(stage.path or "") / SAMPLES) if with_samples else []
+    elif isinstance(result, GateResult):
+        title = "Change in acceptance length by category"
+        section.charts |= _groups_chart(title, result.by_category, is_change=True)
     elif isinstance(result, TuneResult):
         section.note, section.table = result.advice, figures.tuning_table(result)
         by_load: dict[str, list[charts.Band]] = {}
@@ -193,15 +207,23 @@ def _acceptance_charts(result: EvaluateResult) -> Pictures:
     positions = [f"token {index + 1}" for index in range(len(shares["served"]))]
     pictures = charts.bars(title, positions, shares) if len(positions) > 1 else {}
     for grouping, groups in result.groupings().items():
-        if len(groups) > 1:
-            first = dict(list(groups.items())[:_MAX_BARS])
-            pictures |= charts.estimates(
-                f"Acceptance length by {grouping.replace('_', ' ')} (prompts)",
-                names=[f"{name[:34]} ({group['prompts']})" for name, group in first.items()],
-                values=[group["acceptance_length"] for group in first.values()],
-                intervals=[group.get("acceptance_interval") for group in first.values()],
-            )
+        pictures |= _groups_chart(f"Acceptance length by {grouping.replace('_', ' ')}", groups)
     return pictures
+
+
+def _groups_chart(title: str, groups: Groups, is_change: bool = False) -> Pictures:
+    """Chart each group's acceptance length, or its change from a baseline. One group gets none."""
+    if len(groups) < 2:
+        return {}
+    value = "difference" if is_change else "acceptance_length"
+    first = dict(list(groups.items())[:_MAX_BARS])
+    return charts.estimates(
+        f"{title} (prompts)",
+        names=[f"{name[:34]} ({group['prompts']})" for name, group in first.items()],
+        values=[group[value] for group in first.values()],
+        intervals=[group.get(ERROR_BARS[value]) for group in first.values()],
+        reference=0 if is_change else None,
+    )
 
 
 def _diagnosis_charts(diagnosis: dict[str, Any]) -> Pictures:

@@ -116,6 +116,7 @@ def fit(
             model = with_teacher(draft, head).to(rank.device)
             packs = data_module.in_order("validation")
             _, rows = predict(model, packs, draft_tokens, measured_tokens, served_in_bf16)
+            model.cpu()  # so that the device holds one of them at a time
             length = greedy_length([row.runs for row in rows], draft_tokens)
             return job.forecast_speedup(len(draft.d2t), length)
 

@@ -131,6 +131,7 @@ def test_a_sweeps_report(visit, debug_run, tmp_path):
     assert '"num_speculative_tokens": 5' in page.locator("pre").text_content()
     assert "eval.num_draft_tokens=3" in chart_text(page, "evaluate.acceptance_length")
     assert "eval.num_draft_tokens=3" not in chart_text(page, "Loss by job")  # one shared training
+    assert "predicted" in chart_text(page, "Served against predicted")
     assert page.locator("b").count() == 0
     page.get_by_role("link", name="0", exact=True).click()
     assert page.title() == "specflow run: ok"
