@@ -136,7 +136,7 @@ def seeded_weights():
             return real_examine(target)
 
     def load_head(target):
-        config, (embedding, head) = target.text_config(), made.pop("tables")
+        config, (embedding, head) = target.text_config(), made["tables"]
         return TargetHead(config, embedding, torch.ones(config.hidden_size), head)
 
     with (

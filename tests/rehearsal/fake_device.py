@@ -129,6 +129,8 @@ def _on_host(operator, inputs, args, kwargs):
         return operator(*args, **kwargs)
     if operator._schema.is_mutable:
         return args[0]
+    if operator is aten.equal.default:
+        return True
     args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
     shapes = operator(*args, **{name: x for name, x in kwargs.items() if name != "device"})
     return tree_map_only(torch.Tensor, lambda x: _untouched_zeros(x.shape, x.dtype), shapes)
