@@ -167,7 +167,7 @@ def on_two_ranks_and_one(run, store, tmp_path):
 
 @pytest.mark.full
 def test_two_ranks_train_as_one_device_does(on_two_ranks_and_one):
-    """Rounding grows with each step, and on some CPUs it passes the tolerance by the eighth."""
+    """Only four steps compare, as on some CPUs rounding errors exceed the tolerance by step 8."""
     assert_same_training(*on_two_ranks_and_one("ddp", *DRAFTS["dflash2"], "train.max_steps=4"))
 
 

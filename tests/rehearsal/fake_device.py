@@ -129,7 +129,7 @@ def _on_host(operator, inputs, args, kwargs):
         return operator(*args, **kwargs)
     if operator._schema.is_mutable:
         return args[0]
-    if operator is aten.equal.default:
+    if operator is aten.equal.default:  # it needs values, so take the draft's head as unchanged
         return True
     args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
     shapes = operator(*args, **{name: x for name, x in kwargs.items() if name != "device"})
