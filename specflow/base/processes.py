@@ -28,8 +28,11 @@ STAGE_ENV = {
     # By default torch's threads spin while they wait for each other. If another process has taken
     # the core of one, the others then keep it from theirs, in every operator. A short spin still
     # bridges the gap to the next operator, where waking a thread would cost a tenth of decoding.
-    "OMP_WAIT_POLICY": "PASSIVE",
     "GOMP_SPINCOUNT": "1000",
+    # Under another policy, GNU's OpenMP spins less or not at all as soon as a second thread has
+    # called torch, as those that read hidden states do. The count above still limits this one.
+    "OMP_WAIT_POLICY": "ACTIVE",
+    "KMP_BLOCKTIME": "1",  # milliseconds; LLVM's and Intel's OpenMP would spin for ever
 }
 # Libraries would otherwise send their makers usage statistics or error reports.
 _NO_TELEMETRY_ENV = {

@@ -200,11 +200,10 @@ def test_racing_runs_compute_each_stage_once(pipeline, tmp_path):
     assert sorted(name for run in runs for name in run.ran) == ["a", "b"]
 
 
-def test_a_stages_threads_keep_to_the_quota_and_sleep_while_they_wait(
-    pipeline, tmp_path, monkeypatch
-):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+def test_a_stages_threads_keep_to_the_quota_and_spin_only_briefly(pipeline, tmp_path, monkeypatch):
+    waiting = {"GOMP_SPINCOUNT": "1000", "OMP_WAIT_POLICY": "ACTIVE", "KMP_BLOCKTIME": "1"}
+    for name in ("OMP_NUM_THREADS", *waiting):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # which joblib counts like a cgroup's quota
     run = cli(tmp_path, pipeline({"s": stage("Threads")}), "logger=csv").ok()
-    assert run.metrics("s") == {"threads": 1, "waiting": "PASSIVE"}
+    assert run.metrics("s") == {"threads": 1, **waiting}

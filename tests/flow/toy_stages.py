@@ -7,6 +7,8 @@ from pathlib import Path
 from specflow import Stage, UserError
 from specflow.base.errors import Interrupted
 
+WAITING = ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY", "KMP_BLOCKTIME")
+
 
 class Number(Stage):
     """Adds its value to its inputs', and notes each time that it runs."""
@@ -203,4 +205,5 @@ class Threads(Stage):
     def run(self, context):
         import torch
 
-        return {"threads": torch.get_num_threads(), "waiting": os.environ["OMP_WAIT_POLICY"]}
+        waiting = {name: os.environ[name] for name in WAITING}
+        return {"threads": torch.get_num_threads(), **waiting}
