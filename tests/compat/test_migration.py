@@ -23,9 +23,14 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
 # The overrides that give an experiment the recipe that it had in a release. See CHANGELOG.md.
 _HYBRID = "generate.mode=hybrid train.batch_tokens=16384"
 _SHORT_RUN = "data=ultrachat train.momentum=0.8 train.weight_decay=0.01"
+_HOUR = (
+    "data.max_samples=4192 draft.vocab_size=8192 "
+    "train.epochs=3 train.batch_tokens=4096 train.text_share=null"
+)
 OLD_RECIPES = {
     "081a037": {
         "smollm2_eagle3": "+experiment=smollm2_chat",
+        "smollm2_eagle3_hour": _HOUR,
         "llama3_eagle3": f"{_HYBRID} {_SHORT_RUN} draft=eagle3",
         "llama3_70b_eagle3": f"train.batch_tokens=16384 {_SHORT_RUN} draft=eagle3",
         "qwen3_eagle3": f"{_HYBRID} {_SHORT_RUN} draft=eagle3",
@@ -33,6 +38,7 @@ OLD_RECIPES = {
     },
     "66dadaf": {
         "smollm2_eagle3": "+experiment=smollm2_documents",
+        "smollm2_eagle3_hour": _HOUR,
         "llama3_eagle3": f"{_SHORT_RUN} draft=eagle3",
         "llama3_70b_eagle3": f"{_SHORT_RUN} draft=eagle3",
         "qwen3_eagle3": f"{_SHORT_RUN} draft=eagle3",
@@ -235,7 +241,7 @@ def test_each_experiments_old_keys_are_recognised(release, run, tmp_path):
     for kind in ("prepare", "generate", "train"):
         (tmp_path / "store" / kind / f"{keys[kind]}.partial").mkdir(parents=True)
         (tmp_path / "store" / kind / f"{keys[kind]}.partial" / ".attempt").write_text('""')
-    recipe = OLD_RECIPES[release].get(run.removeprefix("+experiment="), "")
+    recipe = OLD_RECIPES[release].get(run.split()[0].removeprefix("+experiment="), "")
     command = recipe if recipe.startswith("+experiment=") else f"{run} {recipe}"
     released.stage_keys(tmp_path, [*command.split(), "store=store"])
     program = [sys.executable, "-m", "specflow", "store", "migrate", *tmp_path.glob("run-*")]
