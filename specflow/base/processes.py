@@ -29,10 +29,10 @@ STAGE_ENV = {
     # the core of one, the others then keep it from theirs, in every operator. A short spin still
     # bridges the gap to the next operator, where waking a thread would cost a tenth of decoding.
     "GOMP_SPINCOUNT": "1000",
-    # Under another policy, GNU's OpenMP spins less or not at all as soon as a second thread has
-    # called torch, as those that read hidden states do. The count above still limits this one.
+    # Only ACTIVE keeps that short spin in GNU's OpenMP once a second Python thread calls torch, as
+    # the readers of hidden states do. GOMP_SPINCOUNT still limits how long it lasts.
     "OMP_WAIT_POLICY": "ACTIVE",
-    "KMP_BLOCKTIME": "1",  # milliseconds; LLVM's and Intel's OpenMP would spin for ever
+    "KMP_BLOCKTIME": "1",  # the spin's limit in LLVM's and Intel's OpenMP, in milliseconds
 }
 # Libraries would otherwise send their makers usage statistics or error reports.
 _NO_TELEMETRY_ENV = {

@@ -167,7 +167,7 @@ def on_two_ranks_and_one(run, store, tmp_path):
 
 @pytest.mark.full
 def test_two_ranks_train_as_one_device_does(on_two_ranks_and_one):
-    """Only four steps compare, as on some CPUs rounding errors exceed the tolerance by step 8."""
+    """It stops at step 4, since on some CPUs the runs drift past the tolerance by step 8."""
     assert_same_training(*on_two_ranks_and_one("ddp", *DRAFTS["dflash2"], "train.max_steps=4"))
 
 
